@@ -1,0 +1,148 @@
+"""Every use of a private torch name, so that a new torch release is dealt with in one place."""
+
+import datetime
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._library.effects import EffectType
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+
+__all__ = ["StridedShard", "TorchDispatchMode", "return_and_correct_aliasing"]
+
+functional_collectives = torch.ops._c10d_functional
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+assert_on_device = torch._assert_async
+no_torch_function = torch._C._disabled_torch_function_impl
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def make_wrapper(cls: type, like: Tensor, dtype: torch.dtype, shape: Any = None, stride: Any = None) -> Any:
+    """A tensor of a subclass with no data of its own, laid out as `like` unless told otherwise."""
+    return Tensor._make_wrapper_subclass(
+        cls,
+        like.shape if shape is None else shape,
+        strides=like.stride() if stride is None else stride,
+        storage_offset=like.storage_offset(),
+        dtype=dtype,
+        device=like.device,
+    )
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False while torch.compile traces the tensor, and on the meta device."""
+    return not (tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """A DTensor's shard, or any other tensor itself. `to_local` is slow, so only gradients go through it."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return tensor.to_local()
+    return tensor._local_tensor
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters. Unlike `setattr` it takes any tensor, and it is fast."""
+    return module._parameters
+
+
+def is_view_op(op: Any) -> bool:
+    return any(out.alias_info is not None and not out.alias_info.is_write for out in op._schema.returns)
+
+
+def process_group(name: str) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def unbox_process_group(boxed: Any) -> dist.ProcessGroup:
+    return dist.ProcessGroup.unbox(boxed)
+
+
+def finished_work() -> Any:
+    """What a c10d op returns to say that it has already completed."""
+    future: torch.futures.Future = torch.futures.Future()
+    future.set_result(None)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
+    try:
+        return group._get_backend(torch.device("cpu")).options._timeout  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        return dist.default_pg_timeout
+
+
+def keep_in_order(op: Any, library: torch.library.Library) -> None:
+    """Stop the compiler from moving or dropping calls to `op`: ranks with different graphs must still meet."""
+    torch.library._register_effectful_op(op, EffectType.ORDERED, lib=library)
+
+
+def extend_compile_cache_key(cls: type[Tensor], describe: Callable[[Any], str]) -> None:
+    """Key torch's on-disk graph cache on `describe(tensor)`, also for a tensor inside a DTensor.
+
+    A DTensor's own key ignores its local tensor, so a graph compiled for one format would be run on another.
+    """
+
+    def key(tensor: Tensor) -> str:
+        return hashlib.sha256(describe(tensor).encode()).hexdigest()
+
+    cls._stable_hash_for_caching = key  # type: ignore[attr-defined]
+    if outer_key := getattr(DTensor, "_stable_hash_for_caching", None):
+
+        def nested_key(self: DTensor) -> str:
+            local = self._local_tensor
+            return outer_key(self) + (key(local) if isinstance(local, cls) else "")
+
+        DTensor._stable_hash_for_caching = nested_key  # type: ignore[method-assign]
+
+
+def trace(function: Callable[..., Any], *inputs: Tensor) -> torch.fx.GraphModule:
+    """Runs `function` once, and returns its aten ops. Each node's `meta["val"]` has its shape."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(lambda *tensors: function(*tensors))(*inputs)  # make_fx miscounts a method's arguments
+
+
+def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    """Inductor alone: the result has no guards to check, so it serves only these shapes."""
+    import torch._inductor
+
+    # Values are rounded where eager code rounds them, and threads are left to our own kernels.
+    options = {
+        "size_asserts": False,
+        "alignment_asserts": False,
+        "emulate_precision_casts": True,
+        "cpp.threads": 1,
+    }
+    return torch._inductor.compile(graph, inputs, options)  # type: ignore[arg-type]
+
+
+def refresh_fsdp(model: nn.Module) -> None:
+    """Have `fully_shard` adopt parameters that were replaced, and drop the buffers of the old ones."""
+    for module in model.modules():
+        if not hasattr(module, "_get_fsdp_state"):
+            continue
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+            for param in group.fsdp_params:
+                if getattr(param._module_info.module, param._module_info.param_name) is param.sharded_param:
+                    continue
+                param._sharded_param_data = None
+                param.reset_sharded_param()
+                param._init_extensions()
+                param.all_gather_outputs = []
+                param.__dict__.pop("_unsharded_param", None)
+
+
+def reshard_fsdp(model: nn.Module) -> None:
+    """Put back the sharded parameters, which a root module swaps out after its forward pass."""
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state"):
+            module.reshard()  # type: ignore[operator]

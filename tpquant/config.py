@@ -1,0 +1,137 @@
+"""Number formats: the config classes, and the presets that name the common ones."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+Granularity = Literal["tensor", "row"] | int | tuple[int, int]
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+MX_BLOCK = 32
+
+
+class Format(NamedTuple):
+    """What a quantized tensor's codes mean, and what its layer does to its input."""
+
+    element: torch.dtype
+    scale_rule: str  # "float", or how an E8M0 scale is rounded: "floor" or "rceil"
+    activations: torch.dtype | None
+    static_scale: float | None = None  # a checkpoint's calibrated activation scale
+
+
+@dataclass(frozen=True)
+class Int8Config:
+    """Symmetric int8 weights.
+
+    Args:
+        granularity: What shares a scale: "tensor", "row", a group size along the input dim, or a
+            `(rows, cols)` block.
+        activations: None for float, or `torch.int8` or `torch.int16` to quantize each token on the fly.
+    """
+
+    granularity: Granularity = "row"
+    activations: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        _check_granularity(self)
+        _check_choice(self, "activations", (None, torch.int8, torch.int16))
+
+
+@dataclass(frozen=True)
+class Float8Config:
+    """FP8 weights with float32 scales.
+
+    Args:
+        granularity: As for `Int8Config`.
+        activations: None for float, or an FP8 dtype to quantize each token on the fly.
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+    """
+
+    granularity: Granularity = "row"
+    activations: torch.dtype | None = None
+    dtype: torch.dtype = torch.float8_e4m3fn
+
+    def __post_init__(self) -> None:
+        _check_granularity(self)
+        _check_choice(self, "activations", (None, *FP8_DTYPES))
+        _check_choice(self, "dtype", FP8_DTYPES)
+
+
+@dataclass(frozen=True)
+class MXConfig:
+    """MXFP8: every 32 inputs share a power-of-two (E8M0) scale.
+
+    Args:
+        activations: An FP8 dtype to quantize the input in the same way, or None for float.
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        scale_rounding: "rceil" rounds scales up, so that nothing saturates. "floor" is the OCP rule.
+    """
+
+    activations: torch.dtype | None = torch.float8_e4m3fn
+    dtype: torch.dtype = torch.float8_e4m3fn
+    scale_rounding: Literal["rceil", "floor"] = "rceil"
+
+    def __post_init__(self) -> None:
+        _check_choice(self, "activations", (None, *FP8_DTYPES))
+        _check_choice(self, "dtype", FP8_DTYPES)
+        _check_choice(self, "scale_rounding", ("rceil", "floor"))
+
+
+Config = Int8Config | Float8Config | MXConfig
+
+
+def _check_choice(config: Config, field: str, choices: tuple) -> None:
+    value = getattr(config, field)
+    if value not in choices:
+        options = ", ".join(map(repr, choices))
+        raise ValueError(f"{type(config).__name__}: {field} must be one of {options}; got {value!r}")
+
+
+def _check_granularity(config: Int8Config | Float8Config) -> None:
+    value = config.granularity
+    if value in ("tensor", "row"):
+        return
+    sizes = tuple(value) if isinstance(value, tuple | list) and len(value) == 2 else (value,)
+    if not all(type(size) is int and size > 0 for size in sizes):
+        raise ValueError(
+            f"{type(config).__name__}: granularity must be 'tensor', 'row', a positive group size or a "
+            f"(rows, cols) block; got {value!r}"
+        )
+    if len(sizes) == 2:
+        object.__setattr__(config, "granularity", sizes)  # a list, as JSON gives, is not hashable
+
+
+PRESETS: dict[str, Config] = {
+    "int8": Int8Config(),
+    "int8-exact": Int8Config(activations=torch.int16),
+    "int8-dynamic": Int8Config(activations=torch.int8),
+    "fp8": Float8Config(),
+    "fp8-dynamic": Float8Config(activations=torch.float8_e4m3fn),
+    "fp8-block": Float8Config((128, 128), activations=torch.float8_e4m3fn),
+    "mxfp8": MXConfig(),
+}
+
+
+def resolve(config: str | Config) -> Config:
+    if isinstance(config, Config):
+        return config
+    if not isinstance(config, str):
+        raise TypeError(f"config must be a preset name, Int8Config, Float8Config or MXConfig; got {config!r}")
+    if config not in PRESETS:
+        raise ValueError(f"unknown preset {config!r}; choose from {', '.join(PRESETS)}")
+    return PRESETS[config]
+
+
+def format_of(config: Config) -> Format:
+    if isinstance(config, MXConfig):
+        return Format(config.dtype, config.scale_rounding, config.activations)
+    return Format(torch.int8 if isinstance(config, Int8Config) else config.dtype, "float", config.activations)
+
+
+def block_of(config: Config) -> tuple[int, int]:
+    """The `(outputs, inputs)` that share a scale; 0 spans the dim."""
+    granularity = MX_BLOCK if isinstance(config, MXConfig) else config.granularity
+    if isinstance(granularity, str):
+        return (0, 0) if granularity == "tensor" else (1, 0)
+    return (1, granularity) if isinstance(granularity, int) else granularity

@@ -1,0 +1,151 @@
+// 8-bit weights times float activations. At most one small panel of the weight ever exists as floats.
+#pragma once
+#include "weights.h"
+
+namespace float_matmul {
+
+using simd::Floats;
+
+struct Tokens {
+  const float* values;  // rows are followed by a step of zeros, and padded with rows to a multiple of 4
+  i64 stride;
+};
+
+// What simd::decode leaves out.
+template <Dtype Code>
+constexpr float kGain = Code == kE4M3 ? 256.f : 1.f;
+
+INLINE Blocks column_blocks(const Weight& w) { return {w.codes.cols, w.spec.col_block, w.spec.col_offset}; }
+
+// Decodes fewer codes than a step, and reads nothing past them.
+template <Dtype Code>
+INLINE void decode_end(const uint8_t* codes, i64 count, Floats& low, Floats& high) {
+  uint8_t padded[kStep] = {};
+  simd::decode<Code>((uint8_t*)memcpy(padded, codes, count), low, high);
+}
+
+// One token against four rows, straight from the codes.
+template <Dtype Code>
+INLINE void dot_rows(const Weight& w, i64 first, i64 count, const float* x, float* out) {
+  const uint8_t* rows[4];
+  RowScales scales[4];
+  Floats total[4];
+  UNROLL for (int r = 0; r < 4; r++) {
+    rows[r] = row_codes(w, first + std::min<i64>(r, count - 1));
+    scales[r] = RowScales(w, first + std::min<i64>(r, count - 1));
+    total[r] = simd::splat(0);
+  }
+  Prefetcher ahead = {uintptr_t(rows[0]) + std::max<i64>(4 * w.codes.stride, 4096), 4 * kStep};
+  Blocks blocks = column_blocks(w);
+  for (i64 block = 0, k = 0; k < blocks.size; block++) {
+    Floats acc[4], low, high;
+    UNROLL for (int r = 0; r < 4; r++) acc[r] = simd::splat(0);
+    i64 stop = blocks.stop(block);
+    for (; k + kStep <= stop; k += kStep) {
+      ahead.advance();
+      Floats x_low = simd::load(x + k), x_high = simd::load(x + k + 8);
+      UNROLL for (int r = 0; r < 4; r++) {
+        simd::decode<Code>(rows[r] + k, low, high);
+        acc[r] = simd::mul_add(high, x_high, simd::mul_add(low, x_low, acc[r]));
+      }
+    }
+    if (__builtin_expect(k < stop, 0)) {
+      float end[kStep] = {};
+      std::copy(x + k, x + stop, end);
+      UNROLL for (int r = 0; r < 4; r++) {
+        decode_end<Code>(rows[r] + k, stop - k, low, high);
+        acc[r] = simd::mul_add(high, simd::load(end + 8), simd::mul_add(low, simd::load(end), acc[r]));
+      }
+      k = stop;
+    }
+    UNROLL for (int r = 0; r < 4; r++) total[r] = simd::mul_add(acc[r], simd::splat(scales[r][block]), total[r]);
+  }
+  UNROLL for (int r = 0; r < 4; r++) total[r] = simd::mul(total[r], simd::splat(kGain<Code>));
+  simd::totals(total, out);
+}
+
+template <Dtype Code>
+Status few_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
+  constexpr i64 kPanel = 16;
+  for (i64 first = begin; first < end; first += kPanel)
+    for (i64 token = 0; token < call.x.rows; token++) {
+      float out[kPanel];
+      i64 count = std::min(kPanel, end - first);
+      for (i64 row = 0; row < count; row += 4)
+        dot_rows<Code>(call.weight, first + row, count - row, x.values + token * x.stride, out + row);
+      emit(call, token, first, count, out);
+    }
+  return kOk;
+}
+
+constexpr i64 kPanel = 48, kChunk = 1024, kTokenBlock = 512;
+constexpr i64 kPanelStride = kChunk + kStep;  // off a power of two, and room for a ragged step
+
+// Columns [left, right) of one row as scaled floats, then zeros to the end of the step.
+template <Dtype Code>
+INLINE void dequantize(const Weight& w, i64 row, i64 left, i64 right, float* out) {
+  const uint8_t* codes = row_codes(w, row);
+  RowScales scales(w, row);
+  Blocks blocks = column_blocks(w);
+  for (i64 block = blocks.index(left), k = left; k < right; block++) {
+    Floats scale = simd::splat(scales[block] * kGain<Code>), low, high;
+    i64 stop = std::min(right, blocks.stop(block));
+    for (; k < stop; k += kStep) {
+      if (k + kStep <= stop) simd::decode<Code>(codes + k, low, high);
+      else decode_end<Code>(codes + k, stop - k, low, high);
+      simd::store(out + k - left, simd::mul(low, scale));
+      simd::store(out + k - left + 8, simd::mul(high, scale));
+    }
+    k = stop;
+  }
+  std::fill(out + right - left, out + round_up(right - left, kStep), 0.f);
+}
+
+// Adds the products of three dequantized rows and four tokens to sums[token][row].
+INLINE void tile(const float* rows, const float* x, i64 x_stride, i64 count, float* sums, Prefetcher& ahead) {
+  Floats acc[12];
+  UNROLL for (int i = 0; i < 12; i++) acc[i] = simd::splat(0);
+  for (i64 k = 0; k < count; k += 8) {
+    ahead.advance();
+    Floats w[3];
+    UNROLL for (int r = 0; r < 3; r++) w[r] = simd::load(rows + r * kPanelStride + k);
+    UNROLL for (int t = 0; t < 4; t++) {
+      Floats token = simd::load(x + t * x_stride + k);
+      UNROLL for (int r = 0; r < 3; r++) acc[t * 3 + r] = simd::mul_add(w[r], token, acc[t * 3 + r]);
+    }
+  }
+  float totals[12];
+  UNROLL for (int i = 0; i < 12; i += 4) simd::totals(acc + i, totals + i);
+  UNROLL for (int i = 0; i < 12; i++) sums[i / 3 * kPanel + i % 3] += totals[i];
+}
+
+template <Dtype Code>
+Status many_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
+  const Weight& w = call.weight;
+  Scratch<float> panel(kPanel * kPanelStride), sums(kTokenBlock * kPanel);
+  if (!panel.data || !sums.data) return kOutOfMemory;
+  for (i64 top = 0; top < call.x.rows; top += kTokenBlock)
+    for (i64 first = begin; first < end; first += kPanel) {
+      i64 tokens = std::min(kTokenBlock, call.x.rows - top), count = std::min(kPanel, end - first);
+      Prefetcher ahead = {uintptr_t(row_codes(w, first + count)), ceil_div(3 * 8, ceil_div(tokens, 4))};
+      std::fill_n(sums.data, round_up(tokens, 4) * kPanel, 0.f);
+      for (i64 left = 0; left < w.codes.cols; left += kChunk) {
+        i64 right = std::min(left + kChunk, w.codes.cols);
+        for (i64 row = 0; row < round_up(count, 3); row++)
+          dequantize<Code>(w, first + std::min(row, count - 1), left, right, panel.data + row * kPanelStride);
+        for (i64 token = 0; token < tokens; token += 4)
+          for (i64 row = 0; row < count; row += 3)
+            tile(panel.data + row * kPanelStride, x.values + (top + token) * x.stride + left, x.stride,
+                 right - left, sums.data + token * kPanel + row, ahead);
+      }
+      for (i64 token = 0; token < tokens; token++) emit(call, top + token, first, count, sums.data + token * kPanel);
+    }
+  return kOk;
+}
+
+template <Dtype Code>
+Status run(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
+  return call.x.rows <= 3 ? few_tokens<Code>(call, x, begin, end) : many_tokens<Code>(call, x, begin, end);
+}
+
+}  // namespace float_matmul

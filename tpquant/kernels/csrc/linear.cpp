@@ -1,0 +1,115 @@
+// A quantized linear layer: prepare the tokens, then share the weight's rows among threads.
+#include "activations.h"
+#include "float_matmul.h"
+#include "integer_matmul.h"
+
+namespace {
+
+Blocks groups_of(const LinearCall& call) {
+  return {call.x.cols, call.weight.spec.group, call.weight.spec.group_offset};
+}
+
+// LinearSpec.exact
+bool is_exact(const Spec& spec) {
+  return (spec.activations == kI8 || spec.activations == kI16) && !spec.col_block && !spec.group;
+}
+
+// Calls visit(token, values) with each token as floats.
+template <typename Visit>
+Status for_each_token(const LinearCall& call, Visit visit) {
+  const Matrix& x = call.x;
+  return in_parallel(x.rows, 1, call.threads, x.rows * x.cols * 4, [&](i64 begin, i64 end) {
+    Scratch<float> values(x.cols);
+    if (!values.data) return kOutOfMemory;
+    for (i64 token = begin; token < end; token++) {
+      read_floats(x.data, x.dtype, token * x.stride, x.cols, values.data);
+      visit(token, values.data);
+    }
+    return kOk;
+  });
+}
+
+// Replaces one group of a token with its codes, and returns its scale.
+float encode_group(const LinearCall& call, i64 token, i64 group, float* values) {
+  Blocks groups = groups_of(call);
+  i64 start = groups.start(group), count = groups.stop(group) - start;
+  float scale = call.x_scales ? call.x_scales[token * groups.count() + group]
+                              : scale_for(values + start, count, call.weight.spec);
+  encode(values + start, count, scale, call.weight.spec.activations);
+  return scale;
+}
+
+template <typename Work>
+Status share_rows(const LinearCall& call, Work work) {
+  const Matrix& codes = call.weight.codes;
+  return in_parallel(codes.rows, 16, call.threads, codes.rows * codes.cols * call.x.rows, work);
+}
+
+Status integer_linear(const LinearCall& call) {
+  i64 width = call.x.cols, stride = round_up(width, 32) + 32;  // off a power of two, to spread over cache sets
+  Scratch<int16_t> codes(call.x.rows * stride);
+  Scratch<float> scales(call.x.rows);
+  if (!codes.data || !scales.data) return kOutOfMemory;
+  Status status = for_each_token(call, [&](i64 token, float* values) {
+    scales.data[token] = encode_group(call, token, 0, values);
+    int16_t* row = codes.data + token * stride;
+    for (i64 k = 0; k < width; k++) row[k] = int16_t(int32_t(values[k]));
+    std::fill(row + width, row + stride, 0);
+  });
+  if (status) return status;
+  integer_matmul::Tokens x = {codes.data, stride, scales.data};
+  return share_rows(call, [&](i64 begin, i64 end) { return integer_matmul::run(call, x, begin, end); });
+}
+
+Status float_linear(const LinearCall& call) {
+  i64 width = call.x.cols, stride = round_up(width, kStep) + kStep, padded = round_up(call.x.rows, 4);
+  Scratch<float> prepared(padded * stride);
+  if (!prepared.data) return kOutOfMemory;
+  if (call.x.rows > 3) std::fill(prepared.data + call.x.rows * stride, prepared.data + padded * stride, 0.f);
+  Blocks groups = groups_of(call);
+  Status status = for_each_token(call, [&](i64 token, float* values) {
+    for (i64 group = 0; call.weight.spec.activations && group < groups.count(); group++) {
+      float scale = encode_group(call, token, group, values);
+      for (i64 k = groups.start(group), stop = groups.stop(group); k < stop; k++) values[k] *= scale;
+    }
+    float* row = prepared.data + token * stride;
+    std::fill(std::copy_n(values, width, row), row + stride, 0.f);
+  });
+  if (status) return status;
+  float_matmul::Tokens x = {prepared.data, stride};
+  return share_rows(call, [&](i64 begin, i64 end) {
+    if (call.weight.codes.dtype == kE4M3) return float_matmul::run<kE4M3>(call, x, begin, end);
+    if (call.weight.codes.dtype == kE5M2) return float_matmul::run<kE5M2>(call, x, begin, end);
+    return float_matmul::run<kI8>(call, x, begin, end);
+  });
+}
+
+}  // namespace
+
+int tpq_linear(const LinearCall* call) {
+  return is_exact(call->weight.spec) ? integer_linear(*call) : float_linear(*call);
+}
+
+int tpq_activation_scales(const LinearCall* call) {
+  Blocks groups = groups_of(*call);
+  return for_each_token(*call, [&](i64 token, float* values) {
+    for (i64 group = 0, count = groups.count(); group < count; group++)
+      call->x_scales[token * count + group] =
+          scale_for(values + groups.start(group), groups.stop(group) - groups.start(group), call->weight.spec);
+  });
+}
+
+int tpq_finish(const LinearCall* call) {
+  const Matrix& sums = call->x;
+  if (sums.dtype != kI64)
+    return for_each_token(*call, [&](i64 token, float* values) { emit(*call, token, 0, sums.cols, values); });
+  return in_parallel(sums.rows, 1, call->threads, sums.rows * sums.cols * 8, [&](i64 begin, i64 end) {
+    for (i64 token = begin; token < end; token++)
+      for (i64 row = 0; row < sums.cols; row += 64)
+        emit(*call, token, row, std::min<i64>(64, sums.cols - row), (i64*)sums.data + token * sums.stride + row,
+             call->x_scales[token]);
+    return kOk;
+  });
+}
+
+END_OF_KERNELS

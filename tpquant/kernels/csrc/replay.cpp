@@ -1,0 +1,17 @@
+// Runs recorded calls again, so that several kernels and collectives cost one trip from Python.
+#include <cstring>
+
+#include "abi.h"
+
+int tpq_replay(const ReplayCall* call) {
+  const Program& program = *call->program;
+  const Program::Buffer* buffer = program.buffers;
+  for (i64 i = 0; i < program.input_count; i++, buffer++)
+    if (buffer->bytes) memcpy(buffer->data, call->inputs[i], buffer->bytes);
+  for (i64 i = 0; i < program.step_count; i++)
+    if (int status = program.steps[i].function(program.steps[i].call)) return status;
+  char* out = call->out;
+  for (i64 i = 0; i < program.output_count; i++, out += buffer->bytes, buffer++)
+    if (buffer->bytes) memcpy(out, buffer->data, buffer->bytes);
+  return kOk;
+}

@@ -1,0 +1,69 @@
+// simd_avx2.h says what each function does. Here a vector is a pair of registers.
+#pragma once
+#include <arm_neon.h>
+
+#define END_OF_KERNELS
+
+namespace simd {
+
+struct Floats { float32x4_t low, high; };
+struct Shorts { int16x8_t low, high; };
+struct Ints { int32x4_t low, high; };
+
+INLINE Floats splat(float value) { return {vdupq_n_f32(value), vdupq_n_f32(value)}; }
+INLINE Floats load(const float* p) { return {vld1q_f32(p), vld1q_f32(p + 4)}; }
+INLINE void store(float* p, Floats v) { vst1q_f32(p, v.low), vst1q_f32(p + 4, v.high); }
+INLINE Floats mul(Floats a, Floats b) { return {vmulq_f32(a.low, b.low), vmulq_f32(a.high, b.high)}; }
+INLINE Floats mul_add(Floats a, Floats b, Floats sum) {
+  return {vfmaq_f32(sum.low, a.low, b.low), vfmaq_f32(sum.high, a.high, b.high)};
+}
+
+INLINE void totals(const Floats* v, float* out) {
+  UNROLL for (int i = 0; i < 4; i++) out[i] = vaddvq_f32(vaddq_f32(v[i].low, v[i].high));
+}
+
+INLINE Shorts load(const int16_t* p) { return {vld1q_s16(p), vld1q_s16(p + 8)}; }
+INLINE Shorts widen(const uint8_t* p) {
+  int8x16_t bytes = vld1q_s8((const int8_t*)p);
+  return {vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)};
+}
+INLINE Ints zero_ints() { return {vdupq_n_s32(0), vdupq_n_s32(0)}; }
+
+INLINE int32x4_t mul_add(int16x8_t a, int16x8_t b, int32x4_t sum) {
+  return vmlal_high_s16(vmlal_s16(sum, vget_low_s16(a), vget_low_s16(b)), a, b);
+}
+INLINE Ints mul_add(Shorts a, Shorts b, Ints sum) {
+  return {mul_add(a.low, b.low, sum.low), mul_add(a.high, b.high, sum.high)};
+}
+
+INLINE void totals(const Ints* v, i64* out) {
+  UNROLL for (int i = 0; i < 4; i++) out[i] = vaddlvq_s32(vaddq_s32(v[i].low, v[i].high));
+}
+
+template <Dtype Code>
+INLINE Floats decode(int16x8_t codes) {
+  if constexpr (Code == kI8) {
+    return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(codes))), vcvtq_f32_s32(vmovl_high_s16(codes))};
+  } else {
+    float16x8_t halves = vreinterpretq_f16_s16(
+        Code == kE5M2 ? vshlq_n_s16(codes, 8) : vandq_s16(vshlq_n_s16(codes, 7), vdupq_n_s16(~0x4000)));
+    return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+  }
+}
+
+template <Dtype Code>
+INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {
+  Shorts codes = widen(p);
+  low = decode<Code>(codes.low);
+  high = decode<Code>(codes.high);
+}
+
+INLINE float from_half(uint16_t bits) {
+  return vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(bits))), 0);
+}
+INLINE uint16_t to_half(float value) {
+  return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(value))), 0);
+}
+INLINE void pause() { asm volatile("yield"); }
+
+}  // namespace simd

@@ -1,0 +1,73 @@
+// Float conversions, block arithmetic and scratch memory for the kernels.
+#pragma once
+#include "simd.h"
+
+INLINE uint32_t bits_of(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+INLINE uint16_t to_bfloat(float value) {
+  uint32_t bits = bits_of(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// 2^(byte - 127). Byte 0 is a subnormal float.
+INLINE float from_e8m0(uint32_t byte) { return float_of(std::max(byte << 23, 1u << 22)); }
+
+inline void read_floats(const void* data, Dtype dtype, i64 start, i64 count, float* __restrict out) {
+  const uint16_t* halves = (const uint16_t*)data + start;
+  if (dtype == kF32) std::copy_n((const float*)data + start, count, out);
+  if (dtype == kBF16) for (i64 i = 0; i < count; i++) out[i] = float_of(uint32_t(halves[i]) << 16);
+  if (dtype == kF16) for (i64 i = 0; i < count; i++) out[i] = simd::from_half(halves[i]);
+}
+
+inline void write_floats(const float* __restrict values, i64 count, void* data, Dtype dtype, i64 start) {
+  uint16_t* halves = (uint16_t*)data + start;
+  if (dtype == kF32) std::copy_n(values, count, (float*)data + start);
+  if (dtype == kBF16) for (i64 i = 0; i < count; i++) halves[i] = to_bfloat(values[i]);
+  if (dtype == kF16) for (i64 i = 0; i < count; i++) halves[i] = simd::to_half(values[i]);
+}
+
+INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+// A dim of `size` elements that starts `offset` into its first block. Block size 0 spans the dim.
+struct Blocks {
+  i64 size, block, offset;
+  INLINE i64 count() const { return !block ? 1 : size ? ceil_div(offset + size, block) : 0; }
+  INLINE i64 index(i64 element) const { return block == 1 ? element : block ? (element + offset) / block : 0; }
+  INLINE i64 start(i64 index) const { return std::max<i64>(index * block - offset, 0); }
+  INLINE i64 stop(i64 index) const { return block ? std::min(size, (index + 1) * block - offset) : size; }
+};
+
+// Memory aligned to a cache line; `data` is null if there is none.
+template <typename T>
+struct Scratch {
+  T* data;
+  explicit Scratch(i64 count) : data((T*)aligned_alloc(64, round_up(count * sizeof(T) + 1, 64))) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { free(data); }
+};
+
+// Calls work(begin, end) once a thread, on equal shares of [0, count) that start at multiples of `unit`.
+// Below a few microseconds of `cost` (about one unit a byte), waking threads takes longer than the work.
+template <typename Work>
+Status in_parallel(i64 count, i64 unit, i64 threads, i64 cost, Work work) {
+  i64 units = ceil_div(count, unit), shares = std::min({threads, units, cost / 32768});
+  if (shares <= 1) return work(0, count);
+  int worst = kOk;
+#pragma omp parallel for num_threads(threads) schedule(static) reduction(max : worst)
+  for (i64 share = 0; share < shares; share++) {
+    i64 begin = units * share / shares * unit, end = std::min(count, units * (share + 1) / shares * unit);
+    worst = std::max<int>(worst, work(begin, end));
+  }
+  return Status(worst);
+}
