@@ -1,0 +1,37 @@
+"""Collectives over a 1-D device mesh. They are out of place, differentiable, and they compile.
+
+CPU ranks on one host meet in shared memory; all others use the mesh's process group.
+"""
+
+from typing import Literal
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpquant.comm import collectives
+from tpquant.comm.group import group_of
+
+__all__ = ["all_gather", "all_reduce", "reduce_scatter"]
+
+
+def all_reduce(x: Tensor, mesh: DeviceMesh, op: Literal["sum", "max"] = "sum") -> Tensor:
+    """The sum or maximum of `x` over the ranks. A sum's backward is the identity; a maximum has none."""
+    if op not in ("sum", "max"):
+        raise ValueError(f"op must be 'sum' or 'max'; got {op!r}")
+    group = group_of(mesh)
+    out = collectives.all_sum(x, group) if op == "sum" else collectives.all_max(x, group)
+    return out if group.size > 1 else out.clone()
+
+
+def all_gather(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
+    """The ranks' tensors joined along `dim`, where their sizes may differ."""
+    group = group_of(mesh)
+    out = collectives.all_gather(x, dim, collectives.sizes_along(x, dim, group), group)
+    return out if group.size > 1 else out.clone()
+
+
+def reduce_scatter(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
+    """This rank's `torch.chunk` of the sum of `x` over the ranks."""
+    group = group_of(mesh)
+    out = collectives.reduce_scatter(x, dim, collectives.chunk_sizes(x.shape[dim], group.size), group)
+    return out if group.size > 1 else out.clone()

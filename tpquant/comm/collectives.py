@@ -1,0 +1,129 @@
+"""Collectives that compile and differentiate.
+
+Gradients follow tensor parallelism's convention: a tensor that all ranks hold has its whole gradient on each.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant import oplib
+from tpquant.comm import transport
+from tpquant.comm.group import Group
+from tpquant.comm.transport import resized
+
+_all_reduce = oplib.define(
+    "all_reduce(Tensor x, str op, str group) -> Tensor",
+    transport.all_reduce,
+    lambda x, op, group: x.new_empty(x.shape),
+    collective=True,
+)
+_all_gather = oplib.define(
+    "all_gather(Tensor x, int dim, SymInt[] sizes, str group) -> Tensor",
+    lambda *args: transport.all_gather(*args).contiguous(),
+    lambda x, dim, sizes, group: x.new_empty(resized(x, dim, sum(sizes))),
+    collective=True,
+)
+_reduce_scatter = oplib.define(
+    "reduce_scatter(Tensor x, int dim, SymInt[] sizes, int rank, str group) -> Tensor",
+    transport.reduce_scatter,
+    lambda x, dim, sizes, rank, group: x.new_empty(resized(x, dim, sizes[rank])),
+    collective=True,
+)
+
+
+def needs_grad(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def all_sum(x: Tensor, group: Group) -> Tensor:
+    if group.size == 1:
+        return x
+    return _Sum.apply(x, group.name) if needs_grad(x) else _all_reduce(x, "sum", group.name)
+
+
+def all_max(x: Tensor, group: Group) -> Tensor:
+    return x.detach() if group.size == 1 else _all_reduce(x.detach(), "max", group.name)
+
+
+def fan_out(x: Tensor, group: Group) -> Tensor:
+    """The mirror of `all_sum`: each rank goes on to do its own work with `x`, so their gradients add up."""
+    return _FanOut.apply(x, group.name) if group.size > 1 and needs_grad(x) else x
+
+
+def all_gather(x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> Tensor:
+    if group.size == 1:
+        return x
+    if needs_grad(x):
+        return _Gather.apply(x, dim, list(sizes), group.rank, group.name)
+    return _all_gather(x, dim, list(sizes), group.name)
+
+
+def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> Tensor:
+    if group.size == 1:
+        return x
+    if needs_grad(x):
+        return _ReduceScatter.apply(x, dim, list(sizes), group.rank, group.name)
+    return _reduce_scatter(x, dim, list(sizes), group.rank, group.name)
+
+
+def sizes_along(x: Tensor, dim: int, group: Group) -> list[int]:
+    """Every rank's `x.shape[dim]`, which takes a small collective of its own."""
+    if group.size == 1:
+        return [x.shape[dim]]
+    own = torch.full((1,), x.shape[dim], dtype=torch.int64, device=x.device)
+    sizes = all_gather(own, 0, [1] * group.size, group).tolist()
+    sizes[group.rank] = x.shape[dim]
+    return sizes
+
+
+def chunk_sizes(size: int, parts: int) -> list[int]:
+    """The sizes that `torch.chunk` and DTensor give, with empty parts included."""
+    full = (size + parts - 1) // parts
+    stops = [torch.sym_min(size, full * part) for part in range(parts)] + [size]
+    return [stops[part + 1] - stops[part] for part in range(parts)]
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, name: str) -> Tensor:
+        return _all_reduce(x, "sum", name)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
+class _FanOut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, name: str) -> Tensor:
+        ctx.group_name = name
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _all_reduce(grad, "sum", ctx.group_name), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], rank: int, name: str) -> Tensor:
+        ctx.own = dim, sum(sizes[:rank]), sizes[rank]
+        return _all_gather(x, dim, sizes, name)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.narrow_copy(*ctx.own), None, None, None, None
+
+
+class _ReduceScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], rank: int, name: str) -> Tensor:
+        ctx.gather = dim, sizes, name
+        return _reduce_scatter(x, dim, sizes, rank, name)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _all_gather(grad, *ctx.gather), None, None, None, None

@@ -1,0 +1,69 @@
+"""The ranks that take part in a collective, and how they come to one decision."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpquant import _torch
+
+
+class Group(NamedTuple):
+    """A process group as plain values, which can be copied and can sit in a compiled graph."""
+
+    name: str
+    rank: int
+    size: int
+
+
+def group_of(mesh: DeviceMesh) -> Group:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(
+            f"expected a DeviceMesh, such as init_device_mesh('cpu', (2,)); got {type(mesh).__name__}"
+        )
+    if mesh.ndim != 1:
+        raise ValueError(f"expected a 1-D mesh, but this one is {mesh.shape}; pass one dim, as in mesh['tp']")
+    return group_along(mesh, 0)
+
+
+def group_along(mesh: DeviceMesh, dim: int) -> Group:
+    return Group(mesh.get_group(dim).group_name, mesh.get_local_rank(dim), mesh.size(dim))
+
+
+def exchange(value: Any, group: Group | dist.ProcessGroup) -> list[Any]:
+    """Every rank's small Python value, in rank order."""
+    process_group = _torch.process_group(group.name) if isinstance(group, Group) else group
+    values = [value] * process_group.size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=process_group)
+    return values
+
+
+@contextlib.contextmanager
+def failing_together(*groups: Group) -> Iterator[None]:
+    """If the body raises on any rank of these groups, raise on all. The body must not communicate."""
+    own: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        own = error
+    # A built-in class and a message travel safely; an arbitrary exception may not.
+    report = own and (
+        next(c for c in type(own).__mro__ if c in _PORTABLE),
+        f"on rank {_global_rank()}: {own}",
+    )
+    for group in groups:
+        report = next(filter(None, exchange(report, group)), None)
+    if own is not None:
+        raise own
+    if report:
+        raise report[0](report[1])
+
+
+_PORTABLE = (FileNotFoundError, OSError, TypeError, ValueError, NotImplementedError, RuntimeError, Exception)
+
+
+def _global_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0

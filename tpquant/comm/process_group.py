@@ -1,0 +1,37 @@
+"""Collectives through torch.distributed: any device, any number of hosts."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tpquant import _torch
+
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+
+
+class ProcessGroupTransport:
+    """Takes contiguous tensors that have the same shape on every rank, and returns new ones."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name  # holding the group itself would keep it from being destroyed
+
+    def all_reduce(self, x: Tensor, op: str) -> Tensor:
+        out = x.clone()
+        dist.all_reduce(out, _OPS[op], group=_torch.process_group(self._name))
+        return out
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """`[ranks, *x.shape]`"""
+        group = _torch.process_group(self._name)
+        out = x.new_empty((group.size(), *x.shape))
+        if x.numel():
+            # As bytes, since gloo has neither FP8 nor int16.
+            parts = out.view(group.size(), -1).view(torch.uint8)
+            dist.all_gather(list(parts), x.view(-1).view(torch.uint8), group=group)
+        return out
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum of every rank's `x[this rank]`."""
+        out = torch.empty_like(x[0])
+        dist.reduce_scatter(out, list(x), group=_torch.process_group(self._name))
+        return out

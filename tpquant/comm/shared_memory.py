@@ -1,0 +1,122 @@
+"""Collectives through a memory segment, for CPU ranks on one Linux host.
+
+The segment is a file that never has a name. The other ranks open it through rank 0's descriptor, which only
+the same user can do, and the kernel frees it with its last process, however that ends.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import struct
+import sys
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tpquant import _torch
+from tpquant.comm.group import exchange
+from tpquant.comm.process_group import ProcessGroupTransport
+from tpquant.kernels import native
+from tpquant.kernels.spec import DTYPE_IDS
+
+DIRECTORY = "/dev/shm"
+HEADER_BYTES = 128
+SLOT_BYTES = 128 << 10  # two ranks' slots stay in a core's L2 cache
+KINDS = {"sum": 0, "max": 1, "all_gather": 2, "reduce_scatter": 3}
+
+_REDUCIBLE = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64}
+_SPIN_NS = 5_000_000
+_pack_call = struct.Struct("13q").pack
+
+
+class _Address(NamedTuple):
+    path: str
+    boot_id: str
+    device: int
+    inode: int
+
+
+class SharedMemoryTransport(ProcessGroupTransport):
+    def __init__(self, group: dist.ProcessGroup, fd: int, memory: mmap.mmap, cores: int) -> None:
+        super().__init__(group.group_name)
+        self._memory = memory
+        self._size = group.size()
+        timeout = _torch.group_timeout(group).total_seconds()
+        self._failure: str | None = None
+        # `Channel` of abi.h
+        self._channel = (
+            ctypes.addressof(ctypes.c_char.from_buffer(memory)),
+            group.rank(),
+            group.size(),
+            SLOT_BYTES,
+            fd,
+            _SPIN_NS if group.size() <= cores else 0,
+            int(min(timeout, 1e9) * 1e9),
+        )
+        weakref.finalize(self, os.close, fd)
+
+    def all_reduce(self, x: Tensor, op: str) -> Tensor:
+        if x.dtype not in _REDUCIBLE:
+            return super().all_reduce(x, op)
+        return self._run(op, x, torch.empty_like(x), x.nbytes)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._run("all_gather", x, x.new_empty((self._size, *x.shape)), x.nbytes)
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        if x.dtype not in _REDUCIBLE:
+            return super().reduce_scatter(x)
+        return self._run("reduce_scatter", x, x.new_empty(x.shape[1:]), x.nbytes // self._size)
+
+    def _run(self, kind: str, x: Tensor, out: Tensor, part_bytes: int) -> Tensor:
+        if self._failure:
+            raise native.GroupFailure(f"this group is out of step after an earlier failure: {self._failure}")
+        ids = KINDS[kind], DTYPE_IDS.get(x.dtype, 0)
+        signature = hash((ids, part_bytes, x.shape))
+        call = _pack_call(*self._channel, ids[0], x.data_ptr(), out.data_ptr(), ids[1], part_bytes, signature)
+        try:
+            native.call("tpq_collective", call)
+        except RuntimeError as error:
+            message = f"{error} (this rank ran {kind} of {x.dtype} {list(x.shape)})"
+            # Every rank sees a mismatch in the same round, so that alone leaves the group usable.
+            self._failure = message if isinstance(error, native.GroupFailure) else None
+            raise type(error)(message) from None
+        return out
+
+
+def connect(group: dist.ProcessGroup) -> SharedMemoryTransport | None:
+    """Every rank calls this, and gets a transport only if all of them can."""
+    wanted = sys.platform == "linux" and os.environ.get("TPQUANT_SHARED_MEMORY") != "0" and native.library()
+    size = group.size() * (HEADER_BYTES + 2 * SLOT_BYTES)
+    fd = memory = offer = None
+    with contextlib.suppress(OSError):
+        if wanted and group.rank() == 0:
+            fd = os.open(DIRECTORY, os.O_TMPFILE | os.O_RDWR, 0o600)
+            os.posix_fallocate(fd, 0, size)  # a full /dev/shm must fail here, not as SIGBUS later
+            offer = _address(f"/proc/{os.getpid()}/fd/{fd}")
+    offer = exchange(offer, group)[0]
+    with contextlib.suppress(OSError):
+        if wanted and offer and _address(offer.path) == offer and os.stat(DIRECTORY).st_dev == offer.device:
+            fd = os.open(offer.path, os.O_RDWR) if fd is None else fd
+            mapped = mmap.mmap(fd, size)
+            os.lseek(fd, group.rank(), os.SEEK_SET)
+            os.lockf(fd, os.F_TLOCK, 1)  # the sign of life that waiting ranks look for
+            memory = mapped
+    cores = exchange(None if memory is None else os.sched_getaffinity(0), group)
+    if all(cores):
+        assert fd is not None and memory is not None
+        return SharedMemoryTransport(group, fd, memory, len(set().union(*cores)))
+    if fd is not None:
+        os.close(fd)
+    return None
+
+
+def _address(path: str) -> _Address:
+    # On another host or in another container the same path is some other file.
+    status = os.stat(path)
+    return _Address(path, Path("/proc/sys/kernel/random/boot_id").read_text(), status.st_dev, status.st_ino)

@@ -1,0 +1,86 @@
+"""Runs a collective now, on the best transport that a group has. No autograd, no tracing."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tpquant import _torch
+from tpquant.comm import shared_memory
+from tpquant.comm.process_group import ProcessGroupTransport
+
+
+class Transfer(NamedTuple):
+    kind: str
+    dtype: torch.dtype
+    numel: int
+
+
+# Keyed on the group itself: names are used again after destroy_process_group.
+_cpu_transports: "weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroupTransport]" = (
+    weakref.WeakKeyDictionary()
+)
+_logs: list[list[Transfer]] = []
+
+
+def transport_for(x: Tensor, name: str) -> ProcessGroupTransport:
+    if not x.is_cpu:
+        return ProcessGroupTransport(name)
+    group = _torch.process_group(name)
+    transport = _cpu_transports.get(group)
+    if transport is None:
+        real = group.size() > 1 and dist.get_backend(group) != "fake"
+        transport = (shared_memory.connect(group) if real else None) or ProcessGroupTransport(name)
+        _cpu_transports[group] = transport
+    return transport
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Transfer]]:
+    """Lists what this rank sends meanwhile, from eager or compiled code."""
+    _logs.append([])
+    try:
+        yield _logs[-1]
+    finally:
+        _logs.pop()
+
+
+def record(kind: str, dtype: torch.dtype, numel: int) -> None:
+    for log in _logs:
+        log.append(Transfer(kind, dtype, numel))
+
+
+def all_reduce(x: Tensor, op: str, name: str) -> Tensor:
+    if _logs:
+        record(op, x.dtype, x.numel())
+    return transport_for(x, name).all_reduce(x.contiguous(), op)
+
+
+def all_gather(x: Tensor, dim: int, sizes: Sequence[int], name: str) -> Tensor:
+    """Joins the ranks' tensors along `dim`, where rank r has `sizes[r]` entries."""
+    record("all_gather", x.dtype, x.numel())
+    parts = transport_for(x, name).all_gather(_padded(x, dim, max(sizes)).contiguous())
+    return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes)], dim)
+
+
+def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], rank: int, name: str) -> Tensor:
+    """Rank r gets the next `sizes[r]` entries of the sum along `dim`."""
+    record("reduce_scatter", x.dtype, x.numel())
+    parts = torch.stack([_padded(part, dim, max(sizes)) for part in x.split(list(sizes), dim)])
+    own = transport_for(x, name).reduce_scatter(parts.contiguous())
+    return own if sizes[rank] == max(sizes) else own.narrow(dim, 0, sizes[rank]).clone().contiguous()
+
+
+def resized(x: Tensor, dim: int, size: int) -> list[int]:
+    shape = list(x.shape)
+    shape[dim] = size
+    return shape
+
+
+def _padded(x: Tensor, dim: int, size: int) -> Tensor:
+    missing = size - x.shape[dim]
+    return torch.cat([x, x.new_zeros(resized(x, dim, missing))], dim) if missing else x
