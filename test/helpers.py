@@ -1,0 +1,96 @@
+"""Inputs and oracles that several test files share."""
+
+import copy
+
+import torch
+from hypothesis import strategies as st
+from torch import nn
+
+from tpquant import Float8Config, Int8Config, MXConfig, QuantizedTensor, quantize_
+from tpquant.config import PRESETS
+
+ALL_PRESETS = list(PRESETS)
+EXACT_PRESETS = ["int8-exact", "int8-dynamic"]
+GRAD_MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+# Small blocks, so that small tensors have many.
+CONFIGS = [
+    *ALL_PRESETS,
+    Int8Config("tensor"),
+    Int8Config("tensor", torch.int16),
+    Int8Config(4),
+    Int8Config(32, torch.int8),
+    Int8Config((3, 5)),
+    Float8Config((4, 4), torch.float8_e4m3fn),
+    Float8Config("tensor", dtype=torch.float8_e5m2),
+    Float8Config(6, torch.float8_e5m2, torch.float8_e5m2),
+    MXConfig(scale_rounding="floor"),
+    MXConfig(activations=None, dtype=torch.float8_e5m2),
+]
+configs = st.sampled_from(CONFIGS)
+dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+
+
+def varied(*shape, seed=0, dtype=torch.float32):
+    """Rows and columns of very different sizes, so that a misplaced scale shows."""
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(shape, generator=generator)
+    for dim, size in enumerate(shape):
+        factors = 10 ** (-torch.rand(size, generator=generator) * 3 / len(shape))
+        values *= factors.view([size if d == dim else 1 for d in range(len(shape))])
+    return values.to(dtype)
+
+
+def quantized(*shape, config="int8", **options):
+    return QuantizedTensor.from_float(varied(*shape, **options), config)
+
+
+def linear_layer(inputs, outputs, bias=True, seed=0):
+    layer = nn.Linear(inputs, outputs, bias)
+    layer.weight.data = varied(outputs, inputs, seed=seed)
+    if bias:
+        layer.bias.data = varied(outputs, seed=seed + 1)
+    return layer
+
+
+class MLP(nn.Module):
+    def __init__(self, width, hidden, bias=True):
+        super().__init__()
+        self.up, self.down = linear_layer(width, hidden, bias), linear_layer(hidden, width, bias, seed=2)
+
+    def forward(self, x):
+        return self.down(self.up(x).relu())
+
+
+def with_reference(model, config):
+    """The model, quantized unless `config` is None, and a copy to leave unsharded."""
+    if config is not None:
+        quantize_(model, config)
+    return model, copy.deepcopy(model)
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Within `tolerance` of the largest expected value."""
+    assert type(actual) is torch.Tensor, type(actual)
+    tolerance = tolerance or {torch.bfloat16: 2e-2, torch.float16: 2e-3}.get(actual.dtype, 1e-5)
+    peak = expected.abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance * peak + 1e-7)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_same_weight(actual, expected):
+    """Equal codes, scales and blocks, if quantized."""
+    assert isinstance(actual, QuantizedTensor) == isinstance(expected, QuantizedTensor), (actual, expected)
+    if not isinstance(expected, QuantizedTensor):
+        return assert_equal(actual, expected)
+    assert (repr(actual), actual.format) == (repr(expected), expected.format), (actual, expected)
+    assert_equal(actual.qdata.float(), expected.qdata.float())
+    assert_equal(actual.scale.float(), expected.scale.float())
+
+
+def assert_same_state(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert_same_weight(actual[name], expected[name])

@@ -1,0 +1,114 @@
+"""One pool of real gloo ranks for the whole suite. `on_ranks` runs a test's body on several of them."""
+
+import datetime
+import functools
+import importlib.util
+import inspect
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+POOL_SIZE = 4
+TIMEOUT = datetime.timedelta(seconds=240)
+_GRACE_SECONDS = 3  # once one rank has failed, the others may never finish
+
+
+def on_ranks(*shapes):
+    """Runs `test(mesh, ...)` on every rank, for each world size, or `(2, 2)` for a mesh of dp and tp."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def dispatch(pool, world, **arguments):
+            pool.run(inspect.getfile(test), test.__name__, world, arguments)
+
+        signature = inspect.signature(test)
+        extra = [
+            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("pool", "world")
+        ]
+        dispatch.__signature__ = signature.replace(parameters=extra + list(signature.parameters.values())[1:])
+        return pytest.mark.parametrize("world", shapes, ids=lambda shape: f"{shape}ranks".replace(", ", "x"))(
+            dispatch
+        )
+
+    return decorate
+
+
+class Pool:
+    def __init__(self):
+        self.workers = []
+
+    def run(self, path, name, world, arguments):
+        if not self.workers:
+            self._start()
+        pending = {pipe: rank for rank, (_, pipe) in enumerate(self.workers)}
+        for pipe in pending:
+            pipe.send((path, name, world, arguments))
+        failures, deadline = [], time.monotonic() + 2 * TIMEOUT.total_seconds()
+        while pending and (ready := multiprocessing.connection.wait(pending, deadline - time.monotonic())):
+            for pipe in ready:
+                rank = pending.pop(pipe)
+                try:
+                    failure = pipe.recv()
+                except EOFError:
+                    failure = "the process died"
+                if failure:
+                    failures.append(f"rank {rank}: {failure}")
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if pending or len(failures) not in (0, world if isinstance(world, int) else POOL_SIZE):
+            self.stop()  # the ranks may be out of step
+        if failures or pending:
+            pytest.fail(failures[0] if failures else f"ranks {list(pending.values())} hung", pytrace=False)
+
+    def stop(self):
+        for process, _ in self.workers:
+            process.kill()
+            process.join()
+        self.workers = []
+
+    def _start(self):
+        self.directory = tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("spawn")
+        for rank in range(POOL_SIZE):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self.directory.name, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.workers.append((process, ours))
+
+
+@functools.cache
+def _load(path):
+    name = os.path.splitext(os.path.basename(path))[0]
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _serve(rank, directory, pipe):
+    torch.set_num_threads(1)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    dist.init_process_group("gloo", f"file://{directory}/store", TIMEOUT, POOL_SIZE, rank)
+    meshes = {(2, 2): init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))}
+    for size in range(1, POOL_SIZE + 1):
+        group = dist.new_group(list(range(size)), TIMEOUT)
+        if rank < size:
+            meshes[size] = DeviceMesh.from_group(group, "cpu", mesh_dim_names=("tp",))
+    while True:
+        path, name, world, arguments = pipe.recv()
+        try:
+            if world in meshes:
+                torch.manual_seed(0)
+                torch.compiler.reset()
+                inspect.unwrap(getattr(_load(path), name))(meshes[world], **arguments)
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())

@@ -1,0 +1,68 @@
+"""Recognizes the kinds of module that hold weights, without importing the libraries that define them."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from torch import nn
+
+
+class Slot(NamedTuple):
+    """One place where a parameter is held."""
+
+    module: nn.Module
+    attribute: str
+    fqn: str
+
+    def get(self) -> nn.Parameter:
+        return getattr(self.module, self.attribute)
+
+
+def slots_by_parameter(model: nn.Module) -> list[list[Slot]]:
+    """For each parameter, every place that holds it. Tied weights have several."""
+    slots: dict[int, list[Slot]] = defaultdict(list)
+    for prefix, module in model.named_modules():
+        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            slots[id(parameter)].append(Slot(module, attribute, join(prefix, attribute)))
+    return list(slots.values())
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer."""
+    return hasattr(module, "nf") and any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """transformers' stacked experts."""
+    return hasattr(module, "is_transposed") and getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+
+
+def is_gated_experts(module: nn.Module) -> bool:
+    """Experts of the usual kind: `gate_up_proj` is all gate rows and then all up rows, with no bias."""
+    usual = {"has_gate": True, "is_concatenated": True, "has_bias": False, "has_post_expert_norm": False}
+    return (
+        is_experts(module)
+        and not stores_transposed(module)
+        and all(getattr(module, flag, value) == value for flag, value in usual.items())
+    )
+
+
+def stores_transposed(module: nn.Module) -> bool:
+    """Whether weights are `[..., inputs, outputs]`."""
+    return is_conv1d(module) or (is_experts(module) and bool(module.is_transposed))
+
+
+def weight_names(module: nn.Module) -> list[str]:
+    """The module's own parameters that can be quantized: a layer's weight, or stacks of weights."""
+    if is_linear(module) or isinstance(module, nn.Embedding):
+        return ["weight"]
+    if hasattr(module, "kernel_size"):
+        return []  # a convolution's three dims are no stack
+    return [name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3]

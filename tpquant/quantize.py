@@ -1,0 +1,153 @@
+"""Quantizes a model's weights in place, whole or already sharded."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from tpquant import _torch, modules
+from tpquant.comm.collectives import all_max
+from tpquant.comm.group import failing_together
+from tpquant.config import Config, Format, block_of, format_of, resolve
+from tpquant.kernels import casts
+from tpquant.layout import Ranges, Region, held_by, region_of, with_local, with_local_starts
+from tpquant.modules import Slot
+from tpquant.tensor import grid as grids
+from tpquant.tensor.grid import Grid, weight_grid
+from tpquant.tensor.quantized import QuantizedTensor, as_bytes, check_quantizable, encode
+
+M = TypeVar("M", bound=nn.Module)
+Filter = Callable[[nn.Module, str], bool]
+
+
+def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None = None) -> M:
+    """Replaces weights with frozen `QuantizedTensor`s, in place, and returns the model.
+
+    On a sharded model every rank must call this, and gets the codes and scales that quantizing first would
+    have given. If it raises, the model is unchanged.
+
+    Args:
+        config: A preset name or a config object.
+        filter_fn: `filter_fn(module, fqn)` chooses among linear layers, embeddings and stacks of experts.
+            By default it takes all but the embeddings. A tied weight is quantized if any holder is chosen.
+    """
+    config = resolve(config)
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"quantize_ takes an nn.Module; for a {type(model).__name__} see QuantizedTensor.from_float"
+        )
+    _torch.reshard_fsdp(model)
+    chosen = chosen_weights(model, filter_fn)
+    regions = [region_of(slot.get(), held_by(slot.module).get(slot.attribute)) for slot, *_ in chosen]
+    with failing_together(*dict.fromkeys(group for region in regions for group in region.groups)):
+        pending = [
+            (slots, region) for slots, region in zip(chosen, regions) if _needs_quantizing(slots[0], config)
+        ]
+    for slots, region in pending:
+        _replace(slots, region, config)
+    _torch.refresh_fsdp(model)
+    return model
+
+
+def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot]]:
+    """The holders of each weight to quantize, a chosen one first."""
+    chosen = {
+        modules.join(fqn, name)
+        for fqn, module in model.named_modules()
+        for name in modules.weight_names(module)
+        if (filter_fn(module, fqn) if filter_fn else modules.is_linear(module) or modules.is_experts(module))
+    }
+    if not chosen:
+        among = (
+            "filter_fn chose no linear layer, embedding or experts" if filter_fn else "it has no linear layer"
+        )
+        raise ValueError(f"nothing to quantize in this {type(model).__name__}: {among}")
+    holders = modules.slots_by_parameter(model)
+    if computed := chosen - {slot.fqn for slots in holders for slot in slots}:
+        raise ValueError(f"{min(computed)} is not a parameter; remove its parametrization or filter it out")
+    holders = [sorted(slots, key=lambda slot: slot.fqn not in chosen) for slots in holders]
+    return [slots for slots in holders if slots[0].fqn in chosen]
+
+
+def _grid_for(slot: Slot, config: Config) -> Grid:
+    grid = weight_grid(slot.get().ndim, block_of(config))
+    *stack, rows, cols = grid.axes
+    return Grid((*stack, cols, rows)) if modules.stores_transposed(slot.module) else grid
+
+
+@torch.no_grad()
+def _needs_quantizing(slot: Slot, config: Config) -> bool:
+    local = _torch.local_tensor(slot.get())
+    if isinstance(local, QuantizedTensor) and (local.format, local.grid.home()) == (
+        format_of(config),
+        _grid_for(slot, config),
+    ):
+        return False
+    check_quantizable(local, slot.fqn)
+    check_finite(local, slot.fqn)
+    return True
+
+
+def check_finite(tensor: Tensor, name: str) -> None:
+    if tensor.numel() and not tensor.is_meta and not torch.stack(tensor.aminmax()).float().isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantized")
+
+
+@torch.no_grad()
+def _replace(slots: list[Slot], region: Region, config: Config) -> None:
+    old = slots[0].get()
+    local = quantize_region(
+        _torch.local_tensor(old).detach(), region, _grid_for(slots[0], config), format_of(config)
+    )
+    new = nn.Parameter(with_local(old, local), requires_grad=False)
+    for slot in slots:
+        setattr(slot.module, slot.attribute, new)
+
+
+def converted_like(local: Tensor, region: Region, like: Tensor, name: str) -> Tensor:
+    """Floats for this rank's part of a weight, quantized if that weight, `like`, is. Every rank calls it."""
+    if isinstance(local, QuantizedTensor) or not isinstance(like, QuantizedTensor):
+        return local
+    with failing_together(*region.groups):
+        check_quantizable(local, name)
+        local = local.to(local.device if like.is_meta else like.device, like.dtype)
+        check_finite(local, name)
+    return quantize_region(local, region, like.grid.home(), like.format)
+
+
+def quantize_region(local: Tensor, region: Region, grid: Grid, format: Format) -> Tensor:
+    """This rank's part of the quantized whole, whose grid is `grid`. Ranks exchange only block maxima."""
+    if not grid.axes[-1].is_input and grid.axes[-2].is_input:
+        # Inputs go last in memory, where the kernels want them.
+        *stack, cols, rows = grid.axes
+        return quantize_region(local.mT, region.transposed(), Grid((*stack, rows, cols)), format).mT.detach()
+    absmax = local.new_zeros(grid.counts(region.shape), dtype=torch.float32)
+    for box, piece in region.boxes(local):
+        piece_grid, touched = _cut(grid, region.shape, box)
+        absmax[touched] = torch.maximum(absmax[touched], casts.block_absmax(piece, piece_grid.blocking))
+    for group in () if local.is_meta else region.groups:
+        absmax = all_max(absmax, group)
+    scale = casts.scale_for(absmax, format.element, format.scale_rule)
+
+    def encoded(piece: Tensor, box: Ranges) -> Tensor:
+        dim = len(box)
+        if dim == piece.ndim:
+            piece_grid, touched = _cut(grid, region.shape, box)
+            return encode(
+                piece, as_bytes(scale)[touched].clone().view(scale.dtype), piece_grid.copied(), format
+            )
+        parts = [
+            encoded(piece.narrow(dim, at, edges[1] - edges[0]), (*box, edges))
+            for edges, at in with_local_starts(region.ranges[dim])
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+    return encoded(local, ())
+
+
+def _cut(grid: Grid, shape: tuple[int, ...], box: Ranges) -> tuple[Grid, tuple[slice, ...]]:
+    axes, touched, holds = zip(
+        *(grids.cut(axis, size, *edges) for axis, size, edges in zip(grid.axes, shape, box))
+    )
+    return Grid(axes, max(holds)), touched

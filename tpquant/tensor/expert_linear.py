@@ -1,0 +1,124 @@
+"""A linear layer for each expert, over tokens that are sorted by expert."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant import _torch, kernels, oplib
+from tpquant.comm.collectives import needs_grad
+from tpquant.comm.group import Group
+from tpquant.kernels.spec import LinearSpec
+from tpquant.tensor.linear import check_operands, matched, transposed_spec
+from tpquant.tensor.quantized import QuantizedTensor
+from tpquant.tensor.summed_linear import InputSplit, run_stages
+
+
+def expert_linear(
+    x: Tensor,
+    stack: QuantizedTensor,
+    ends: Tensor,
+    split: InputSplit | None = None,
+    group: Group | None = None,
+) -> Tensor:
+    """`ends` has the end of each expert's run of tokens. With `split`, all experts share one `summed_linear`."""
+    with _torch.without_subclass_functions():
+        x = matched(x, stack.dtype)
+    where, name = (split.packed(group), group.name) if split and group and group.size > 1 else ([], "")
+    blocks = stack.grid.axes[0]
+    operands = x, stack.qdata, stack.scale, ends, [blocks.block, blocks.offset], stack.spec, where, name
+    return _FrozenExpertLinear.apply(*operands) if needs_grad(x) else _op(*operands)
+
+
+class _PerExpert:
+    """A kernel backend for stacked weights, on top of one for matrices."""
+
+    def __init__(self, backend: Any, ends: Tensor, block: int, offset: int) -> None:
+        self._backend = backend
+        self.activation_scales = backend.activation_scales
+        runs = enumerate(itertools.pairwise([0, *ends.tolist()]))
+        # For each expert in use: its tokens, its codes and its scales.
+        self._runs = [
+            (slice(*run), e, (e + offset) // block if block else 0) for e, run in runs if run[1] > run[0]
+        ]
+
+    def accumulate(self, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, x_scales: Any) -> Tensor:
+        sums = x.new_zeros((len(x), codes.shape[1]), dtype=torch.int64 if spec.exact else torch.float32)
+        for run, expert, scales in self._runs:
+            sums[run] = self._backend.accumulate(
+                x[run], codes[expert], scale[scales], spec, _of(x_scales, run)
+            )
+        return sums
+
+    def finish(
+        self,
+        sums: Tensor,
+        codes: Tensor,
+        scale: Tensor,
+        bias: None,
+        spec: LinearSpec,
+        x_scales: Any,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        out = torch.zeros_like(sums, dtype=dtype)
+        for run, expert, scales in self._runs:
+            out[run] = self._backend.finish(
+                sums[run], codes[expert], scale[scales], bias, spec, _of(x_scales, run), dtype
+            )
+        return out
+
+
+def _of(x_scales: Tensor | None, run: slice) -> Tensor | None:
+    return None if x_scales is None else x_scales[run]
+
+
+def _run(
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    ends: Tensor,
+    blocks: list[int],
+    fields: list[int],
+    where: list[int],
+    name: str,
+) -> Tensor:
+    check_operands(x, codes, scale, None)
+    spec, backend = LinearSpec(*fields), _PerExpert(kernels.backend(x, codes), ends, *blocks)
+    if where:
+        return run_stages(backend, x, codes, scale, None, spec, where, name)
+    x_scales = backend.activation_scales(x, spec) if spec.activations else None
+    sums = backend.accumulate(x, codes, scale, spec, x_scales)
+    return backend.finish(sums, codes, scale, None, spec, x_scales, x.dtype)
+
+
+_op = oplib.define(
+    "expert_linear(Tensor x, Tensor codes, Tensor scale, Tensor ends, int[] blocks, int[] spec, int[] where, "
+    "str group) -> Tensor",
+    _run,
+    lambda x, codes, *others: x.new_empty((x.shape[0], codes.shape[1])),
+    collective=True,
+)
+
+
+class _FrozenExpertLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        codes: Tensor,
+        scale: Tensor,
+        ends: Tensor,
+        blocks: Any,
+        spec: Any,
+        where: Any,
+        name: str,
+    ) -> Tensor:
+        ctx.save_for_backward(codes, scale, ends)
+        ctx.blocks, ctx.spec = blocks, spec
+        return _op(x, codes, scale, ends, blocks, spec, where, name)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        codes, scale, ends = ctx.saved_tensors
+        return _op(grad, codes.mT, scale.mT, ends, ctx.blocks, transposed_spec(ctx.spec), [], ""), *[None] * 7

@@ -1,0 +1,190 @@
+"""Which scale each element uses, and how that changes when a tensor is cut, joined or reshaped.
+
+Integer arithmetic only: nothing here touches a tensor.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tpquant.kernels.casts import block_count
+
+# How much of its blocks a tensor has to itself. Later ones allow fewer writes.
+WHOLE = 0  # all of them
+CUT = 1  # it has its own scales, but they also cover elements that it does not hold
+SHARED = 2  # a view whose scales are in use by neighbours in the same memory
+REFILLING = -1  # a checkpoint is about to overwrite every element, neighbours too
+
+
+class Axis(NamedTuple):
+    """The blocks along one dim. A block size of 0 spans the dim."""
+
+    block: int
+    home: int  # the block size it was quantized with; joining tensors can refine `block` to a divisor of it
+    phase: int = 0  # how far the first element is into a block of `home`, or of `block` if home is 0
+    is_input: bool = False  # the dim that a layer sums over, along which activations are quantized
+
+    @property
+    def offset(self) -> int:
+        return self.phase % self.block if self.block else 0
+
+    def count(self, size: int) -> int:
+        return block_count(size, self.block, self.offset)
+
+    def at(self, start: int) -> "Axis":
+        """The same blocks, seen from `start` elements further on."""
+        period = self.home or self.block
+        return self._replace(phase=(self.phase + start) % period if period else 0)
+
+    def with_block(self, block: int) -> "Axis":
+        return self._replace(block=block).at(0)
+
+    def starts(self, size: int) -> list[int]:
+        """The first element of each block."""
+        return [max(0, index * self.block - self.offset) for index in range(self.count(size))]
+
+    def index(self, element: int) -> int:
+        return (self.offset + element) // self.block if self.block else 0
+
+
+SPANNING = Axis(0, 0)
+
+
+class Grid(NamedTuple):
+    axes: tuple[Axis, ...]
+    hold: int = WHOLE
+    # Set on a view that no grid can express, such as 2-D blocks flattened: the shape that `axes` describe.
+    folded_from: tuple[int, ...] | None = None
+
+    @property
+    def blocking(self) -> list[tuple[int, int]]:
+        return [(axis.block, axis.offset) for axis in self.axes]
+
+    def counts(self, shape: Sequence[int]) -> list[int]:
+        return [axis.count(size) for axis, size in zip(self.axes, shape)]
+
+    def with_axis(self, dim: int, axis: Axis | None, hold: int = WHOLE) -> "Grid":
+        """Replaces one axis, or drops it."""
+        axes = (*self.axes[:dim], *([axis] if axis else []), *self.axes[dim + 1 :])
+        return Grid(axes, self.hold if self.hold == REFILLING else max(self.hold, hold))
+
+    def home(self) -> "Grid":
+        """The grid of the whole tensor that this one was cut from."""
+        return Grid(tuple(Axis(axis.home, axis.home, 0, axis.is_input) for axis in self.axes))
+
+    def copied(self) -> "Grid":
+        return self._replace(hold=min(abs(self.hold), CUT))
+
+
+def weight_grid(ndim: int, block: tuple[int, int]) -> Grid:
+    """For `[..., outputs, inputs]`. Each matrix of a stack has its own scales."""
+    rows, cols = block
+    axes = (*[Axis(1, 1)] * (ndim - 2), Axis(rows, rows), Axis(cols, cols, is_input=True))
+    return Grid(axes[-ndim:])
+
+
+def cut(axis: Axis, size: int, start: int, stop: int, step: int = 1) -> tuple[Axis, slice, int]:
+    """For the elements `start:stop:step`: their axis, the scales they touch, and their hold on those."""
+    length = len(range(start, stop, step))
+    if length == size:
+        return axis, slice(None), WHOLE
+    edges = [edge for edge in (start, stop) if 0 < edge < size] if length else []
+
+    def splits(block: int) -> bool:
+        return block != 1 and (not block or step > 1 or any((axis.phase + edge) % block for edge in edges))
+
+    hold = SHARED if splits(axis.block) else CUT if splits(axis.home) else WHOLE
+    if not axis.block:
+        return axis, slice(None), hold
+    first = axis.index(start)
+    if step == 1 or length <= 1:
+        sliced = axis.at(start)
+        return sliced, slice(first, first + sliced.count(length)), hold
+    if step % axis.block == 0:
+        stride = step // axis.block
+        return picked(axis), slice(first, first + (length - 1) * stride + 1, stride), hold
+    if axis.block % step:
+        raise NotImplementedError(
+            f"a step of {step} through blocks of {axis.block} cannot be a view; use index_select to copy"
+        )
+    block = axis.block // step
+    sliced = Axis(block, block, axis.at(start).offset // step, axis.is_input)
+    return sliced, slice(first, first + sliced.count(length)), hold
+
+
+def picked(axis: Axis) -> Axis:
+    """For elements in any order: each brings its own scale, unless all have the same."""
+    return axis._replace(block=1, phase=0) if axis.block else axis
+
+
+def joined(axes: Sequence[Axis], sizes: Sequence[int]) -> Axis:
+    """The coarsest axis with a boundary wherever these, laid end to end, have one."""
+    first = axes[0]
+    steps, position = [first.block], first.phase + sizes[0]
+    for axis, size in zip(axes[1:], sizes[1:]):
+        steps += [axis.block, position, axis.offset]
+        position += size
+    return _refined(axes, steps)
+
+
+def overlaid(axes: Sequence[Axis]) -> Axis:
+    """The coarsest axis with a boundary wherever these, laid side by side, have one."""
+    steps = [axis.block for axis in axes] + [axis.phase - axes[0].phase for axis in axes if axis.block]
+    return _refined(axes, steps)
+
+
+def _refined(axes: Sequence[Axis], steps: list[int]) -> Axis:
+    home = math.gcd(*(axis.home for axis in axes))
+    return axes[0]._replace(home=home).with_block(math.gcd(home, *steps))
+
+
+def reshaped(axes: Sequence[Axis], old: Sequence[int], new: Sequence[int]) -> tuple[Axis, ...] | None:
+    """The axes of a view with another shape, or None if no grid can express it."""
+    if 0 in old:
+        return tuple(Axis(1, 1) for _ in new)
+    result: list[Axis] = []
+    sources = [(axis, size) for axis, size in zip(axes, old) if size != 1]
+    targets = [size for size in new if size != 1]
+    while sources:  # take dims from the right of both shapes until they hold equally many elements
+        merged: Axis | None
+        merged, size = sources.pop()
+        parts = [targets.pop()]
+        while merged is not None and size != math.prod(parts):
+            if size < math.prod(parts):
+                outer, outer_size = sources.pop()
+                merged, size = _merged(outer, outer_size, merged, size), size * outer_size
+            else:
+                parts.append(targets.pop())
+        for part in parts[:-1]:
+            split = merged and _split(merged, size, part)
+            if split is None:
+                return None
+            merged, size = split[0], size // part
+            result.append(split[1])
+        if merged is None:
+            return None
+        result.append(merged)
+    # Dims of size 1 keep their axes, counted from the right, so that a one-row weight stays a weight.
+    singles = [axis for axis, size in zip(axes, old) if size == 1]
+    kept = [result.pop(0) if size != 1 else singles.pop() if singles else SPANNING for size in reversed(new)]
+    return tuple(reversed(kept))
+
+
+def _merged(outer: Axis, outer_size: int, inner: Axis, inner_size: int) -> Axis | None:
+    if inner.count(inner_size) == 1:
+        block = outer.block * inner_size
+        return Axis(block, inner.home and block, outer.offset * inner_size, inner.is_input)
+    if outer.count(outer_size) == outer_size and not inner.offset and inner_size % inner.block == 0:
+        return Axis(inner.block, inner.block, 0, inner.is_input)
+    return None
+
+
+def _split(axis: Axis, size: int, inner_size: int) -> tuple[Axis, Axis] | None:
+    if axis.count(size) == 1:
+        return SPANNING, SPANNING._replace(is_input=axis.is_input)
+    if axis.block % inner_size == 0 and axis.offset % inner_size == 0:
+        block = axis.block // inner_size
+        return Axis(block, block, axis.offset // inner_size), SPANNING._replace(is_input=axis.is_input)
+    if inner_size % axis.block == 0 and not axis.offset:
+        return Axis(1, 1), Axis(axis.block, axis.block, 0, axis.is_input)
+    return None

@@ -1,0 +1,116 @@
+"""`x @ weight.T + bias` with a quantized weight, on one rank."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from tpquant import _torch, kernels, oplib
+from tpquant.comm.collectives import needs_grad
+from tpquant.kernels.spec import LinearSpec
+from tpquant.tensor.quantized import TORCH_FUNCTIONS, QuantizedTensor
+
+
+def _run(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: list[int]) -> Tensor:
+    check_operands(x, codes, scale, bias)
+    return kernels.backend(x, codes, bias).linear(x, codes, scale, bias, LinearSpec(*spec))
+
+
+def _fake(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: list[int]) -> Tensor:
+    check_operands(x, codes, scale, bias)
+    return x.new_empty((*x.shape[:-1], codes.shape[0]))
+
+
+linear_op = oplib.define(
+    "linear(Tensor x, Tensor codes, Tensor scale, Tensor? bias, int[] spec) -> Tensor", _run, _fake
+)
+
+
+def check_operands(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> None:
+    outputs, inputs = codes.shape[-2:]
+    if x.ndim == 0 or x.shape[-1] != inputs:
+        raise RuntimeError(
+            f"an input of shape {list(x.shape)} cannot be multiplied by a weight of shape {[outputs, inputs]}: "
+            f"its last dim must be {inputs}"
+        )
+    if bias is not None and bias.shape != (outputs,):
+        raise RuntimeError(
+            f"a weight of shape {[outputs, inputs]} needs a bias of [{outputs}]; got {list(bias.shape)}"
+        )
+    device = x.device
+    if codes.device != device or scale.device != device or (bias is not None and bias.device != device):
+        raise RuntimeError(f"the input is on {device}, but the layer's weight or bias is not")
+
+
+def matched(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The input in the dtype that the layer computes in."""
+    if x.dtype == dtype and not _torch.is_any_autocast_enabled():
+        return x
+    if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    if x.dtype != dtype:
+        raise RuntimeError(
+            f"the input's dtype is {x.dtype} but the weight's is {dtype}; convert one with .to()"
+        )
+    return x
+
+
+def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
+    """Gradients reach the input and the bias as if the input were not quantized."""
+    with _torch.without_subclass_functions():
+        x = matched(x, weight.dtype)
+    if needs_grad(x) or (bias is not None and needs_grad(bias)):
+        return _FrozenLinear.apply(x, weight.qdata, weight.scale, bias, weight.spec)
+    return linear_op(x, weight.qdata, weight.scale, bias, weight.spec)
+
+
+def transposed_spec(spec: LinearSpec) -> list[int]:
+    """For the backward product, which leaves the gradient unquantized."""
+    return [spec[2], spec[3], spec[0], spec[1]]
+
+
+def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, Tensor | None]:
+    """For the arguments `(x, codes, scale, bias)` of a function that saved its codes, scale and spec."""
+    codes, scale = ctx.saved_tensors
+    transposed = transposed_spec(ctx.spec)
+    x_grad = linear_op(grad, codes.t(), scale.t(), None, transposed) if ctx.needs_input_grad[0] else None
+    bias_grad = grad.unsqueeze(0).flatten(0, -2).sum(0) if ctx.needs_input_grad[3] else None
+    return x_grad, None, None, bias_grad
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: LinearSpec
+    ) -> Tensor:
+        ctx.save_for_backward(codes, scale)
+        ctx.spec = spec
+        return linear_op(x, codes, scale, bias, spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return *gradients(ctx, grad), None
+
+
+def _functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Takes `F.linear` whole: torch would split it into ops that round before adding the bias."""
+    with _torch.without_subclass_functions():
+        ordinary = (
+            isinstance(weight, QuantizedTensor)
+            and weight.ndim == 2
+            and weight.spec is not None
+            and not needs_grad(weight)
+            and not isinstance(input, (QuantizedTensor, DTensor))
+            and (
+                bias is None
+                or (not isinstance(bias, (QuantizedTensor, DTensor)) and bias.shape == weight.shape[:1])
+            )
+        )
+        if not ordinary:
+            return F.linear(input, weight, bias)
+    return linear(input, weight, bias)  # type: ignore[arg-type]
+
+
+TORCH_FUNCTIONS[F.linear] = _functional_linear

@@ -1,0 +1,268 @@
+"""The tensor subclass. Its aten ops are in the `ops_*` modules, which fill the tables here."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant import _torch
+from tpquant.config import Config, Format, block_of, format_of, resolve
+from tpquant.kernels import casts
+from tpquant.kernels.spec import DTYPE_IDS, SCALE_RULES, LinearSpec
+from tpquant.tensor.grid import REFILLING, WHOLE, Axis, Grid, weight_grid
+
+Handler = Callable[..., Any]
+_ATEN_OPS: dict[Any, Handler] = {}
+_FOLDED_OPS: set[Any] = set()
+TORCH_FUNCTIONS: dict[Any, Handler] = {}
+
+PICKLE_VERSION = 1
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def implements(*ops: Any, folded: bool = False) -> Callable[[Handler], Handler]:
+    """Registers a handler, which gets the op's own arguments. `folded` ones also take a folded view.
+
+    An op of a library that may not be loaded is given by name.
+    """
+
+    def register(handler: Handler) -> Handler:
+        _ATEN_OPS.update(dict.fromkeys(ops, handler))
+        _FOLDED_OPS.update(ops if folded else ())
+        return handler
+
+    return register
+
+
+class QuantizedTensor(Tensor):
+    """8-bit codes and block scales that stand for a float tensor. Make one with `from_float`.
+
+    Attributes:
+        qdata: The codes, int8 or FP8, in the tensor's own shape.
+        scale: One scale for each block that the tensor touches: float32, or E8M0 for MX formats.
+    """
+
+    qdata: Tensor
+    scale: Tensor
+    grid: Grid
+    format: Format
+    spec: LinearSpec | None  # for the kernels, if this is a matrix or a stack of them
+
+    def __new__(cls, qdata: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: torch.dtype) -> Any:
+        return _torch.make_wrapper(cls, qdata, dtype)
+
+    def __init__(self, qdata: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: torch.dtype) -> None:
+        self.qdata, self.scale, self.grid, self.format = qdata, scale, grid, format
+        self.spec = linear_spec(*grid.axes[-2:], format) if qdata.ndim >= 2 and not grid.folded_from else None
+
+    @classmethod
+    def from_float(cls, tensor: Tensor, config: str | Config = "int8") -> "QuantizedTensor":
+        """Quantizes a weight laid out as `[..., outputs, inputs]`."""
+        config = resolve(config)
+        check_quantizable(tensor, "the tensor")
+        if hasattr(tensor, "device_mesh"):
+            raise TypeError("from_float takes a whole tensor, not a DTensor; use quantize_ on its module")
+        return quantize(tensor.detach(), weight_grid(tensor.ndim, block_of(config)), format_of(config))
+
+    @property
+    def block_size(self) -> tuple[int, ...]:
+        """The elements that share a scale, for each dim. A slice can start partway into its first block."""
+        shape = self.grid.folded_from or self.shape
+        return tuple(axis.block or size for axis, size in zip(self.grid.axes, shape))
+
+    def dequantize(self) -> Tensor:
+        """The plain tensor that this one stands for."""
+        codes = self.qdata.reshape(self.grid.folded_from or self.qdata.shape)
+        return casts.decode(codes, self.scale, self.grid.blocking).to(self.dtype).reshape(self.qdata.shape)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # Torch's own setter would change the wrapper and leave the old codes in it.
+        if not isinstance(value, QuantizedTensor):
+            raise TypeError("cannot assign floats to a QuantizedTensor's .data; .copy_() requantizes them")
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        QuantizedTensor.__init__(self, value.qdata, value.scale, value.grid, value.format, value.dtype)
+
+    def rebuilt(self, qdata: Tensor, scale: Tensor, grid: Grid) -> "QuantizedTensor":
+        return QuantizedTensor(qdata, scale, grid, self.format, self.dtype)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        fields = {
+            "shape": list(self.shape),
+            "codes": _dtype_name(self.format.element),
+            "block_size": self.block_size,
+            "activations": _dtype_name(self.format.activations),
+            "dtype": _dtype_name(self.dtype),
+            "device": None if self.is_cpu else self.device,
+        }
+        return f"QuantizedTensor({', '.join(f'{k}={v}' for k, v in fields.items() if v is not None)})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["qdata", "scale"], (self.grid, self.format, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Tensor:
+        return QuantizedTensor(inner["qdata"], inner["scale"], *context)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Only tensors and plain values, so that stored files outlive changes to the classes here.
+        description = {
+            "version": PICKLE_VERSION,
+            "axes": [tuple(axis) for axis in self.grid.axes],
+            "hold": self.grid.hold and 1,
+            "folded_from": self.grid.folded_from,
+            "format": tuple(self.format),
+            "dtype": self.dtype,
+            "scale_dtype": self.scale.dtype,
+            "is_parameter": isinstance(self, torch.nn.Parameter),
+        }
+        return restore, (self.qdata.view(torch.uint8), as_bytes(self.scale), description)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        clone = self.detach().clone()
+        return (
+            torch.nn.Parameter(clone, self.requires_grad) if isinstance(self, torch.nn.Parameter) else clone
+        )
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        # A distributed checkpoint fills a tensor piece by piece, and its pieces can share a scale.
+        return self.rebuilt(self.qdata, self.scale, self.grid._replace(hold=REFILLING))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in TORCH_FUNCTIONS:
+            return TORCH_FUNCTIONS[func](*args, **(kwargs or {}))
+        with _torch.without_subclass_functions():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if any(hasattr(kind, "device_mesh") for kind in types):
+            return NotImplemented  # a DTensor unwraps itself first
+        handler = _ATEN_OPS.get(func) or _ATEN_OPS.get(str(func))
+        if handler is None:
+            # Under inference_mode, ops that torch defines in terms of others arrive whole.
+            result = func.decompose(*args, **kwargs)
+            if result is NotImplemented:
+                raise unsupported(str(func))
+            return result
+        if func not in _FOLDED_OPS and any(_is_folded(arg) for arg in args):
+            raise unsupported(f"{func} on a view that runs across its scale blocks")
+        if not _torch.is_view_op(func):
+            return handler(*args, **kwargs)
+        # A view is an inference tensor exactly when its base is, whatever mode is on now.
+        with torch.inference_mode(args[0].is_inference()), torch.no_grad():
+            return _torch.return_and_correct_aliasing(func, args, kwargs, handler(*args, **kwargs))
+
+
+def unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"QuantizedTensor does not support {what}. Call .dequantize() first to get a plain tensor."
+    )
+
+
+def check_quantizable(tensor: Tensor, name: str) -> None:
+    if isinstance(tensor, QuantizedTensor):
+        raise ValueError(f"{name} is already quantized; a second rounding would lose accuracy")
+    if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
+        kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"{name} must be a float32, bfloat16, float16 or float64 tensor; got {kind}")
+    if tensor.ndim == 0:
+        raise ValueError(f"{name} must have at least one dim")
+
+
+def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
+    absmax = casts.block_absmax(tensor, grid.blocking)
+    if not torch.compiler.is_compiling() and _torch.has_values(absmax) and not absmax.isfinite().all():
+        raise ValueError(f"cannot quantize a tensor of shape {list(tensor.shape)} that holds NaN or infinity")
+    return encode(tensor, casts.scale_for(absmax, format.element, format.scale_rule), grid, format)
+
+
+def encode(tensor: Tensor, scale: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
+    codes = casts.encode(tensor, scale, grid.blocking, format.element).contiguous()
+    return QuantizedTensor(codes, scale, grid, format, tensor.dtype)
+
+
+def linear_spec(rows: Axis, cols: Axis, format: Format) -> LinearSpec:
+    weight = (rows.block, rows.offset, cols.block, cols.offset)
+    if format.activations is None or not cols.is_input:
+        return LinearSpec(*weight)
+    rule = SCALE_RULES.index(format.scale_rule)
+    if format.static_scale is not None:
+        (bits,) = struct.unpack("i", struct.pack("f", format.static_scale))
+        return LinearSpec(*weight, DTYPE_IDS[format.activations], rule, 0, 0, bits)
+    return LinearSpec(*weight, DTYPE_IDS[format.activations], rule, cols.home, cols.home and cols.phase)
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """The memory that this rank's part of a tensor takes."""
+    local = _torch.local_tensor(tensor.detach())
+    return local.qdata.nbytes + local.scale.nbytes if isinstance(local, QuantizedTensor) else local.nbytes
+
+
+def as_whole(tensor: Tensor) -> Tensor:
+    """For a tensor just put together from all its shards: it no longer shares a block with anything."""
+    if not isinstance(tensor, QuantizedTensor):
+        return tensor
+    return tensor.rebuilt(tensor.qdata, tensor.scale, tensor.grid._replace(hold=WHOLE))
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """One-byte floats as uint8, which more ops and all transports accept. `.view(dtype)` undoes it."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor:
+    """Unpickles a QuantizedTensor. Stored files name this function, so it stays here under this name."""
+    if description["version"] > PICKLE_VERSION:
+        raise ValueError(f"this QuantizedTensor has format version {description['version']}; upgrade tpquant")
+    grid = Grid(
+        tuple(Axis(*axis) for axis in description["axes"]), description["hold"], description["folded_from"]
+    )
+    format = Format(*description["format"])
+    tensor = assemble(
+        codes.view(format.element), scale.view(description["scale_dtype"]), grid, format, description["dtype"]
+    )
+    return torch.nn.Parameter(tensor, requires_grad=False) if description["is_parameter"] else tensor
+
+
+def assemble(codes: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: torch.dtype) -> QuantizedTensor:
+    """The constructor for parts that come from a file: the kernels trust a tensor's grid."""
+    shape = grid.folded_from or codes.shape
+    scale_dtype = torch.float32 if format.scale_rule == "float" else torch.float8_e8m0fnu
+    if (
+        len(grid.axes) != len(shape)
+        or any(min(axis) < 0 or (axis.home and not axis.block) for axis in grid.axes)
+        or (list(scale.shape), scale.dtype) != (grid.counts(shape), scale_dtype)
+        or codes.itemsize != 1
+    ):
+        raise ValueError(
+            f"{scale.dtype} scales of {list(scale.shape)} do not fit codes of {list(shape)} in {grid}"
+        )
+    return QuantizedTensor(codes, scale, grid, format, dtype)
+
+
+def _is_folded(arg: Any) -> bool:
+    if isinstance(arg, list):
+        return any(map(_is_folded, arg))
+    return isinstance(arg, QuantizedTensor) and arg.grid.folded_from is not None
+
+
+def _dtype_name(dtype: torch.dtype | None) -> str | None:
+    return dtype and str(dtype).removeprefix("torch.")
+
+
+def _compile_key(tensor: QuantizedTensor) -> str:
+    inner = [(part.shape, part.stride(), part.dtype, part.device) for part in (tensor.qdata, tensor.scale)]
+    return repr((inner, tensor.__tensor_flatten__()[1], tensor.requires_grad))
+
+
+torch.serialization.add_safe_globals([restore])
+_torch.extend_compile_cache_key(QuantizedTensor, _compile_key)

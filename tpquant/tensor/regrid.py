@@ -1,0 +1,71 @@
+"""Moves scales from one grid to another without changing any value that they stand for."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tpquant import _torch
+from tpquant.kernels import casts
+from tpquant.tensor.grid import CUT, Axis, Grid, joined, overlaid
+from tpquant.tensor.quantized import QuantizedTensor, as_bytes
+
+
+def sampled(scale: Tensor, shape: Sequence[int], source: Grid, target: Grid) -> Tensor:
+    """For each block of `target`, the scale of its first element. Exact if `target` is the finer grid."""
+    raw = as_bytes(scale)
+    for dim, (old, new) in enumerate(zip(source.axes, target.axes)):
+        if (old.block, old.offset) == (new.block, new.offset):
+            continue
+        size = int(shape[dim])
+        if size == 0:
+            raw = raw.new_zeros((*raw.shape[:dim], new.count(0), *raw.shape[dim + 1 :]))
+        else:
+            indices = [old.index(start) for start in new.starts(size)]
+            raw = raw.index_select(dim, torch.tensor(indices, device=raw.device))
+    return raw.view(scale.dtype)
+
+
+def moved(x: QuantizedTensor, target: Grid) -> Tensor | None:
+    """Scales on `target` that give `x`'s codes the same values, or None if there are none."""
+    common = Grid(tuple(overlaid(pair) for pair in zip(target.axes, x.grid.axes)))
+    fine = sampled(x.scale, x.shape, x.grid, common)
+    candidate = sampled(fine, x.shape, common, target)
+    if common.blocking == target.blocking or x.numel() == 0:
+        return candidate
+    if not _torch.has_values(x.scale):
+        return candidate if x.is_meta else None
+    differs = as_bytes(sampled(candidate, x.shape, target, common)) != as_bytes(fine)
+    # Padding has scales of its own, but zero codes are zero under any scale.
+    if differs.any() and (differs & (casts.block_absmax(as_bytes(x.qdata), common.blocking) > 0)).any():
+        return None
+    return candidate
+
+
+def coarsened(x: QuantizedTensor) -> QuantizedTensor:
+    """`x` back on the blocks it was quantized with, along each dim where its scales allow that."""
+    for dim, axis in enumerate(x.grid.axes):
+        # A meta tensor has no scales to compare. Its pieces come from one row, but from different blocks.
+        if axis.block != axis.home and not (x.is_meta and axis.home):
+            target = x.grid.with_axis(dim, axis.with_block(axis.home))
+            if (scale := moved(x, target)) is not None:
+                x = x.rebuilt(x.qdata, scale, target)
+    return x
+
+
+def join_scales(
+    scales: Sequence[Tensor], grids: Sequence[Grid], shapes: Sequence[Sequence[int]], dim: int
+) -> tuple[Tensor, Grid]:
+    """The scales and grid of tensors laid end to end along `dim`."""
+    parts = [part for part in zip(scales, grids, shapes) if part[2][dim]] or [
+        (scales[0], grids[0], shapes[0])
+    ]
+    sizes = [int(shape[dim]) for _, _, shape in parts]
+    by_dim: list[Sequence[Axis]] = list(zip(*(grid.axes for _, grid, _ in parts)))
+    axes = tuple(joined(along, sizes) if d == dim else overlaid(along) for d, along in enumerate(by_dim))
+    whole = Grid(axes, min(CUT, max(abs(grid.hold) for grid in grids)))
+    pieces, position = [], 0
+    for (scale, grid, shape), size in zip(parts, sizes):
+        pieces.append(as_bytes(sampled(scale, shape, grid, whole.with_axis(dim, axes[dim].at(position)))))
+        position += size
+    return torch.cat(pieces, dim).view(scales[0].dtype), whole

@@ -1,0 +1,199 @@
+"""A linear layer whose inputs are split across ranks: each rank sums its share, and the shares are added.
+
+With a quantized weight the ranks meet twice. First they agree on the activation scales that one rank would
+have found. Then they add their sums, as integers if the format is exact, and only then scale and round.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpquant import _torch, kernels, oplib
+from tpquant.comm import collectives, transport
+from tpquant.comm.collectives import chunk_sizes, needs_grad
+from tpquant.comm.group import Group
+from tpquant.kernels.casts import block_count
+from tpquant.kernels.spec import LinearSpec
+from tpquant.tensor.grid import Axis
+from tpquant.tensor.linear import check_operands, gradients, matched
+from tpquant.tensor.quantized import QuantizedTensor
+
+
+class InputSplit(NamedTuple):
+    """How the input dim is split."""
+
+    width: int  # of the whole
+    cuts: int  # the greatest common divisor of all ranks' cuts
+    edges: tuple[int, ...]  # this rank's ranges: start, stop, start, stop, ...
+
+    def packed(self, group: Group, scatter_dim: int | None = None) -> list[int]:
+        """The `where` argument of an op."""
+        return [
+            group.rank,
+            group.size,
+            -1 if scatter_dim is None else scatter_dim,
+            self.width,
+            self.cuts,
+            *self.edges,
+        ]
+
+
+def summed_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    split: InputSplit,
+    group: Group,
+    scatter_dim: int | None = None,
+) -> Tensor:
+    """The finished output; with `scatter_dim`, this rank's `torch.chunk` of it along that leading dim."""
+    if group.size == 1:
+        return F.linear(x, weight, bias)
+    if not isinstance(weight, QuantizedTensor):
+        return _float_linear(x, weight, bias, group, scatter_dim)
+    with _torch.without_subclass_functions():
+        x = matched(x, weight.dtype)
+    where = split.packed(group, scatter_dim)
+    if needs_grad(x) or (bias is not None and needs_grad(bias)):
+        return _FrozenSummedLinear.apply(x, weight.qdata, weight.scale, bias, weight.spec, where, group.name)
+    return summed_linear_op(x, weight.qdata, weight.scale, bias, weight.spec, where, group.name)
+
+
+def bytes_per_token(weight: Tensor, split: InputSplit) -> list[int]:
+    """What each rank contributes to each of `summed_linear`'s collectives, for a weight `[..., outputs, inputs]`."""
+    outputs = weight.shape[-2]
+    if not isinstance(weight, QuantizedTensor):
+        return [outputs * weight.itemsize]
+    spec = weight.spec
+    assert spec is not None
+    sums = outputs * (8 if spec.exact else 4)
+    if not spec.activations or (spec.group and split.cuts % spec.group == 0):
+        return [sums]
+    return [4 * block_count(split.width, spec.group, 0), sums]
+
+
+def _float_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, scatter_dim: int | None
+) -> Tensor:
+    share = F.linear(x, weight)
+    if scatter_dim is None:
+        out = collectives.all_sum(share, group)
+    else:
+        out = collectives.reduce_scatter(
+            share, scatter_dim, chunk_sizes(x.shape[scatter_dim], group.size), group
+        )
+        bias = bias if bias is None else collectives.fan_out(bias, group)
+    return out if bias is None else out + bias.to(out.dtype)
+
+
+def _run(
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    fields: list[int],
+    where: list[int],
+    name: str,
+) -> Tensor:
+    check_operands(x, codes, scale, bias)
+    return run_stages(
+        kernels.backend(x, codes, bias), x, codes, scale, bias, LinearSpec(*fields), where, name
+    )
+
+
+def run_stages(
+    backend: Any,
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    spec: LinearSpec,
+    where: list[int],
+    name: str,
+) -> Tensor:
+    rank, size, scatter_dim, width, cuts, *edges = where
+    x_scales = None
+    if spec.group and cuts % spec.group:
+        sums = _sum_with_cut_groups(
+            backend, x, codes, scale, spec, InputSplit(width, cuts, tuple(edges)), name
+        )
+    else:
+        if spec.activations:
+            x_scales = backend.activation_scales(x, spec)
+            x_scales = x_scales if spec.group else transport.all_reduce(x_scales, "max", name)
+        sums = backend.accumulate(x, codes, scale, spec, x_scales)
+    if scatter_dim < 0:
+        sums = transport.all_reduce(sums, "sum", name)
+    else:
+        sizes = chunk_sizes(x.shape[scatter_dim], size)
+        sums = transport.reduce_scatter(sums, scatter_dim, sizes, rank, name)
+        x_scales = x_scales if x_scales is None else x_scales.split(sizes, scatter_dim)[rank]
+    return backend.finish(sums, codes, scale, bias, spec, x_scales, x.dtype)
+
+
+def _sum_with_cut_groups(
+    backend: Any, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, split: InputSplit, name: str
+) -> Tensor:
+    """For activation groups that span ranks. Each of this rank's ranges starts somewhere else in a group."""
+    x_scales = x.new_zeros((*x.shape[:-1], block_count(split.width, spec.group, 0)), dtype=torch.float32)
+    weight_blocks = Axis(spec.col_block, spec.col_block, spec.col_offset)
+    pieces, left = [], 0
+    for start, stop in zip(split.edges[::2], split.edges[1::2]):
+        columns, blocks = slice(left, left + stop - start), weight_blocks.at(left)
+        piece_spec = spec._replace(col_offset=blocks.offset, group_offset=start % spec.group)
+        own = backend.activation_scales(x[..., columns], piece_spec)
+        groups = slice(start // spec.group, start // spec.group + own.shape[-1])
+        x_scales[..., groups] = torch.maximum(x_scales[..., groups], own)
+        piece_scale = scale.narrow(-1, weight_blocks.index(left), blocks.count(stop - start))
+        pieces.append(((x[..., columns], codes[..., columns], piece_scale, piece_spec), groups))
+        left = columns.stop
+    x_scales = transport.all_reduce(x_scales, "max", name)
+    first, *others = (backend.accumulate(*operands, x_scales[..., groups]) for operands, groups in pieces)
+    return sum(others, first)
+
+
+def _fake(
+    x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: list[int], where: list[int], name: str
+) -> Tensor:
+    check_operands(x, codes, scale, bias)
+    rank, size, scatter_dim = where[:3]
+    shape = [*x.shape[:-1], codes.shape[0]]
+    if scatter_dim >= 0:
+        shape[scatter_dim] = chunk_sizes(shape[scatter_dim], size)[rank]
+    return x.new_empty(shape)
+
+
+summed_linear_op = oplib.define(
+    "summed_linear(Tensor x, Tensor codes, Tensor scale, Tensor? bias, int[] spec, int[] where, str group) -> Tensor",
+    _run,
+    _fake,
+    collective=True,
+)
+
+
+class _FrozenSummedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        codes: Tensor,
+        scale: Tensor,
+        bias: Any,
+        spec: Any,
+        where: Sequence[int],
+        name: str,
+    ) -> Tensor:
+        ctx.save_for_backward(codes, scale)
+        ctx.spec, ctx.where, ctx.group_name, ctx.scattered_size = spec, where, name, x.shape[where[2]]
+        return summed_linear_op(x, codes, scale, bias, spec, where, name)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        rank, size, scatter_dim = ctx.where[:3]
+        if scatter_dim >= 0:
+            sizes = chunk_sizes(ctx.scattered_size, size)
+            grad = collectives.all_gather(grad, scatter_dim, sizes, Group(ctx.group_name, rank, size))
+        return *gradients(ctx, grad), None, None, None
