@@ -1,0 +1,26 @@
+"""Quantized tensor parallelism for PyTorch: any world size, the same bits at each."""
+
+from tpquant import comm, styles
+from tpquant.config import Float8Config, Int8Config, MXConfig
+from tpquant.parallel.apply import colwise_shard, parallelize, rowwise_shard
+from tpquant.parallel.shard import shard
+from tpquant.parallel.state import full_state_dict
+from tpquant.quantize import quantize_
+from tpquant.tensor import QuantizedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Float8Config",
+    "Int8Config",
+    "MXConfig",
+    "QuantizedTensor",
+    "colwise_shard",
+    "comm",
+    "full_state_dict",
+    "parallelize",
+    "quantize_",
+    "rowwise_shard",
+    "shard",
+    "styles",
+]

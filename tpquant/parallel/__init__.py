@@ -1,0 +1,1 @@
+"""Splitting models across ranks: styles say how one module is split, and plans say which gets which."""

@@ -1,0 +1,127 @@
+"""Carries out a plan: splits the parameters, and puts each style in charge of its module's forward pass."""
+
+import functools
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from tpquant import modules
+from tpquant.comm.group import Group, exchange, failing_together, group_of
+from tpquant.layout import Held, as_dtensor, mark_held, take
+from tpquant.modules import Slot
+from tpquant.parallel import generation, state
+from tpquant.parallel.plan import Plan, Resolved, Shapes, resolve
+from tpquant.parallel.shard import shard
+from tpquant.parallel.splitter import ChunkSplitter, Splitter
+from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise, Style
+from tpquant.parallel.styles.base import Context, Site, styled_forward
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def parallelize(model: M, mesh: DeviceMesh, plan: Plan | None = None) -> M:
+    """Shards a model in place, quantized or not, and returns it. Every rank calls this with the same model.
+
+    The whole plan is checked first. If it is refused, every rank raises and the model is unchanged.
+
+    Args:
+        mesh: A 1-D device mesh, of any size.
+        plan: Maps module or parameter names, with `*` for an index, to styles. By default, the model's own.
+    """
+    group = group_of(mesh)
+    shapes = exchange(
+        {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}, group
+    )
+    with failing_together(group):
+        resolved = resolve(model, plan, Splitter(group.size), shapes)
+    _check_agreement(resolved, shapes, group)
+    _apply(model, mesh, resolved)
+    generation.synchronize(model, group)
+    return model
+
+
+def colwise_shard(module: M, mesh: DeviceMesh) -> M:
+    """Splits the outputs of a linear layer, or of every one in `module`, in place. Returns the module."""
+    return _shard_linears(module, mesh, Colwise())
+
+
+def rowwise_shard(module: M, mesh: DeviceMesh) -> M:
+    """Splits the inputs of a linear layer, or of every one in `module`, in place. Returns the module."""
+    return _shard_linears(module, mesh, Rowwise())
+
+
+def _shard_linears(module: M, mesh: DeviceMesh, style: Style) -> M:
+    splitter = ChunkSplitter(group_of(mesh).size)
+    plan = {name: style for name, layer in module.named_modules() if modules.is_linear(layer)}
+    if not plan:
+        raise ValueError(f"this {type(module).__name__} has no linear layer to shard")
+    _apply(module, mesh, resolve(module, plan, splitter))
+    return module
+
+
+def _check_agreement(resolved: Resolved, shapes: list[Shapes], group: Group) -> None:
+    own = {name: _describe(style) for name, style in resolved.styles.items()}
+    own |= {name: str(layout) for name, layout in resolved.layouts.items()}
+    plans = exchange(own, group)
+    for rank in range(1, group.size):
+        for what, (ours, theirs) in {
+            "plan": (plans[0], plans[rank]),
+            "model": (shapes[0], shapes[rank]),
+        }.items():
+            for name in sorted({*ours, *theirs} - (resolved.presharded if what == "model" else set())):
+                if ours.get(name) != theirs.get(name):
+                    raise ValueError(
+                        f"ranks disagree on the {what}: for {name or 'the model'}, rank 0 has {ours.get(name)} "
+                        f"and rank {rank} has {theirs.get(name)}"
+                    )
+
+
+def _describe(style: Style) -> str:
+    # The default repr holds an address, which differs between ranks.
+    return type(style).__name__ if type(style).__repr__ is object.__repr__ else repr(style)
+
+
+@torch.no_grad()
+def _apply(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None:
+    for slots in modules.slots_by_parameter(model):
+        if slots[0].fqn in resolved.layouts:
+            _split_parameter(slots, mesh, resolved)
+    context = Context(getattr(model, "config", None), _lacks_sequence_gather(resolved))
+    for name, style in resolved.styles.items():
+        module = model.get_submodule(name)
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        layouts = {
+            key: resolved.layouts[fqn] for key in own if (fqn := modules.join(name, key)) in resolved.layouts
+        }
+        if isinstance(own.get("weight"), DTensor) and "bias" in own and "bias" not in layouts and layouts:
+            module.bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
+        site = Site(name, module, style, mesh, layouts, context)
+        module.__dict__.update(_tpquant_site=site, forward=functools.partial(styled_forward, module))
+        state.install_hooks(module)
+    for name, splitter in resolved.attention.items():
+        splitter.localize(model.get_submodule(name), mesh.get_local_rank())
+
+
+def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) -> None:
+    whole, layout = slots[0].get(), resolved.layouts[slots[0].fqn]
+    local = whole.detach()
+    if slots[0].fqn not in resolved.presharded:
+        local = take(local, layout.dim, layout.ranges[mesh.get_local_rank()])
+    wrap = layout.is_chunked and not any(slot.fqn in resolved.plain for slot in slots)
+    if wrap:
+        shape = [layout.size if dim == layout.dim else size for dim, size in enumerate(whole.shape)]
+        local = as_dtensor(local, mesh, [Shard(layout.dim)], shape)
+    parameter = nn.Parameter(local, whole.requires_grad)
+    for slot in slots:
+        setattr(slot.module, slot.attribute, parameter)
+        if not wrap:
+            mark_held(slot.module, slot.attribute, Held(layout, mesh))
+
+
+def _lacks_sequence_gather(resolved: Resolved) -> bool:
+    styles = resolved.styles.values()
+    entries = [style for style in styles if isinstance(style, Colwise | PrepareInput)]
+    return bool(entries) and not any(isinstance(style.input_layouts, Shard) for style in entries)

@@ -1,0 +1,83 @@
+"""State dicts of sharded models."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+
+from tpquant import _torch, modules
+from tpquant.layout import Held, Region, as_dtensor, held_by, region_of, with_local
+from tpquant.parallel.held_shard import HeldShard
+from tpquant.quantize import converted_like
+from tpquant.tensor.quantized import as_whole
+
+
+@torch.no_grad()
+def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict that the unsharded model would have, still quantized. Every rank calls it and gets it."""
+    state = model.state_dict()
+    for slots in modules.slots_by_parameter(model):
+        if names := [slot.fqn for slot in slots if slot.fqn in state]:
+            whole = gather(slots[0].get().detach(), held_by(slots[0].module).get(slots[0].attribute))
+            state.update(dict.fromkeys(names, whole))
+    return {
+        name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in state.items()
+    }
+
+
+def gather(tensor: Tensor, held: Held | None) -> Tensor:
+    """The whole of a parameter, on every rank."""
+    if isinstance(tensor, DTensor):
+        tensor = as_whole(torch.cat([tensor.full_tensor()]))  # a finished copy, with no padding behind it
+    if held is None:
+        return tensor
+    dim, widest = held.layout.dim, max(held.layout.sizes)
+    padded = F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (0, widest - tensor.shape[dim])).contiguous()
+    shape = [widest * held.mesh.size() if d == dim else size for d, size in enumerate(tensor.shape)]
+    shards = as_dtensor(padded, held.mesh, [Shard(dim)], shape).full_tensor()
+    pieces = [
+        shards.narrow(dim, rank * widest + start, count) for rank, start, count in held.layout.sources()
+    ]
+    return as_whole(torch.cat(pieces, dim))
+
+
+def install_hooks(module: nn.Module) -> None:
+    module.register_state_dict_post_hook(_mark_shards)
+    module.register_load_state_dict_pre_hook(_localize)
+
+
+def _mark_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for attribute, held in held_by(module).items():
+        value = state[prefix + attribute].detach()
+        state[prefix + attribute] = HeldShard(_torch.local_tensor(value), region_of(value, held))
+
+
+@torch.no_grad()
+def _localize(module: nn.Module, state: dict[str, Any], prefix: str, *unused: Any) -> None:
+    """Lets a sharded module load whole tensors or its own shards, float or quantized."""
+    for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        name, held = prefix + attribute, held_by(module).get(attribute)
+        if isinstance(state.get(name), Tensor) and (held or isinstance(parameter, DTensor)):
+            region = region_of(parameter, held)
+            local = local_part(state[name], region, name)
+            state[name] = with_local(
+                parameter, converted_like(local, region, _torch.local_tensor(parameter), name)
+            )
+
+
+def local_part(value: Tensor, region: Region, name: str) -> Tensor:
+    if value.shape != region.shape:
+        raise ValueError(
+            f"{name} has shape {list(region.shape)} unsharded, but was given {list(value.shape)}"
+        )
+    if not isinstance(value, HeldShard | DTensor):
+        return region.take(value.detach())
+    given = value.region if isinstance(value, HeldShard) else region_of(value)
+    if given.ranges != region.ranges:
+        raise ValueError(
+            f"{name} was sharded differently: this rank needs {region.ranges} but was given {given.ranges}. "
+            "Load whole tensors, or reshard with torch.distributed.checkpoint"
+        )
+    return value.local if isinstance(value, HeldShard) else _torch.local_tensor(value)

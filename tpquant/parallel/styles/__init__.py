@@ -1,0 +1,57 @@
+"""Styles say how one module is split. A plan gives each module one, as an object or by name."""
+
+from torch.distributed.tensor import Replicate, Shard
+
+from tpquant.parallel.styles import blocks
+from tpquant.parallel.styles.base import Style
+from tpquant.parallel.styles.blocks import PrepareInput, SequenceParallel
+from tpquant.parallel.styles.layers import Colwise, ColwiseSharded, Rowwise
+
+__all__ = ["Colwise", "PrepareInput", "Rowwise", "SequenceParallel", "Style", "register"]
+
+_BUILT_IN: dict[tuple[str, ...], Style] = {
+    ("colwise", "Colwise", "unit_colwise"): Colwise(),
+    ("rowwise", "Rowwise", "unit_rowwise", "embedding_rowwise"): Rowwise(),
+    ("colwise_rep", "colwise_gather_output", "embedding_colwise"): Colwise(output_layouts=Replicate()),
+    ("rowwise_rep", "rowwise_split_input"): Rowwise(input_layouts=Replicate()),
+    ("Colwise_Sharded",): ColwiseSharded(),
+    ("packed_colwise",): Colwise(parts=2),
+    ("packed_rowwise",): Rowwise(parts=2),
+    ("local_colwise",): Colwise(local=True),
+    ("local_rowwise",): Rowwise(local=True),
+    ("local_packed_rowwise",): Rowwise(parts=2, local=True),
+    ("local",): blocks.Local(),
+    ("gather", "all_reduce"): blocks.Gather(),
+    ("moe_tp_experts",): blocks.Experts(),
+    ("sequence_parallel",): SequenceParallel(),
+    ("sequence_gather",): PrepareInput(input_layouts=Shard(1)),
+    ("rowwise_scatter",): Rowwise(output_layouts=Shard(1)),
+    ("replicated_with_grad_allreduce",): blocks.SummedGradients(),
+    ("mla_kv_a_proj",): blocks.LatentKeys(),
+    ("replicate", "local_params"): Style(),
+}
+_NAMED = {name: style for names, style in _BUILT_IN.items() for name in names}
+
+
+def register(name: str, style: Style) -> None:
+    """Lets plans refer to `style` by `name`."""
+    if not isinstance(style, Style):
+        raise TypeError(f"expected an instance of tpquant.styles.Style; got {style!r}")
+    if any(name in names for names in _BUILT_IN):
+        raise ValueError(f"{name!r} is a built-in style; choose another name")
+    _NAMED[name] = style
+
+
+def lookup(style: str | Style) -> Style:
+    if isinstance(style, Style):
+        return style
+    if not isinstance(style, str):
+        raise TypeError(f"expected a style name or a tpquant.styles.Style; got {style!r}")
+    if style in _NAMED:
+        return _NAMED[style]
+    if style.startswith("ep_") or style == "grouped_gemm":
+        raise ValueError(
+            f"{style!r} is expert parallelism, which tpquant does not do. Split every expert instead: "
+            "packed_colwise and rowwise on its weights, and moe_tp_experts on its module"
+        )
+    raise ValueError(f"unknown style {style!r}; choose from {', '.join(sorted(_NAMED))}")

@@ -1,0 +1,225 @@
+"""Styles that split a linear layer, an embedding or a bare parameter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.overrides import TorchFunctionMode
+
+from tpquant import _torch, modules
+from tpquant.comm.collectives import all_sum, fan_out
+from tpquant.layout import Layout
+from tpquant.parallel.splitter import ChunkSplitter, Splitter
+from tpquant.parallel.styles import activations
+from tpquant.parallel.styles.activations import Placements, shard_dim
+from tpquant.parallel.styles.base import Site, Style
+from tpquant.tensor.summed_linear import summed_linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerStyle(Style):
+    """The options that `Colwise` and `Rowwise` share.
+
+    Args:
+        input_layouts: The placement that a plain input has. A DTensor input knows its own.
+        output_layouts: The placement that the output should have.
+        use_local_output: True for a plain output, False for a DTensor. By default, the input's kind.
+        parts: For a fused weight, the number of equal parts or their proportions, such as `(2, 1, 1)`.
+        local: Keep plain local parameters, and leave communication to a parent's `gather` style.
+    """
+
+    input_layouts: Placements = None
+    output_layouts: Placements = None
+    use_local_output: bool | None = None
+    parts: int | Sequence[int] = 1
+    local: bool = False
+
+    splits_outputs: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        for field in ("input_layouts", "output_layouts"):
+            object.__setattr__(self, field, activations.single(getattr(self, field)))
+        if self.local and (self.input_layouts or self.output_layouts or self.use_local_output is False):
+            raise ValueError("a local style does not communicate, so it takes no layouts")
+
+    def weight_dim(self, module: nn.Module) -> int:
+        inputs_first = isinstance(module, nn.Embedding) or modules.stores_transposed(module)
+        return int(self.splits_outputs == inputs_first)
+
+    def layouts(self, module: nn.Module, splitter: Splitter) -> dict[str, Layout]:
+        if not modules.is_linear(module) and not isinstance(module, nn.Embedding):
+            raise TypeError(f"it splits a linear layer or an embedding, not a {type(module).__name__}")
+        if getattr(module, "max_norm", None) is not None:
+            raise ValueError("an embedding with max_norm rewrites its rows as it runs, and cannot be split")
+        if self.use_local_output is False and type(splitter) is Splitter:
+            splitter = ChunkSplitter(splitter.world_size)
+        dim = self.weight_dim(module)
+        size = self._width(module.get_parameter("weight").shape[dim], splitter)
+        layout = splitter.layout(dim, size, self.parts, summed=not self.splits_outputs)
+        if self.splits_outputs and getattr(module, "bias", None) is not None:
+            return {"weight": layout, "bias": layout._replace(dim=0)}
+        return {"weight": layout}
+
+    def parameter_layout(self, parameter: Tensor, splitter: Splitter) -> Layout:
+        """For a plan entry that names a parameter, laid out as `[..., outputs, inputs]`."""
+        dim = max(0, parameter.ndim - 1 - self.splits_outputs)
+        summed = not self.splits_outputs and parameter.ndim > 1
+        return splitter.layout(dim, self._width(parameter.shape[dim], splitter), self.parts, summed)
+
+    def _width(self, held: int, splitter: Splitter) -> int:
+        return held
+
+    def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
+        module, own_forward = site.module, type(site.module).forward
+        if site.patched_forward is None and len(args) + len(kwargs) == 1:
+            x = args[0] if args else next(iter(kwargs.values()))
+            if own_forward is nn.Linear.forward:
+                return self.linear(site, x, site.local("weight"), site.local("bias"))
+            if own_forward is nn.Embedding.forward:
+                return self.embedding(site, x, site.local("weight"))
+            if type(module).__name__ == "Conv1D":
+                return self.linear(site, x, site.local("weight").t(), site.local("bias"))
+        # A subclass does more than the layer's own op, so let it run, and take over just that op.
+        local = {
+            name: site.local(name) for name in ("weight", "bias") if getattr(module, name, None) is not None
+        }
+        with _TakeOver(self, site, local["weight"]) as mode:
+            out = site.run_module(args, kwargs, local)
+        if not mode.happened:
+            raise RuntimeError(
+                f"{site.name}: {type(module).__name__}.forward does not pass its weight to F.linear or "
+                "F.embedding, so it cannot be split; leave it out of the plan or write a style for it"
+            )
+        return out
+
+    def wants_dtensor(self, x: Tensor) -> bool:
+        return isinstance(x, DTensor) if self.use_local_output is None else not self.use_local_output
+
+    def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Colwise(LayerStyle):
+    """Each rank computes some of the outputs. By default the input is replicated and the output stays split."""
+
+    splits_outputs: ClassVar[bool] = True
+
+    def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        whole = activations.replicated(site, x, self.input_layouts)  # type: ignore[arg-type]
+        return self._output(site, F.linear(fan_out(whole, site.group), weight, bias), self.wants_dtensor(x))
+
+    def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
+        whole = activations.replicated(site, ids, self.input_layouts)  # type: ignore[arg-type]
+        return self._output(site, _look_up(site, whole, table, 0), self.wants_dtensor(ids))
+
+    def _output(self, site: Site, local: Tensor, as_dtensor: bool) -> Tensor:
+        share, wanted = site.shares["weight"], activations.single(self.output_layouts)
+        if wanted is None or shard_dim(wanted, local.ndim) == local.ndim - 1:
+            if not as_dtensor:
+                return local
+            if share.is_chunked:
+                return activations.wrapped(site, local, local.ndim - 1, share.size)
+            wanted = Replicate()  # no placement describes this split
+        return activations.placed(site, activations.all_features(site, local, share), wanted, as_dtensor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColwiseSharded(Colwise):
+    """`Colwise` for a module that already holds this rank's shard."""
+
+    def _width(self, held: int, splitter: Splitter) -> int:
+        return sum(splitter.sizes)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rowwise(LayerStyle):
+    """Each rank takes some of the inputs, and the results are added. An embedding is split by vocabulary."""
+
+    splits_outputs: ClassVar[bool] = False
+
+    def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        local, wanted = self._input(site, x), activations.single(self.output_layouts)
+        if self.local:
+            return F.linear(
+                local, weight, bias if bias is None else fan_out(bias, site.group) * (site.group.rank == 0)
+            )
+        split, dim = site.shares["weight"].split, shard_dim(wanted, local.ndim)
+        if dim is None or dim == local.ndim - 1:
+            out = summed_linear(local, weight, bias, split, site.group)
+            return activations.placed(site, out, wanted, self.wants_dtensor(x))
+        out = summed_linear(local, weight, bias, split, site.group, dim)
+        return activations.wrapped(site, out, dim, local.shape[dim]) if self.wants_dtensor(x) else out
+
+    def _input(self, site: Site, x: Tensor) -> Tensor:
+        share, declared = site.shares["weight"], activations.single(self.input_layouts)
+        own, width = share.sizes[site.group.rank], x.shape[-1]
+        if isinstance(x, DTensor):
+            placement = activations.placement_of(site, x)
+            if (
+                width == share.size
+                and share.is_chunked
+                and isinstance(placement, Shard)
+                and placement.dim == x.ndim - 1
+            ):
+                return x.to_local()
+        elif declared is None or shard_dim(declared, x.ndim) == x.ndim - 1:
+            if width == own:
+                return x
+            if own == 0 and width in share.sizes:
+                return x[..., :0]  # this rank only repeated another's head
+            declared = None  # the whole width is unmistakable too, so take it
+        if width != share.size:
+            raise RuntimeError(
+                f"{site.name} got an input of shape {list(x.shape)}, but its last dim must be this rank's {own} "
+                f"features or all {share.size}. Is the layer before it sharded colwise in the same way?"
+            )
+        return activations.own_features(site, activations.replicated(site, x, declared), share)
+
+    def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
+        whole = activations.replicated(site, ids, self.input_layouts)  # type: ignore[arg-type]
+        share = site.shares["weight"]
+        _torch.assert_on_device(
+            ((whole >= 0) & (whole < share.size)).all(), "a token id is outside the vocabulary"
+        )
+        ((start, stop),) = share.ranges
+        if start == stop:
+            rows = torch.zeros(*whole.shape, table.shape[1], dtype=table.dtype, device=whole.device)
+            rows = rows + table.sum() if table.requires_grad else rows
+        else:
+            rows = _look_up(site, (whole - start).clamp(0, stop - start - 1), table, start)
+            rows = rows.masked_fill(((whole < start) | (whole >= stop)).unsqueeze(-1), 0)
+        if self.local:
+            return rows
+        wanted = activations.single(self.output_layouts)
+        return activations.placed(site, all_sum(rows, site.group), wanted, self.wants_dtensor(ids))
+
+
+def _look_up(site: Site, ids: Tensor, table: Tensor, first_row: int) -> Tensor:
+    padding: Any = site.module.padding_idx
+    held = padding is not None and 0 <= padding - first_row < table.shape[0]
+    return F.embedding(ids, table, padding - first_row if held else None)
+
+
+class _TakeOver(TorchFunctionMode):
+    def __init__(self, style: LayerStyle, site: Site, weight: Tensor) -> None:
+        super().__init__()
+        self.style, self.site, self.weight, self.happened = style, site, weight, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (func is not F.linear and func is not F.embedding) or len(args) < 2 or args[1] is not self.weight:
+            return func(*args, **kwargs)
+        self.happened = True
+        if func is F.embedding:
+            return self.style.embedding(self.site, args[0], self.weight)
+        return self.style.linear(
+            self.site, args[0], self.weight, args[2] if len(args) > 2 else kwargs.get("bias")
+        )
