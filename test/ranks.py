@@ -30,13 +30,9 @@ def on_ranks(*shapes):
             pool.run(inspect.getfile(test), test.__name__, world, arguments)
 
         signature = inspect.signature(test)
-        extra = [
-            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("pool", "world")
-        ]
+        extra = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("pool", "world")]
         dispatch.__signature__ = signature.replace(parameters=extra + list(signature.parameters.values())[1:])
-        return pytest.mark.parametrize("world", shapes, ids=lambda shape: f"{shape}ranks".replace(", ", "x"))(
-            dispatch
-        )
+        return pytest.mark.parametrize("world", shapes, ids=lambda shape: f"{shape}ranks".replace(", ", "x"))(dispatch)
 
     return decorate
 

@@ -75,11 +75,7 @@ def take(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:
         order.sort()
     pieces = [tensor.narrow(dim, start, stop - start).permute(order) for start, stop in ranges]
     joined = torch.cat(pieces, order.index(dim % tensor.ndim)).contiguous()
-    return (
-        joined
-        if order == sorted(order)
-        else joined.permute([order.index(d) for d in range(tensor.ndim)]).detach()
-    )
+    return joined if order == sorted(order) else joined.permute([order.index(d) for d in range(tensor.ndim)]).detach()
 
 
 class Held(NamedTuple):
@@ -171,6 +167,4 @@ def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence, shape: Seq
     if not local.is_contiguous():
         order.sort(key=lambda d: -local.stride(d))
     stride = torch.empty_permuted(shape, order, device="meta").stride()
-    return DTensor.from_local(
-        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
-    )
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride)

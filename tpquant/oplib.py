@@ -12,9 +12,7 @@ _LIBRARY = torch.library.Library("tpquant", "FRAGMENT")
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
-def define(
-    schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, collective: bool = False
-) -> Any:
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, collective: bool = False) -> Any:
     """`run` computes the op on any device; `fake` gives its result's shape. Autograd is up to the caller."""
     # torch.library.custom_op would cost three times as much a call.
     name = _LIBRARY.define(schema)

@@ -34,16 +34,12 @@ def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None 
     """
     config = resolve(config)
     if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"quantize_ takes an nn.Module; for a {type(model).__name__} see QuantizedTensor.from_float"
-        )
+        raise TypeError(f"quantize_ takes an nn.Module; for a {type(model).__name__} see QuantizedTensor.from_float")
     _torch.reshard_fsdp(model)
     chosen = chosen_weights(model, filter_fn)
     regions = [region_of(slot.get(), held_by(slot.module).get(slot.attribute)) for slot, *_ in chosen]
     with failing_together(*dict.fromkeys(group for region in regions for group in region.groups)):
-        pending = [
-            (slots, region) for slots, region in zip(chosen, regions) if _needs_quantizing(slots[0], config)
-        ]
+        pending = [(slots, region) for slots, region in zip(chosen, regions) if _needs_quantizing(slots[0], config)]
     for slots, region in pending:
         _replace(slots, region, config)
     _torch.refresh_fsdp(model)
@@ -59,9 +55,7 @@ def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot
         if (filter_fn(module, fqn) if filter_fn else modules.is_linear(module) or modules.is_experts(module))
     }
     if not chosen:
-        among = (
-            "filter_fn chose no linear layer, embedding or experts" if filter_fn else "it has no linear layer"
-        )
+        among = "filter_fn chose no linear layer, embedding or experts" if filter_fn else "it has no linear layer"
         raise ValueError(f"nothing to quantize in this {type(model).__name__}: {among}")
     holders = modules.slots_by_parameter(model)
     if computed := chosen - {slot.fqn for slots in holders for slot in slots}:
@@ -97,9 +91,7 @@ def check_finite(tensor: Tensor, name: str) -> None:
 @torch.no_grad()
 def _replace(slots: list[Slot], region: Region, config: Config) -> None:
     old = slots[0].get()
-    local = quantize_region(
-        _torch.local_tensor(old).detach(), region, _grid_for(slots[0], config), format_of(config)
-    )
+    local = quantize_region(_torch.local_tensor(old).detach(), region, _grid_for(slots[0], config), format_of(config))
     new = nn.Parameter(with_local(old, local), requires_grad=False)
     for slot in slots:
         setattr(slot.module, slot.attribute, new)
@@ -134,9 +126,7 @@ def quantize_region(local: Tensor, region: Region, grid: Grid, format: Format) -
         dim = len(box)
         if dim == piece.ndim:
             piece_grid, touched = _cut(grid, region.shape, box)
-            return encode(
-                piece, as_bytes(scale)[touched].clone().view(scale.dtype), piece_grid.copied(), format
-            )
+            return encode(piece, as_bytes(scale)[touched].clone().view(scale.dtype), piece_grid.copied(), format)
         parts = [
             encoded(piece.narrow(dim, at, edges[1] - edges[0]), (*box, edges))
             for edges, at in with_local_starts(region.ranges[dim])
@@ -147,7 +137,5 @@ def quantize_region(local: Tensor, region: Region, grid: Grid, format: Format) -
 
 
 def _cut(grid: Grid, shape: tuple[int, ...], box: Ranges) -> tuple[Grid, tuple[slice, ...]]:
-    axes, touched, holds = zip(
-        *(grids.cut(axis, size, *edges) for axis, size, edges in zip(grid.axes, shape, box))
-    )
+    axes, touched, holds = zip(*(grids.cut(axis, size, *edges) for axis, size, edges in zip(grid.axes, shape, box)))
     return Grid(axes, max(holds)), touched

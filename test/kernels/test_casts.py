@@ -10,9 +10,7 @@ from tpquant.kernels import casts
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-@pytest.mark.parametrize(
-    ("dtype", "oracle"), [(E4M3, ml_dtypes.float8_e4m3fn), (E5M2, ml_dtypes.float8_e5m2)]
-)
+@pytest.mark.parametrize(("dtype", "oracle"), [(E4M3, ml_dtypes.float8_e4m3fn), (E5M2, ml_dtypes.float8_e5m2)])
 def test_fp8_codes_match_ml_dtypes_for_every_bfloat16(dtype, oracle):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).float()
     values = values[values.isfinite()]

@@ -18,11 +18,7 @@ def problems(draw):
     weight = quantized(top + rows, left + cols + draw(st.integers(0, 3)), config=draw(configs))
     weight = weight[top:, left : left + cols]
     tokens = draw(st.integers(0, 11) | st.just(37))
-    x = (
-        varied(cols, tokens, seed=1, dtype=dtype).t()
-        if draw(st.booleans())
-        else varied(tokens, cols, dtype=dtype)
-    )
+    x = varied(cols, tokens, seed=1, dtype=dtype).t() if draw(st.booleans()) else varied(tokens, cols, dtype=dtype)
     bias = varied(rows, 2, dtype=dtype)[:, 0] if draw(st.booleans()) else None
     return x, weight.qdata, weight.scale, bias, weight.spec
 

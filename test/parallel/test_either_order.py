@@ -16,9 +16,7 @@ from tpquant.comm.transport import recording
 PLAN = {"up": "colwise", "down": "rowwise"}
 WAYS = {
     "ours": lambda model, mesh: parallelize(model, mesh, PLAN),
-    "packed": lambda model, mesh: parallelize(
-        model, mesh, {"up": "packed_colwise", "down": "packed_rowwise"}
-    ),
+    "packed": lambda model, mesh: parallelize(model, mesh, {"up": "packed_colwise", "down": "packed_rowwise"}),
     "stock": lambda model, mesh: parallelize_module(
         model, mesh, {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
     ),

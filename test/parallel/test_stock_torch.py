@@ -43,9 +43,7 @@ def test_distribute_redistribute_and_gather(mesh):
         for source, target in itertools.product(PLACEMENTS, repeat=2):
             with mode():
                 moved = distribute_tensor(own.clone(), mesh, [source]).redistribute(placements=[target])
-                assert_equal(
-                    moved.to_local().dequantize(), shard(whole.dequantize(), mesh, [target]).to_local()
-                )
+                assert_equal(moved.to_local().dequantize(), shard(whole.dequantize(), mesh, [target]).to_local())
                 assert_same_weight(moved.full_tensor(), whole)
 
 
@@ -92,9 +90,7 @@ def test_parallelize_module(mesh):
 def test_parallelize_module_on_uneven_widths(mesh):
     for preset in ALL_PRESETS:
         model, reference = with_reference(MLP(10, 131), preset)
-        parallelize_module(
-            model, mesh, {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
-        )
+        parallelize_module(model, mesh, {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()})
         # Stock RowwiseParallel takes activation scales from the local shard.
         assert_close(
             model(varied(3, 10)).clone(),
@@ -109,9 +105,7 @@ def test_stock_styles_compile_and_the_cache_tells_formats_apart(mesh):
         torch.compiler.reset()
         model = stock_tp(with_reference(MLP(8, 16), config)[0], mesh)
         with torch.no_grad():
-            assert_close(
-                torch.compile(model, fullgraph=True)(varied(3, 8)).clone(), model(varied(3, 8)).clone()
-            )
+            assert_close(torch.compile(model, fullgraph=True)(varied(3, 8)).clone(), model(varied(3, 8)).clone())
 
 
 @on_ranks(2)
@@ -150,9 +144,7 @@ def test_fully_shard_options(mesh):
 def test_fsdp_with_tensor_parallelism(mesh, ours):
     for config, hidden in itertools.product(["fp8", *GRIDS[2:], *["fp8-block"] * ours], [384, 10]):
         model, reference = with_reference(MLP(7, hidden), config)
-        parallelize(model, mesh["tp"], {"up": "colwise", "down": "rowwise"}) if ours else stock_tp(
-            model, mesh["tp"]
-        )
+        parallelize(model, mesh["tp"], {"up": "colwise", "down": "rowwise"}) if ours else stock_tp(model, mesh["tp"])
         fully_shard(model, mesh=mesh["dp"], reshard_after_forward=True)
         for seed in range(2):
             assert_close(model(varied(3, 7, seed=seed)).clone(), reference(varied(3, 7, seed=seed)))

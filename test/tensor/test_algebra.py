@@ -37,9 +37,7 @@ def draw_op(draw, name, shape):
     if name == "view":
         total = math.prod(shape)
         first = draw(st.sampled_from([d for d in range(1, total + 1) if total % d == 0] or [0]))
-        target = draw(
-            st.sampled_from([(total,), (first, total // max(first, 1)), (first, 1, total // max(first, 1))])
-        )
+        target = draw(st.sampled_from([(total,), (first, total // max(first, 1)), (first, 1, total // max(first, 1))]))
         return lambda x: x.reshape(target)
     return {
         "narrow": lambda x: x.narrow(dim, start, stop - start),
@@ -50,9 +48,7 @@ def draw_op(draw, name, shape):
         "transpose": lambda x: x.transpose(dim, 0),
         "unsqueeze": lambda x: x.unsqueeze(dim),
         "squeeze": lambda x: x.squeeze(dim) if ndim > 1 else x,
-        "cat": lambda x: torch.cat(
-            [x.narrow(dim, stop, size - stop), x.narrow(dim, start, stop - start), x], dim
-        ),
+        "cat": lambda x: torch.cat([x.narrow(dim, stop, size - stop), x.narrow(dim, start, stop - start), x], dim),
         "contiguous": lambda x: x.contiguous(),
         "pad": lambda x: torch.nn.functional.pad(x, (0, number)),
     }.get(name, torch.clone)
@@ -60,9 +56,7 @@ def draw_op(draw, name, shape):
 
 @st.composite
 def tensors(draw):
-    shape = draw(st.sampled_from([(), (), (3,)])) + draw(
-        st.sampled_from([(12, 40), (7, 70), (1, 9), (130, 260)])
-    )
+    shape = draw(st.sampled_from([(), (), (3,)])) + draw(st.sampled_from([(12, 40), (7, 70), (1, 9), (130, 260)]))
     return quantized(*shape, config=draw(configs), dtype=draw(dtypes))
 
 
@@ -83,10 +77,7 @@ def test_each_op(name, x, data):
     if name in VIEWS and expected._is_view() and expected.numel():
         assert (result.stride(), result.storage_offset()) == (expected.stride(), expected.storage_offset())
         for part in ("qdata", "scale"):
-            assert (
-                getattr(result, part).untyped_storage().data_ptr()
-                == getattr(x, part).untyped_storage().data_ptr()
-            )
+            assert getattr(result, part).untyped_storage().data_ptr() == getattr(x, part).untyped_storage().data_ptr()
 
 
 @settings(max_examples=settings().max_examples * 4)

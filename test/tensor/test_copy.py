@@ -20,9 +20,7 @@ def test_a_copy_into_a_slice_is_right_or_raises(config, dim, from_floats, data):
         pass
     else:
         written = target.narrow(dim, to, count).dequantize()
-        torch.testing.assert_close(
-            written, piece.dequantize(), rtol=0.2 * from_floats, atol=0.02 * from_floats
-        )
+        torch.testing.assert_close(written, piece.dequantize(), rtol=0.2 * from_floats, atol=0.02 * from_floats)
         expected.narrow(dim, to, count).copy_(written)
     assert_equal(target.dequantize(), expected)
 

@@ -37,9 +37,7 @@ def through_torch_save(value):
     return torch.load(buffer, weights_only=True)
 
 
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_torch_save]
-)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_torch_save])
 def test_copies_are_equal_and_separate(duplicate, preset, mode):
     weight = nn.Parameter(quantized(140, 200, config=preset)[3:, 40:].detach(), requires_grad=False)
     with mode():

@@ -55,9 +55,7 @@ def test_products_match_float64(name, config, dtype, mode, n, k):
         actual = PRODUCTS[name](weight, lambda *shape: varied(*shape, seed=1, dtype=dtype), n, k)
     exact = weight.float().dequantize().double()
     assert actual.dtype == dtype
-    assert_close(
-        actual, PRODUCTS[name](exact, lambda *shape: varied(*shape, seed=1, dtype=dtype).double(), n, k)
-    )
+    assert_close(actual, PRODUCTS[name](exact, lambda *shape: varied(*shape, seed=1, dtype=dtype).double(), n, k))
 
 
 def rounded_input(x, preset):
@@ -70,9 +68,7 @@ def rounded_input(x, preset):
     for part in x.split(group, -1):
         scale = part.abs().amax(-1, keepdim=True) / largest
         scale = 2 ** scale.double().log2().ceil().float() if preset == "mxfp8" else scale
-        parts.append(
-            ((part / scale).round() if integer else (part / scale).to(format.activations).float()) * scale
-        )
+        parts.append(((part / scale).round() if integer else (part / scale).to(format.activations).float()) * scale)
     return torch.cat(parts, -1)
 
 

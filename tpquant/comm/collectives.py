@@ -115,7 +115,9 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.narrow_copy(*ctx.own), None, None, None, None
+        dim, start, size = ctx.own
+        # Not `narrow`, which cannot be compiled when other ranks' sizes are known only at run time.
+        return grad.index_select(dim, torch.arange(size, device=grad.device) + start), None, None, None, None
 
 
 class _ReduceScatter(torch.autograd.Function):

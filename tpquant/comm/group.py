@@ -20,9 +20,7 @@ class Group(NamedTuple):
 
 def group_of(mesh: DeviceMesh) -> Group:
     if not isinstance(mesh, DeviceMesh):
-        raise TypeError(
-            f"expected a DeviceMesh, such as init_device_mesh('cpu', (2,)); got {type(mesh).__name__}"
-        )
+        raise TypeError(f"expected a DeviceMesh, such as init_device_mesh('cpu', (2,)); got {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(f"expected a 1-D mesh, but this one is {mesh.shape}; pass one dim, as in mesh['tp']")
     return group_along(mesh, 0)

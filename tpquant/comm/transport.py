@@ -21,9 +21,7 @@ class Transfer(NamedTuple):
 
 
 # Keyed on the group itself: names are used again after destroy_process_group.
-_cpu_transports: "weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroupTransport]" = (
-    weakref.WeakKeyDictionary()
-)
+_cpu_transports: "weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroupTransport]" = weakref.WeakKeyDictionary()
 _logs: list[list[Transfer]] = []
 
 

@@ -66,9 +66,7 @@ def _run(
     ]
     sizes = heads, kv_heads, head_dim, capacity, window
     pointers = (tensor.data_ptr() for tensor in tensors)
-    native.call(
-        "tpq_attend", _pack_call(*pointers, DTYPE_IDS[query.dtype], *sizes, scale, torch.get_num_threads())
-    )
+    native.call("tpq_attend", _pack_call(*pointers, DTYPE_IDS[query.dtype], *sizes, scale, torch.get_num_threads()))
     return tensors[-1]
 
 

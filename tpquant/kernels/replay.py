@@ -18,7 +18,7 @@ from tpquant import _torch, oplib
 from tpquant.kernels import native
 
 aten = torch.ops.aten
-_ALLOCATIONS = (aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default)
+_ALLOCATIONS = (aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default, aten.detach.default)
 _PACK_CALL = [struct.Struct(f"{2 + inputs}q").pack for inputs in range(5)]
 # A compiled graph names a program by its number, so that the graph can be cached and holds no weight.
 _programs: dict[int, tuple[int, Any]] = {}
@@ -48,9 +48,7 @@ class Program:
         functions = [ctypes.cast(function, ctypes.c_void_p).value for function, _ in calls]
         steps = _int64s(*itertools.chain(*zip(functions, map(ctypes.addressof, arguments))))
         buffers = _int64s(*itertools.chain(*((x.data_ptr(), x.nbytes) for x in (*inputs, *outputs))))
-        program = _int64s(
-            ctypes.addressof(steps), len(calls), ctypes.addressof(buffers), len(inputs), len(outputs)
-        )
+        program = _int64s(ctypes.addressof(steps), len(calls), ctypes.addressof(buffers), len(inputs), len(outputs))
         self._keep = keep, inputs, arguments, steps, buffers, program
         self.number = next(number for number in itertools.count() if number not in _programs)
         _programs[self.number] = ctypes.addressof(program), native.library().tpq_replay  # type: ignore[union-attr]

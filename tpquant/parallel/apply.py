@@ -32,9 +32,7 @@ def parallelize(model: M, mesh: DeviceMesh, plan: Plan | None = None) -> M:
         plan: Maps module or parameter names, with `*` for an index, to styles. By default, the model's own.
     """
     group = group_of(mesh)
-    shapes = exchange(
-        {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}, group
-    )
+    shapes = exchange({name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}, group)
     with failing_together(group):
         resolved = resolve(model, plan, Splitter(group.size), shapes)
     _check_agreement(resolved, shapes, group)
@@ -93,9 +91,7 @@ def _apply(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None:
     for name, style in resolved.styles.items():
         module = model.get_submodule(name)
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
-        layouts = {
-            key: resolved.layouts[fqn] for key in own if (fqn := modules.join(name, key)) in resolved.layouts
-        }
+        layouts = {key: resolved.layouts[fqn] for key in own if (fqn := modules.join(name, key)) in resolved.layouts}
         if isinstance(own.get("weight"), DTensor) and "bias" in own and "bias" not in layouts and layouts:
             module.bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
         site = Site(name, module, style, mesh, layouts, context)
@@ -124,4 +120,4 @@ def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) ->
 def _lacks_sequence_gather(resolved: Resolved) -> bool:
     styles = resolved.styles.values()
     entries = [style for style in styles if isinstance(style, Colwise | PrepareInput)]
-    return bool(entries) and not any(isinstance(style.input_layouts, Shard) for style in entries)
+    return bool(entries) and all(style.input_dim is None for style in entries)

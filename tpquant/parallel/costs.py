@@ -30,11 +30,7 @@ def costs_of(model: Any, world_size: int) -> Costs:
         layout = resolved.layouts.get(name)
         key = (layout, parameter.shape, parameter.dtype, stored_bytes(parameter))
         if key not in known:
-            parts = (
-                [take(parameter, layout.dim, own) for own in layout.ranges]
-                if layout
-                else [parameter] * world_size
-            )
+            parts = [take(parameter, layout.dim, own) for own in layout.ranges] if layout else [parameter] * world_size
             known[key] = [stored_bytes(part) for part in parts]
         totals = [total + part for total, part in zip(totals, known[key])]
     transfers = [
@@ -56,7 +52,7 @@ def _transfers(module: Any, name: str, style: Style, layouts: dict[str, Layout],
         return []
     weight, layout = module.weight, layouts[modules.join(name, "weight")]
     if isinstance(style, Colwise):
-        return [max(layout.sizes) * weight.itemsize] if style.output_layouts else []
+        return [max(layout.sizes) * weight.itemsize] if style.output_dim is None else []
     if isinstance(module, nn.Embedding):
         return [weight.shape[1] * weight.itemsize]
     return _summed(weight.t() if modules.stores_transposed(module) else weight, layout)

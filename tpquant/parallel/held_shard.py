@@ -60,9 +60,7 @@ class HeldShard(Tensor):
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
-        return [
-            ChunkStorageMetadata(offsets, view.shape) for offsets, view in self._boxes(self.local).items()
-        ]
+        return [ChunkStorageMetadata(offsets, view.shape) for offsets, view in self._boxes(self.local).items()]
 
     def __create_write_items__(self, fqn: str, owner: Any) -> list[Any]:
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
@@ -80,9 +78,9 @@ class HeldShard(Tensor):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         local = self.local
-        return self._boxes(
-            local.__get_tensor_shard__(index) if hasattr(local, "__get_tensor_shard__") else local
-        )[index.offset]
+        return self._boxes(local.__get_tensor_shard__(index) if hasattr(local, "__get_tensor_shard__") else local)[
+            index.offset
+        ]
 
 
 def restore(local: Tensor, shape: tuple[int, ...], ranges: Any) -> HeldShard:

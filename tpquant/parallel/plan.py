@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 
 from tpquant import modules
 from tpquant.layout import Layout, held_by
@@ -34,9 +34,7 @@ class Resolved:
     attention: dict[str, HeadSplitter] = field(default_factory=dict)  # by module
 
 
-def resolve(
-    model: nn.Module, plan: Plan | None, splitter: Splitter, shapes: Sequence[Shapes] = ()
-) -> Resolved:
+def resolve(model: nn.Module, plan: Plan | None, splitter: Splitter, shapes: Sequence[Shapes] = ()) -> Resolved:
     """`shapes` has each rank's parameter shapes, for modules that are sharded already."""
     by_module, by_parameter = _match(model, plan)
     _style_tied_layers(model, by_module)
@@ -80,9 +78,7 @@ def _match(model: nn.Module, plan: Plan | None) -> tuple[dict[str, Style], dict[
         if not hits and plan is not None:  # a model's own plan also covers modules that only some sizes have
             close = difflib.get_close_matches(key, {re.sub(r"\b\d+\b", "*", name) for name in names}, 1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise ValueError(
-                f"plan key {key!r} matches no module or parameter of {type(model).__name__}{hint}"
-            )
+            raise ValueError(f"plan key {key!r} matches no module or parameter of {type(model).__name__}{hint}")
         for name in hits:
             with _blaming(key, None):
                 style = styles.lookup(value)
@@ -114,9 +110,7 @@ def _style_tied_layers(model: nn.Module, by_module: dict[str, Style]) -> None:
     """A layer that shares its weight with a split one is split the same way, and keeps its whole output."""
     for slots in modules.slots_by_parameter(model):
         layers = {_parent(slot.fqn): slot.module for slot in slots if slot.attribute == "weight"}
-        styled = [
-            (style, layers[name]) for name in layers if isinstance(style := by_module.get(name), LayerStyle)
-        ]
+        styled = [(style, layers[name]) for name in layers if isinstance(style := by_module.get(name), LayerStyle)]
         for name, module in layers.items():
             if styled and name not in by_module and _is_layer(module):
                 dim = styled[0][0].weight_dim(styled[0][1])
@@ -147,9 +141,7 @@ def _block_splitters(
                 splitters[block] = _given(model, name, style, shapes, splitter)
         if block not in splitters and widths[True] and widths[False] and type(splitter) is Splitter:
             with _blaming(block, None):
-                heads = head_splitter(
-                    model.get_submodule(block), splitter.world_size, widths[True], widths[False][0]
-                )
+                heads = head_splitter(model.get_submodule(block), splitter.world_size, widths[True], widths[False][0])
             splitters.update({block: heads} if heads else {})
     return splitters
 
@@ -158,19 +150,14 @@ def _is_split_between(style: Style) -> bool:
     """Whether the split side of this layer meets its siblings, and is not gathered at once."""
     if not isinstance(style, LayerStyle):
         return True
-    side = style.output_layouts if style.splits_outputs else style.input_layouts
-    return side is None or isinstance(side, Shard)
+    return (style.output_dim if style.splits_outputs else style.input_dim) is not None
 
 
-def _given(
-    model: nn.Module, name: str, style: LayerStyle, shapes: Sequence[Shapes], splitter: Splitter
-) -> Splitter:
+def _given(model: nn.Module, name: str, style: LayerStyle, shapes: Sequence[Shapes], splitter: Splitter) -> Splitter:
     weight, dim = modules.join(name, "weight"), style.weight_dim(model.get_submodule(name))
     if weight not in dict(model.named_parameters(remove_duplicate=False)):
         return splitter  # not a layer, which the style itself reports
-    sizes = [own[weight][dim] for own in shapes] or [
-        model.get_parameter(weight).shape[dim]
-    ] * splitter.world_size
+    sizes = [own[weight][dim] for own in shapes] or [model.get_parameter(weight).shape[dim]] * splitter.world_size
     return GivenSplitter(sizes)
 
 
@@ -181,9 +168,7 @@ def _check_layouts(model: nn.Module, resolved: Resolved) -> None:
         if layout is None:
             continue
         if isinstance(parameter, DTensor) or first.attribute in held_by(first.module):
-            raise ValueError(
-                f"{first.fqn} is already sharded; apply one plan, and apply it before fully_shard"
-            )
+            raise ValueError(f"{first.fqn} is already sharded; apply one plan, and apply it before fully_shard")
         if first.fqn not in resolved.presharded and parameter.shape[layout.dim] != layout.size:
             raise ValueError(f"{first.fqn} has shape {list(parameter.shape)}, which does not fit {layout}")
         layout.sources()  # raises if some element is on no rank

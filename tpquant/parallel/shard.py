@@ -16,13 +16,9 @@ def shard(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> 
     Every rank must pass the same values. `placements` has a `Shard` or `Replicate` for each dim of the mesh.
     """
     if isinstance(tensor, DTensor) or not isinstance(tensor, Tensor):
-        raise TypeError(
-            f"shard takes a whole tensor, not a {type(tensor).__name__}; a DTensor has .redistribute()"
-        )
+        raise TypeError(f"shard takes a whole tensor, not a {type(tensor).__name__}; a DTensor has .redistribute()")
     if isinstance(placements, Placement) or len(placements) != mesh.ndim:
-        raise ValueError(
-            f"a mesh of shape {mesh.shape} needs a list of {mesh.ndim} placement(s); got {placements}"
-        )
+        raise ValueError(f"a mesh of shape {mesh.shape} needs a list of {mesh.ndim} placement(s); got {placements}")
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise ValueError(f"this rank is not in {mesh}")

@@ -22,9 +22,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
         if names := [slot.fqn for slot in slots if slot.fqn in state]:
             whole = gather(slots[0].get().detach(), held_by(slots[0].module).get(slots[0].attribute))
             state.update(dict.fromkeys(names, whole))
-    return {
-        name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in state.items()
-    }
+    return {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in state.items()}
 
 
 def gather(tensor: Tensor, held: Held | None) -> Tensor:
@@ -37,9 +35,7 @@ def gather(tensor: Tensor, held: Held | None) -> Tensor:
     padded = F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (0, widest - tensor.shape[dim])).contiguous()
     shape = [widest * held.mesh.size() if d == dim else size for d, size in enumerate(tensor.shape)]
     shards = as_dtensor(padded, held.mesh, [Shard(dim)], shape).full_tensor()
-    pieces = [
-        shards.narrow(dim, rank * widest + start, count) for rank, start, count in held.layout.sources()
-    ]
+    pieces = [shards.narrow(dim, rank * widest + start, count) for rank, start, count in held.layout.sources()]
     return as_whole(torch.cat(pieces, dim))
 
 
@@ -62,16 +58,12 @@ def _localize(module: nn.Module, state: dict[str, Any], prefix: str, *unused: An
         if isinstance(state.get(name), Tensor) and (held or isinstance(parameter, DTensor)):
             region = region_of(parameter, held)
             local = local_part(state[name], region, name)
-            state[name] = with_local(
-                parameter, converted_like(local, region, _torch.local_tensor(parameter), name)
-            )
+            state[name] = with_local(parameter, converted_like(local, region, _torch.local_tensor(parameter), name))
 
 
 def local_part(value: Tensor, region: Region, name: str) -> Tensor:
     if value.shape != region.shape:
-        raise ValueError(
-            f"{name} has shape {list(region.shape)} unsharded, but was given {list(value.shape)}"
-        )
+        raise ValueError(f"{name} has shape {list(region.shape)} unsharded, but was given {list(value.shape)}")
     if not isinstance(value, HeldShard | DTensor):
         return region.take(value.detach())
     given = value.region if isinstance(value, HeldShard) else region_of(value)

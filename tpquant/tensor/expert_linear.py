@@ -39,16 +39,12 @@ class _PerExpert:
         self.activation_scales = backend.activation_scales
         runs = enumerate(itertools.pairwise([0, *ends.tolist()]))
         # For each expert in use: its tokens, its codes and its scales.
-        self._runs = [
-            (slice(*run), e, (e + offset) // block if block else 0) for e, run in runs if run[1] > run[0]
-        ]
+        self._runs = [(slice(*run), e, (e + offset) // block if block else 0) for e, run in runs if run[1] > run[0]]
 
     def accumulate(self, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, x_scales: Any) -> Tensor:
         sums = x.new_zeros((len(x), codes.shape[1]), dtype=torch.int64 if spec.exact else torch.float32)
         for run, expert, scales in self._runs:
-            sums[run] = self._backend.accumulate(
-                x[run], codes[expert], scale[scales], spec, _of(x_scales, run)
-            )
+            sums[run] = self._backend.accumulate(x[run], codes[expert], scale[scales], spec, _of(x_scales, run))
         return sums
 
     def finish(

@@ -36,9 +36,7 @@ def check_operands(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None)
             f"its last dim must be {inputs}"
         )
     if bias is not None and bias.shape != (outputs,):
-        raise RuntimeError(
-            f"a weight of shape {[outputs, inputs]} needs a bias of [{outputs}]; got {list(bias.shape)}"
-        )
+        raise RuntimeError(f"a weight of shape {[outputs, inputs]} needs a bias of [{outputs}]; got {list(bias.shape)}")
     device = x.device
     if codes.device != device or scale.device != device or (bias is not None and bias.device != device):
         raise RuntimeError(f"the input is on {device}, but the layer's weight or bias is not")
@@ -51,9 +49,7 @@ def matched(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type))
     if x.dtype != dtype:
-        raise RuntimeError(
-            f"the input's dtype is {x.dtype} but the weight's is {dtype}; convert one with .to()"
-        )
+        raise RuntimeError(f"the input's dtype is {x.dtype} but the weight's is {dtype}; convert one with .to()")
     return x
 
 
@@ -82,9 +78,7 @@ def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, Tensor
 
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: LinearSpec
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: LinearSpec) -> Tensor:
         ctx.save_for_backward(codes, scale)
         ctx.spec = spec
         return linear_op(x, codes, scale, bias, spec)
@@ -103,10 +97,7 @@ def _functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None
             and weight.spec is not None
             and not needs_grad(weight)
             and not isinstance(input, (QuantizedTensor, DTensor))
-            and (
-                bias is None
-                or (not isinstance(bias, (QuantizedTensor, DTensor)) and bias.shape == weight.shape[:1])
-            )
+            and (bias is None or (not isinstance(bias, (QuantizedTensor, DTensor)) and bias.shape == weight.shape[:1]))
         )
         if not ordinary:
             return F.linear(input, weight, bias)

@@ -41,9 +41,7 @@ def gathered(like: QuantizedTensor, codes: Tensor, shards: Sequence[Scales], dim
 @implements(functional.all_gather_into_tensor.default)
 def all_gather(x: QuantizedTensor, size: int, group: Any) -> Tensor:
     def gather(part: Tensor) -> Tensor:
-        return functional.wait_tensor(
-            functional.all_gather_into_tensor(as_bytes(part).contiguous(), size, group)
-        )
+        return functional.wait_tensor(functional.all_gather_into_tensor(as_bytes(part).contiguous(), size, group))
 
     if _torch.has_values(x.scale):
         shards = exchange(Scales.of(x), _torch.process_group(group) if isinstance(group, str) else group)
@@ -78,17 +76,13 @@ def broadcast(tensors: list[QuantizedTensor], boxed: Any, root: int, *options: A
 
 
 @implements(torch.ops.c10d.scatter_.default)
-def scatter(
-    outputs: list[QuantizedTensor], inputs: list[list[Any]], boxed: Any, root: int, *options: Any
-) -> Any:
+def scatter(outputs: list[QuantizedTensor], inputs: list[list[Any]], boxed: Any, root: int, *options: Any) -> Any:
     (x,), group = outputs, _torch.unbox_process_group(boxed)
     shards = inputs[0] if group.rank() == root else None
     scales: list[Any] = [None]
     dist.scatter_object_list(scales, shards and [Scales.of(s) for s in shards], group=group, group_src=root)
     codes = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
-    dist.scatter(
-        codes, shards and [as_bytes(s.qdata).contiguous() for s in shards], group=group, group_src=root
-    )
+    dist.scatter(codes, shards and [as_bytes(s.qdata).contiguous() for s in shards], group=group, group_src=root)
     _receive(x, codes, scales[0])
     return outputs, _torch.finished_work()
 

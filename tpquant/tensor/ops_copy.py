@@ -46,9 +46,7 @@ def zeros_like(x: QuantizedTensor, *, dtype: torch.dtype | None = None, **option
 
 
 @implements(aten.new_zeros.default, aten.new_empty.default)
-def new_zeros(
-    x: QuantizedTensor, shape: Sequence[int], *, dtype: torch.dtype | None = None, **where: Any
-) -> Tensor:
+def new_zeros(x: QuantizedTensor, shape: Sequence[int], *, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
     """Blocks are fine enough that any `shape`-sized chunk of `x` can be copied in, as FSDP does."""
     axes = [SPANNING] * len(shape)
     if len(shape) == x.ndim:
@@ -76,15 +74,11 @@ def pad(x: QuantizedTensor, padding: Sequence[int], value: float = 0) -> Tensor:
 @implements(aten.cat.default)
 def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     first = tensors[0]
-    if not all(
-        isinstance(x, QuantizedTensor) and (x.format, x.dtype) == (first.format, first.dtype) for x in tensors
-    ):
+    if not all(isinstance(x, QuantizedTensor) and (x.format, x.dtype) == (first.format, first.dtype) for x in tensors):
         raise unsupported("aten.cat with plain tensors or with other formats or dtypes")
     codes = torch.cat([as_bytes(x.qdata) for x in tensors], dim).view(first.qdata.dtype)
     scales, grids, shapes = zip(*((x.scale, x.grid, x.shape) for x in tensors))
-    return regrid.coarsened(
-        first.rebuilt(codes, *regrid.join_scales(scales, grids, shapes, dim % first.ndim))
-    )
+    return regrid.coarsened(first.rebuilt(codes, *regrid.join_scales(scales, grids, shapes, dim % first.ndim)))
 
 
 @implements(aten.index_select.default)
@@ -110,9 +104,7 @@ def index(x: QuantizedTensor, indices: Sequence[Tensor | None]) -> Tensor:
 def embedding(table: QuantizedTensor, ids: Tensor, *training_options: Any) -> Tensor:
     rows, flat = table.grid.axes[0], ids.reshape(-1)
     codes = as_bytes(table.qdata).index_select(0, flat).view(table.qdata.dtype)
-    scale = as_bytes(table.scale).index_select(
-        0, (flat + rows.offset) // rows.block if rows.block else flat * 0
-    )
+    scale = as_bytes(table.scale).index_select(0, (flat + rows.offset) // rows.block if rows.block else flat * 0)
     vectors = casts.decode(codes, scale.view(table.scale.dtype), [(1, 0), table.grid.blocking[1]])
     return vectors.to(table.dtype).view(*ids.shape, table.shape[1])
 

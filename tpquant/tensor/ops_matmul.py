@@ -50,9 +50,7 @@ def dot(left: Tensor, right: Tensor) -> Tensor:
 @implements(aten.bmm.default)
 def bmm(left: Tensor, right: Tensor) -> Tensor:
     if left.ndim != 3 or right.ndim != 3 or left.shape[0] != right.shape[0]:
-        raise RuntimeError(
-            f"bmm takes two equal stacks of matrices; got {list(left.shape)} and {list(right.shape)}"
-        )
+        raise RuntimeError(f"bmm takes two equal stacks of matrices; got {list(left.shape)} and {list(right.shape)}")
     products = [mm(_matrix(left, index), _matrix(right, index)) for index in range(left.shape[0])]
     if not products:
         return torch.empty(0, left.shape[1], right.shape[2], dtype=left.dtype, device=left.device)

@@ -126,16 +126,12 @@ def reshape_alias(x: QuantizedTensor, shape: Sequence[int], stride: Sequence[int
 
 
 @implements(aten.as_strided.default)
-def as_strided(
-    x: QuantizedTensor, shape: Sequence[int], stride: Sequence[int], offset: int | None = None
-) -> Tensor:
+def as_strided(x: QuantizedTensor, shape: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Tensor:
     """Only a leading corner of the tensor, which is how FSDP and DTensor drop padding."""
     same_steps = all(size <= 1 or new == old for size, new, old in zip(shape, stride, x.stride()))
     fits = len(shape) == x.ndim and all(new <= old for new, old in zip(shape, x.shape))
     if not (fits and (same_steps or 0 in shape) and offset in (None, x.storage_offset())):
-        raise unsupported(
-            f"aten.as_strided from {list(x.shape)} to {list(shape)} with strides {list(stride)}"
-        )
+        raise unsupported(f"aten.as_strided from {list(x.shape)} to {list(shape)} with strides {list(stride)}")
     corner = x
     for dim, size in enumerate(shape):
         corner = slice_(corner, dim, 0, size)

@@ -126,9 +126,7 @@ class QuantizedTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         clone = self.detach().clone()
-        return (
-            torch.nn.Parameter(clone, self.requires_grad) if isinstance(self, torch.nn.Parameter) else clone
-        )
+        return torch.nn.Parameter(clone, self.requires_grad) if isinstance(self, torch.nn.Parameter) else clone
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         # A distributed checkpoint fills a tensor piece by piece, and its pieces can share a scale.
@@ -223,9 +221,7 @@ def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor
     """Unpickles a QuantizedTensor. Stored files name this function, so it stays here under this name."""
     if description["version"] > PICKLE_VERSION:
         raise ValueError(f"this QuantizedTensor has format version {description['version']}; upgrade tpquant")
-    grid = Grid(
-        tuple(Axis(*axis) for axis in description["axes"]), description["hold"], description["folded_from"]
-    )
+    grid = Grid(tuple(Axis(*axis) for axis in description["axes"]), description["hold"], description["folded_from"])
     format = Format(*description["format"])
     tensor = assemble(
         codes.view(format.element), scale.view(description["scale_dtype"]), grid, format, description["dtype"]
@@ -243,9 +239,7 @@ def assemble(codes: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: to
         or (list(scale.shape), scale.dtype) != (grid.counts(shape), scale_dtype)
         or codes.itemsize != 1
     ):
-        raise ValueError(
-            f"{scale.dtype} scales of {list(scale.shape)} do not fit codes of {list(shape)} in {grid}"
-        )
+        raise ValueError(f"{scale.dtype} scales of {list(scale.shape)} do not fit codes of {list(shape)} in {grid}")
     return QuantizedTensor(codes, scale, grid, format, dtype)
 
 

@@ -57,9 +57,7 @@ def join_scales(
     scales: Sequence[Tensor], grids: Sequence[Grid], shapes: Sequence[Sequence[int]], dim: int
 ) -> tuple[Tensor, Grid]:
     """The scales and grid of tensors laid end to end along `dim`."""
-    parts = [part for part in zip(scales, grids, shapes) if part[2][dim]] or [
-        (scales[0], grids[0], shapes[0])
-    ]
+    parts = [part for part in zip(scales, grids, shapes) if part[2][dim]] or [(scales[0], grids[0], shapes[0])]
     sizes = [int(shape[dim]) for _, _, shape in parts]
     by_dim: list[Sequence[Axis]] = list(zip(*(grid.axes for _, grid, _ in parts)))
     axes = tuple(joined(along, sizes) if d == dim else overlaid(along) for d, along in enumerate(by_dim))

@@ -75,16 +75,12 @@ def bytes_per_token(weight: Tensor, split: InputSplit) -> list[int]:
     return [4 * block_count(split.width, spec.group, 0), sums]
 
 
-def _float_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, scatter_dim: int | None
-) -> Tensor:
+def _float_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, scatter_dim: int | None) -> Tensor:
     share = F.linear(x, weight)
     if scatter_dim is None:
         out = collectives.all_sum(share, group)
     else:
-        out = collectives.reduce_scatter(
-            share, scatter_dim, chunk_sizes(x.shape[scatter_dim], group.size), group
-        )
+        out = collectives.reduce_scatter(share, scatter_dim, chunk_sizes(x.shape[scatter_dim], group.size), group)
         bias = bias if bias is None else collectives.fan_out(bias, group)
     return out if bias is None else out + bias.to(out.dtype)
 
@@ -99,9 +95,7 @@ def _run(
     name: str,
 ) -> Tensor:
     check_operands(x, codes, scale, bias)
-    return run_stages(
-        kernels.backend(x, codes, bias), x, codes, scale, bias, LinearSpec(*fields), where, name
-    )
+    return run_stages(kernels.backend(x, codes, bias), x, codes, scale, bias, LinearSpec(*fields), where, name)
 
 
 def run_stages(
@@ -117,9 +111,7 @@ def run_stages(
     rank, size, scatter_dim, width, cuts, *edges = where
     x_scales = None
     if spec.group and cuts % spec.group:
-        sums = _sum_with_cut_groups(
-            backend, x, codes, scale, spec, InputSplit(width, cuts, tuple(edges)), name
-        )
+        sums = _sum_with_cut_groups(backend, x, codes, scale, spec, InputSplit(width, cuts, tuple(edges)), name)
     else:
         if spec.activations:
             x_scales = backend.activation_scales(x, spec)

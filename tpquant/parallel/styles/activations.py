@@ -1,4 +1,7 @@
-"""Moves activations between placements. Styles compute on plain tensors; DTensors stop at their edge."""
+"""Moves activations between placements. Styles compute on plain tensors; DTensors stop at their edge.
+
+A placement is kept as the dim that is split, or None for replicated, which torch.compile can always follow.
+"""
 
 from collections.abc import Sequence
 
@@ -12,39 +15,42 @@ from tpquant.parallel.styles.base import Share, Site
 Placements = Placement | Sequence[Placement] | None
 
 
-def single(placements: Placements) -> Placement | None:
-    """Accepts a placement, or a sequence of one as torch's styles do."""
+def split_dim(placements: Placements, default: int | None) -> int | None:
+    """Reads a style's option: a placement, or a sequence of one as torch's styles take."""
     if isinstance(placements, Sequence) and len(placements) == 1:
         (placements,) = placements
-    if placements is not None and type(placements) not in (Shard, Replicate):
+    if placements is None:
+        return default
+    if type(placements) not in (Shard, Replicate):
         raise ValueError(f"a layout must be one Shard or Replicate; got {placements!r}")
-    return placements  # type: ignore[return-value]
+    return getattr(placements, "dim", None)
 
 
-def shard_dim(placement: Placement | None, ndim: int) -> int | None:
-    if not isinstance(placement, Shard):
-        return None
-    if not -ndim <= placement.dim < ndim:
-        raise RuntimeError(f"Shard({placement.dim}) is out of range for an activation with {ndim} dims")
-    return placement.dim % ndim
+def wrap_dim(dim: int, x: Tensor) -> int:
+    if not -x.ndim <= dim < x.ndim:
+        raise RuntimeError(f"Shard({dim}) is out of range for an activation of shape {list(x.shape)}")
+    return dim % x.ndim
 
 
-def placement_of(site: Site, x: DTensor) -> Placement:
+def is_last(dim: int | None, x: Tensor) -> bool:
+    return dim == -1 or dim == x.ndim - 1
+
+
+def dtensor_dim(site: Site, x: DTensor) -> int | None:
     if x.device_mesh != site.mesh:
         raise RuntimeError(f"{site.name} is sharded on {site.mesh}, but its input is on {x.device_mesh}")
-    return x.placements[0]
+    placement = x.placements[0]
+    return placement.dim if isinstance(placement, Shard) else None
 
 
-def replicated(site: Site, x: Tensor, declared: Placement | None) -> Tensor:
-    """All of `x`, as a plain tensor. A DTensor knows its placement; a plain tensor has the `declared` one."""
+def replicated(site: Site, x: Tensor, dim: int | None) -> Tensor:
+    """All of `x`, as a plain tensor. A DTensor knows how it is split; a plain tensor is split along `dim`."""
     if not isinstance(x, DTensor):
-        dim = None if declared is None else shard_dim(declared, x.ndim)
-        return x if dim is None else all_gather(x, dim, sizes_along(x, dim, site.group), site.group)
-    placement = placement_of(site, x)
-    if isinstance(placement, Shard):
-        sizes = chunk_sizes(x.shape[placement.dim], site.group.size)
-        return all_gather(x.to_local(), placement.dim, sizes, site.group)
-    return x.to_local() if isinstance(placement, Replicate) else x.full_tensor().clone()
+        return x if dim is None else all_gather(x, dim, sizes_along(x, wrap_dim(dim, x), site.group), site.group)
+    dim = dtensor_dim(site, x)
+    if dim is not None:
+        return all_gather(x.to_local(), dim, chunk_sizes(x.shape[dim], site.group.size), site.group)
+    return x.to_local() if x.placements[0].is_replicate() else x.full_tensor().clone()
 
 
 def own_chunk(site: Site, x: Tensor, dim: int) -> Tensor:
@@ -64,28 +70,23 @@ def all_features(site: Site, x: Tensor, share: Share) -> Tensor:
     return torch.cat([gathered.narrow(-1, start, count) for start, count in share.pieces], -1)
 
 
-def placed(site: Site, x: Tensor, placement: Placement | None, as_dtensor: bool) -> Tensor:
+def placed(site: Site, x: Tensor, dim: int | None, as_dtensor: bool) -> Tensor:
     """From a tensor that every rank holds whole to the output that was asked for."""
-    dim = None if placement is None else shard_dim(placement, x.ndim)
-    local = x if dim is None else own_chunk(site, x, dim)
-    return wrapped(site, local, dim, 0 if dim is None else x.shape[dim]) if as_dtensor else local
-
-
-def wrapped(site: Site, local: Tensor, dim: int | None, size: int) -> Tensor:
-    """A DTensor: replicated, or chunked along `dim`, where the whole has `size` entries."""
     if dim is None:
-        return DTensor.from_local(local, site.mesh, [Replicate()], run_check=False)
+        return DTensor.from_local(x, site.mesh, [Replicate()], run_check=False) if as_dtensor else x
+    local = own_chunk(site, x, wrap_dim(dim, x))
+    return wrapped(site, local, dim, x.shape[dim]) if as_dtensor else local
+
+
+def wrapped(site: Site, local: Tensor, dim: int, size: int) -> Tensor:
+    """A DTensor that is chunked along `dim`, where the whole has `size` entries."""
+    dim = wrap_dim(dim, local)
     shape = [size if d == dim else other for d, other in enumerate(local.shape)]
     stride = [1]
     for inner in reversed(shape[1:]):
         stride.insert(0, stride[0] * inner)
     return DTensor.from_local(
-        local.contiguous(),
-        site.mesh,
-        [Shard(dim)],
-        run_check=False,
-        shape=torch.Size(shape),
-        stride=tuple(stride),
+        local.contiguous(), site.mesh, [Shard(dim)], run_check=False, shape=torch.Size(shape), stride=tuple(stride)
     )
 
 
@@ -93,7 +94,5 @@ def chunked_size(site: Site, local: Tensor, dim: int) -> int:
     """The whole size of a dim that is about to become a DTensor's, which can only be split as chunks."""
     sizes = sizes_along(local, dim, site.group)
     if not torch.compiler.is_compiling() and sizes != chunk_sizes(sum(sizes), site.group.size):
-        raise RuntimeError(
-            f"{site.name}: ranks hold {sizes} along dim {dim}, but a DTensor needs torch.chunk's sizes"
-        )
+        raise RuntimeError(f"{site.name}: ranks hold {sizes} along dim {dim}, but a DTensor needs torch.chunk's sizes")
     return sum(sizes)

@@ -40,9 +40,7 @@ class Share:
         )
         self.is_chunked = layout.is_chunked
         self.overlaps = sum(self.sizes) > self.size
-        self.split = InputSplit(
-            layout.size, layout.cuts, tuple(edge for edges in self.ranges for edge in edges)
-        )
+        self.split = InputSplit(layout.size, layout.cuts, tuple(edge for edges in self.ranges for edge in edges))
         # Where each piece of the whole is, once all ranks' parts lie end to end.
         self.pieces = [(sum(self.sizes[:owner]) + start, count) for owner, start, count in layout.sources()]
         self.is_in_order = not self.overlaps and self.pieces == sorted(self.pieces)
@@ -93,9 +91,7 @@ class Site:
         whole = local.new_zeros(shape).index_copy(share.dim, indices, local)
         return fan_out(whole, self.group).index_select(share.dim, indices)
 
-    def run_module(
-        self, args: tuple, kwargs: dict[str, Any], parameters: Mapping[str, Tensor] | None = None
-    ) -> Any:
+    def run_module(self, args: tuple, kwargs: dict[str, Any], parameters: Mapping[str, Tensor] | None = None) -> Any:
         """Calls the module's own `forward`. It sees its split parameters as local tensors, or `parameters`."""
         table = _torch.own_parameters(self.module)
         stand_ins = {name: self.local(name) for name in self.shares} if parameters is None else parameters

@@ -1,17 +1,17 @@
 """Styles that split no weight themselves, and act around a module's own `forward`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from tpquant import _torch, modules
 from tpquant.comm.collectives import all_sum, fan_out
 from tpquant.parallel.styles import activations
-from tpquant.parallel.styles.activations import Placements
+from tpquant.parallel.styles.activations import Placements, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.expert_linear import expert_linear
@@ -29,9 +29,7 @@ class Local(Style):
             # Split layers do this for their own inputs, but a bare split parameter cannot.
             return fan_out(value, site.group) if site.shares else value
 
-        return site.run_module(
-            tuple(map(local, args)), {name: local(value) for name, value in kwargs.items()}
-        )
+        return site.run_module(tuple(map(local, args)), {name: local(value) for name, value in kwargs.items()})
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,7 @@ class Gather(Local):
     """Adds up the ranks' partial outputs: the first output, if there are several."""
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
-        return _with_first_output(
-            super().forward(site, *args, **kwargs), lambda out: all_sum(out, site.group)
-        )
+        return _with_first_output(super().forward(site, *args, **kwargs), lambda out: all_sum(out, site.group))
 
 
 @dataclass(frozen=True)
@@ -62,9 +58,7 @@ class Experts(Gather):
         ends = torch.searchsorted(experts, torch.arange(down.shape[0], device=experts.device), right=True)
         hidden = expert_linear(fan_out(tokens, site.group)[order // chosen.shape[-1]], gate_up, ends)
         out = expert_linear(module._apply_gate(hidden), down, ends, share.split, site.group)
-        return (
-            (out[order.argsort()].unflatten(0, chosen.shape) * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
-        )
+        return (out[order.argsort()].unflatten(0, chosen.shape) * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
 
 
 @dataclass(frozen=True)
@@ -100,7 +94,7 @@ class SequenceParallel(SummedGradients):
                     "input for replicated. Put sequence_gather on their block and rowwise_scatter on its last layer"
                 )
             local, size = x, activations.chunked_size(site, x, dim) if as_dtensor else 0
-        elif activations.placement_of(site, x) == Shard(dim):
+        elif activations.dtensor_dim(site, x) == dim:
             local, size = x.to_local(), x.shape[dim]
         else:
             local, size = (
@@ -108,11 +102,7 @@ class SequenceParallel(SummedGradients):
                 x.shape[dim],
             )
         out = super().forward(site, local, *others, **kwargs)
-        return (
-            _with_first_output(out, lambda first: activations.wrapped(site, first, dim, size))
-            if as_dtensor
-            else out
-        )
+        return _with_first_output(out, lambda first: activations.wrapped(site, first, dim, size)) if as_dtensor else out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,15 +119,17 @@ class PrepareInput(Style):
     desired_input_layouts: Placements = None
     use_local_output: bool = True
 
+    input_dim: int | None = field(init=False, repr=False)
+    desired_dim: int | None = field(init=False, repr=False)
+
     def __post_init__(self) -> None:
-        for field in ("input_layouts", "desired_input_layouts"):
-            object.__setattr__(self, field, activations.single(getattr(self, field)))
+        object.__setattr__(self, "input_dim", split_dim(self.input_layouts, None))
+        object.__setattr__(self, "desired_dim", split_dim(self.desired_input_layouts, None))
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         def prepared(x: Tensor) -> Tensor:
-            whole = activations.replicated(site, x, activations.single(self.input_layouts))
-            wanted = activations.single(self.desired_input_layouts) or Replicate()
-            return activations.placed(site, whole, wanted, not self.use_local_output)
+            whole = activations.replicated(site, x, self.input_dim)
+            return activations.placed(site, whole, self.desired_dim, not self.use_local_output)
 
         if args:
             return site.run_module((prepared(args[0]), *args[1:]), kwargs)

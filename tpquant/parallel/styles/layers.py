@@ -1,13 +1,13 @@
 """Styles that split a linear layer, an embedding or a bare parameter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from tpquant import _torch, modules
@@ -15,7 +15,7 @@ from tpquant.comm.collectives import all_sum, fan_out
 from tpquant.layout import Layout
 from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import activations
-from tpquant.parallel.styles.activations import Placements, shard_dim
+from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.tensor.summed_linear import summed_linear
 
@@ -39,10 +39,12 @@ class LayerStyle(Style):
     local: bool = False
 
     splits_outputs: ClassVar[bool]
+    input_dim: int | None = field(init=False, repr=False)
+    output_dim: int | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        for field in ("input_layouts", "output_layouts"):
-            object.__setattr__(self, field, activations.single(getattr(self, field)))
+        object.__setattr__(self, "input_dim", split_dim(self.input_layouts, None if self.splits_outputs else -1))
+        object.__setattr__(self, "output_dim", split_dim(self.output_layouts, -1 if self.splits_outputs else None))
         if self.local and (self.input_layouts or self.output_layouts or self.use_local_output is False):
             raise ValueError("a local style does not communicate, so it takes no layouts")
 
@@ -84,10 +86,9 @@ class LayerStyle(Style):
             if type(module).__name__ == "Conv1D":
                 return self.linear(site, x, site.local("weight").t(), site.local("bias"))
         # A subclass does more than the layer's own op, so let it run, and take over just that op.
-        local = {
-            name: site.local(name) for name in ("weight", "bias") if getattr(module, name, None) is not None
-        }
-        with _TakeOver(self, site, local["weight"]) as mode:
+        local = {name: site.local(name) for name in ("weight", "bias") if getattr(module, name, None) is not None}
+        mode = _TakeOver(self, site, local["weight"])
+        with mode:
             out = site.run_module(args, kwargs, local)
         if not mode.happened:
             raise RuntimeError(
@@ -113,22 +114,22 @@ class Colwise(LayerStyle):
     splits_outputs: ClassVar[bool] = True
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        whole = activations.replicated(site, x, self.input_layouts)  # type: ignore[arg-type]
+        whole = activations.replicated(site, x, self.input_dim)
         return self._output(site, F.linear(fan_out(whole, site.group), weight, bias), self.wants_dtensor(x))
 
     def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
-        whole = activations.replicated(site, ids, self.input_layouts)  # type: ignore[arg-type]
+        whole = activations.replicated(site, ids, self.input_dim)
         return self._output(site, _look_up(site, whole, table, 0), self.wants_dtensor(ids))
 
     def _output(self, site: Site, local: Tensor, as_dtensor: bool) -> Tensor:
-        share, wanted = site.shares["weight"], activations.single(self.output_layouts)
-        if wanted is None or shard_dim(wanted, local.ndim) == local.ndim - 1:
+        share, dim = site.shares["weight"], self.output_dim
+        if is_last(dim, local):
             if not as_dtensor:
                 return local
             if share.is_chunked:
-                return activations.wrapped(site, local, local.ndim - 1, share.size)
-            wanted = Replicate()  # no placement describes this split
-        return activations.placed(site, activations.all_features(site, local, share), wanted, as_dtensor)
+                return activations.wrapped(site, local, -1, share.size)
+            dim = None  # no placement describes this split
+        return activations.placed(site, activations.all_features(site, local, share), dim, as_dtensor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,49 +147,40 @@ class Rowwise(LayerStyle):
     splits_outputs: ClassVar[bool] = False
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        local, wanted = self._input(site, x), activations.single(self.output_layouts)
+        local, dim, split = self._input(site, x), self.output_dim, site.shares["weight"].split
         if self.local:
-            return F.linear(
-                local, weight, bias if bias is None else fan_out(bias, site.group) * (site.group.rank == 0)
-            )
-        split, dim = site.shares["weight"].split, shard_dim(wanted, local.ndim)
-        if dim is None or dim == local.ndim - 1:
+            once = bias if bias is None else fan_out(bias, site.group) * (site.group.rank == 0)
+            return F.linear(local, weight, once)
+        if dim is None or is_last(dim, local):
             out = summed_linear(local, weight, bias, split, site.group)
-            return activations.placed(site, out, wanted, self.wants_dtensor(x))
-        out = summed_linear(local, weight, bias, split, site.group, dim)
+            return activations.placed(site, out, dim, self.wants_dtensor(x))
+        out = summed_linear(local, weight, bias, split, site.group, activations.wrap_dim(dim, local))
         return activations.wrapped(site, out, dim, local.shape[dim]) if self.wants_dtensor(x) else out
 
     def _input(self, site: Site, x: Tensor) -> Tensor:
-        share, declared = site.shares["weight"], activations.single(self.input_layouts)
+        share, dim = site.shares["weight"], self.input_dim
         own, width = share.sizes[site.group.rank], x.shape[-1]
         if isinstance(x, DTensor):
-            placement = activations.placement_of(site, x)
-            if (
-                width == share.size
-                and share.is_chunked
-                and isinstance(placement, Shard)
-                and placement.dim == x.ndim - 1
-            ):
+            if width == share.size and share.is_chunked and is_last(activations.dtensor_dim(site, x), x):
                 return x.to_local()
-        elif declared is None or shard_dim(declared, x.ndim) == x.ndim - 1:
+        elif is_last(dim, x):
             if width == own:
                 return x
             if own == 0 and width in share.sizes:
                 return x[..., :0]  # this rank only repeated another's head
-            declared = None  # the whole width is unmistakable too, so take it
+            dim = None  # the whole width is unmistakable too, so take it
         if width != share.size:
             raise RuntimeError(
                 f"{site.name} got an input of shape {list(x.shape)}, but its last dim must be this rank's {own} "
                 f"features or all {share.size}. Is the layer before it sharded colwise in the same way?"
             )
-        return activations.own_features(site, activations.replicated(site, x, declared), share)
+        return activations.own_features(site, activations.replicated(site, x, dim), share)
 
     def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
-        whole = activations.replicated(site, ids, self.input_layouts)  # type: ignore[arg-type]
+        # Ids have no features to be split along, so they are replicated by default.
+        whole = activations.replicated(site, ids, None if self.input_dim == -1 else self.input_dim)
         share = site.shares["weight"]
-        _torch.assert_on_device(
-            ((whole >= 0) & (whole < share.size)).all(), "a token id is outside the vocabulary"
-        )
+        _torch.assert_on_device(((whole >= 0) & (whole < share.size)).all(), "a token id is outside the vocabulary")
         ((start, stop),) = share.ranges
         if start == stop:
             rows = torch.zeros(*whole.shape, table.shape[1], dtype=table.dtype, device=whole.device)
@@ -198,8 +190,7 @@ class Rowwise(LayerStyle):
             rows = rows.masked_fill(((whole < start) | (whole >= stop)).unsqueeze(-1), 0)
         if self.local:
             return rows
-        wanted = activations.single(self.output_layouts)
-        return activations.placed(site, all_sum(rows, site.group), wanted, self.wants_dtensor(ids))
+        return activations.placed(site, all_sum(rows, site.group), self.output_dim, self.wants_dtensor(ids))
 
 
 def _look_up(site: Site, ids: Tensor, table: Tensor, first_row: int) -> Tensor:
@@ -220,6 +211,4 @@ class _TakeOver(TorchFunctionMode):
         self.happened = True
         if func is F.embedding:
             return self.style.embedding(self.site, args[0], self.weight)
-        return self.style.linear(
-            self.site, args[0], self.weight, args[2] if len(args) > 2 else kwargs.get("bias")
-        )
+        return self.style.linear(self.site, args[0], self.weight, args[2] if len(args) > 2 else kwargs.get("bias"))

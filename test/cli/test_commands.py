@@ -1,0 +1,101 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import transformers
+from models import SMOLLM_135M, tiny
+
+from tpquant.cli import verify
+
+TPQUANT = [sys.executable, "-m", "tpquant"]
+
+
+def tpquant(*arguments, launcher=TPQUANT):
+    return subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+
+
+def report(*arguments, **options):
+    result = tpquant(*arguments, "--json", **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    tiny("llama", vocab_size=49152, max_position_embeddings=128).save_pretrained(path)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(path)
+    return path
+
+
+def test_two_ranks_stream_the_answer_that_one_gives():
+    alone = report("generate", SMOLLM_135M, "--tp", 1, "--quant", "int8", "--max-new-tokens", 24)
+    assert "blue" in alone["text"] and len(alone["token_ids"]) == 24
+    assert min(alone["prefill_tokens_per_s"], alone["decode_tokens_per_s"]) > 0
+    streamed = tpquant("generate", SMOLLM_135M, "--tp", 2, "--quant", "int8", "--max-new-tokens", 24)
+    assert streamed.stdout.startswith(alone["text"] + "\n")
+    assert "tokens/s" in streamed.stdout
+    for rank, held in enumerate(report("plan", SMOLLM_135M, "--tp", 2)["bytes_per_rank"]):
+        assert f"rank {rank} holds {held:,} bytes" in streamed.stdout
+        assert held < 0.55 * alone["bytes_per_rank"][0]
+
+
+def test_joins_torchruns_ranks(folder):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m", "tpquant"]
+    options = "generate", folder, "--quant", "int8-exact", "--max-new-tokens", 6
+    joined = report(*options, launcher=torchrun)
+    assert len(joined["bytes_per_rank"]) == 2
+    assert joined["token_ids"] == report(*options, "--tp", 3)["token_ids"]
+
+
+def test_verify(folder):
+    runs = report("verify", folder, "--tp", "1,4")["runs"]
+    assert [(run["tp"], run["unsharded"]["equal_bits"], run["broken"]) for run in runs] == [
+        (1, True, None),
+        (4, True, None),
+    ]
+    assert 0 < runs[1]["float"]["kl"] < 0.01
+    weight_only = tpquant("verify", folder, "--tp", "2", "--quant", "int8")
+    assert weight_only.returncode == 0
+    assert "promises hold; outputs first differ at model.layers.0.self_attn.o_proj" in weight_only.stdout
+
+
+def test_verify_names_a_broken_promise():
+    logits = np.array([[1.0, 2.0, 3.0]])
+    good = verify.Run(logits, {"a": logits, "b": logits}, {"w": "1"}, is_exact=True)
+    drifted = verify.judge(good._replace(logits=logits + 1e-6, outputs={"a": logits, "b": logits + 1}), good, good)
+    assert (drifted["first_divergence"], drifted["broken"]) == ("b", "an exact preset gave different logits")
+    assert verify.judge(good._replace(weights={"w": "2"}), good, good)["broken"] == "sharding changed w"
+    inexact = good._replace(is_exact=False)
+    assert "more than quantizing" in verify.judge(good._replace(logits=-logits), inexact, inexact)["broken"]
+
+
+def test_plan_needs_only_a_config(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8).save_pretrained(tmp_path)
+    shown = tpquant("plan", tmp_path, "--tp", 64, "--quant", "fp8-block").stdout
+    assert "0-63: 448 wide" in shown and "Imbalance" in shown and "Traffic per token" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", SMOLLM_135M, "--quant", "int4"], "unknown preset 'int4'"),
+        (["generate", SMOLLM_135M, "--dtype", "int8"], "'int8' is not one of"),
+        (["generate", "./no/such/folder"], "there is no folder ./no/such/folder"),
+        (["generate", "not a model id"], "neither a folder nor a model"),
+        (["verify", SMOLLM_135M, "--tp", "1,x"], "world sizes such as"),
+    ],
+)
+def test_mistakes_get_a_message_and_no_traceback(arguments, message):
+    result = tpquant(*arguments)
+    assert result.returncode != 0 and message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_an_error_on_the_ranks_is_shown_once(folder):
+    result = tpquant("generate", folder, "--tp", 2, "--prompt", "word " * 200)
+    assert result.returncode == 1 and not result.stdout
+    (line,) = result.stderr.splitlines()
+    assert line.endswith("but this model's context is 128")

@@ -1,0 +1,44 @@
+"""Small random transformers models, and the real ones."""
+
+import torch
+import transformers
+
+SMOLLM_135M, SMOLLM_360M = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+GPT2 = "openai-community/gpt2"
+
+_COMMON = {"vocab_size": 101, "hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 2}
+_COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.1}
+_COMMON |= {"max_position_embeddings": 64}
+FAMILIES = {
+    "llama": {"num_attention_heads": 6, "num_key_value_heads": 3, "tie_word_embeddings": True},
+    "mistral": {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 12},
+    "qwen2": {"num_attention_heads": 6, "num_key_value_heads": 2},
+    "qwen3": {"num_attention_heads": 10, "num_key_value_heads": 5, "head_dim": 16},
+    "gemma": {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32},
+    "phi3": {"num_attention_heads": 6, "num_key_value_heads": 3},
+    "mixtral": {"num_attention_heads": 6, "num_key_value_heads": 2, "num_local_experts": 4},
+    "gpt2": {"num_attention_heads": 3},
+}
+TOKENS = torch.tensor([[5, 100, 17, 3, 64, 50, 33], [9, 2, 77, 34, 68, 1, 99]])
+
+
+def tiny(family, **overrides):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **(_COMMON | FAMILIES.get(family, {}) | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # biases start as zeros and norms as ones, which would hide mistakes
+            parameter.data += torch.randn_like(parameter) * 0.1
+    return model
+
+
+def pretrained(name, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+
+@torch.no_grad()
+def prefill_and_decode(model, tokens=TOKENS, steps=2):
+    outputs = [model(tokens[:, :-steps], use_cache=True)]
+    for column in tokens[:, -steps:].split(1, 1):
+        outputs.append(model(column, cache=outputs[-1].cache, use_cache=True))
+    return torch.cat([out.logits for out in outputs], 1)

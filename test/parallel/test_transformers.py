@@ -1,0 +1,142 @@
+"""Whole transformers models under their own plans."""
+
+import pytest
+import torch
+from helpers import EXACT_PRESETS, assert_close, assert_equal, assert_same_state, with_reference
+from models import FAMILIES, TOKENS, prefill_and_decode, tiny
+from ranks import on_ranks
+
+from tpquant import full_state_dict, parallelize, quantize_
+from tpquant.comm.transport import recording
+from tpquant.layout import held_by
+from tpquant.parallel import styles
+from tpquant.parallel.costs import costs_of
+from tpquant.parallel.state import gather
+from tpquant.tensor.quantized import stored_bytes
+
+
+@on_ranks(2, 3, 4)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families(mesh, family):
+    for config in (None, "int8-exact", ["fp8-block", "mxfp8", "int8-dynamic"][mesh.size() % 3]):
+        model, reference = with_reference(tiny(family), config)
+        parallelize(model, mesh)
+        logits, expected = prefill_and_decode(model), prefill_and_decode(reference)
+        if config in EXACT_PRESETS:
+            assert_equal(logits, expected)
+        else:  # with FP8 activations, a last-bit difference in a sum can flip a later rounding
+            assert_close(logits, expected, 0.05 if config else 1e-5)
+        assert_same_state(full_state_dict(model), reference.state_dict())
+        held, whole = (sum(map(stored_bytes, m.parameters())) for m in (model, reference))
+        assert held < 0.8 * whole
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("family", ["phi3", "mixtral", "gpt2"])
+def test_quantizing_after_sharding(mesh, family):
+    for preset in ("int8-exact", "fp8-block"):
+        first, second = (
+            parallelize(quantize_(tiny(family), preset), mesh),
+            quantize_(parallelize(tiny(family), mesh), preset),
+        )
+        assert_same_state(full_state_dict(second), quantize_(tiny(family), preset).state_dict())
+        assert_equal(prefill_and_decode(second), prefill_and_decode(first))
+
+
+@on_ranks(2, 4)
+@pytest.mark.parametrize("family", ["qwen3", "gemma", "phi3", "mixtral"])
+def test_gradients(mesh, family):
+    for config in (None, "int8"):
+        model, reference = with_reference(tiny(family), config)
+        parallelize(model, mesh)
+        for module in (model, reference):
+            module(TOKENS, labels=TOKENS).loss.backward()
+        for name, expected in reference.named_parameters():
+            if expected.requires_grad:
+                owner, _, attribute = name.rpartition(".")
+                held = held_by(model.get_submodule(owner)).get(attribute)
+                assert_close(gather(model.get_parameter(name).grad, held), expected.grad, 1e-4)
+
+
+@on_ranks(2)
+def test_latent_attention(mesh):
+    options = {"num_attention_heads": 3, "num_key_value_heads": 3, "kv_lora_rank": 16, "q_lora_rank": 16}
+    options |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16, "first_k_dense_replace": 2}
+    model, reference = with_reference(tiny("deepseek_v2", **options), None)
+    parallelize(model, mesh)
+    for module in (model, reference):
+        module(TOKENS, labels=TOKENS).loss.backward()
+    assert_close(*(m.model.layers[0].self_attn.kv_a_proj_with_mqa.weight.grad for m in (model, reference)), 1e-4)
+
+
+@on_ranks(3)
+def test_generate_agrees_without_seeding(mesh):
+    model, reference = with_reference(tiny("llama"), "int8-exact")
+    parallelize(model, mesh)
+    for options in (
+        {"do_sample": True},
+        {"num_beams": 2},
+        {"cache_implementation": "static", "prefill_chunk_size": 4},
+    ):
+        torch.manual_seed(0)
+        expected = reference.generate(TOKENS, max_new_tokens=8, **options)
+        torch.manual_seed(mesh.get_local_rank())
+        assert_equal(model.generate(TOKENS, max_new_tokens=8, **options), expected)
+
+
+@on_ranks(2)
+def test_a_tied_head_stays_tied_and_split(mesh):
+    for family in ("llama", "gpt2"):
+        model = parallelize(quantize_(tiny(family)), mesh)
+        assert model.lm_head.weight is model.get_input_embeddings().weight
+        assert model.lm_head.weight.to_local().shape == ([51, 50][mesh.get_local_rank()], 96)
+
+
+@on_ranks(2)
+def test_traffic(mesh):
+    for preset, per_block in [
+        ("int8", ["sum"]),
+        ("int8-exact", ["max", "sum"]),
+        ("fp8-dynamic", ["max", "sum"]),
+    ]:
+        for family in ("llama", "phi3", "mixtral", "gpt2"):
+            costs = costs_of(quantize_(tiny(family).to("meta") if family == "phi3" else tiny(family), preset), 2)
+            model = parallelize(quantize_(tiny(family), preset), mesh)
+            with torch.no_grad(), recording() as sent:
+                model(TOKENS[:1, :1])
+            # The embedding, two blocks in each of two layers, and the logits.
+            assert [transfer.kind for transfer in sent] == ["sum", *per_block * 4, "all_gather"]
+            if mesh.get_local_rank() == 0:
+                assert sorted(t.numel * t.dtype.itemsize for t in sent) == sorted(costs.transfers)
+            assert sum(map(stored_bytes, model.parameters())) == costs.bytes_per_rank[mesh.get_local_rank()]
+
+
+@on_ranks(2, 3)
+def test_compiled_exact_logits_equal_one_ranks(mesh):
+    model, reference = with_reference(tiny("llama", num_hidden_layers=1), "int8-exact")
+    parallelize(model, mesh)
+    with torch.no_grad():
+        logits = [torch.compile(m, fullgraph=True)(TOKENS, use_cache=False).logits for m in (model, reference)]
+    assert_equal(*logits)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("family", ["gemma", "phi3", "mixtral", "gpt2"])
+def test_unusual_layers_compile(mesh, family):
+    model = parallelize(quantize_(tiny(family, num_hidden_layers=1), "int8-exact"), mesh)
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        assert_close(compiled(TOKENS, use_cache=False).logits, model(TOKENS, use_cache=False).logits)
+
+
+def test_every_style_of_transformers_is_known():
+    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+
+    refused = []
+    for name in ALL_PARALLEL_STYLES:
+        try:
+            styles.lookup(name)
+        except ValueError as error:
+            assert "expert parallelism" in str(error)
+            refused.append(name)
+    assert len(refused) <= 3

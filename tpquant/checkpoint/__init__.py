@@ -1,0 +1,1 @@
+"""Reading and writing models, a shard at a time."""

@@ -1,0 +1,78 @@
+"""The arguments that commands share, and how a command gets its model."""
+
+import enum
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpquant import parallelize, quantize_
+from tpquant.config import PRESETS, resolve
+
+
+class Dtype(str, enum.Enum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+    @property
+    def torch(self) -> torch.dtype:
+        return getattr(torch, self.value)
+
+
+Model = Annotated[str, typer.Argument(help="A model folder or a Hugging Face hub id.", show_default=False)]
+Quant = Annotated[str, typer.Option(metavar="PRESET", help=f"{', '.join(PRESETS)}, or none.")]
+DtypeOption = Annotated[Dtype, typer.Option(help="The dtype of activations and unquantized weights.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="Threads per rank.", show_default="its share of the cores")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+
+
+def preset(name: str) -> str | None:
+    if name == "none":
+        return None
+    resolve(name)
+    return name
+
+
+def console(*, stderr: bool = False) -> Console:
+    # Into a pipe or a file, nothing is wrapped.
+    return Console(
+        stderr=stderr, highlight=False, width=None if (sys.stderr if stderr else sys.stdout).isatty() else 200
+    )
+
+
+def quiet_transformers() -> Any:
+    logging.disable(logging.WARNING)  # it imports torchao if that is installed, which logs about its GPU kernels
+    try:
+        import transformers.modeling_utils
+    except ImportError:
+        raise ImportError("this command needs transformers; install tpquant with its [models] extra") from None
+    finally:
+        logging.disable(logging.NOTSET)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def fetch(model: str, *, weights: bool = True) -> Path:
+    """The model's folder, downloaded once before any rank starts."""
+    quiet_transformers()
+    from tpquant.checkpoint.hub import model_folder
+
+    return model_folder(model, weights=weights)
+
+
+def load_model(folder: Path, mesh: DeviceMesh | None, quant: str | None, dtype: torch.dtype) -> Any:
+    model = quiet_transformers().AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    if quant:
+        quantize_(model, quant)
+    return parallelize(model, mesh) if mesh else model
+
+
+def megabytes(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB"

@@ -1,0 +1,105 @@
+"""`tpquant generate`"""
+
+import contextlib
+import functools
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpquant.cli import common, launcher
+from tpquant.comm.group import exchange, group_of
+from tpquant.tensor.quantized import stored_bytes
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: Path
+    quant: str | None
+    dtype: common.Dtype
+    prompt: str
+    max_new_tokens: int
+    compile: bool
+    stream: bool
+
+
+def generate(
+    model: common.Model,
+    quant: common.Quant = "int8",
+    tp: Annotated[int | None, typer.Option(min=1, help="Ranks to start.", show_default="1, or torchrun's")] = None,
+    prompt: Annotated[str, typer.Option(help="Sent as a chat message if the model has a chat template.")] = (
+        "Why is the sky blue?"
+    ),
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 64,
+    dtype: common.DtypeOption = common.Dtype.float32,
+    threads: common.Threads = None,
+    compile: Annotated[
+        bool, typer.Option("--compile", help="Compile the decode step: slow to start, then fast.")
+    ] = False,
+    as_json: common.Json = False,
+) -> None:
+    """Answer a prompt with greedy decoding, and report the speed and the memory of each rank."""
+    preset = common.preset(quant)
+    request = Request(common.fetch(model), preset, dtype, prompt, max_new_tokens, compile, not as_json)
+    report = launcher.run(functools.partial(_answer, request), tp, threads)
+    if report is None:
+        return
+    if as_json:
+        print(json.dumps(report))
+        return
+    speeds = [(stage, report[f"{stage}_tokens_per_s"]) for stage in ("prefill", "decode")]
+    print("\n" + ", ".join(f"{stage} {speed:.1f} tokens/s" for stage, speed in speeds if speed))
+    for rank, held in enumerate(report["bytes_per_rank"]):
+        print(f"rank {rank} holds {held:,} bytes of weights ({common.megabytes(held)})")
+
+
+def _answer(request: Request, mesh: DeviceMesh) -> dict[str, Any]:
+    transformers = common.quiet_transformers()
+    from tpquant.integrations.decoder import Decoder
+
+    first_rank = mesh.get_local_rank() == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(request.folder)
+    prompt = _encode(tokenizer, request.prompt)
+    model = common.load_model(request.folder, mesh, request.quant, request.dtype.torch)
+    limit = getattr(model.config, "max_position_embeddings", None) or float("inf")
+    if len(prompt) >= limit:
+        raise ValueError(f"the prompt has {len(prompt)} tokens, but this model's context is {limit}")
+    decoder = Decoder(model, int(min(limit, len(prompt) + request.max_new_tokens)))
+    if request.compile:
+        with common.console(stderr=True).status("Compiling") if first_rank else contextlib.nullcontext():
+            decoder.compile()
+    held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up
+    stops = model.generation_config.eos_token_id
+    stops = stops if isinstance(stops, list) else [stops]
+    streamer = transformers.TextStreamer(tokenizer, skip_special_tokens=True) if request.stream and first_rank else None
+
+    tokens: list[int] = []
+    times = [time.perf_counter()]
+    while not tokens or (tokens[-1] not in stops and len(prompt) + len(tokens) < decoder.capacity):
+        best = (decoder.step(tokens[-1]) if tokens else decoder.prefill(prompt)).argmax()
+        tokens.append(int(best))
+        times.append(time.perf_counter())
+        if streamer:
+            streamer.put(best[None])
+    if streamer:
+        streamer.end()
+    return {
+        "text": tokenizer.decode(tokens, skip_special_tokens=True),
+        "token_ids": tokens,
+        "prefill_tokens_per_s": len(prompt) / (times[1] - times[0]),
+        "decode_tokens_per_s": (len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else None,
+        "bytes_per_rank": held,
+    }
+
+
+def _encode(tokenizer: Any, prompt: str) -> list[int]:
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+    if not (tokens := tokenizer(prompt)["input_ids"]):
+        raise ValueError("the prompt is empty")
+    return tokens

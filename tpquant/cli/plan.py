@@ -1,0 +1,68 @@
+"""`tpquant plan`"""
+
+import itertools
+import json
+import re
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich import box
+from rich.table import Table
+
+from tpquant.cli import common
+from tpquant.parallel.costs import costs_of
+from tpquant.quantize import quantize_
+
+
+def plan(
+    model: common.Model,
+    quant: common.Quant = "int8",
+    tp: Annotated[int, typer.Option(min=1, help="The number of ranks.")] = 2,
+    dtype: common.DtypeOption = common.Dtype.float32,
+    as_json: common.Json = False,
+) -> None:
+    """Show what each rank would hold and send. Only the model's config is read."""
+    preset, transformers = common.preset(quant), common.quiet_transformers()
+    config = transformers.AutoConfig.from_pretrained(common.fetch(model, weights=False))
+    with torch.device("meta"):
+        skeleton = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype.torch)
+    costs = costs_of(quantize_(skeleton, preset) if preset else skeleton, tp)
+    # Layers that differ only in their index are listed once.
+    layouts = {(re.sub(r"\b\d+\b", "*", name), layout): None for name, layout in costs.layouts.items()}
+    report: dict[str, Any] = {
+        "bytes_per_rank": costs.bytes_per_rank,
+        "imbalance": max(costs.bytes_per_rank) * tp / sum(costs.bytes_per_rank) - 1,
+        "collectives_per_token": len(costs.transfers),
+        "bytes_sent_per_token": sum(costs.transfers),
+        "parameters": [{"name": name, **layout._asdict()} for name, layout in layouts],
+    }
+    if as_json:
+        print(json.dumps(report))
+        return
+    weights = Table("Parameter", "Split", "Ranks hold", box=box.SIMPLE_HEAD)
+    for name, layout in layouts:
+        weights.add_row(name, f"{layout.size} on dim {layout.dim}", _holdings(layout.ranges))
+    ranks = Table("Ranks", "Weights", "Bytes", box=box.SIMPLE_HEAD)
+    for held, first, last in _runs(costs.bytes_per_rank):
+        ranks.add_row(_span(first, last), common.megabytes(held), f"{held:,}")
+    common.console().print(weights, ranks)
+    print(f"Imbalance: the fullest rank holds {report['imbalance']:.1%} more than the mean.")
+    print(f"Traffic per token: {len(costs.transfers)} collectives, {sum(costs.transfers):,} bytes from a rank.")
+
+
+def _holdings(ranges: Any) -> str:
+    if len(ranges) <= 4:
+        return "  ".join(f"{rank}: " + "+".join(f"{a}..{b}" for a, b in own) for rank, own in enumerate(ranges))
+    sizes = ["+".join(str(stop - start) for start, stop in own) for own in ranges]
+    return ", ".join(f"{_span(first, last)}: {size} wide" for size, first, last in _runs(sizes))
+
+
+def _runs(values: list[Any]) -> list[tuple[Any, int, int]]:
+    """Each run of equal values, with its first and last index."""
+    runs = [(value, list(run)) for value, run in itertools.groupby(range(len(values)), values.__getitem__)]
+    return [(value, run[0], run[-1]) for value, run in runs]
+
+
+def _span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"

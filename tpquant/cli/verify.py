@@ -1,0 +1,156 @@
+"""`tpquant verify`"""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+import typer
+from rich import box
+from rich.table import Table
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpquant import QuantizedTensor, full_state_dict
+from tpquant.cli import common, launcher
+from tpquant.parallel.styles import Colwise, activations
+from tpquant.parallel.styles.base import site_of
+
+_TEXT = (
+    "The river left the mountains as a narrow, noisy stream. By the time it reached the plain it had gathered "
+    "a dozen others, and it moved so slowly that the farmers could not always tell which way it ran. Every "
+    "spring it rose over the low fields, and every summer it left them richer than before."
+)
+_DECODED = 4  # the last tokens go through the cache one at a time
+
+
+class Run(NamedTuple):
+    """Arrays, not tensors: the launcher must not start torch's threads before it forks again."""
+
+    logits: np.ndarray
+    outputs: dict[str, np.ndarray]  # of each layer at prefill, in the order they ran
+    weights: dict[str, str]  # a digest of each
+    is_exact: bool
+
+
+def verify(
+    model: common.Model,
+    quant: common.Quant = "int8-exact",
+    tp: Annotated[str, typer.Option(metavar="N,N,...", help="The world sizes to try.")] = "1,2,3",
+    prompt: Annotated[str, typer.Option(help="The text to compare on.", show_default="a short paragraph")] = _TEXT,
+    dtype: common.DtypeOption = common.Dtype.float32,
+    threads: common.Threads = None,
+    as_json: common.Json = False,
+) -> None:
+    """Compare sharded runs with the unsharded quantized model and the float one. Exits 1 on a broken promise."""
+    preset = common.preset(quant)
+    if not all(size.strip().isdigit() and int(size) for size in tp.split(",")):
+        raise ValueError(f"--tp takes world sizes such as 1,2,3; got {tp!r}")
+    given = launcher.torchrun_size()
+    sizes = [given] if given else [int(size) for size in tp.split(",")]
+    observe = functools.partial(_observe, common.fetch(model), prompt, dtype)
+    floats, unsharded = (launcher.launch(functools.partial(observe, q, False), 1, threads) for q in (None, preset))
+    rows = []
+    for size in sizes:
+        if (run := launcher.run(functools.partial(observe, preset, True), size, threads)) is None:
+            return
+        rows.append({"tp": size, **judge(run, unsharded, floats)})
+    if as_json:
+        print(json.dumps({"runs": rows}))
+    else:
+        _show(rows)
+    if any(row["broken"] for row in rows):
+        raise typer.Exit(1)
+
+
+def judge(run: Run, unsharded: Run, floats: Run) -> dict[str, Any]:
+    same, against_floats = _compare(run.logits, unsharded.logits), _compare(run.logits, floats.logits)
+    comparable = (
+        name for name, out in run.outputs.items() if out.shape == unsharded.outputs.get(name, np.empty(0)).shape
+    )
+    diverged = next(
+        (name for name in comparable if not np.array_equal(run.outputs[name], unsharded.outputs[name])), None
+    )
+    changed = [name for name, digest in unsharded.weights.items() if run.weights.get(name) != digest]
+    broken = None
+    if changed:
+        broken = f"sharding changed {changed[0]}"
+    elif unsharded.is_exact and not same["equal_bits"]:
+        broken = "an exact preset gave different logits"
+    # Float sums in another order may cost about as much as rounding does, and no more.
+    elif not same["kl"] <= max(2 * _compare(unsharded.logits, floats.logits)["kl"], 0.01):
+        broken = "sharding changed the answer more than quantizing did"
+    return {"unsharded": same, "float": against_floats, "first_divergence": diverged, "broken": broken}
+
+
+def _compare(logits: np.ndarray, expected: np.ndarray) -> dict[str, Any]:
+    ours, theirs = (
+        x - np.logaddexp.reduce(x, -1, keepdims=True) for x in (logits.astype(float), expected.astype(float))
+    )
+    return {
+        "equal_bits": np.array_equal(logits, expected),
+        "largest_error": float(np.abs(logits - expected).max()),
+        "kl": float((np.exp(theirs) * (theirs - ours)).sum(-1).mean()),
+        "top1_agreement": float((logits.argmax(-1) == expected.argmax(-1)).mean()),
+    }
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    table = Table("Ranks", "Against", "Equal bits", "Largest error", "KL", "Top-1", box=box.SIMPLE_HEAD)
+    for row in rows:
+        for against in ("unsharded", "float"):
+            equal, error, kl, agreement = row[against].values()
+            table.add_row(
+                str(row["tp"]),
+                against,
+                "yes" if equal else "no",
+                f"{error:.3g}",
+                f"{kl:.3g}",
+                f"{agreement:.1%}",
+            )
+    common.console().print(table)
+    for row in rows:
+        where = f"; outputs first differ at {row['first_divergence']}" if row["first_divergence"] else ""
+        print(f"tp={row['tp']}: {'BROKEN: ' + row['broken'] if row['broken'] else 'promises hold'}{where}")
+
+
+def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, sharded: bool, mesh: DeviceMesh) -> Run:
+    tokens = common.quiet_transformers().AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    if tokens.shape[1] <= _DECODED:
+        raise ValueError(f"the prompt needs more than {_DECODED} tokens")
+    model = common.load_model(folder, mesh if sharded else None, quant, dtype.torch)
+    outputs: dict[str, np.ndarray] = {}
+    hooks = [
+        module.register_forward_hook(functools.partial(_keep_output, outputs, name))
+        for name, module in model.named_modules()
+        if not any(module.children())
+    ]
+    steps = [model(tokens[:, :-_DECODED], use_cache=True)]
+    for hook in hooks:
+        hook.remove()
+    for token in tokens[0, -_DECODED:]:
+        steps.append(model(token.view(1, 1), cache=steps[-1].cache, use_cache=True))
+    state = full_state_dict(model)
+    specs = [value.spec for value in state.values() if isinstance(value, QuantizedTensor) and value.spec]
+    return Run(
+        torch.cat([step.logits[0] for step in steps]).float().numpy(),
+        outputs,
+        {name: _digest(value) for name, value in state.items()},
+        any(spec.exact for spec in specs),
+    )
+
+
+def _keep_output(outputs: dict[str, np.ndarray], name: str, module: nn.Module, inputs: Any, out: Any) -> None:
+    site = site_of(module)
+    if site and isinstance(site.style, Colwise) and site.style.output_dim == -1:
+        out = activations.all_features(site, out, site.shares["weight"])
+    if isinstance(out, Tensor):
+        outputs[name] = out.to(torch.float32, copy=True).numpy()
+
+
+def _digest(weight: Tensor) -> str:
+    values = weight.float().dequantize() if isinstance(weight, QuantizedTensor) else weight.float()
+    return hashlib.sha256(values.contiguous().numpy()).hexdigest()
