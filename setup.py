@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 
 SOURCES = Path("tpquant/kernels/csrc")
 # Fusing a multiply with an add would change the bits that exact mode promises.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 # On Linux torch has already loaded libgomp, so the kernels share its thread pool.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 

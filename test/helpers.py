@@ -94,3 +94,19 @@ def assert_same_state(actual, expected):
     assert actual.keys() == expected.keys()
     for name in expected:
         assert_same_weight(actual[name], expected[name])
+
+
+@st.composite
+def linear_problems(draw):
+    """Operands of any shape, cut from a larger weight so that rows are strided and blocks start midway."""
+    rows, cols = (
+        draw(st.integers(0, 110)),
+        draw(st.integers(0, 70) | st.sampled_from([256, 1024, 1055, 2100, 4200])),
+    )
+    top, left, dtype = draw(st.integers(0, 130)), draw(st.integers(0, 130)), draw(dtypes)
+    weight = quantized(top + rows, left + cols + draw(st.integers(0, 3)), config=draw(configs))
+    weight = weight[top:, left : left + cols]
+    tokens = draw(st.integers(0, 11) | st.just(37))
+    x = varied(cols, tokens, seed=1, dtype=dtype).t() if draw(st.booleans()) else varied(tokens, cols, dtype=dtype)
+    bias = varied(rows, 2, dtype=dtype)[:, 0] if draw(st.booleans()) else None
+    return x, weight.qdata, weight.scale, bias, weight.spec

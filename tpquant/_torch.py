@@ -34,6 +34,18 @@ def make_wrapper(cls: type, like: Tensor, dtype: torch.dtype, shape: Any = None,
     )
 
 
+def is_observed() -> bool:
+    """Whether anything is watching or changing eager ops: a mode, a transform, autocast, a tracer, a profiler."""
+    C = torch._C
+    return bool(
+        C._len_torch_dispatch_stack()
+        or C._is_any_autocast_enabled()
+        or C._are_functorch_transforms_active()
+        or C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
 def has_values(tensor: Tensor) -> bool:
     """False while torch.compile traces the tensor, and on the meta device."""
     return not (tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
@@ -43,7 +55,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
     """A DTensor's shard, or any other tensor itself. `to_local` is slow, so only gradients go through it."""
     if not isinstance(tensor, DTensor):
         return tensor
-    if tensor.requires_grad and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and tensor.requires_grad:
         return tensor.to_local()
     return tensor._local_tensor
 

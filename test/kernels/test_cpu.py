@@ -1,26 +1,10 @@
 import pytest
 import torch
-from helpers import EXACT_PRESETS, assert_close, assert_equal, configs, dtypes, quantized, varied
+from helpers import EXACT_PRESETS, assert_close, assert_equal, configs, linear_problems, quantized, varied
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tpquant.kernels import cpu, native, reference
-
-
-@st.composite
-def problems(draw):
-    """Operands of any shape, cut from a larger weight so that rows are strided and blocks start midway."""
-    rows, cols = (
-        draw(st.integers(0, 110)),
-        draw(st.integers(0, 70) | st.sampled_from([256, 1024, 1055, 2100, 4200])),
-    )
-    top, left, dtype = draw(st.integers(0, 130)), draw(st.integers(0, 130)), draw(dtypes)
-    weight = quantized(top + rows, left + cols + draw(st.integers(0, 3)), config=draw(configs))
-    weight = weight[top:, left : left + cols]
-    tokens = draw(st.integers(0, 11) | st.just(37))
-    x = varied(cols, tokens, seed=1, dtype=dtype).t() if draw(st.booleans()) else varied(tokens, cols, dtype=dtype)
-    bias = varied(rows, 2, dtype=dtype)[:, 0] if draw(st.booleans()) else None
-    return x, weight.qdata, weight.scale, bias, weight.spec
 
 
 def test_the_native_library_is_in_use():
@@ -28,7 +12,7 @@ def test_the_native_library_is_in_use():
 
 
 @settings(max_examples=max(400, settings().max_examples))
-@given(problems())
+@given(linear_problems())
 def test_matches_the_reference(problem):
     x, codes, scale, bias, spec = problem
     assert cpu.supports(x, codes, bias) or codes.numel() == 0

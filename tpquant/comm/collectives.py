@@ -35,7 +35,7 @@ _reduce_scatter = oplib.define(
 
 
 def needs_grad(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
+    return torch.is_grad_enabled() and x.requires_grad
 
 
 def all_sum(x: Tensor, group: Group) -> Tensor:

@@ -10,6 +10,9 @@ from tpquant.kernels import casts, native
 from tpquant.kernels.spec import DTYPE_IDS, LinearSpec
 
 _pack_linear_call = struct.Struct("29q").pack
+_pack_direct_call = struct.Struct("q32sq24s2q72s9q").pack
+_CPU = torch.device("cpu")
+_PLAIN = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -56,6 +59,54 @@ def linear(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: L
     bias = bias if bias is None else bias.contiguous()
     _call("tpq_linear", weight_fields(codes, scale, bias), spec, x, None, out)
     return out
+
+
+class Direct:
+    """`linear` for one weight, with all that does not change between calls packed ahead.
+
+    In eager mode a small layer's time is all Python, and this is a third of the way through the dispatcher.
+    """
+
+    def __init__(self, codes: Tensor, scale: Tensor, spec: LinearSpec, dtype: torch.dtype) -> None:
+        fields = weight_fields(codes, scale, None)
+        self._codes, self._scale, self._dtype, self._dtype_id = codes, scale, dtype, DTYPE_IDS[dtype]
+        self._outputs, self._inputs = codes.shape
+        self._fixed = struct.pack("4q", *fields[1:5]), struct.pack("3q", *fields[6:9]), struct.pack("9q", *spec)
+        self._kernel = native.library().tpq_linear  # type: ignore[union-attr]
+
+    @staticmethod
+    def of(codes: Tensor, scale: Tensor, spec: LinearSpec, dtype: torch.dtype) -> "Direct | None":
+        plain = type(codes) is Tensor and codes.is_cpu and scale.is_cpu and codes.ndim == 2 and codes.numel()
+        return Direct(codes, scale, spec, dtype) if plain and supports(codes.new_empty(0, dtype=dtype), codes) else None
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        """None for any input that needs a closer look."""
+        dtype, dtype_id, inputs = self._dtype, self._dtype_id, self._inputs
+        if not (type(x) is Tensor and x.dtype is dtype and x.is_cpu and x.is_contiguous()):
+            return None
+        if bias is not None and not (
+            type(bias) in _PLAIN
+            and bias.dtype is dtype
+            and bias.is_cpu
+            and bias.is_contiguous()
+            and bias.shape == (self._outputs,)
+        ):
+            return None
+        shape = [*x.shape]
+        # FSDP frees a weight's memory between uses, so addresses are read afresh.
+        if not shape or shape.pop() != inputs or not (codes := self._codes.data_ptr()):
+            return None
+        out = torch.empty(*shape, self._outputs, dtype=dtype, device=_CPU)
+        matrix, scales, spec = self._fixed
+        # fmt: off
+        call = _pack_direct_call(
+            codes, matrix, self._scale.data_ptr(), scales, 0 if bias is None else bias.data_ptr(), dtype_id, spec,
+            x.data_ptr(), dtype_id, math.prod(shape), inputs, inputs, 0, out.data_ptr(), dtype_id, torch.get_num_threads(),
+        )
+        # fmt: on
+        if status := self._kernel(call):
+            raise native.error_for(status)
+        return out
 
 
 def weight_fields(codes: Tensor, scale: Tensor, bias: Tensor | None) -> tuple[int, ...]:

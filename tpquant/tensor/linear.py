@@ -88,8 +88,18 @@ class _FrozenLinear(torch.autograd.Function):
         return *gradients(ctx, grad), None
 
 
-def _functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Takes `F.linear` whole: torch would split it into ops that round before adding the bias."""
+def functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, for any weight. It is taken whole: torch would split it into ops that round before the bias."""
+    if type(weight) is QuantizedTensor and not (torch.compiler.is_compiling() or _torch.is_observed()):
+        tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias))
+        if not tracked and (direct := weight.direct) and (out := direct(input, bias)) is not None:
+            return out
+    if (
+        not isinstance(weight, QuantizedTensor)
+        and not isinstance(input, QuantizedTensor)
+        and not isinstance(bias, QuantizedTensor)
+    ):
+        return F.linear(input, weight, bias)
     with _torch.without_subclass_functions():
         ordinary = (
             isinstance(weight, QuantizedTensor)
@@ -104,4 +114,4 @@ def _functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None
     return linear(input, weight, bias)  # type: ignore[arg-type]
 
 
-TORCH_FUNCTIONS[F.linear] = _functional_linear
+TORCH_FUNCTIONS[F.linear] = functional_linear

@@ -1,5 +1,6 @@
 """The tensor subclass. Its aten ops are in the `ops_*` modules, which fill the tables here."""
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tpquant import _torch
 from tpquant.config import Config, Format, block_of, format_of, resolve
-from tpquant.kernels import casts
+from tpquant.kernels import casts, cpu
 from tpquant.kernels.spec import DTYPE_IDS, SCALE_RULES, LinearSpec
 from tpquant.tensor.grid import REFILLING, WHOLE, Axis, Grid, weight_grid
 
@@ -56,6 +57,11 @@ class QuantizedTensor(Tensor):
     def __init__(self, qdata: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: torch.dtype) -> None:
         self.qdata, self.scale, self.grid, self.format = qdata, scale, grid, format
         self.spec = linear_spec(*grid.axes[-2:], format) if qdata.ndim >= 2 and not grid.folded_from else None
+        self.__dict__.pop("direct", None)
+
+    @functools.cached_property
+    def direct(self) -> cpu.Direct | None:
+        return self.spec and cpu.Direct.of(self.qdata, self.scale, self.spec, self.dtype)
 
     @classmethod
     def from_float(cls, tensor: Tensor, config: str | Config = "int8") -> "QuantizedTensor":

@@ -15,8 +15,7 @@ INLINE Element element_of(Dtype dtype) {
 
 // The scale for a group of values: infinity if one of them is not finite, which makes the token NaN.
 inline float scale_for(const float* x, i64 count, const Spec& spec) {
-  int32_t peak = 0;  // magnitudes order as their bits do, with NaN on top
-  for (i64 i = 0; i < count; i++) peak = std::max(peak, int32_t(bits_of(x[i]) & 0x7fffffff));
+  int32_t peak = peak_bits(x, count);
   if (peak >= 0x7f800000) return INFINITY;
   if (spec.static_scale_bits) return float_of(spec.static_scale_bits);
   Element element = element_of(spec.activations);

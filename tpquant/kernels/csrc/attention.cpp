@@ -29,7 +29,8 @@ float exponentiate(float* scores, i64 count, float scale) {
 
 // Calls visit(token, count, rows) on blocks of cached rows, as floats.
 template <typename Visit>
-INLINE void for_each_block(const AttentionCall& c, const void* cache, i64 start, i64 length, float* spare, Visit visit) {
+INLINE void for_each_block(const AttentionCall& c, const void* cache, i64 start, i64 length, float* spare,
+                           Visit visit) {
   for (i64 token = 0; token < length; token += kBlock) {
     i64 count = std::min(kBlock, length - token), at = (start + token) * c.head_dim;
     i64 element = c.dtype == kF32 ? 4 : 2, bytes = kBlock * c.head_dim * element;
@@ -76,7 +77,8 @@ Status attend(const AttentionCall& c, i64 kv_head) {
         simd::totals(acc, scores + head * stride + token + row);
       }
   });
-  for (i64 head = 0; head < group; head++) sums[head] = exponentiate(scores + head * stride, length, float_of(c.scale_bits));
+  for (i64 head = 0; head < group; head++)
+    sums[head] = exponentiate(scores + head * stride, length, float_of(c.scale_bits));
   std::fill_n(out, group * dim, 0.f);
   for_each_block(c, c.values, start, length, spare, [&](i64 token, i64 count, const float* rows) {
     for (i64 head = 0; head < group; head++) {

@@ -77,8 +77,10 @@ Status meet(const Channel& c, uint32_t round, i64 signature) {
 
 template <typename T>
 INLINE void combine(Collective kind, const T* a, const T* b, i64 count, T* out) {
-  if (kind == kMax) for (i64 i = 0; i < count; i++) out[i] = a[i] > b[i] || a[i] != a[i] ? a[i] : b[i];
-  else for (i64 i = 0; i < count; i++) out[i] = a[i] + b[i];
+  if (kind == kMax)
+    for (i64 i = 0; i < count; i++) out[i] = a[i] > b[i] || a[i] != a[i] ? a[i] : b[i];
+  else
+    for (i64 i = 0; i < count; i++) out[i] = a[i] + b[i];
 }
 
 // Every rank combines the slots in rank order, so all get the same bits.

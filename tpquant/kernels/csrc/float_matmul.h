@@ -4,16 +4,12 @@
 
 namespace float_matmul {
 
-using simd::Floats;
+using simd::Floats, simd::kGain;
 
 struct Tokens {
   const float* values;  // rows are followed by a step of zeros, and padded with rows to a multiple of 4
   i64 stride;
 };
-
-// What simd::decode leaves out.
-template <Dtype Code>
-constexpr float kGain = Code == kE4M3 ? 256.f : 1.f;
 
 INLINE Blocks column_blocks(const Weight& w) { return {w.codes.cols, w.spec.col_block, w.spec.col_offset}; }
 
@@ -24,57 +20,92 @@ INLINE void decode_end(const uint8_t* codes, i64 count, Floats& low, Floats& hig
   simd::decode<Code>((uint8_t*)memcpy(padded, codes, count), low, high);
 }
 
+// Adds `Count` columns of four rows, from column k on, to acc.
+template <Dtype Code, i64 Count>
+INLINE void steps(const uint8_t* const* rows, i64 k, const float* x, Floats* acc) {
+  UNROLL for (i64 i = 0; i < Count; i += kStep) {
+    Floats x_low = simd::load(x + k + i), x_high = simd::load(x + k + i + 8), low, high;
+    UNROLL for (int r = 0; r < 4; r++) {
+      simd::decode<Code>(rows[r] + k + i, low, high);
+      acc[r] = simd::mul_add(low, x_low, acc[r]);
+      acc[r + 4] = simd::mul_add(high, x_high, acc[r + 4]);
+    }
+  }
+}
+
 // One token against four rows, straight from the codes.
 template <Dtype Code>
-INLINE void dot_rows(const Weight& w, i64 first, i64 count, const float* x, float* out) {
-  const uint8_t* rows[4];
+INLINE void dot_rows(const Weight& w, const i64* indices, const float* x, float* out) {
+  const uint8_t *rows[4], *exponents[4];
   RowScales scales[4];
   Floats total[4];
   UNROLL for (int r = 0; r < 4; r++) {
-    rows[r] = row_codes(w, first + std::min<i64>(r, count - 1));
-    scales[r] = RowScales(w, first + std::min<i64>(r, count - 1));
+    rows[r] = row_codes(w, indices[r]);
+    scales[r] = RowScales(w, indices[r]);
+    exponents[r] = (const uint8_t*)w.scale + scales[r].start;
     total[r] = simd::splat(0);
   }
-  Prefetcher ahead = {uintptr_t(rows[0]) + std::max<i64>(4 * w.codes.stride, 4096), 4 * kStep};
   Blocks blocks = column_blocks(w);
-  for (i64 block = 0, k = 0; k < blocks.size; block++) {
-    Floats acc[4], low, high;
-    UNROLL for (int r = 0; r < 4; r++) acc[r] = simd::splat(0);
-    i64 stop = blocks.stop(block);
-    for (; k + kStep <= stop; k += kStep) {
-      ahead.advance();
-      Floats x_low = simd::load(x + k), x_high = simd::load(x + k + 8);
+  i64 block = 0, k = 0;
+  if (w.scale_dtype == kE8M0 && blocks.block == 32 &&
+      !blocks.offset)  // MX: blocks this short cannot afford the loops below
+    for (; k + 32 <= blocks.size; k += 32, block++) {
+      prefetch_streams(rows, k);
       UNROLL for (int r = 0; r < 4; r++) {
-        simd::decode<Code>(rows[r] + k, low, high);
-        acc[r] = simd::mul_add(high, x_high, simd::mul_add(low, x_low, acc[r]));
+        Floats a, b, c, d;
+        simd::decode<Code>(rows[r] + k, a, b);
+        simd::decode<Code>(rows[r] + k + 16, c, d);
+        Floats sum = simd::mul_add(b, simd::load(x + k + 8), simd::mul(a, simd::load(x + k)));
+        sum = simd::mul_add(d, simd::load(x + k + 24), simd::mul_add(c, simd::load(x + k + 16), sum));
+        total[r] = simd::mul_add(sum, simd::splat(kE8M0Values.of[exponents[r][block * w.scale_col_stride]]), total[r]);
       }
     }
+  for (; k < blocks.size; block++) {
+    Floats acc[8];
+    UNROLL for (int i = 0; i < 8; i++) acc[i] = simd::splat(0);
+    i64 stop = blocks.stop(block);
+    for (; k + 64 <= stop; k += 64) {
+      prefetch_streams(rows, k);
+      steps<Code, 64>(rows, k, x, acc);
+    }
+    for (; k + kStep <= stop; k += kStep) steps<Code, kStep>(rows, k, x, acc);
     if (__builtin_expect(k < stop, 0)) {
       float end[kStep] = {};
       std::copy(x + k, x + stop, end);
       UNROLL for (int r = 0; r < 4; r++) {
+        Floats low, high;
         decode_end<Code>(rows[r] + k, stop - k, low, high);
         acc[r] = simd::mul_add(high, simd::load(end + 8), simd::mul_add(low, simd::load(end), acc[r]));
       }
       k = stop;
     }
-    UNROLL for (int r = 0; r < 4; r++) total[r] = simd::mul_add(acc[r], simd::splat(scales[r][block]), total[r]);
+    UNROLL for (int r = 0; r < 4; r++) total[r] =
+        simd::mul_add(simd::add(acc[r], acc[r + 4]), simd::splat(*scales[r].at(block)), total[r]);
   }
-  UNROLL for (int r = 0; r < 4; r++) total[r] = simd::mul(total[r], simd::splat(kGain<Code>));
   simd::totals(total, out);
 }
 
 template <Dtype Code>
 Status few_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
-  constexpr i64 kPanel = 16;
-  for (i64 first = begin; first < end; first += kPanel)
-    for (i64 token = 0; token < call.x.rows; token++) {
-      float out[kPanel];
-      i64 count = std::min(kPanel, end - first);
-      for (i64 row = 0; row < count; row += 4)
-        dot_rows<Code>(call.weight, first + row, count - row, x.values + token * x.stride, out + row);
-      emit(call, token, first, count, out);
-    }
+  // Decoded codes are far from their true size. Each token is scaled to meet them, by a power of two and so
+  // without rounding, which keeps the products in float's normal range.
+  Scratch<float> scaled(call.x.rows * x.stride);
+  if (!scaled.data) return kOutOfMemory;
+  double gains[kFewTokens];
+  for (i64 token = 0; token < call.x.rows; token++) {
+    const float* values = x.values + token * x.stride;
+    int exponent = std::clamp((peak_bits(values, x.stride) >> 23) - 127, -20, 100);
+    float factor = std::ldexp(kGain<Code>, -exponent - 20);
+    for (i64 k = 0; k < x.stride; k++) scaled.data[token * x.stride + k] = values[k] * factor;
+    gains[token] = double(kGain<Code>) / factor;
+  }
+  auto dot = [&](const i64* rows, i64 token, float* out) {
+    dot_rows<Code>(call.weight, rows, scaled.data + token * x.stride, out);
+  };
+  in_four_streams<float>(begin, end, call.x.rows, dot, [&](i64 token, i64 row, i64 count, float* out) {
+    for (i64 i = 0; i < count; i++) out[i] *= gains[token];
+    emit(call, token, row, count, out);
+  });
   return kOk;
 }
 
@@ -88,13 +119,15 @@ INLINE void dequantize(const Weight& w, i64 row, i64 left, i64 right, float* out
   RowScales scales(w, row);
   Blocks blocks = column_blocks(w);
   for (i64 block = blocks.index(left), k = left; k < right; block++) {
-    Floats scale = simd::splat(scales[block] * kGain<Code>), low, high;
+    Floats scale = simd::splat(*scales.at(block)), gain = simd::splat(kGain<Code>), low, high;
     i64 stop = std::min(right, blocks.stop(block));
     for (; k < stop; k += kStep) {
-      if (k + kStep <= stop) simd::decode<Code>(codes + k, low, high);
-      else decode_end<Code>(codes + k, stop - k, low, high);
-      simd::store(out + k - left, simd::mul(low, scale));
-      simd::store(out + k - left + 8, simd::mul(high, scale));
+      if (k + kStep <= stop)
+        simd::decode<Code>(codes + k, low, high);
+      else
+        decode_end<Code>(codes + k, stop - k, low, high);
+      simd::store(out + k - left, simd::mul(simd::mul(low, gain), scale));
+      simd::store(out + k - left + 8, simd::mul(simd::mul(high, gain), scale));
     }
     k = stop;
   }
@@ -105,13 +138,15 @@ INLINE void dequantize(const Weight& w, i64 row, i64 left, i64 right, float* out
 INLINE void tile(const float* rows, const float* x, i64 x_stride, i64 count, float* sums, Prefetcher& ahead) {
   Floats acc[12];
   UNROLL for (int i = 0; i < 12; i++) acc[i] = simd::splat(0);
-  for (i64 k = 0; k < count; k += 8) {
+  for (i64 line = 0; line < count; line += kStep) {
     ahead.advance();
-    Floats w[3];
-    UNROLL for (int r = 0; r < 3; r++) w[r] = simd::load(rows + r * kPanelStride + k);
-    UNROLL for (int t = 0; t < 4; t++) {
-      Floats token = simd::load(x + t * x_stride + k);
-      UNROLL for (int r = 0; r < 3; r++) acc[t * 3 + r] = simd::mul_add(w[r], token, acc[t * 3 + r]);
+    UNROLL for (i64 k = line; k < line + kStep; k += 8) {
+      Floats w[3];
+      UNROLL for (int r = 0; r < 3; r++) w[r] = simd::load(rows + r * kPanelStride + k);
+      UNROLL for (int t = 0; t < 4; t++) {
+        Floats token = simd::load(x + t * x_stride + k);
+        UNROLL for (int r = 0; r < 3; r++) acc[t * 3 + r] = simd::mul_add(w[r], token, acc[t * 3 + r]);
+      }
     }
   }
   float totals[12];
@@ -127,7 +162,7 @@ Status many_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) 
   for (i64 top = 0; top < call.x.rows; top += kTokenBlock)
     for (i64 first = begin; first < end; first += kPanel) {
       i64 tokens = std::min(kTokenBlock, call.x.rows - top), count = std::min(kPanel, end - first);
-      Prefetcher ahead = {uintptr_t(row_codes(w, first + count)), ceil_div(3 * 8, ceil_div(tokens, 4))};
+      Prefetcher ahead = {uintptr_t(row_codes(w, first + count)), ceil_div(3 * kStep, ceil_div(tokens, 4))};
       std::fill_n(sums.data, round_up(tokens, 4) * kPanel, 0.f);
       for (i64 left = 0; left < w.codes.cols; left += kChunk) {
         i64 right = std::min(left + kChunk, w.codes.cols);
@@ -135,8 +170,8 @@ Status many_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) 
           dequantize<Code>(w, first + std::min(row, count - 1), left, right, panel.data + row * kPanelStride);
         for (i64 token = 0; token < tokens; token += 4)
           for (i64 row = 0; row < count; row += 3)
-            tile(panel.data + row * kPanelStride, x.values + (top + token) * x.stride + left, x.stride,
-                 right - left, sums.data + token * kPanel + row, ahead);
+            tile(panel.data + row * kPanelStride, x.values + (top + token) * x.stride + left, x.stride, right - left,
+                 sums.data + token * kPanel + row, ahead);
       }
       for (i64 token = 0; token < tokens; token++) emit(call, top + token, first, count, sums.data + token * kPanel);
     }
@@ -145,7 +180,7 @@ Status many_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) 
 
 template <Dtype Code>
 Status run(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
-  return call.x.rows <= 3 ? few_tokens<Code>(call, x, begin, end) : many_tokens<Code>(call, x, begin, end);
+  return call.x.rows <= kFewTokens ? few_tokens<Code>(call, x, begin, end) : many_tokens<Code>(call, x, begin, end);
 }
 
 }  // namespace float_matmul

@@ -8,7 +8,7 @@ namespace integer_matmul {
 // 128 steps of two products of at most 2^22 keep every lane below 2^30.
 constexpr i64 kChunk = 128 * kStep;
 constexpr i64 kPanel = 32;  // weight rows that stay in cache while the tokens pass
-constexpr i64 kTokens = 4;
+constexpr i64 kTokens = 6;  // with two rows, this fills AVX2's registers
 
 struct Tokens {
   const int16_t* codes;  // rows are zero-padded to whole steps
@@ -26,64 +26,74 @@ INLINE void step(const uint8_t* const* rows, i64 k, const int16_t* x, i64 x_stri
   }
 }
 
-// Adds the products of R weight rows and T tokens over `count` columns to sums[token][row].
-template <int R, int T>
-INLINE void tile(const uint8_t* const* rows, const int16_t* x, i64 x_stride, i64 count, i64* sums,
-                 Prefetcher& ahead) {
+// The products of R weight rows and T tokens over `count` columns, as totals[token * R + row].
+// before_line(k) runs once for each cache line of a row.
+template <int R, int T, typename BeforeLine>
+INLINE void tile(const uint8_t* const* rows, const int16_t* x, i64 x_stride, i64 count, i64* totals,
+                 BeforeLine before_line) {
   constexpr int kVectors = (R * T + 3) / 4 * 4;
   simd::Ints acc[kVectors];
   UNROLL for (int i = 0; i < kVectors; i++) acc[i] = simd::zero_ints();
-  i64 whole = count / kStep * kStep;
+  i64 whole = count / kStep * kStep, k = 0;
   if (whole < count) {  // a ragged end is copied, so that nothing is read past the row
     uint8_t ends[R][kStep] = {};
     const uint8_t* end_rows[R];
     for (int r = 0; r < R; r++) end_rows[r] = (uint8_t*)memcpy(ends[r], rows[r] + whole, count - whole);
     step<R, T>(end_rows, 0, x + whole, x_stride, acc);
   }
-  for (i64 k = 0; k < whole; k += kStep) {
-    ahead.advance();
-    step<R, T>(rows, k, x + k, x_stride, acc);
+  for (; k + 64 <= whole; k += 64) {
+    before_line(k);
+    UNROLL for (i64 i = 0; i < 64; i += kStep) step<R, T>(rows, k + i, x + k + i, x_stride, acc);
   }
-  i64 totals[kVectors];
+  for (; k < whole; k += kStep) step<R, T>(rows, k, x + k, x_stride, acc);
   UNROLL for (int i = 0; i < kVectors; i += 4) simd::totals(acc + i, totals + i);
-  UNROLL for (int i = 0; i < R * T; i++) sums[i / R * kPanel + i % R] += totals[i];
 }
 
-template <int R, int T>
+inline void one_token(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
+  const Weight& w = call.weight;
+  auto dot = [&](const i64* indices, i64, i64* out) {
+    std::fill_n(out, 4, 0);
+    for (i64 left = 0; left < w.codes.cols; left += kChunk) {
+      const uint8_t* rows[4];
+      i64 totals[4];
+      UNROLL for (int r = 0; r < 4; r++) rows[r] = row_codes(w, indices[r]) + left;
+      tile<4, 1>(rows, x.codes + left, 0, std::min(kChunk, w.codes.cols - left), totals,
+                 [&](i64 k) { prefetch_streams(rows, k); });
+      UNROLL for (int r = 0; r < 4; r++) out[r] += totals[r];
+    }
+  };
+  in_four_streams<i64>(begin, end, 1, dot,
+                       [&](i64, i64 row, i64 count, i64* sums) { emit(call, 0, row, count, sums, x.scales[0]); });
+}
+
+// T tokens, or as many as are left, against `count` rows.
+template <int T>
 void panel(const LinearCall& call, const Tokens& x, i64 token, i64 first, i64 count, Prefetcher& shared) {
+  if constexpr (T > 1)
+    if (call.x.rows - token < T) return panel<T - 1>(call, x, token, first, count, shared);
   const Weight& w = call.weight;
   Prefetcher ahead = shared;  // a local copy stays in registers
-  i64 sums[T * kPanel] = {};
-  // With one or two tokens memory is the limit, and whole rows read fastest.
-  i64 width = T > 2 ? kChunk : w.codes.cols;
-  for (i64 left = 0; left < w.codes.cols; left += width)
-    for (i64 row = 0; row < count; row += R)
-      for (i64 k = left; k < std::min(left + width, w.codes.cols); k += kChunk) {
-        const uint8_t* rows[R];
-        UNROLL for (int r = 0; r < R; r++) rows[r] = row_codes(w, first + std::min(row + r, count - 1)) + k;
-        tile<R, T>(rows, x.codes + token * x.stride + k, x.stride, std::min(kChunk, w.codes.cols - k), sums + row,
-                   ahead);
-      }
-  for (int t = 0; t < T; t++) emit(call, token + t, first, count, sums + t * kPanel, x.scales[token + t]);
+  i64 sums[T][kPanel] = {};
+  for (i64 left = 0; left < w.codes.cols; left += kChunk)
+    for (i64 row = 0; row < count; row += 2) {
+      const uint8_t* rows[2] = {row_codes(w, first + row) + left,
+                                row_codes(w, first + std::min(row + 1, count - 1)) + left};
+      i64 totals[2 * T + 2];
+      tile<2, T>(rows, x.codes + token * x.stride + left, x.stride, std::min(kChunk, w.codes.cols - left), totals,
+                 [&](i64) { ahead.advance(); });
+      UNROLL for (int i = 0; i < 2 * T; i++) sums[i / 2][row + i % 2] += totals[i];
+    }
+  for (int t = 0; t < T; t++) emit(call, token + t, first, count, sums[t], x.scales[token + t]);
   shared = ahead;
 }
 
 inline Status run(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
-  i64 tokens = call.x.rows;
-  for (i64 first = begin; first < end; first += kPanel) {
-    i64 count = std::min(kPanel, end - first);
-    Prefetcher ahead = {uintptr_t(row_codes(call.weight, first)), 4 * kStep};
-    if (tokens > 2) {
-      ahead.address += kPanel * call.weight.codes.stride;
-      ahead.step = ceil_div(2 * kStep, ceil_div(tokens, kTokens));
-    } else {
-      ahead.address += std::max<i64>(4 * call.weight.codes.stride, 4096);
-    }
-    i64 token = 0;
-    for (; token + kTokens <= tokens; token += kTokens) panel<2, kTokens>(call, x, token, first, count, ahead);
-    if (tokens - token == 3) panel<2, 3>(call, x, token, first, count, ahead);
-    if (tokens - token == 2) panel<4, 2>(call, x, token, first, count, ahead);
-    if (tokens - token == 1) panel<4, 1>(call, x, token, first, count, ahead);
+  if (call.x.rows == 1) return one_token(call, x, begin, end), kOk;
+  for (i64 first = begin; first < end && call.x.rows; first += kPanel) {
+    Prefetcher ahead = {uintptr_t(row_codes(call.weight, first + kPanel)),
+                        ceil_div(128, ceil_div(call.x.rows, kTokens))};
+    for (i64 token = 0; token < call.x.rows; token += kTokens)
+      panel<kTokens>(call, x, token, first, std::min(kPanel, end - first), ahead);
   }
   return kOk;
 }

@@ -65,7 +65,7 @@ Status float_linear(const LinearCall& call) {
   i64 width = call.x.cols, stride = round_up(width, kStep) + kStep, padded = round_up(call.x.rows, 4);
   Scratch<float> prepared(padded * stride);
   if (!prepared.data) return kOutOfMemory;
-  if (call.x.rows > 3) std::fill(prepared.data + call.x.rows * stride, prepared.data + padded * stride, 0.f);
+  if (call.x.rows > kFewTokens) std::fill(prepared.data + call.x.rows * stride, prepared.data + padded * stride, 0.f);
   Blocks groups = groups_of(call);
   Status status = for_each_token(call, [&](i64 token, float* values) {
     for (i64 group = 0; call.weight.spec.activations && group < groups.count(); group++) {

@@ -15,9 +15,17 @@ using Floats = __m256;
 using Shorts = __m256i;
 using Ints = __m256i;
 
+// Left alone, the compiler loads a value again for each use, and regroups sums until it runs out of registers.
+template <typename Vector>
+INLINE Vector in_register(Vector value) {
+  asm("" : "+x"(value));
+  return value;
+}
+
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
-INLINE Floats load(const float* p) { return _mm256_loadu_ps(p); }
+INLINE Floats load(const float* p) { return in_register(_mm256_loadu_ps(p)); }
 INLINE void store(float* p, Floats v) { _mm256_storeu_ps(p, v); }
+INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
 INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
 INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 
@@ -27,15 +35,16 @@ INLINE void totals(const Floats* v, float* out) {
   _mm_storeu_ps(out, _mm_add_ps(_mm256_castps256_ps128(quads), _mm256_extractf128_ps(quads, 1)));
 }
 
-INLINE Shorts load(const int16_t* p) { return _mm256_loadu_si256((const __m256i*)p); }
+INLINE Shorts load(const int16_t* p) { return in_register(_mm256_loadu_si256((const __m256i*)p)); }
+INLINE __m256i in_both_halves(const uint8_t* p) {
+  return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)p));
+}
 INLINE Shorts widen(const uint8_t* p) { return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p)); }
 INLINE Ints zero_ints() { return _mm256_setzero_si256(); }
 
 // Adds two products to each lane.
 INLINE Ints mul_add(Shorts a, Shorts b, Ints sum) {
-  sum = _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
-  asm("" : "+x"(sum));  // or the compiler regroups the additions and runs out of registers
-  return sum;
+  return in_register(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
 }
 
 // The totals of four vectors whose lanes are below 2^30 in size.
@@ -49,19 +58,33 @@ INLINE void totals(const Ints* v, i64* out) {
                                                       _mm256_permute2x128_si256(ab, cd, 0x31)));
 }
 
-// Sixteen codes as floats. An FP8 byte is moved into fp16 position, which leaves e4m3 2^8 too small.
+// Sixteen codes as floats, divided by kGain. Each byte is shuffled to the top of its lane: the widening
+// instructions cross the halves of a register, and run at half the rate.
 template <Dtype Code>
 INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {
+  __m256i codes = in_both_halves(p);
   if constexpr (Code == kI8) {
-    low = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
-    high = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)(p + 8))));
+    __m256i first = _mm256_setr_epi32(0x00808080, 0x01808080, 0x02808080, 0x03808080, 0x04808080, 0x05808080,
+                                      0x06808080, 0x07808080);
+    low = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(codes, first));
+    high = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(codes, _mm256_add_epi32(first, _mm256_set1_epi32(8 << 24))));
   } else {
-    __m256i halves = Code == kE5M2 ? _mm256_slli_epi16(widen(p), 8)
-                                   : _mm256_and_si256(_mm256_slli_epi16(widen(p), 7), _mm256_set1_epi16(~0x4000));
-    low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-    high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+    // Codes i and i + 8 share a lane. Moved into place, an FP8 code is a bfloat16 with too small an exponent,
+    // and so the top half of a float. This is faster than the conversion from fp16.
+    __m256i pairs =
+        _mm256_shuffle_epi8(codes, _mm256_setr_epi16(0x080, 0x880, 0x180, 0x980, 0x280, 0xa80, 0x380, 0xb80, 0x480,
+                                                     0xc80, 0x580, 0xd80, 0x680, 0xe80, 0x780, 0xf80));
+    pairs = Code == kE4M3 ? _mm256_and_si256(_mm256_srai_epi16(pairs, 4), _mm256_set1_epi16(int16_t(0x87f0)))
+                          : _mm256_and_si256(_mm256_srai_epi16(pairs, 3), _mm256_set1_epi16(int16_t(0x8fe0)));
+    low = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
+    high = _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(0xffff0000)));
   }
 }
+
+template <Dtype Code>
+constexpr float kGain = Code == kI8     ? 0x1p-24f
+                        : Code == kE4M3 ? 0x1p120f
+                                        : 0x1p112f;
 
 INLINE float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
 INLINE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }

@@ -6,13 +6,20 @@
 
 namespace simd {
 
-struct Floats { float32x4_t low, high; };
-struct Shorts { int16x8_t low, high; };
-struct Ints { int32x4_t low, high; };
+struct Floats {
+  float32x4_t low, high;
+};
+struct Shorts {
+  int16x8_t low, high;
+};
+struct Ints {
+  int32x4_t low, high;
+};
 
 INLINE Floats splat(float value) { return {vdupq_n_f32(value), vdupq_n_f32(value)}; }
 INLINE Floats load(const float* p) { return {vld1q_f32(p), vld1q_f32(p + 4)}; }
 INLINE void store(float* p, Floats v) { vst1q_f32(p, v.low), vst1q_f32(p + 4, v.high); }
+INLINE Floats add(Floats a, Floats b) { return {vaddq_f32(a.low, b.low), vaddq_f32(a.high, b.high)}; }
 INLINE Floats mul(Floats a, Floats b) { return {vmulq_f32(a.low, b.low), vmulq_f32(a.high, b.high)}; }
 INLINE Floats mul_add(Floats a, Floats b, Floats sum) {
   return {vfmaq_f32(sum.low, a.low, b.low), vfmaq_f32(sum.high, a.high, b.high)};
@@ -45,8 +52,8 @@ INLINE Floats decode(int16x8_t codes) {
   if constexpr (Code == kI8) {
     return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(codes))), vcvtq_f32_s32(vmovl_high_s16(codes))};
   } else {
-    float16x8_t halves = vreinterpretq_f16_s16(
-        Code == kE5M2 ? vshlq_n_s16(codes, 8) : vandq_s16(vshlq_n_s16(codes, 7), vdupq_n_s16(~0x4000)));
+    float16x8_t halves = vreinterpretq_f16_s16(Code == kE5M2 ? vshlq_n_s16(codes, 8)
+                                                             : vandq_s16(vshlq_n_s16(codes, 7), vdupq_n_s16(~0x4000)));
     return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
   }
 }
@@ -57,6 +64,9 @@ INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {
   low = decode<Code>(codes.low);
   high = decode<Code>(codes.high);
 }
+
+template <Dtype Code>
+constexpr float kGain = Code == kE4M3 ? 256.f : 1.f;
 
 INLINE float from_half(uint16_t bits) {
   return vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(bits))), 0);

@@ -22,18 +22,29 @@ INLINE uint16_t to_bfloat(float value) {
 // 2^(byte - 127). Byte 0 is a subnormal float.
 INLINE float from_e8m0(uint32_t byte) { return float_of(std::max(byte << 23, 1u << 22)); }
 
+// The bits of the largest magnitude. Magnitudes order as their bits do, with NaN on top.
+inline int32_t peak_bits(const float* x, i64 count) {
+  int32_t peak = 0;
+  for (i64 i = 0; i < count; i++) peak = std::max(peak, int32_t(bits_of(x[i]) & 0x7fffffff));
+  return peak;
+}
+
 inline void read_floats(const void* data, Dtype dtype, i64 start, i64 count, float* __restrict out) {
   const uint16_t* halves = (const uint16_t*)data + start;
   if (dtype == kF32) std::copy_n((const float*)data + start, count, out);
-  if (dtype == kBF16) for (i64 i = 0; i < count; i++) out[i] = float_of(uint32_t(halves[i]) << 16);
-  if (dtype == kF16) for (i64 i = 0; i < count; i++) out[i] = simd::from_half(halves[i]);
+  if (dtype == kBF16)
+    for (i64 i = 0; i < count; i++) out[i] = float_of(uint32_t(halves[i]) << 16);
+  if (dtype == kF16)
+    for (i64 i = 0; i < count; i++) out[i] = simd::from_half(halves[i]);
 }
 
 inline void write_floats(const float* __restrict values, i64 count, void* data, Dtype dtype, i64 start) {
   uint16_t* halves = (uint16_t*)data + start;
   if (dtype == kF32) std::copy_n(values, count, (float*)data + start);
-  if (dtype == kBF16) for (i64 i = 0; i < count; i++) halves[i] = to_bfloat(values[i]);
-  if (dtype == kF16) for (i64 i = 0; i < count; i++) halves[i] = simd::to_half(values[i]);
+  if (dtype == kBF16)
+    for (i64 i = 0; i < count; i++) halves[i] = to_bfloat(values[i]);
+  if (dtype == kF16)
+    for (i64 i = 0; i < count; i++) halves[i] = simd::to_half(values[i]);
 }
 
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }

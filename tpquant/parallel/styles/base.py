@@ -75,16 +75,16 @@ class Site:
         self.name, self.module, self.style, self.mesh = name or type(module).__name__, module, style, mesh
         self.group, self.context = group_of(mesh), context
         self.shares = {attribute: Share(layout, self.group.rank) for attribute, layout in layouts.items()}
+        self.repeated = {attribute for attribute, share in self.shares.items() if share.overlaps}
         self.patched_forward: Callable[..., Any] | None = module.__dict__.get("forward")
 
     def local(self, attribute: str) -> Any:
         """This rank's part of a parameter, as a plain or quantized tensor. None stays None."""
         parameter = _torch.own_parameters(self.module)[attribute]
-        if parameter is None:
-            return None
-        local, share = _torch.local_tensor(parameter), self.shares.get(attribute)
-        if share is None or not share.overlaps or not needs_grad(local):
+        local = parameter if parameter is None else _torch.local_tensor(parameter)
+        if attribute not in self.repeated or not needs_grad(local):
             return local
+        share = self.shares[attribute]
         # Ranks that repeat a head each see part of its gradient. Passing through the whole adds those up.
         indices = torch.cat([torch.arange(start, stop, device=local.device) for start, stop in share.ranges])
         shape = [share.size if dim == share.dim else size for dim, size in enumerate(local.shape)]

@@ -17,6 +17,7 @@ from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import activations
 from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
+from tpquant.tensor.linear import functional_linear
 from tpquant.tensor.summed_linear import summed_linear
 
 
@@ -112,10 +113,18 @@ class Colwise(LayerStyle):
     """Each rank computes some of the outputs. By default the input is replicated and the output stays split."""
 
     splits_outputs: ClassVar[bool] = True
+    is_default: bool = field(init=False, repr=False)  # a plain input then needs nothing but the local product
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        default = self.input_dim is None and self.output_dim == -1 and self.use_local_output is not False
+        object.__setattr__(self, "is_default", default)
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        whole = activations.replicated(site, x, self.input_dim)
-        return self._output(site, F.linear(fan_out(whole, site.group), weight, bias), self.wants_dtensor(x))
+        if type(x) is Tensor and self.is_default and not (torch.is_grad_enabled() and x.requires_grad):
+            return functional_linear(x, weight, bias)
+        whole = fan_out(activations.replicated(site, x, self.input_dim), site.group)
+        return self._output(site, functional_linear(whole, weight, bias), self.wants_dtensor(x))
 
     def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
         whole = activations.replicated(site, ids, self.input_dim)

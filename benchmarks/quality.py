@@ -1,0 +1,36 @@
+"""What each preset costs in quality: KL divergence from fp32, and perplexity, with the output head quantized."""
+
+import copy
+
+import harness
+import text
+import torch
+
+from tpquant import quantize_
+from tpquant.cli import common
+from tpquant.config import PRESETS
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOWS, LENGTH = 4, 512
+
+
+@torch.no_grad()
+def main() -> None:
+    transformers = common.quiet_transformers()
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text.english()[:20_000]).input_ids
+    tokens = torch.tensor(tokens[: WINDOWS * LENGTH]).view(WINDOWS, LENGTH)
+    floats = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    expected = floats(tokens).logits.log_softmax(-1)
+    results = {}
+    for preset in ["fp32", *PRESETS]:
+        actual = (
+            expected if preset == "fp32" else quantize_(copy.deepcopy(floats), preset)(tokens).logits.log_softmax(-1)
+        )
+        divergence = (expected.exp() * (expected - actual)).sum(-1).mean().item()
+        perplexity = (-actual[:, :-1].gather(-1, tokens[:, 1:, None]).mean()).exp().item()
+        results[preset] = {"kl": round(divergence, 5), "perplexity": round(perplexity, 2)}
+    harness.publish("quality", presets=results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+// Runs tpq_linear on problems read from standard input, for builds that Python cannot load: another
+// architecture, or AddressSanitizer. A problem is a LinearCall, then its codes, scales, bias, x and output,
+// each as a byte count and the bytes. Every buffer gets an allocation of exactly its size.
+#include <cstdio>
+#include <cstdlib>
+
+#include "abi.h"
+
+static void* read_buffer(i64& bytes) {
+  if (fread(&bytes, sizeof bytes, 1, stdin) != 1) abort();
+  void* data = malloc(bytes);
+  if (i64(fread(data, 1, bytes, stdin)) != bytes) abort();
+  return data;
+}
+
+int main() {
+  for (LinearCall call; fread(&call, sizeof call, 1, stdin) == 1;) {
+    void* buffers[5];
+    i64 bytes;
+    for (void*& buffer : buffers) buffer = read_buffer(bytes);
+    call.weight.codes.data = buffers[0];
+    call.weight.scale = buffers[1];
+    call.weight.bias = call.weight.bias ? buffers[2] : nullptr;
+    call.x.data = buffers[3];
+    call.out = buffers[4];
+    if (tpq_linear(&call)) abort();
+    fwrite(call.out, 1, bytes, stdout);
+    for (void* buffer : buffers) free(buffer);
+  }
+}

@@ -1,0 +1,57 @@
+"""The kernels under AddressSanitizer, and on NEON under qemu-user, against the reference."""
+
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from helpers import assert_close, assert_equal, linear_problems
+from hypothesis import given, settings
+
+from tpquant.kernels import cpu, native, reference
+
+HERE = Path(__file__).parent
+SOURCES = HERE.parent.parent / "tpquant/kernels/csrc"
+BUILDS = {
+    "asan": (["g++", "-O1", "-fsanitize=address"], []),
+    "neon": (["aarch64-linux-gnu-g++", "-O2", "-static"], ["qemu-aarch64"]),
+}
+
+
+def spanned_bytes(tensor):
+    """The memory from a tensor's first element to its last."""
+    if tensor is None or tensor.numel() == 0:
+        return b""
+    count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((count,), (1,)).view(torch.uint8).numpy().tobytes()
+
+
+def encoded(problem):
+    x, codes, scale, bias, _ = problem
+    with mock.patch.object(native, "call") as call:
+        out = cpu.linear(*problem)
+    buffers = map(spanned_bytes, (codes, scale, bias if bias is None else bias.contiguous(), x.contiguous(), out))
+    return call.call_args.args[1] + b"".join(struct.pack("q", len(data)) + data for data in buffers)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_matches_the_reference(build, tmp_path):
+    compiler, runner = BUILDS[build]
+    if missing := [tool for tool in (compiler[0], *runner) if not shutil.which(tool)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+    sources = [HERE / "fuzz_driver.cpp", SOURCES / "linear.cpp"]
+    flags = ["-std=c++17", "-ffp-contract=off", "-I", SOURCES, "-o", tmp_path / "driver"]
+    subprocess.run([*compiler, *flags, *sources], check=True, timeout=300)
+    problems = []
+    settings(max_examples=2 * settings().max_examples)(given(linear_problems())(lambda p: problems.append(p)))()
+    stream = b"".join(map(encoded, problems))
+    result = subprocess.run([*runner, tmp_path / "driver"], input=stream, capture_output=True, timeout=500)
+    assert result.returncode == 0, result.stderr.decode()
+    outputs = torch.frombuffer(bytearray(result.stdout), dtype=torch.uint8)
+    expected = [reference.linear(*problem) for problem in problems]
+    for problem, wanted, raw in zip(problems, expected, outputs.split([out.nbytes for out in expected]), strict=True):
+        actual = raw.clone().view(wanted.dtype).view(wanted.shape) if wanted.numel() else wanted
+        (assert_equal if problem[-1].exact else assert_close)(actual, wanted)
