@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint bench clean
+.PHONY: install demo test lint bench bench-peers clean
 
 install: $(INSTALLED)
 
@@ -22,6 +22,13 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Builds llama.cpp for this CPU, which takes several minutes. Without it, `make bench` leaves that peer out.
+bench-peers: install
+	$(BIN)/pip install --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
+
+bench: install
+	for name in layer collectives decode quality memory report; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tpquant/kernels/*.so

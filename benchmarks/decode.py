@@ -20,6 +20,7 @@ import text
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+import tpquant
 from tpquant.cli import common, launcher
 from tpquant.comm.group import exchange, group_of
 
@@ -32,7 +33,7 @@ transformers = common.quiet_transformers()
 def ours(preset: str, folder: Path, mesh: DeviceMesh) -> Any:
     from tpquant.integrations.decoder import Decoder
 
-    decoder = Decoder(common.load_model(folder, mesh, preset, torch.float32), PROMPT + STEPS)
+    decoder = Decoder(tpquant.load(folder, mesh, preset, torch.float32), PROMPT + STEPS)
     decoder.compile()
     return decoder
 

@@ -1,6 +1,9 @@
 """Quantized tensor parallelism for PyTorch: any world size, the same bits at each."""
 
 from tpquant import comm, styles
+from tpquant.checkpoint.load import load
+from tpquant.checkpoint.save import save
+from tpquant.checkpoint.update import update_weights_
 from tpquant.config import Float8Config, Int8Config, MXConfig
 from tpquant.parallel.apply import colwise_shard, parallelize, rowwise_shard
 from tpquant.parallel.shard import shard
@@ -18,9 +21,12 @@ __all__ = [
     "colwise_shard",
     "comm",
     "full_state_dict",
+    "load",
     "parallelize",
     "quantize_",
     "rowwise_shard",
+    "save",
     "shard",
     "styles",
+    "update_weights_",
 ]

@@ -1,8 +1,9 @@
 """Every use of a private torch name, so that a new torch release is dealt with in one place."""
 
+import contextlib
 import datetime
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -81,12 +82,12 @@ def finished_work() -> Any:
     """What a c10d op returns to say that it has already completed."""
     future: torch.futures.Future = torch.futures.Future()
     future.set_result(None)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
     try:
-        return group._get_backend(torch.device("cpu")).options._timeout  # type: ignore[attr-defined]
+        return group._get_backend(torch.device("cpu")).options._timeout
     except (AttributeError, RuntimeError):
         return dist.default_pg_timeout
 
@@ -133,7 +134,18 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable
         "emulate_precision_casts": True,
         "cpp.threads": 1,
     }
-    return torch._inductor.compile(graph, inputs, options)  # type: ignore[arg-type]
+    patches = {"config_patches": options}
+    return torch._inductor.standalone_compile(graph, [*inputs], dynamic_shapes="from_example_inputs", options=patches)
+
+
+@contextlib.contextmanager
+def without_dispatcher(op: Any, function: Callable[..., Any]) -> Iterator[None]:
+    """Has calls of `op` go straight to its implementation. For running a compiled graph on plain tensors."""
+    dispatch, op._op = op._op, function
+    try:
+        yield
+    finally:
+        op._op = dispatch
 
 
 def refresh_fsdp(model: nn.Module) -> None:

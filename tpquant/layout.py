@@ -70,7 +70,7 @@ def with_local_starts(ranges: Ranges) -> list[tuple[Range, int]]:
 
 def take(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:
     """A copy of these ranges, end to end, with the dims in the same order in memory."""
-    order = sorted(range(tensor.ndim), key=lambda d: -tensor.stride(d))
+    order = sorted(range(tensor.ndim), key=lambda d: -tensor.stride()[d])
     if tensor.is_contiguous():
         order.sort()
     pieces = [tensor.narrow(dim, start, stop - start).permute(order) for start, stop in ranges]
@@ -99,6 +99,10 @@ class Region(NamedTuple):
     shape: tuple[int, ...]  # of the whole
     ranges: tuple[Ranges, ...]  # for each dim
     groups: tuple[Group, ...]  # the ranks that hold the rest
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
     def boxes(self, local: Tensor) -> Iterator[tuple[Ranges, Tensor]]:
         """Each box of the whole that this rank holds: its range on every dim, and its view of `local`."""
@@ -165,6 +169,6 @@ def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence, shape: Seq
     """Wraps a shard with no communication. The whole is said to have its dims in the shard's memory order."""
     order = list(range(local.ndim))
     if not local.is_contiguous():
-        order.sort(key=lambda d: -local.stride(d))
+        order.sort(key=lambda d: -local.stride()[d])
     stride = torch.empty_permuted(shape, order, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride)

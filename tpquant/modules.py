@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 
 class Slot(NamedTuple):
@@ -24,6 +24,18 @@ def slots_by_parameter(model: nn.Module) -> list[list[Slot]]:
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             slots[id(parameter)].append(Slot(module, attribute, join(prefix, attribute)))
     return list(slots.values())
+
+
+def replace(slots: list[Slot], value: Tensor) -> None:
+    for slot in slots:
+        setattr(slot.module, slot.attribute, value)
+
+
+def persistent_buffers(model: nn.Module) -> list[list[Slot]]:
+    """The buffers that belong in a checkpoint, in the form that `slots_by_parameter` gives."""
+    saved = model.state_dict().keys()
+    owners = ((fqn, *fqn.rpartition(".")[::2]) for fqn, _ in model.named_buffers() if fqn in saved)
+    return [[Slot(model.get_submodule(owner), attribute, fqn)] for fqn, owner, attribute in owners]
 
 
 def join(prefix: str, name: str) -> str:

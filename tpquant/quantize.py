@@ -1,5 +1,7 @@
 """Quantizes a model's weights in place, whole or already sharded."""
 
+import ctypes
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -7,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from tpquant import _torch, modules
+from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
-from tpquant.comm.group import failing_together
+from tpquant.comm.group import Group
 from tpquant.config import Config, Format, block_of, format_of, resolve
 from tpquant.kernels import casts
-from tpquant.layout import Ranges, Region, held_by, region_of, with_local, with_local_starts
+from tpquant.layout import Ranges, Region, held_by, region_of, with_local
 from tpquant.modules import Slot
 from tpquant.tensor import grid as grids
 from tpquant.tensor.grid import Grid, weight_grid
@@ -19,6 +22,7 @@ from tpquant.tensor.quantized import QuantizedTensor, as_bytes, check_quantizabl
 
 M = TypeVar("M", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None = None) -> M:
@@ -37,11 +41,12 @@ def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None 
         raise TypeError(f"quantize_ takes an nn.Module; for a {type(model).__name__} see QuantizedTensor.from_float")
     _torch.reshard_fsdp(model)
     chosen = chosen_weights(model, filter_fn)
-    regions = [region_of(slot.get(), held_by(slot.module).get(slot.attribute)) for slot, *_ in chosen]
-    with failing_together(*dict.fromkeys(group for region in regions for group in region.groups)):
+    regions = [slot_region(slots[0]) for slots in chosen]
+    with failing_together(*groups_of(model)):
         pending = [(slots, region) for slots, region in zip(chosen, regions) if _needs_quantizing(slots[0], config)]
     for slots, region in pending:
         _replace(slots, region, config)
+        release_freed_memory(region.numel)
     _torch.refresh_fsdp(model)
     return model
 
@@ -62,6 +67,22 @@ def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot
         raise ValueError(f"{min(computed)} is not a parameter; remove its parametrization or filter it out")
     holders = [sorted(slots, key=lambda slot: slot.fqn not in chosen) for slots in holders]
     return [slots for slots in holders if slots[0].fqn in chosen]
+
+
+def release_freed_memory(weight_numel: int) -> None:
+    """Call between weights. glibc seldom reuses the holes that their floats leave between codes, and keeps them."""
+    if weight_numel >= 1 << 16 and _malloc_trim:
+        _malloc_trim(0)
+
+
+def slot_region(slot: Slot) -> Region:
+    return region_of(slot.get(), held_by(slot.module).get(slot.attribute))
+
+
+def groups_of(model: nn.Module) -> list[Group]:
+    """The groups of ranks that the model is split over."""
+    slots = (slots[0] for slots in modules.slots_by_parameter(model))
+    return list(dict.fromkeys(group for slot in slots for group in slot_region(slot).groups))
 
 
 def _grid_for(slot: Slot, config: Config) -> Grid:
@@ -92,9 +113,7 @@ def check_finite(tensor: Tensor, name: str) -> None:
 def _replace(slots: list[Slot], region: Region, config: Config) -> None:
     old = slots[0].get()
     local = quantize_region(_torch.local_tensor(old).detach(), region, _grid_for(slots[0], config), format_of(config))
-    new = nn.Parameter(with_local(old, local), requires_grad=False)
-    for slot in slots:
-        setattr(slot.module, slot.attribute, new)
+    modules.replace(slots, nn.Parameter(with_local(old, local), requires_grad=False))
 
 
 def converted_like(local: Tensor, region: Region, like: Tensor, name: str) -> Tensor:
@@ -121,19 +140,21 @@ def quantize_region(local: Tensor, region: Region, grid: Grid, format: Format) -
     for group in () if local.is_meta else region.groups:
         absmax = all_max(absmax, group)
     scale = casts.scale_for(absmax, format.element, format.scale_rule)
+    return build_region(local, region, grid, scale, lambda piece, own, own_grid: encode(piece, own, own_grid, format))
 
-    def encoded(piece: Tensor, box: Ranges) -> Tensor:
-        dim = len(box)
-        if dim == piece.ndim:
-            piece_grid, touched = _cut(grid, region.shape, box)
-            return encode(piece, as_bytes(scale)[touched].clone().view(scale.dtype), piece_grid.copied(), format)
-        parts = [
-            encoded(piece.narrow(dim, at, edges[1] - edges[0]), (*box, edges))
-            for edges, at in with_local_starts(region.ranges[dim])
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
-    return encoded(local, ())
+def build_region(
+    local: Tensor, region: Region, grid: Grid, scale: Tensor, build: Callable[[Tensor, Tensor, Grid], Tensor]
+) -> Tensor:
+    """Joins `build(piece of local, its scales, its grid)` over the boxes of a whole that has `grid` and `scale`."""
+    parts = []
+    for box, piece in region.boxes(local):
+        piece_grid, touched = _cut(grid, region.shape, box)
+        parts.append(build(piece, as_bytes(scale)[touched].clone().view(scale.dtype), piece_grid.copied()))
+    for dim in reversed(range(local.ndim)):
+        if (count := len(region.ranges[dim])) > 1:
+            parts = [torch.cat(parts[start : start + count], dim) for start in range(0, len(parts), count)]
+    return parts[0]
 
 
 def _cut(grid: Grid, shape: tuple[int, ...], box: Ranges) -> tuple[Grid, tuple[slice, ...]]:

@@ -5,8 +5,10 @@ import sys
 import numpy as np
 import pytest
 import transformers
+from helpers import assert_same_state
 from models import SMOLLM_135M, tiny
 
+from tpquant import load
 from tpquant.cli import verify
 
 TPQUANT = [sys.executable, "-m", "tpquant"]
@@ -99,3 +101,9 @@ def test_an_error_on_the_ranks_is_shown_once(folder):
     assert result.returncode == 1 and not result.stdout
     (line,) = result.stderr.splitlines()
     assert line.endswith("but this model's context is 128")
+
+
+def test_convert_writes_what_generate_then_runs(folder, tmp_path):
+    assert tpquant("convert", folder, tmp_path, "--quant", "int8-exact").returncode == 0
+    assert_same_state(load(tmp_path).state_dict(), load(folder, config="int8-exact").state_dict())
+    assert len(report("generate", tmp_path, "--tp", 2, "--max-new-tokens", 3)["token_ids"]) == 3

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import FAMILIES, TOKENS, tiny
 from ranks import on_ranks
+from torch._dynamo.utils import counters
 
 from tpquant import parallelize, quantize_
 from tpquant.integrations.decoder import Decoder
@@ -33,8 +34,12 @@ def test_the_compiled_step(mesh, family, preset):
     sharded.compile()
     assert_close(decode(sharded), eager, 1e-3)
     if preset == "int8-exact":
-        assert len(sharded._step.programs) == 6  # QKV, attention, output, gate and up, down, head
+        # The embedding's sum, QKV, attention, output, gate and up, down, the head, and the gather of logits.
+        assert [program.is_native for program in sharded._step.programs] == [True] * 7 + [False]
         whole.compile()
+        hits = counters["inductor"]["fxgraph_cache_hit"]
+        whole.compile()
+        assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
         assert_equal(decode(sharded), decode(whole))
 
 

@@ -57,6 +57,13 @@ def test_fp8_matches_torchao(granularity):
     assert_equal(ours.qdata.float(), expected.qdata.float())
 
 
+@pytest.mark.parametrize("config", ["int8", "fp8-block", "mxfp8", Int8Config("tensor")], ids=str)
+def test_large_weights_are_encoded_in_panels_with_the_same_result(config):
+    weight = varied(700, 1000)
+    ours = QuantizedTensor.from_float(weight, config)
+    assert_equal(ours.qdata.float(), casts.encode(weight, ours.scale, ours.grid.blocking, ours.qdata.dtype).float())
+
+
 def test_ragged_int8_blocks_match_a_plain_loop():
     weight = varied(7, 11)
     ours = QuantizedTensor.from_float(weight, Int8Config((3, 4)))

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
@@ -16,10 +17,16 @@ def model_folder(source: str | os.PathLike, *, weights: bool = True) -> Path:
     if not isinstance(source, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            # Nothing for a model that is already in the cache.
+            super().__init__(*args, **options | {"delay": 2, "leave": False})
 
     patterns = _SMALL_FILES + ["model*.safetensors"] * weights
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=LateBar))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tpquant.cli import generate, launcher, plan, verify
+from tpquant.cli import convert, generate, launcher, plan, verify
 
 app = typer.Typer(
     help="Run a quantized model across several ranks.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate.generate, verify.verify, plan.plan):
+for command in (generate.generate, verify.verify, plan.plan, convert.convert):
     app.command()(command)
 
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import torch
 import typer
 from rich.console import Console
-from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant import parallelize, quantize_
+from tpquant.checkpoint.files import read_json
+from tpquant.checkpoint.hub import model_folder
 from tpquant.config import PRESETS, resolve
 
 
@@ -26,17 +26,29 @@ class Dtype(str, enum.Enum):
 
 
 Model = Annotated[str, typer.Argument(help="A model folder or a Hugging Face hub id.", show_default=False)]
-Quant = Annotated[str, typer.Option(metavar="PRESET", help=f"{', '.join(PRESETS)}, or none.")]
+PRESET_NAMES = f"{', '.join(PRESETS)}, or none."
+Quant = Annotated[
+    str | None, typer.Option(metavar="PRESET", help=PRESET_NAMES, show_default="the checkpoint's, or int8")
+]
 DtypeOption = Annotated[Dtype, typer.Option(help="The dtype of activations and unquantized weights.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads per rank.", show_default="its share of the cores")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 
 
-def preset(name: str) -> str | None:
-    if name == "none":
-        return None
-    resolve(name)
-    return name
+def check_preset(name: str | None) -> None:
+    if name not in (None, "none"):
+        resolve(name)
+
+
+def preset_for(folder: Path, name: str | None, default: str = "int8") -> str | None:
+    """None leaves the checkpoint as it is."""
+    if name is None and not is_quantized(folder):
+        return default
+    return None if name == "none" else name
+
+
+def is_quantized(folder: Path) -> bool:
+    return (folder / "config.json").exists() and "quantization_config" in read_json(folder / "config.json")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -60,18 +72,10 @@ def quiet_transformers() -> Any:
 
 
 def fetch(model: str, *, weights: bool = True) -> Path:
-    """The model's folder, downloaded once before any rank starts."""
+    """The model's folder, downloaded once before any rank starts. They inherit transformers too."""
+    folder = model_folder(model, weights=weights)
     quiet_transformers()
-    from tpquant.checkpoint.hub import model_folder
-
-    return model_folder(model, weights=weights)
-
-
-def load_model(folder: Path, mesh: DeviceMesh | None, quant: str | None, dtype: torch.dtype) -> Any:
-    model = quiet_transformers().AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    if quant:
-        quantize_(model, quant)
-    return parallelize(model, mesh) if mesh else model
+    return folder
 
 
 def megabytes(count: int) -> str:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpquant.checkpoint.load import load
 from tpquant.cli import common, launcher
 from tpquant.comm.group import exchange, group_of
 from tpquant.tensor.quantized import stored_bytes
@@ -29,7 +30,7 @@ class Request:
 
 def generate(
     model: common.Model,
-    quant: common.Quant = "int8",
+    quant: common.Quant = None,
     tp: Annotated[int | None, typer.Option(min=1, help="Ranks to start.", show_default="1, or torchrun's")] = None,
     prompt: Annotated[str, typer.Option(help="Sent as a chat message if the model has a chat template.")] = (
         "Why is the sky blue?"
@@ -43,8 +44,9 @@ def generate(
     as_json: common.Json = False,
 ) -> None:
     """Answer a prompt with greedy decoding, and report the speed and the memory of each rank."""
-    preset = common.preset(quant)
-    request = Request(common.fetch(model), preset, dtype, prompt, max_new_tokens, compile, not as_json)
+    common.check_preset(quant)
+    folder = common.fetch(model)
+    request = Request(folder, common.preset_for(folder, quant), dtype, prompt, max_new_tokens, compile, not as_json)
     report = launcher.run(functools.partial(_answer, request), tp, threads)
     if report is None:
         return
@@ -64,7 +66,7 @@ def _answer(request: Request, mesh: DeviceMesh) -> dict[str, Any]:
     first_rank = mesh.get_local_rank() == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.folder)
     prompt = _encode(tokenizer, request.prompt)
-    model = common.load_model(request.folder, mesh, request.quant, request.dtype.torch)
+    model = load(request.folder, mesh, request.quant, request.dtype.torch)
     limit = getattr(model.config, "max_position_embeddings", None) or float("inf")
     if len(prompt) >= limit:
         raise ValueError(f"the prompt has {len(prompt)} tokens, but this model's context is {limit}")

@@ -75,7 +75,8 @@ def _first_result(processes: dict[Any, Any]) -> Any:
     pending, results = list(processes), {}
     while pending:
         failures = []
-        for pipe in multiprocessing.connection.wait(pending):
+        ready: list[Any] = multiprocessing.connection.wait(pending)
+        for pipe in ready:
             pending.remove(pipe)
             try:
                 failed_at, value = pickle.loads(pipe.recv_bytes())

@@ -5,11 +5,12 @@ import json
 import re
 from typing import Annotated, Any
 
-import torch
 import typer
 from rich import box
 from rich.table import Table
 
+from tpquant.checkpoint import skeleton
+from tpquant.checkpoint.files import read_json
 from tpquant.cli import common
 from tpquant.parallel.costs import costs_of
 from tpquant.quantize import quantize_
@@ -17,17 +18,16 @@ from tpquant.quantize import quantize_
 
 def plan(
     model: common.Model,
-    quant: common.Quant = "int8",
+    quant: Annotated[str, typer.Option(metavar="PRESET", help=common.PRESET_NAMES)] = "int8",
     tp: Annotated[int, typer.Option(min=1, help="The number of ranks.")] = 2,
     dtype: common.DtypeOption = common.Dtype.float32,
     as_json: common.Json = False,
 ) -> None:
     """Show what each rank would hold and send. Only the model's config is read."""
-    preset, transformers = common.preset(quant), common.quiet_transformers()
-    config = transformers.AutoConfig.from_pretrained(common.fetch(model, weights=False))
-    with torch.device("meta"):
-        skeleton = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype.torch)
-    costs = costs_of(quantize_(skeleton, preset) if preset else skeleton, tp)
+    common.check_preset(quant)
+    folder = common.fetch(model, weights=False)
+    empty = skeleton.build(folder, read_json(folder / "config.json"), dtype.torch, trust_remote_code=False)
+    costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp)
     # Layers that differ only in their index are listed once.
     layouts = {(re.sub(r"\b\d+\b", "*", name), layout): None for name, layout in costs.layouts.items()}
     report: dict[str, Any] = {

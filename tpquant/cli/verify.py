@@ -14,7 +14,7 @@ from rich.table import Table
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant import QuantizedTensor, full_state_dict
+from tpquant import QuantizedTensor, full_state_dict, load, modules
 from tpquant.cli import common, launcher
 from tpquant.parallel.styles import Colwise, activations
 from tpquant.parallel.styles.base import site_of
@@ -38,7 +38,10 @@ class Run(NamedTuple):
 
 def verify(
     model: common.Model,
-    quant: common.Quant = "int8-exact",
+    quant: Annotated[
+        str | None,
+        typer.Option(metavar="PRESET", help=common.PRESET_NAMES, show_default="the checkpoint's, or int8-exact"),
+    ] = None,
     tp: Annotated[str, typer.Option(metavar="N,N,...", help="The world sizes to try.")] = "1,2,3",
     prompt: Annotated[str, typer.Option(help="The text to compare on.", show_default="a short paragraph")] = _TEXT,
     dtype: common.DtypeOption = common.Dtype.float32,
@@ -46,16 +49,20 @@ def verify(
     as_json: common.Json = False,
 ) -> None:
     """Compare sharded runs with the unsharded quantized model and the float one. Exits 1 on a broken promise."""
-    preset = common.preset(quant)
+    common.check_preset(quant)
     if not all(size.strip().isdigit() and int(size) for size in tp.split(",")):
         raise ValueError(f"--tp takes world sizes such as 1,2,3; got {tp!r}")
     given = launcher.torchrun_size()
     sizes = [given] if given else [int(size) for size in tp.split(",")]
-    observe = functools.partial(_observe, common.fetch(model), prompt, dtype)
-    floats, unsharded = (launcher.launch(functools.partial(observe, q, False), 1, threads) for q in (None, preset))
+    folder = common.fetch(model)
+    preset = common.preset_for(folder, quant, "int8-exact")
+    observe = functools.partial(_observe, folder, prompt, dtype, preset)
+    floats, unsharded = (
+        launcher.launch(functools.partial(observe, variant), 1, threads) for variant in ("float", "whole")
+    )
     rows = []
     for size in sizes:
-        if (run := launcher.run(functools.partial(observe, preset, True), size, threads)) is None:
+        if (run := launcher.run(functools.partial(observe, "sharded"), size, threads)) is None:
             return
         rows.append({"tp": size, **judge(run, unsharded, floats)})
     if as_json:
@@ -117,11 +124,15 @@ def _show(rows: list[dict[str, Any]]) -> None:
         print(f"tp={row['tp']}: {'BROKEN: ' + row['broken'] if row['broken'] else 'promises hold'}{where}")
 
 
-def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, sharded: bool, mesh: DeviceMesh) -> Run:
+def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, variant: str, mesh: DeviceMesh) -> Run:
     tokens = common.quiet_transformers().AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
     if tokens.shape[1] <= _DECODED:
         raise ValueError(f"the prompt needs more than {_DECODED} tokens")
-    model = common.load_model(folder, mesh if sharded else None, quant, dtype.torch)
+    model = load(folder, mesh if variant == "sharded" else None, None if variant == "float" else quant, dtype.torch)
+    for slots in modules.slots_by_parameter(model) if variant == "float" else ():
+        # All that is left of a quantized checkpoint's floats is what its codes stand for.
+        if isinstance(weight := slots[0].get(), QuantizedTensor):
+            modules.replace(slots, nn.Parameter(weight.dequantize()))
     outputs: dict[str, np.ndarray] = {}
     hooks = [
         module.register_forward_hook(functools.partial(_keep_output, outputs, name))
@@ -153,4 +164,4 @@ def _keep_output(outputs: dict[str, np.ndarray], name: str, module: nn.Module, i
 
 def _digest(weight: Tensor) -> str:
     values = weight.float().dequantize() if isinstance(weight, QuantizedTensor) else weight.float()
-    return hashlib.sha256(values.contiguous().numpy()).hexdigest()
+    return hashlib.sha256(values.contiguous().numpy().data).hexdigest()

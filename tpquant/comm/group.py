@@ -1,7 +1,5 @@
-"""The ranks that take part in a collective, and how they come to one decision."""
+"""The ranks that take part in a collective."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -37,31 +35,3 @@ def exchange(value: Any, group: Group | dist.ProcessGroup) -> list[Any]:
     if len(values) > 1:
         dist.all_gather_object(values, value, group=process_group)
     return values
-
-
-@contextlib.contextmanager
-def failing_together(*groups: Group) -> Iterator[None]:
-    """If the body raises on any rank of these groups, raise on all. The body must not communicate."""
-    own: Exception | None = None
-    try:
-        yield
-    except Exception as error:
-        own = error
-    # A built-in class and a message travel safely; an arbitrary exception may not.
-    report = own and (
-        next(c for c in type(own).__mro__ if c in _PORTABLE),
-        f"on rank {_global_rank()}: {own}",
-    )
-    for group in groups:
-        report = next(filter(None, exchange(report, group)), None)
-    if own is not None:
-        raise own
-    if report:
-        raise report[0](report[1])
-
-
-_PORTABLE = (FileNotFoundError, OSError, TypeError, ValueError, NotImplementedError, RuntimeError, Exception)
-
-
-def _global_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0

@@ -39,6 +39,7 @@ class Decoder:
                 f"rotary frequencies and one of {', '.join(sorted(_PLAIN_ATTENTION))}. Run it without compiling"
             )
         self.prefill([0])  # allocates the cache
+        self._step = self._forward  # an earlier step gives up its programs' numbers
         self._step = CompiledStep(self._forward, self._tensor([0]), self._tensor([0]))
 
     @torch.no_grad()

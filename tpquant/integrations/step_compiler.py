@@ -15,21 +15,20 @@ from torch import Tensor, fx
 
 from tpquant import _torch, oplib
 from tpquant.kernels import replay
-from tpquant.kernels.attention import attend
 from tpquant.tensor.linear import linear_op
-from tpquant.tensor.summed_linear import summed_linear_op
 
 aten = torch.ops.aten
-# How many of each op's first arguments change from call to call.
-_LIVE_ARGUMENTS = {linear_op: 1, summed_linear_op: 1, attend: 4}
 
 
 class CompiledStep:
-    """Every rank builds one at the same time, since tracing and recording run the collectives."""
+    """Every rank builds one at the same time, since tracing and recording run the collectives.
+
+    Each collective of the function must depend on the one before it, as those of a transformer do.
+    """
 
     def __init__(self, function: Callable[..., Tensor], *inputs: Tensor) -> None:
         module = _torch.trace(function, *inputs)
-        self.programs = [program for nodes in _siblings(module.graph) if (program := _replace(module, nodes))]
+        self.programs = [_replace(module, nodes) for nodes in _siblings(module.graph)]
         for node in list(module.graph.nodes):
             if node.op == "get_attr" and not node.users:
                 module.graph.erase_node(node)
@@ -37,33 +36,29 @@ class CompiledStep:
         self._run = _torch.compile_graph(fx.GraphModule(module, module.graph), list(inputs))
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        return self._run(*inputs)
+        with _torch.without_dispatcher(replay.replay, replay.run):
+            return self._run(*inputs).clone()  # it may lie in a program's buffer
+
+
+def _live_arguments(node: fx.Node) -> tuple[fx.Node, ...]:
+    """Those that change from call to call."""
+    return tuple(arg for arg in node.args if isinstance(arg, fx.Node) and arg.op != "get_attr")
 
 
 def _siblings(graph: fx.Graph) -> list[list[fx.Node]]:
     """Our ops in order, with the linear layers that read the same input together."""
     groups = defaultdict(list)
     for node in graph.nodes:
-        if node.target in _LIVE_ARGUMENTS:
-            constants = node.args[_LIVE_ARGUMENTS[node.target] :]
-            if all(arg.op == "get_attr" for arg in constants if isinstance(arg, fx.Node)):
-                groups[(linear_op, node.args[0]) if node.target is linear_op else node].append(node)
+        if node.target in oplib.IMPLEMENTATIONS:
+            groups[_live_arguments(node) if node.target is linear_op else node].append(node)
     return list(groups.values())
 
 
-def _replace(module: fx.GraphModule, nodes: list[fx.Node]) -> replay.Program | None:
-    count = _LIVE_ARGUMENTS[nodes[0].target]
-    live: Any = nodes[0].args[:count]
-    constants: Any = [
-        fx.node.map_arg(node.args[count:], lambda arg: functools.reduce(getattr, str(arg.target).split("."), module))
-        for node in nodes
-    ]
-    run = oplib.IMPLEMENTATIONS[nodes[0].target]
+def _replace(module: fx.GraphModule, nodes: list[fx.Node]) -> replay.Program:
+    live, graph = _live_arguments(nodes[0]), module.graph
     examples = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in (node.meta["val"] for node in live)]
-    program = replay.record(lambda *inputs: [run(*inputs, *rest) for rest in constants], examples)
-    if program is None:
-        return None
-    graph, edges = module.graph, [0, *itertools.accumulate(node.meta["val"].numel() for node in nodes)]
+    program = replay.Program(_bound(module, nodes, live), examples)
+    edges = [0, *itertools.accumulate(node.meta["val"].numel() for node in nodes)]
     with graph.inserting_before(nodes[0]):
         flat = graph.call_function(replay.replay, (list(live), program.number, edges[-1]))
         for node, (start, stop) in zip(nodes, itertools.pairwise(edges)):
@@ -74,3 +69,20 @@ def _replace(module: fx.GraphModule, nodes: list[fx.Node]) -> replay.Program | N
     for node in nodes:
         graph.erase_node(node)
     return program
+
+
+def _bound(module: fx.GraphModule, nodes: list[fx.Node], live: tuple[fx.Node, ...]) -> replay.Function:
+    """The nodes as a function of their live arguments alone."""
+    run, calls = oplib.IMPLEMENTATIONS[nodes[0].target], [node.args for node in nodes]
+    constants = {
+        arg: functools.reduce(getattr, str(arg.target).split("."), module)
+        for node in nodes
+        for arg in node.all_input_nodes
+        if arg not in live
+    }
+
+    def function(*inputs: Tensor) -> list[Tensor]:
+        values: dict[fx.Node, Any] = {**constants, **dict(zip(live, inputs))}
+        return [run(*(values[arg] if isinstance(arg, fx.Node) else arg for arg in args)) for args in calls]
+
+    return function

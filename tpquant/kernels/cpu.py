@@ -101,7 +101,8 @@ class Direct:
         # fmt: off
         call = _pack_direct_call(
             codes, matrix, self._scale.data_ptr(), scales, 0 if bias is None else bias.data_ptr(), dtype_id, spec,
-            x.data_ptr(), dtype_id, math.prod(shape), inputs, inputs, 0, out.data_ptr(), dtype_id, torch.get_num_threads(),
+            x.data_ptr(), dtype_id, math.prod(shape), inputs, inputs, 0, out.data_ptr(), dtype_id,
+            torch.get_num_threads(),
         )
         # fmt: on
         if status := self._kernel(call):

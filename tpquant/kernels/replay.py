@@ -1,4 +1,4 @@
-"""Records the native calls of some ops once, and runs them again with almost no Python.
+"""Records the native calls of a function once, and runs them again with almost no Python.
 
 Streaming a weight empties the CPU's caches, so the checks and argument packing of an ordinary op call take
 several times longer inside a model than in a loop. With fixed shapes all of that can be done ahead.
@@ -18,10 +18,35 @@ from tpquant import _torch, oplib
 from tpquant.kernels import native
 
 aten = torch.ops.aten
+Function = Callable[..., list[Tensor]]
 _ALLOCATIONS = (aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default, aten.detach.default)
-_PACK_CALL = [struct.Struct(f"{2 + inputs}q").pack for inputs in range(5)]
+_MOST_INPUTS = 4  # in `ReplayCall` of csrc/abi.h
 # A compiled graph names a program by its number, so that the graph can be cached and holds no weight.
-_programs: dict[int, tuple[int, Any]] = {}
+_programs: dict[int, Callable[[list[Tensor]], Tensor]] = {}
+
+
+class Program:
+    """`function` for inputs like `examples`. It can be replayed by its `number` for as long as it lives.
+
+    Its outputs come flat and end to end, and last only until the next replay. If any of its work is not
+    native, such as a collective on the process group, replaying it just calls it.
+    """
+
+    def __init__(self, function: Function, examples: Sequence[Tensor]) -> None:
+        calls: list[tuple[Any, bytes]] = []
+        native.recorded = calls
+        try:
+            with _OnlyAllocations() as mode:
+                outputs = function(*examples)
+        finally:
+            native.recorded = None
+        self.is_native = mode.holds and bool(calls) and len(examples) <= _MOST_INPUTS
+        self.number = next(number for number in itertools.count() if number not in _programs)
+        if self.is_native:
+            _programs[self.number] = _Recording(calls, examples, outputs, (function, mode.tensors)).run
+        else:
+            _programs[self.number] = lambda inputs: torch.cat([out.flatten() for out in function(*inputs)])
+        weakref.finalize(self, _programs.pop, self.number)
 
 
 class _OnlyAllocations(_torch.TorchDispatchMode):
@@ -38,11 +63,11 @@ class _OnlyAllocations(_torch.TorchDispatchMode):
         return self.tensors[-1]
 
 
-class Program:
-    """`Program` of csrc/abi.h. It can be replayed by its `number` for as long as it lives."""
+class _Recording:
+    """`Program` of csrc/abi.h, with everything that it points to."""
 
     def __init__(
-        self, calls: list[tuple[Any, bytes]], inputs: Sequence[Tensor], outputs: Sequence[Tensor], keep: Any
+        self, calls: list[tuple[Any, bytes]], inputs: Sequence[Tensor], outputs: list[Tensor], keep: Any
     ) -> None:
         arguments = [ctypes.create_string_buffer(packed) for _, packed in calls]
         functions = [ctypes.cast(function, ctypes.c_void_p).value for function, _ in calls]
@@ -50,39 +75,30 @@ class Program:
         buffers = _int64s(*itertools.chain(*((x.data_ptr(), x.nbytes) for x in (*inputs, *outputs))))
         program = _int64s(ctypes.addressof(steps), len(calls), ctypes.addressof(buffers), len(inputs), len(outputs))
         self._keep = keep, inputs, arguments, steps, buffers, program
-        self.number = next(number for number in itertools.count() if number not in _programs)
-        _programs[self.number] = ctypes.addressof(program), native.library().tpq_replay  # type: ignore[union-attr]
-        weakref.finalize(self, _programs.pop, self.number)
+        self._out = outputs[0].new_empty(sum(map(Tensor.numel, outputs)))
+        self._head = struct.pack("2q", ctypes.addressof(program), self._out.data_ptr())
+        self._pack = struct.Struct(f"16s{len(inputs)}q").pack
+        self._replay = native.library().tpq_replay  # type: ignore[union-attr]
 
-
-def record(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Program | None:
-    """Runs `function(*inputs)`. Returns None unless it did all its work in the native library."""
-    native.recorded = calls = []
-    try:
-        with _OnlyAllocations() as mode:
-            outputs = function(*inputs)
-    finally:
-        native.recorded = None
-    return Program(calls, inputs, outputs, (function, mode.tensors)) if mode.holds and calls else None
+    def run(self, inputs: list[Tensor]) -> Tensor:
+        inputs = [*map(Tensor.contiguous, inputs)]
+        if status := self._replay(self._pack(self._head, *map(Tensor.data_ptr, inputs))):
+            raise native.error_for(status)
+        return self._out
 
 
 def _int64s(*values: Any) -> Any:
     return (ctypes.c_int64 * len(values))(*values)
 
 
-def _run(inputs: list[Tensor], number: int, size: int) -> Tensor:
-    program, function = _programs[number]
-    inputs = [x.contiguous() for x in inputs]
-    out = inputs[0].new_empty(size)
-    if status := function(_PACK_CALL[len(inputs)](program, out.data_ptr(), *map(Tensor.data_ptr, inputs))):
-        raise native.error_for(status)
-    return out
+def run(inputs: list[Tensor], number: int, size: int) -> Tensor:
+    return _programs[number](inputs)
 
 
-# The program's outputs, flat and end to end.
+# Not an ordered effect, which would keep the graph out of the compile cache. A caller must see to it that
+# each program with a collective depends on the one before.
 replay = oplib.define(
     "replay(Tensor[] inputs, int program, int size) -> Tensor",
-    _run,
+    run,
     lambda inputs, number, size: inputs[0].new_empty(size),
-    collective=True,
 )

@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpquant import modules
-from tpquant.comm.group import Group, exchange, failing_together, group_of
+from tpquant.comm.agreement import failing_together
+from tpquant.comm.group import Group, exchange, group_of
 from tpquant.layout import Held, as_dtensor, mark_held, take
 from tpquant.modules import Slot
 from tpquant.parallel import generation, state

@@ -11,7 +11,7 @@ from tpquant import _torch, modules
 from tpquant.layout import Held, Region, as_dtensor, held_by, region_of, with_local
 from tpquant.parallel.held_shard import HeldShard
 from tpquant.quantize import converted_like
-from tpquant.tensor.quantized import as_whole
+from tpquant.tensor.regrid import as_whole
 
 
 @torch.no_grad()

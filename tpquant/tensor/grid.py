@@ -3,6 +3,7 @@
 Integer arithmetic only: nothing here touches a tensor.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Axis(NamedTuple):
 
     block: int
     home: int  # the block size it was quantized with; joining tensors can refine `block` to a divisor of it
-    phase: int = 0  # how far the first element is into a block of `home`, or of `block` if home is 0
+    phase: int = 0  # where the first element was in the tensor as quantized; if home is 0, where in its block
     is_input: bool = False  # the dim that a layer sums over, along which activations are quantized
 
     @property
@@ -33,8 +34,9 @@ class Axis(NamedTuple):
 
     def at(self, start: int) -> "Axis":
         """The same blocks, seen from `start` elements further on."""
-        period = self.home or self.block
-        return self._replace(phase=(self.phase + start) % period if period else 0)
+        if self.home > 1:
+            return self._replace(phase=self.phase + start)
+        return self._replace(phase=(self.phase + start) % self.block if self.block else 0)
 
     def with_block(self, block: int) -> "Axis":
         return self._replace(block=block).at(0)
@@ -43,7 +45,7 @@ class Axis(NamedTuple):
         """The first element of each block."""
         return [max(0, index * self.block - self.offset) for index in range(self.count(size))]
 
-    def index(self, element: int) -> int:
+    def block_of(self, element: int) -> int:
         return (self.offset + element) // self.block if self.block else 0
 
 
@@ -96,7 +98,7 @@ def cut(axis: Axis, size: int, start: int, stop: int, step: int = 1) -> tuple[Ax
     hold = SHARED if splits(axis.block) else CUT if splits(axis.home) else WHOLE
     if not axis.block:
         return axis, slice(None), hold
-    first = axis.index(start)
+    first = axis.block_of(start)
     if step == 1 or length <= 1:
         sliced = axis.at(start)
         return sliced, slice(first, first + sliced.count(length)), hold
@@ -125,6 +127,13 @@ def joined(axes: Sequence[Axis], sizes: Sequence[int]) -> Axis:
         steps += [axis.block, position, axis.offset]
         position += size
     return _refined(axes, steps)
+
+
+def may_reunite(axes: Sequence[Axis], sizes: Sequence[int]) -> bool:
+    """Whether pieces laid end to end could be parts of the same blocks, and not just have equal scales."""
+    pieces = [(axis, size) for axis, size in zip(axes, sizes) if size]
+    in_order = all(axis.at(size).phase == after.phase for (axis, size), (after, _) in itertools.pairwise(pieces))
+    return in_order or any(axis.block != axis.home for axis in axes)
 
 
 def overlaid(axes: Sequence[Axis]) -> Axis:

@@ -15,7 +15,7 @@ from tpquant import _torch
 from tpquant.comm.group import exchange
 from tpquant.tensor import ops_copy, regrid
 from tpquant.tensor.grid import Grid
-from tpquant.tensor.quantized import QuantizedTensor, as_bytes, as_whole, implements, unsupported
+from tpquant.tensor.quantized import QuantizedTensor, as_bytes, implements, unsupported
 
 functional = _torch.functional_collectives
 
@@ -49,7 +49,7 @@ def all_gather(x: QuantizedTensor, size: int, group: Any) -> Tensor:
         shards = [Scales(raw, x.grid, tuple(x.shape)) for raw in gather(x.scale).chunk(size)]
     else:
         raise unsupported("gathering block scales inside torch.compile, where ranks cannot compare grids")
-    return as_whole(regrid.coarsened(gathered(x, gather(x.qdata), shards, 0)))
+    return regrid.as_whole(gathered(x, gather(x.qdata), shards, 0))
 
 
 @implements(functional.wait_tensor.default, functional._wrap_tensor_autograd.default)

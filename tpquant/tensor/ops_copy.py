@@ -11,7 +11,7 @@ from torch import Tensor
 from tpquant import _torch
 from tpquant.kernels import casts
 from tpquant.tensor import regrid
-from tpquant.tensor.grid import CUT, SHARED, SPANNING, WHOLE, Grid, picked
+from tpquant.tensor.grid import CUT, SHARED, SPANNING, WHOLE, Grid, may_reunite, picked
 from tpquant.tensor.quantized import (
     FLOAT_DTYPES,
     QuantizedTensor,
@@ -78,7 +78,10 @@ def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
         raise unsupported("aten.cat with plain tensors or with other formats or dtypes")
     codes = torch.cat([as_bytes(x.qdata) for x in tensors], dim).view(first.qdata.dtype)
     scales, grids, shapes = zip(*((x.scale, x.grid, x.shape) for x in tensors))
-    return regrid.coarsened(first.rebuilt(codes, *regrid.join_scales(scales, grids, shapes, dim % first.ndim)))
+    dim %= first.ndim
+    joined = first.rebuilt(codes, *regrid.join_scales(scales, grids, shapes, dim))
+    reunited = may_reunite([grid.axes[dim] for grid in grids], [shape[dim] for shape in shapes])
+    return regrid.coarsened(joined, None if reunited else dim)
 
 
 @implements(aten.index_select.default)

@@ -56,7 +56,7 @@ def unbind(x: QuantizedTensor, dim: int = 0) -> list[Tensor]:
 
 
 @implements(aten.permute.default)
-def permute(x: QuantizedTensor, dims: Sequence[int]) -> QuantizedTensor:
+def permute(x: QuantizedTensor, dims: list[int]) -> QuantizedTensor:
     codes = x.qdata.permute(dims)
     return x.rebuilt(codes, x.scale.permute(dims), x.grid._replace(axes=tuple(x.grid.axes[d] for d in dims)))
 

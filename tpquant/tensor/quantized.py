@@ -12,13 +12,14 @@ from tpquant import _torch
 from tpquant.config import Config, Format, block_of, format_of, resolve
 from tpquant.kernels import casts, cpu
 from tpquant.kernels.spec import DTYPE_IDS, SCALE_RULES, LinearSpec
-from tpquant.tensor.grid import REFILLING, WHOLE, Axis, Grid, weight_grid
+from tpquant.tensor.grid import REFILLING, Axis, Grid, cut, weight_grid
 
 Handler = Callable[..., Any]
 _ATEN_OPS: dict[Any, Handler] = {}
 _FOLDED_OPS: set[Any] = set()
 TORCH_FUNCTIONS: dict[Any, Handler] = {}
 
+_PANEL_ELEMENTS = 1 << 18
 PICKLE_VERSION = 1
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -56,7 +57,7 @@ class QuantizedTensor(Tensor):
 
     def __init__(self, qdata: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: torch.dtype) -> None:
         self.qdata, self.scale, self.grid, self.format = qdata, scale, grid, format
-        self.spec = linear_spec(*grid.axes[-2:], format) if qdata.ndim >= 2 and not grid.folded_from else None
+        self.spec = linear_spec(grid, format) if qdata.ndim >= 2 and not grid.folded_from else None
         self.__dict__.pop("direct", None)
 
     @functools.cached_property
@@ -101,10 +102,10 @@ class QuantizedTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         fields = {
             "shape": list(self.shape),
-            "codes": _dtype_name(self.format.element),
+            "codes": dtype_name(self.format.element),
             "block_size": self.block_size,
-            "activations": _dtype_name(self.format.activations),
-            "dtype": _dtype_name(self.dtype),
+            "activations": dtype_name(self.format.activations),
+            "dtype": dtype_name(self.dtype),
             "device": None if self.is_cpu else self.device,
         }
         return f"QuantizedTensor({', '.join(f'{k}={v}' for k, v in fields.items() if v is not None)})"
@@ -190,11 +191,20 @@ def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
 
 
 def encode(tensor: Tensor, scale: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
-    codes = casts.encode(tensor, scale, grid.blocking, format.element).contiguous()
+    if torch.compiler.is_compiling() or tensor.is_meta or tensor.numel() <= _PANEL_ELEMENTS:
+        codes = casts.encode(tensor, scale, grid.blocking, format.element).contiguous()
+    else:  # a panel at a time, so that the float32 copy is small and stays in cache
+        codes, rows = tensor.new_empty(tensor.shape, dtype=format.element), len(tensor)
+        height = max(1, _PANEL_ELEMENTS * rows // tensor.numel())
+        for top in range(0, rows, height):
+            axis, touched, _ = cut(grid.axes[0], rows, top, min(rows, top + height))
+            blocking = grid.with_axis(0, axis).blocking
+            codes[top : top + height] = casts.encode(tensor[top : top + height], scale[touched], blocking, format.element)
     return QuantizedTensor(codes, scale, grid, format, tensor.dtype)
 
 
-def linear_spec(rows: Axis, cols: Axis, format: Format) -> LinearSpec:
+def linear_spec(grid: Grid, format: Format) -> LinearSpec:
+    rows, cols = grid.axes[-2:]
     weight = (rows.block, rows.offset, cols.block, cols.offset)
     if format.activations is None or not cols.is_input:
         return LinearSpec(*weight)
@@ -202,20 +212,13 @@ def linear_spec(rows: Axis, cols: Axis, format: Format) -> LinearSpec:
     if format.static_scale is not None:
         (bits,) = struct.unpack("i", struct.pack("f", format.static_scale))
         return LinearSpec(*weight, DTYPE_IDS[format.activations], rule, 0, 0, bits)
-    return LinearSpec(*weight, DTYPE_IDS[format.activations], rule, cols.home, cols.home and cols.phase)
+    return LinearSpec(*weight, DTYPE_IDS[format.activations], rule, cols.home, cols.home and cols.phase % cols.home)
 
 
 def stored_bytes(tensor: Tensor) -> int:
     """The memory that this rank's part of a tensor takes."""
     local = _torch.local_tensor(tensor.detach())
     return local.qdata.nbytes + local.scale.nbytes if isinstance(local, QuantizedTensor) else local.nbytes
-
-
-def as_whole(tensor: Tensor) -> Tensor:
-    """For a tensor just put together from all its shards: it no longer shares a block with anything."""
-    if not isinstance(tensor, QuantizedTensor):
-        return tensor
-    return tensor.rebuilt(tensor.qdata, tensor.scale, tensor.grid._replace(hold=WHOLE))
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -255,8 +258,8 @@ def _is_folded(arg: Any) -> bool:
     return isinstance(arg, QuantizedTensor) and arg.grid.folded_from is not None
 
 
-def _dtype_name(dtype: torch.dtype | None) -> str | None:
-    return dtype and str(dtype).removeprefix("torch.")
+def dtype_name(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
 def _compile_key(tensor: QuantizedTensor) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tpquant import _torch
 from tpquant.kernels import casts
-from tpquant.tensor.grid import CUT, Axis, Grid, joined, overlaid
+from tpquant.tensor.grid import CUT, WHOLE, Axis, Grid, joined, overlaid
 from tpquant.tensor.quantized import QuantizedTensor, as_bytes
 
 
@@ -21,7 +21,7 @@ def sampled(scale: Tensor, shape: Sequence[int], source: Grid, target: Grid) -> 
         if size == 0:
             raw = raw.new_zeros((*raw.shape[:dim], new.count(0), *raw.shape[dim + 1 :]))
         else:
-            indices = [old.index(start) for start in new.starts(size)]
+            indices = [old.block_of(start) for start in new.starts(size)]
             raw = raw.index_select(dim, torch.tensor(indices, device=raw.device))
     return raw.view(scale.dtype)
 
@@ -42,11 +42,10 @@ def moved(x: QuantizedTensor, target: Grid) -> Tensor | None:
     return candidate
 
 
-def coarsened(x: QuantizedTensor) -> QuantizedTensor:
+def coarsened(x: QuantizedTensor, except_dim: int | None = None) -> QuantizedTensor:
     """`x` back on the blocks it was quantized with, along each dim where its scales allow that."""
     for dim, axis in enumerate(x.grid.axes):
-        # A meta tensor has no scales to compare. Its pieces come from one row, but from different blocks.
-        if axis.block != axis.home and not (x.is_meta and axis.home):
+        if axis.block != axis.home and dim != except_dim:
             target = x.grid.with_axis(dim, axis.with_block(axis.home))
             if (scale := moved(x, target)) is not None:
                 x = x.rebuilt(x.qdata, scale, target)
@@ -67,3 +66,10 @@ def join_scales(
         pieces.append(as_bytes(sampled(scale, shape, grid, whole.with_axis(dim, axes[dim].at(position)))))
         position += size
     return torch.cat(pieces, dim).view(scales[0].dtype), whole
+
+
+def as_whole(tensor: Tensor) -> Tensor:
+    """For a tensor just put together from all its shards: it no longer shares a block with anything."""
+    if not isinstance(tensor, QuantizedTensor):
+        return tensor
+    return coarsened(tensor.rebuilt(tensor.qdata, tensor.scale, tensor.grid._replace(hold=WHOLE)))

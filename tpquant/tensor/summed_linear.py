@@ -139,7 +139,7 @@ def _sum_with_cut_groups(
         own = backend.activation_scales(x[..., columns], piece_spec)
         groups = slice(start // spec.group, start // spec.group + own.shape[-1])
         x_scales[..., groups] = torch.maximum(x_scales[..., groups], own)
-        piece_scale = scale.narrow(-1, weight_blocks.index(left), blocks.count(stop - start))
+        piece_scale = scale.narrow(-1, weight_blocks.block_of(left), blocks.count(stop - start))
         pieces.append(((x[..., columns], codes[..., columns], piece_scale, piece_spec), groups))
         left = columns.stop
     x_scales = transport.all_reduce(x_scales, "max", name)

@@ -18,7 +18,9 @@ INLINE float exp_negative(float x) {
 
 // Replaces scores with unnormalized weights, and returns their sum.
 float exponentiate(float* scores, i64 count, float scale) {
-  float peak = *std::max_element(scores, scores + count), lanes[8] = {}, sum = 0;
+  float peak = scores[0], lanes[8] = {}, sum = 0;
+#pragma omp simd reduction(max : peak)
+  for (i64 i = 1; i < count; i++) peak = scores[i] > peak ? scores[i] : peak;
   for (i64 i = 0; i < count; i++) scores[i] = exp_negative((scores[i] - peak) * scale);
   std::fill(scores + count, scores + round_up(count, 8), 0.f);
   for (i64 i = 0; i < count; i += 8)
@@ -33,8 +35,6 @@ INLINE void for_each_block(const AttentionCall& c, const void* cache, i64 start,
                            Visit visit) {
   for (i64 token = 0; token < length; token += kBlock) {
     i64 count = std::min(kBlock, length - token), at = (start + token) * c.head_dim;
-    i64 element = c.dtype == kF32 ? 4 : 2, bytes = kBlock * c.head_dim * element;
-    for (i64 line = 0; line < bytes; line += 64) __builtin_prefetch((const char*)cache + at * element + bytes + line);
     if (c.dtype != kF32) read_floats(cache, c.dtype, at, count * c.head_dim, spare);
     visit(token, count, c.dtype == kF32 ? (const float*)cache + at : spare);
   }
@@ -65,8 +65,13 @@ Status attend(const AttentionCall& c, i64 kv_head) {
   float *spare = out + group * dim, *sums = spare + kBlock * dim;
   read_floats(c.query, c.dtype, kv_head * group * dim, group * dim, queries);
   for_each_block(c, c.keys, start, length, spare, [&](i64 token, i64 count, const float* rows) {
-    for (i64 head = 0; head < group; head++)
-      for (i64 row = 0; row < count; row += 4) {
+    for (i64 row = 0; row < count; row += 4) {
+      // The cache has left the CPU's since the last token. Fetch later keys, and the values needed afterwards.
+      for (i64 at = (start + token + row) * row_bytes, stop = at + 4 * row_bytes; at < stop; at += 64) {
+        __builtin_prefetch((const char*)c.keys + at + 2048);
+        __builtin_prefetch((const char*)c.values + at, 0, 2);
+      }
+      for (i64 head = 0; head < group; head++) {
         Floats acc[4];
         UNROLL for (int r = 0; r < 4; r++) acc[r] = simd::splat(0);
         for (i64 d = 0; d < dim; d += 8) {
@@ -76,6 +81,7 @@ Status attend(const AttentionCall& c, i64 kv_head) {
         }
         simd::totals(acc, scores + head * stride + token + row);
       }
+    }
   });
   for (i64 head = 0; head < group; head++)
     sums[head] = exponentiate(scores + head * stride, length, float_of(c.scale_bits));

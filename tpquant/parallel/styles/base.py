@@ -81,7 +81,7 @@ class Site:
     def local(self, attribute: str) -> Any:
         """This rank's part of a parameter, as a plain or quantized tensor. None stays None."""
         parameter = _torch.own_parameters(self.module)[attribute]
-        local = parameter if parameter is None else _torch.local_tensor(parameter)
+        local: Any = parameter if parameter is None else _torch.local_tensor(parameter)
         if attribute not in self.repeated or not needs_grad(local):
             return local
         share = self.shares[attribute]

@@ -1,0 +1,91 @@
+"""Time and peak memory of `quantize_` and `load`, on generated checkpoints ten times apart in size. Linux only."""
+
+import functools
+import json
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import harness
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import tpquant
+from tpquant.cli import common, launcher
+from tpquant.comm.group import exchange, group_of
+from tpquant.tensor.quantized import stored_bytes
+
+transformers = common.quiet_transformers()
+SIZES = {"hidden_size": 1536, "intermediate_size": 4096, "num_attention_heads": 12, "num_key_value_heads": 4}
+
+
+def status_bytes(field: str) -> int:
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def watch(work: Callable[[], nn.Module]) -> tuple[nn.Module, float, int]:
+    """The result, the seconds, and the peak resident memory above that at the start."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before, start = status_bytes("VmRSS"), time.perf_counter()
+    return work(), time.perf_counter() - start, status_bytes("VmHWM") - before
+
+
+def generate(folder: Path, layers: int, sizes: dict, mesh: DeviceMesh) -> int:
+    """Writes a bfloat16 Llama, one file a layer. Returns the bytes of one layer."""
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=layers, vocab_size=4096, dtype="bfloat16")
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    values = functools.cache(lambda shape: torch.randn(shape).bfloat16())
+    files = {name: f"{(re.findall(r'[0-9]+', name) or ['rest'])[0]}.safetensors" for name in model.state_dict()}
+    for file in set(files.values()):
+        save_file({n: values(p.shape).clone() for n, p in model.named_parameters() if files[n] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return (folder / "0.safetensors").stat().st_size
+
+
+def measure_load(idle: Path, folder: Path, mesh: DeviceMesh) -> list[tuple[float, int, int]]:
+    tpquant.load(idle, mesh, "int8")  # a tiny model, so that imports and code pages count as the idle process
+    model, seconds, peak = watch(lambda: tpquant.load(folder, mesh, "int8"))
+    return exchange((seconds, peak, sum(map(stored_bytes, model.parameters()))), group_of(mesh))
+
+
+def measure_quantize(idle: Path, folder: Path, mesh: DeviceMesh) -> tuple[float, int]:
+    tpquant.quantize_(tpquant.load(idle))
+    model = tpquant.load(folder)
+    return watch(lambda: tpquant.quantize_(model))[1:]
+
+
+def main() -> None:
+    loads, quantizes = {}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        idle = Path(scratch, "idle")
+        launcher.launch(functools.partial(generate, idle, 1, SIZES | {"hidden_size": 96, "intermediate_size": 64}), 1)
+        for layers in (8, 84):
+            folder = Path(scratch, str(layers))
+            layer = launcher.launch(functools.partial(generate, folder, layers, SIZES), 1)
+            size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+            seconds, peak, share = max(
+                launcher.launch(functools.partial(measure_load, idle, folder), 2), key=lambda r: r[1]
+            )
+            loads[f"{size / 1e9:.2f} GB"] = {
+                "seconds": round(seconds, 1),
+                "peak_mb": round(peak / 1e6),
+                "share_mb": round(share / 1e6),
+                "bound_mb": round((1.15 * share + layer) / 1e6),
+            }
+            seconds, peak = launcher.launch(functools.partial(measure_quantize, idle, folder), 1)
+            quantizes[f"{size / 1e9:.2f} GB"] = {
+                "seconds": round(seconds, 1),
+                "extra_mb": round(peak / 1e6),
+                "layer_mb": round(layer / 1e6),
+            }
+    harness.publish("memory", load=loads, quantize=quantizes)
+
+
+if __name__ == "__main__":
+    main()

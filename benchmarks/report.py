@@ -1,0 +1,89 @@
+"""Turns docs/benchmarks.json into the chart and the tables of docs/performance.md."""
+
+import json
+import re
+
+import harness
+import matplotlib.pyplot as plt
+
+DOCS = harness.RESULTS.parent
+
+
+def table(header: list[str], rows: list[list[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def with_spread(values: dict, digits: int) -> str:
+    return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(values["median"], values["q1"], values["q3"], d=digits)
+
+
+def ratio_table(ratios: list[dict]) -> str:
+    rows = [
+        [
+            r["work"],
+            f"`{r['ours']}`",
+            r["peer"],
+            with_spread(r, 2),
+            r["target"],
+            "yes" if r["median"] >= r["target"] else "**no**",
+        ]
+        for r in ratios
+    ]
+    return table(["Work", "Ours", "Against", "Speed ratio", "Target", "Met"], rows)
+
+
+def chart(ratios: list[dict]) -> None:
+    figure, axes = plt.subplots(figsize=(10, 0.26 * len(ratios) + 1), layout="constrained")
+    places = range(len(ratios))
+    errors = [[r["median"] - r["q1"] for r in ratios], [r["q3"] - r["median"] for r in ratios]]
+    axes.errorbar([r["median"] for r in ratios], places, xerr=errors, fmt="o", label="median and quartiles")
+    axes.scatter([r["target"] for r in ratios], places, marker="|", s=160, color="black", label="target")
+    axes.set_yticks(places, [f"{r['work']}: {r['ours']} / {r['peer']}" for r in ratios], fontsize=8)
+    axes.set(xscale="log", xlabel="speed, relative to the peer", ylim=(len(ratios), -1))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(DOCS / "benchmarks.png", dpi=100)
+
+
+def main() -> None:
+    results = json.loads(harness.RESULTS.read_text())
+    ratios = {name: [r for r in part.get("ratios", []) if "median" in r] for name, part in results.items()}
+    decode, memory = results["decode"], results["memory"]
+    blocks = {
+        "machine": "Measured on: " + "; ".join(sorted({part["machine"] for part in results.values()})) + ".",
+        **{name: ratio_table(ratios[name]) for name in ("layer", "collectives", "decode")},
+        "speeds": table(
+            ["Contender", "Decode, tokens/s", "Prefill, tokens/s"],
+            [
+                [name, with_spread(speed, 1), with_spread(decode["prefill_tokens_per_s"][name], 0)]
+                for name, speed in decode["decode_tokens_per_s"].items()
+            ],
+        ),
+        "quality": table(
+            ["Preset", "KL from fp32", "Perplexity"],
+            [[f"`{name}`", *row.values()] for name, row in results["quality"]["presets"].items()],
+        ),
+        "load": table(
+            ["Checkpoint", "Seconds", "Peak, MB", "Quantized share, MB", "Bound, MB"],
+            [[size, *row.values()] for size, row in memory["load"].items()],
+        ),
+        "quantize": table(
+            ["Model", "Seconds", "Extra memory, MB", "One layer, MB"],
+            [[size, *row.values()] for size, row in memory["quantize"].items()],
+        ),
+    }
+    page = DOCS / "performance.md"
+    page.write_text(
+        re.sub(
+            r"(?s)<!-- (\w+) -->.*?<!-- end -->",
+            lambda m: f"<!-- {m[1]} -->\n{blocks[m[1]]}\n<!-- end -->",
+            page.read_text(),
+        )
+    )
+    chart([*ratios["layer"], *ratios["collectives"], *ratios["decode"]])
+
+
+if __name__ == "__main__":
+    main()

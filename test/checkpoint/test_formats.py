@@ -1,0 +1,205 @@
+"""Checkpoints that other libraries quantized. They write the files, and their dequantizers are the oracle."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from helpers import assert_close, assert_equal, assert_same_state
+from models import TOKENS, tiny
+from ranks import on_ranks
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import tpquant
+from tpquant import QuantizedTensor, full_state_dict
+
+
+def source(family="llama"):
+    return tiny(family, hidden_size=256, num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=1)
+
+
+def write_compressed_tensors(folder, scheme, weights=None):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors import quantization as ct
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model, scheme = source(), ct.preset_name_to_scheme(scheme, ["Linear"])
+    if weights:
+        scheme.weights = ct.QuantizationArgs(**weights)
+    ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))
+    expected = {}
+    for name, layer in model.named_modules():
+        if not hasattr(layer, "weight_scale"):
+            continue
+        rows, cols = layer.weight_scale.shape if layer.weight_scale.ndim == 2 else (1, 1)
+        blocks = layer.weight.data.unflatten(1, (cols, -1)).unflatten(0, (rows, -1))
+        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+        layer.weight_scale.data = scale.reshape(layer.weight_scale.shape)
+        if hasattr(layer, "weight_zero_point"):
+            layer.weight_zero_point.data = zero.reshape(layer.weight_scale.shape)
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_(0.0625)
+        expected[f"{name}.weight"] = ct.fake_quantize(
+            layer.weight.data, layer.weight_scale.data, zero.reshape(layer.weight_scale.shape), scheme.weights
+        )
+    with torch.no_grad():
+        logits = model(TOKENS).logits
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return expected, logits
+
+
+def write_fine_grained(folder, family="llama"):
+    from types import SimpleNamespace
+
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    source(family).save_pretrained(folder)
+    config = transformers.FineGrainedFP8Config()
+    quantizer, tensors, expected = SimpleNamespace(quantization_config=config), {}, {}
+    for name, value in load_file(folder / "model.safetensors").items():
+        if "layers" not in name or value.ndim != 2 or name.endswith("gate.weight"):
+            tensors[name] = value.clone()
+            continue
+        tensors |= (parts := Fp8Quantize(quantizer).convert({name: [value]}))
+        expected[name] = Fp8Dequantize(quantizer)._dequantize_one(
+            parts[name], parts[f"{name}_scale_inv"], torch.float32
+        )
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config=config.to_dict())
+    return expected, None
+
+
+def write_torchao(folder, config):
+    import torchao.quantization as ao
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+    model = source()
+    model.config.save_pretrained(folder)
+    ao.quantize_(model.model.layers, getattr(ao, config)(set_inductor_config=False))
+    state = {name: value for name, value in model.state_dict().items() if name != "lm_head.weight"}
+    tensors, metadata = flatten_tensor_state_dict(state)
+    save_file(tensors, folder / "model.safetensors", metadata)
+    return {name: value.dequantize() for name, value in state.items() if hasattr(value, "qdata")}, None
+
+
+def edit_config(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+
+
+WRITERS = {
+    **{
+        name: (write_compressed_tensors, name) for name in ("W8A8", "W8A16", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8")
+    },
+    "fine-grained": (write_fine_grained,),
+    "torchao int8": (write_torchao, "Int8WeightOnlyConfig"),
+    "torchao int8 dynamic": (write_torchao, "Int8DynamicActivationInt8WeightConfig"),
+    "torchao fp8": (write_torchao, "Float8WeightOnlyConfig"),
+}
+WEIGHT_ONLY = ("W8A16", "torchao int8", "torchao fp8")
+
+
+@pytest.fixture(scope="module", params=WRITERS)
+def written(request, tmp_path_factory):
+    folder, (write, *arguments) = tmp_path_factory.mktemp("quantized"), WRITERS[request.param]
+    torch.save(write(folder, *arguments), folder / "oracle.pt")
+    return folder, request.param
+
+
+@on_ranks(3)
+def test_loads_without_requantizing(mesh, written, tmp_path):
+    (folder, kind), (expected, logits) = written, torch.load(written[0] / "oracle.pt")
+    whole, sharded = tpquant.load(folder), tpquant.load(folder, mesh)
+    state = whole.state_dict()
+    assert {name for name, value in state.items() if isinstance(value, QuantizedTensor)} == expected.keys()
+    for name, values in expected.items():
+        assert_equal(state[name].dequantize(), values)
+        assert (state[name].format.activations is None) == (kind in WEIGHT_ONLY)
+    assert_same_state(full_state_dict(sharded), state)
+    assert_close(sharded(TOKENS).logits, whole(TOKENS).logits, 0.05)
+    if logits is not None:  # the same activation rules, except that int8 is divided by 127 and not 127.5
+        assert_close(whole(TOKENS).logits, logits, 0.08 if kind == "W8A8" else 1e-4)
+    tpquant.save(sharded, tmp_path)
+    assert_same_state(tpquant.load(tmp_path).state_dict(), state)
+
+
+@pytest.fixture
+def experts(tmp_path):
+    torch.save(write_fine_grained(tmp_path, "mixtral")[0], tmp_path / "oracle.pt")
+    return tmp_path
+
+
+@on_ranks(2)
+def test_quantized_experts_are_stacked(mesh, experts):
+    expected, state = torch.load(experts / "oracle.pt"), full_state_dict(tpquant.load(experts, mesh))
+    for stack, parts in {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}.items():
+        names = [[f"model.layers.0.block_sparse_moe.experts.{e}.{part}.weight" for part in parts] for e in range(4)]
+        values = torch.stack([torch.cat([expected[name] for name in own]) for own in names])
+        assert_equal(state[f"model.layers.0.mlp.experts.{stack}"].dequantize(), values)
+
+
+def ragged(folder, **changes):
+    """192 rows with two scales are 128 and 64, which no library's dequantizer gets right."""
+    tensors = {
+        "0.weight": torch.ones(192, 130).to(torch.float8_e4m3fn),
+        "0.weight_scale_inv": torch.tensor([[1.0, 2], [3, 4]]).bfloat16(),
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(
+        {name: value for name, value in (tensors | changes).items() if value is not None}, folder / "model.safetensors"
+    )
+    (folder / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "fp8"}}))
+    return {"path_or_hub_id": folder, "model": nn.Sequential(nn.Linear(130, 192, False, "meta"))}
+
+
+@on_ranks(2)
+def test_ragged_blocks(mesh, tmp_path):
+    loaded = tpquant.load(**ragged(tmp_path / str(mesh.get_local_rank())), mesh=mesh, plan={"0": "colwise"})
+    expected = torch.tensor([[1.0] * 128 + [2] * 2] * 128 + [[3.0] * 128 + [4] * 2] * 64)
+    assert_equal(full_state_dict(loaded)["0.weight"].dequantize(), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"0.weight_scale_inv": None}, r"0\.weight in \S+ is quantized, but the checkpoint has no 0\.weight_scale_inv"),
+        ({"0.weight_scale_inv": torch.ones(2, 1)}, r"weight_scale_inv in \S+ has shape \[2, 1\]"),
+        ({"0.weight_scale_inv": torch.full((2, 2), torch.inf)}, "holds NaN or infinity"),
+        ({"0.weight": torch.full((192, 130), torch.nan).to(torch.float8_e4m3fn)}, "holds NaN or infinity"),
+    ],
+)
+def test_damaged_scales_and_codes_are_named(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        tpquant.load(**ragged(tmp_path, **changes))
+
+
+def test_a_quantized_checkpoint_is_never_rounded_again(tmp_path):
+    assert tpquant.load(**ragged(tmp_path), config="fp8-block")[0].weight.block_size == (128, 128)
+    with pytest.raises(ValueError, match="already quantized"):
+        tpquant.load(**ragged(tmp_path), config="int8")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "weights", "message"),
+    [
+        ("W4A16", None, "4-bit weights"),
+        ("W8A8", {"num_bits": 8, "strategy": "channel", "symmetric": False}, "zero points"),
+    ],
+)
+def test_unsupported_schemes_are_refused_by_name(tmp_path, scheme, weights, message):
+    write_compressed_tensors(tmp_path, scheme, weights)
+    with pytest.raises(NotImplementedError, match=message):
+        tpquant.load(tmp_path)
+
+
+def test_reordered_groups_are_refused(tmp_path):
+    write_compressed_tensors(tmp_path, "W8A16")
+    tensors = {name: value.clone() for name, value in load_file(tmp_path / "model.safetensors").items()}
+    save_file(
+        tensors | {"model.layers.0.mlp.up_proj.weight_g_idx": torch.zeros(256).int()}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(NotImplementedError, match="reordered groups"):
+        tpquant.load(tmp_path)

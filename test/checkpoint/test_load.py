@@ -1,0 +1,166 @@
+"""Float checkpoints, as transformers and safetensors write them."""
+
+import json
+import os
+
+import pytest
+import torch
+from helpers import MLP, assert_equal, assert_same_state, assert_same_weight, varied
+from models import FAMILIES, TOKENS, prefill_and_decode, tiny
+from ranks import on_ranks
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import tpquant
+from tpquant import full_state_dict, parallelize, quantize_
+from tpquant._torch import local_tensor
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("float")
+    for family in FAMILIES:
+        tiny(family).save_pretrained(root / family, max_shard_size="500KB")
+    return root
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "model", max_shard_size="500KB")
+    return tmp_path / "model"
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+def file_of(folder, name):
+    return folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][name]
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_equals_quantizing_and_then_sharding(mesh, saved, family):
+    for preset, dtype in [("int8-exact", torch.bfloat16), ("fp8-block", None)]:
+        loaded = tpquant.load(saved / family, mesh, preset, dtype)
+        expected = tiny(family)
+        for parameter in expected.parameters():  # as from_pretrained does, which keeps buffers in float32
+            parameter.data = parameter.data.to(dtype)
+        parallelize(quantize_(expected, preset), mesh)
+        for ours, theirs in zip(loaded.parameters(), expected.parameters(), strict=True):
+            assert_same_weight(local_tensor(ours.detach()), local_tensor(theirs.detach()))
+        assert_equal(prefill_and_decode(loaded), prefill_and_decode(expected))
+
+
+def test_with_no_arguments_it_is_the_float_model(saved):
+    loaded = tpquant.load(str(saved / "llama"))
+    assert not loaded.training and loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert_equal(loaded(TOKENS).logits, tiny("llama")(TOKENS).logits)
+
+
+def own_module():
+    return nn.Sequential(MLP(8, 40), nn.BatchNorm1d(8)).eval()
+
+
+@on_ranks(2)
+def test_fills_a_users_own_module(mesh, tmp_path):
+    source, path = own_module(), tmp_path / f"weights{mesh.get_local_rank()}.safetensors"
+    source[1].running_mean += 1
+    save_file(source.state_dict(), path)
+    plan = {"0.up": "colwise", "0.down": "rowwise"}
+    loaded = tpquant.load(path, mesh, "int8-exact", model=own_module().to("meta"), plan=plan)
+    assert_same_state(full_state_dict(loaded), quantize_(source, "int8-exact").state_dict())
+    assert_equal(loaded(varied(3, 8)), source(varied(3, 8)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_files_as_windows_saves_them(folder, encoding):
+    for path in folder.glob("*.json"):
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert_same_state(tpquant.load(folder).state_dict(), tiny("llama").state_dict())
+
+
+NAME = "model.layers.1.mlp.down_proj.weight"
+
+
+def rewrite(folder, change):
+    tensors = load_file(file_of(folder, NAME))
+    tensors = {name: value.clone() for name, value in tensors.items()}
+    change(tensors)
+    save_file(tensors, file_of(folder, NAME))
+
+
+def index(folder, target):
+    edit_json(folder / "model.safetensors.index.json", lambda value: value["weight_map"].update({NAME: str(target)}))
+
+
+def link_outside(folder):
+    outside = file_of(folder, NAME).rename(folder.parent / "outside.safetensors")
+    file_of(folder, NAME).symlink_to(outside)
+
+
+def only_a_pickle(folder):
+    for path in folder.glob("model*"):
+        path.unlink()
+    torch.save({}, folder / "pytorch_model.bin")
+
+
+DAMAGE = {
+    "truncated": (lambda f: os.truncate(file_of(f, NAME), 5000), r"safetensors is cut short: model\.\S+ ends past"),
+    "no header": (lambda f: os.truncate(file_of(f, NAME), 20), "cut short within its header"),
+    "missing file": (lambda f: file_of(f, NAME).unlink(), r"safetensors is missing; it holds model\."),
+    "missing tensor": (lambda f: rewrite(f, lambda t: t.pop(NAME)), rf"safetensors does not hold {NAME}"),
+    "more layers": (
+        lambda f: edit_json(f / "config.json", lambda c: c.update(num_hidden_layers=3)),
+        r"no tensor model\.layers\.2",
+    ),
+    "wrong shape": (
+        lambda f: rewrite(f, lambda t: t.update({NAME: torch.ones(3, 3)})),
+        rf"{NAME} in \S+ has shape \[3, 3\]",
+    ),
+    "bare codes": (lambda f: rewrite(f, lambda t: t.update({NAME: t[NAME].to(torch.int8)})), "no scale or scheme"),
+    "NaN on one rank": (lambda f: rewrite(f, lambda t: t[NAME][0, -1:].fill_(torch.nan)), rf"{NAME} in \S+ holds NaN"),
+    "parent folder": (lambda f: index(f, "../x.safetensors"), "outside its folder"),
+    "absolute path": (lambda f: index(f, file_of(f, NAME)), "outside its folder"),
+    "link": (link_outside, "outside its folder"),
+    "pickle": (only_a_pickle, "loads no pickle"),
+    "bad JSON": (lambda f: (f / "config.json").write_text("{"), r"config\.json is not valid JSON"),
+    "remote code": (
+        lambda f: edit_json(f / "config.json", lambda c: c.update(model_type="x", auto_map={})),
+        "trust_remote_code",
+    ),
+    "4-bit": (
+        lambda f: edit_json(f / "config.json", lambda c: c.update(quantization_config={"quant_method": "awq"})),
+        "'awq'",
+    ),
+}
+
+
+@pytest.fixture(params=DAMAGE)
+def damaged(request, folder):
+    damage, message = DAMAGE[request.param]
+    damage(folder)
+    return folder, message
+
+
+@on_ranks(2)
+def test_damage_is_named_on_every_rank(mesh, damaged):
+    with pytest.raises((ValueError, OSError, NotImplementedError), match=damaged[1]):
+        tpquant.load(damaged[0], mesh, "int8")
+
+
+@on_ranks(2)
+def test_a_folder_that_one_rank_lacks_raises_on_both(mesh, saved):
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        tpquant.load(saved / ["llama", "absent"][mesh.get_local_rank()], mesh)
+
+
+def test_the_hub_caches_links_are_followed(folder, tmp_path):
+    snapshot, blobs = tmp_path / "models--a--b/snapshots/1234", tmp_path / "models--a--b/blobs"
+    snapshot.mkdir(parents=True), blobs.mkdir()
+    for number, path in enumerate(list(folder.iterdir())):
+        path.rename(blobs / str(number))
+        (snapshot / path.name).symlink_to(f"../../blobs/{number}")
+    assert_same_state(tpquant.load(snapshot).state_dict(), tiny("llama").state_dict())

@@ -1,0 +1,27 @@
+import re
+from pathlib import Path
+
+import pytest
+from ranks import on_ranks
+
+import tpquant
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = re.compile(r"(?s)```python\n(.*?)```")
+PAGES = [path.name for path in sorted(ROOT.glob("docs/*.md")) if EXAMPLE.search(path.read_text())]
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("page", PAGES)
+def test_examples_run(mesh, page, tmp_path):
+    """Examples take `mesh` and a scratch `folder` as given, and assert their own results."""
+    for example in EXAMPLE.findall((ROOT / "docs" / page).read_text()):
+        assert "assert" in example
+        exec(example, {"mesh": mesh, "folder": tmp_path})
+
+
+def test_every_public_name_is_documented():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [
+        name for module in (tpquant, tpquant.comm, tpquant.styles) for name in module.__all__ if name not in page
+    ] == []

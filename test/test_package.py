@@ -1,0 +1,34 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import tpquant
+
+LAYERS = ["_torch", "oplib", "config", "kernels", "comm", "tensor", "modules", "layout", "quantize", "parallel"]
+LAYERS += ["styles", "checkpoint", "integrations", "cli"]
+
+
+def test_imports_point_one_way():
+    root = Path(tpquant.__file__).parent
+    for path in root.rglob("*.py"):
+        layer = path.relative_to(root).parts[0].removesuffix(".py")
+        for module, names in (
+            re.findall(r"from tpquant\.?(\w*)\S* import (.*)", path.read_text()) if layer in LAYERS else ()
+        ):
+            for imported in [module] if module else [name for name in names.split(", ") if name in LAYERS]:
+                assert LAYERS.index(imported) <= LAYERS.index(layer), f"{path} imports {imported}"
+
+
+def test_importing_is_silent_and_a_missing_library_is_reported_once():
+    script = """
+import sys, torch, tpquant
+assert not {"torchao", "transformers"} & sys.modules.keys()
+sys.modules["tpquant.kernels._library"] = None  # as if there had been no compiler
+layer = tpquant.quantize_(torch.nn.Linear(4, 4))
+print("imported", file=sys.stderr)
+assert torch.equal(layer(torch.zeros(4)), layer.bias) and torch.equal(layer(torch.zeros(4)), layer.bias)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    assert result.stderr.startswith("imported\n") and result.stderr.count("slow plain-torch path") == 1

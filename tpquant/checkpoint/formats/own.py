@@ -1,0 +1,84 @@
+"""What `tpquant.save` writes: compressed-tensors where that fits, and always an exact description of its own.
+
+docs/checkpoints.md specifies it. A change that older releases would misread needs a new VERSION.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant.checkpoint.files import Entry
+from tpquant.checkpoint.formats import compressed_tensors
+from tpquant.checkpoint.stored import Quantized, Stored, Transposed, companion
+from tpquant.config import Format
+from tpquant.tensor.quantized import QuantizedTensor, as_bytes, dtype_name
+
+VERSION = 1
+_VERSION_KEY, _WEIGHT_KEY, _TIED_KEY = "tpquant_version", "tpquant:", "tpquant_tied"
+
+
+def is_own(metadata: Mapping[str, str]) -> bool:
+    return _VERSION_KEY in metadata
+
+
+def tied_names(metadata: Mapping[str, str]) -> list[list[str]]:
+    return json.loads(metadata.get(_TIED_KEY, "[]"))
+
+
+def file_metadata(tied: list[list[str]]) -> dict[str, str]:
+    return {_VERSION_KEY: str(VERSION), _TIED_KEY: json.dumps(tied)}
+
+
+def read(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str, Stored]:
+    if not metadata[_VERSION_KEY].isdigit() or int(metadata[_VERSION_KEY]) > VERSION:
+        raise ValueError(
+            f"{next(iter(entries.values())).file} has format version {metadata[_VERSION_KEY]}, but this tpquant "
+            f"reads up to version {VERSION}; upgrade tpquant"
+        )
+    weights: dict[str, Stored] = {}
+    for key, text in metadata.items():
+        name = key.removeprefix(_WEIGHT_KEY)
+        if name == key or not (
+            found := [entries[n] for n in (name, f"{name}_packed", f"{name}_qdata") if n in entries]
+        ):
+            continue
+        fields, entry = json.loads(text), found[0]
+        codes: Stored = compressed_tensors.Packed.of(entries, entry) if entry.name == f"{name}_packed" else entry
+        activations = fields["activations"] and getattr(torch, fields["activations"])
+        format = Format(getattr(torch, fields["element"]), fields["scale_rule"], activations, fields["static_scale"])
+        weight = Quantized(codes, companion(entries, entry, f"{name}_scale"), tuple(fields["block"]), format)
+        weights[name] = Transposed(weight) if fields["transposed"] else weight
+    return weights
+
+
+def layout_of(weight: QuantizedTensor) -> tuple[tuple[int, int], bool]:
+    """The `(outputs, inputs)` block that a weight was quantized with, and whether inputs come first."""
+    rows, cols = weight.grid.axes[-2:]
+    return ((cols.home, rows.home), True) if rows.is_input else ((rows.home, cols.home), False)
+
+
+def write(
+    name: str, weight: QuantizedTensor, group: Mapping[str, Any] | None
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata for a whole weight. `group` is its compressed-tensors scheme, if one is used."""
+    _, transposed = layout_of(weight)
+    matrix: Any = weight.mT if transposed else weight
+    *stack, rows, cols = matrix.grid.axes
+    if any(axis.offset for axis in matrix.grid.axes) or any(a.count(n) != n for a, n in zip(stack, matrix.shape)):
+        raise ValueError(f"{name} is a slice that starts partway into a scale block, which cannot be saved")
+    # Scales that a checkpoint gave separately, such as those of gate and up, can need a finer block.
+    codes, scale, format, block = matrix.qdata, as_bytes(matrix.scale), weight.format, (rows.block, cols.block)
+    if group is None:
+        tensors = {f"{name}_qdata": codes}  # other readers must not take these codes for a float weight
+    elif group["format"] == "pack-quantized":
+        tensors = {f"{name}_packed": compressed_tensors.pack(codes), f"{name}_shape": torch.tensor(codes.shape)}
+    else:
+        tensors = {name: codes}
+    tensors[f"{name}_scale"] = scale.flatten() if scale.numel() == 1 and block == (0, 0) else scale
+    if group and group["input_activations"] and format.static_scale is not None:
+        tensors[name.removesuffix("weight") + "input_scale"] = torch.tensor([format.static_scale])
+    fields = format._asdict() | {"element": dtype_name(format.element), "activations": dtype_name(format.activations)}
+    return tensors, {_WEIGHT_KEY + name: json.dumps(fields | {"block": block, "transposed": transposed})}

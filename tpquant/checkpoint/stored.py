@@ -1,0 +1,148 @@
+"""A weight as a checkpoint keeps it: in one tensor or several, but able to give any rank its part."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tpquant.checkpoint.files import Entry
+from tpquant.config import Format
+from tpquant.kernels import casts
+from tpquant.layout import Ranges, Region
+from tpquant.quantize import build_region
+from tpquant.tensor.grid import weight_grid
+from tpquant.tensor.quantized import QuantizedTensor, as_bytes
+
+Box = tuple[Ranges, ...]
+
+
+class Stored(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, ranges: Box) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Codes `[..., outputs, inputs]` and their scales. It reads as a float32 QuantizedTensor."""
+
+    codes: Stored
+    scale: Entry
+    block: tuple[int, int]
+    format: Format
+    decode_scale: Callable[[Tensor], Tensor] = lambda scale: scale
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    def __str__(self) -> str:
+        return str(self.codes)
+
+    def read(self, ranges: Box) -> Tensor:
+        codes, grid = self.codes.read(ranges), weight_grid(len(self.shape), self.block)
+        if codes.dtype != self.format.element:
+            raise ValueError(f"{self} is {codes.dtype}, but the checkpoint's config says {self.format.element}")
+        # The kernels decode FP8 by moving bits, which would turn these codes into numbers.
+        special = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}.get(codes.dtype)
+        if special and codes.numel() and (as_bytes(codes) & 0x7F).max() >= special:
+            raise ValueError(f"{self} holds NaN or infinity")
+        return build_region(
+            codes,
+            Region(self.shape, ranges, ()),
+            grid,
+            self._scales(grid.counts(self.shape)),
+            lambda piece, scale, own: QuantizedTensor(piece.contiguous(), scale, own, self.format, torch.float32),
+        )
+
+    def _scales(self, counts: list[int]) -> Tensor:
+        scale = self.decode_scale(self.scale.read())
+        if [size for size in scale.shape if size != 1] != [size for size in counts if size != 1]:
+            raise ValueError(
+                f"{self.scale} has shape {list(scale.shape)}, but a weight of {list(self.shape)} needs {counts}"
+            )
+        scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).reshape(counts)
+        values = casts.scale_values(scale).float()
+        if not values.isfinite().all():
+            raise ValueError(f"{self.scale} holds NaN or infinity")
+        if self.format.scale_rule == "float":
+            return values
+        if scale.dtype != torch.float8_e8m0fnu:
+            scale = values.to(torch.float8_e8m0fnu)
+        if not torch.equal(casts.scale_values(scale), values):
+            raise ValueError(f"{self.scale} should hold powers of two")
+        return scale
+
+
+@dataclass(frozen=True)
+class Transposed:
+    inner: Stored
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, rows, cols = self.inner.shape
+        return (*stack, cols, rows)
+
+    def __str__(self) -> str:
+        return str(self.inner)
+
+    def read(self, ranges: Box) -> Tensor:
+        return self.inner.read((*ranges[:-2], ranges[-1], ranges[-2])).mT.detach()
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """For each expert, matrices whose rows lie end to end: gate and up, or down alone."""
+
+    experts: Sequence[Sequence[Stored]]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shapes = [(sum(part.shape[0] for part in parts), *{part.shape[1] for part in parts}) for parts in self.experts]
+        if len(set(shapes)) > 1:
+            odd = min(shapes, key=shapes.count)
+            raise ValueError(f"{self.experts[shapes.index(odd)][0]} has another shape than the other experts")
+        return (len(shapes), *shapes[0])
+
+    def __str__(self) -> str:
+        return f"the experts from {self.experts[0][0]}"
+
+    def read(self, ranges: Box) -> Tensor:
+        chosen = [self.experts[index] for edges in ranges[0] for index in range(*edges)]
+        return torch.cat(
+            [self._expert(parts, ranges[1], ranges[2]).unsqueeze(0) for parts in chosen or self.experts[:1]]
+        )[: len(chosen)].detach()
+
+    @staticmethod
+    def _expert(parts: Sequence[Stored], rows: Ranges, cols: Ranges) -> Tensor:
+        pieces = []
+        for start, stop in rows:
+            for part in parts:
+                height = part.shape[0]
+                pieces.append(part.read((((min(max(start, 0), height), min(max(stop, 0), height)),), cols)))
+                start, stop = start - height, stop - height
+        return torch.cat(pieces)
+
+
+def quantization_of(stored: Stored) -> Quantized | None:
+    if isinstance(stored, Transposed):
+        return quantization_of(stored.inner)
+    if isinstance(stored, Stacked):
+        return quantization_of(stored.experts[0][0])
+    return stored if isinstance(stored, Quantized) else None
+
+
+def companion(entries: Mapping[str, Entry], of: Entry, *names: str) -> Entry:
+    """The first of these tensors that exists."""
+    for name in names:
+        if name in entries:
+            return entries[name]
+    raise ValueError(f"{of} is quantized, but the checkpoint has no {names[0]}")
+
+
+def require_zero(entries: Mapping[str, Entry], name: str) -> None:
+    if name in entries and as_bytes(entries[name].read()).any():
+        raise NotImplementedError(f"{entries[name]} has non-zero zero points; tpquant reads symmetric quantization")

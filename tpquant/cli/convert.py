@@ -1,0 +1,30 @@
+"""`tpquant convert`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from tpquant.checkpoint.load import Source
+from tpquant.checkpoint.save import write_checkpoint
+from tpquant.cli import common
+
+
+def convert(
+    source: common.Model,
+    destination: Annotated[Path, typer.Argument(help="The folder to write.", show_default=False)],
+    quant: Annotated[str, typer.Option(metavar="PRESET", help=common.PRESET_NAMES)] = "int8",
+    dtype: Annotated[
+        common.Dtype | None, typer.Option(help="Of the unquantized weights.", show_default="the source's")
+    ] = None,
+) -> None:
+    """Quantize a float checkpoint and save it, one tensor at a time."""
+    common.check_preset(quant)
+    checkpoint = Source(common.fetch(source), dtype.torch if dtype else None, None, trust_remote_code=False)
+    if checkpoint.is_quantized:
+        raise ValueError(f"{source} is already quantized; tpquant loads it as it is")
+    checkpoint.quantize(common.preset_for(checkpoint.path, quant), None)
+    write_checkpoint(checkpoint.model, destination, lambda slots: checkpoint.read(slots, torch.device("cpu")))
+    size = sum(file.stat().st_size for file in destination.glob("*.safetensors"))
+    print(f"wrote {common.megabytes(size)} of weights to {destination}")

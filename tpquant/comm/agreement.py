@@ -1,0 +1,61 @@
+"""Keeps ranks from going separate ways when one of them fails or stays away."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from tpquant import _torch
+from tpquant.comm.group import Group, exchange
+from tpquant.comm.shared_memory import SharedMemoryTransport
+from tpquant.comm.transport import transport_for
+
+
+def wait_for_all(group: Group, what: str, seconds: float) -> None:
+    """Raises unless every rank gets here in time. It goes through the store, so the group stays usable."""
+    store = _torch.process_group(group.name).get_group_store()
+    everyone = -(-store.add(what, 1) // group.size) * group.size
+    deadline = time.monotonic() + seconds
+    while store.add(what, 0) < everyone:
+        if time.monotonic() > deadline:
+            store.add(what, -1)
+            raise RuntimeError(f"every rank must call {what}, but not all {group.size} did within {seconds:g} s")
+        time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def failing_together(*groups: Group) -> Iterator[None]:
+    """If the body raises on any rank of these groups, raise on all. The body must not communicate."""
+    own: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        own = error
+    # A built-in class and a message travel safely; an arbitrary exception may not.
+    report = own and (
+        next(c for c in type(own).__mro__ if c in _PORTABLE),
+        f"on rank {_global_rank()}: {own}",
+    )
+    for group in groups:
+        if _may_have_failed(bool(report), group):
+            report = next(filter(None, exchange(report, group)), None)
+    if own is not None:
+        raise own
+    if report:
+        raise report[0](report[1])
+
+
+_PORTABLE = (FileNotFoundError, OSError, TypeError, ValueError, NotImplementedError, RuntimeError, Exception)
+
+
+def _global_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def _may_have_failed(failed: bool, group: Group) -> bool:
+    """Loading asks this for every tensor, and shared memory answers a hundred times faster than an exchange."""
+    flag = torch.tensor([int(failed)], device="cpu")
+    transport = transport_for(flag, group.name)
+    return not isinstance(transport, SharedMemoryTransport) or bool(transport.all_reduce(flag, "max"))
