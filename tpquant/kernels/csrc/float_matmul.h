@@ -42,22 +42,26 @@ INLINE void dot_rows(const Weight& w, const i64* indices, const float* x, float*
   UNROLL for (int r = 0; r < 4; r++) {
     rows[r] = row_codes(w, indices[r]);
     scales[r] = RowScales(w, indices[r]);
-    exponents[r] = (const uint8_t*)w.scale + scales[r].start;
+    exponents[r] = scales[r].address();
+    __builtin_prefetch(scales[r].address() + 256);
     total[r] = simd::splat(0);
   }
   Blocks blocks = column_blocks(w);
   i64 block = 0, k = 0;
-  if (w.scale_dtype == kE8M0 && blocks.block == 32 &&
-      !blocks.offset)  // MX: blocks this short cannot afford the loops below
-    for (; k + 32 <= blocks.size; k += 32, block++) {
+  // MX: blocks this short cannot afford the loops below.
+  if (w.scale_dtype == kE8M0 && w.scale_col_stride == 1 && blocks.block == 32 && !blocks.offset)
+    for (; k + 64 <= blocks.size; k += 64, block += 2) {
       prefetch_streams(rows, k);
-      UNROLL for (int r = 0; r < 4; r++) {
-        Floats a, b, c, d;
-        simd::decode<Code>(rows[r] + k, a, b);
-        simd::decode<Code>(rows[r] + k + 16, c, d);
-        Floats sum = simd::mul_add(b, simd::load(x + k + 8), simd::mul(a, simd::load(x + k)));
-        sum = simd::mul_add(d, simd::load(x + k + 24), simd::mul_add(c, simd::load(x + k + 16), sum));
-        total[r] = simd::mul_add(sum, simd::splat(kE8M0Values.of[exponents[r][block * w.scale_col_stride]]), total[r]);
+      UNROLL for (i64 half = 0; half < 2; half++) {
+        const float* at = x + k + 32 * half;
+        Floats xs[4] = {simd::load(at), simd::load(at + 8), simd::load(at + 16), simd::load(at + 24)}, low, high;
+        UNROLL for (int r = 0; r < 4; r++) {
+          simd::decode<Code>(rows[r] + k + 32 * half, low, high);
+          Floats sum = simd::mul_add(high, xs[1], simd::mul(low, xs[0]));
+          simd::decode<Code>(rows[r] + k + 32 * half + kStep, low, high);
+          sum = simd::mul_add(high, xs[3], simd::mul_add(low, xs[2], sum));
+          total[r] = simd::mul_add(sum, simd::splat(kE8M0Values.of[exponents[r][block + half]]), total[r]);
+        }
       }
     }
   for (; k < blocks.size; block++) {
@@ -140,7 +144,8 @@ INLINE void tile(const float* rows, const float* x, i64 x_stride, i64 count, flo
   UNROLL for (int i = 0; i < 12; i++) acc[i] = simd::splat(0);
   for (i64 line = 0; line < count; line += kStep) {
     ahead.advance();
-    UNROLL for (i64 k = line; k < line + kStep; k += 8) {
+    UNROLL for (i64 half = 0; half < kStep; half += 8) {
+      i64 k = line + half;
       Floats w[3];
       UNROLL for (int r = 0; r < 3; r++) w[r] = simd::load(rows + r * kPanelStride + k);
       UNROLL for (int t = 0; t < 4; t++) {

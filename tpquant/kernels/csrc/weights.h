@@ -28,6 +28,8 @@ struct RowScales {
         start(Blocks{w.codes.rows, w.spec.row_block, w.spec.row_offset}.index(row) * w.scale_row_stride),
         stride(w.scale_col_stride) {}
 
+  INLINE const uint8_t* address() const { return (const uint8_t*)data + start * (exponents ? 1 : 4); }
+
   INLINE const float* at(i64 block) const {
     i64 index = start + block * stride;
     return exponents ? &kE8M0Values.of[((const uint8_t*)data)[index]] : (const float*)data + index;
