@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import tempfile
 import time
@@ -45,6 +46,7 @@ def generate(folder: Path, layers: int, sizes: dict, mesh: DeviceMesh) -> int:
     for file in set(files.values()):
         save_file({n: values(p.shape).clone() for n, p in model.named_parameters() if files[n] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    os.sync()  # or writing back would compete with the measurement
     return (folder / "0.safetensors").stat().st_size
 
 
@@ -69,9 +71,10 @@ def main() -> None:
             folder = Path(scratch, str(layers))
             layer = launcher.launch(functools.partial(generate, folder, layers, SIZES), 1)
             size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-            seconds, peak, share = max(
-                launcher.launch(functools.partial(measure_load, idle, folder), 2), key=lambda r: r[1]
-            )
+            runs = [
+                rank for _ in range(2) for rank in launcher.launch(functools.partial(measure_load, idle, folder), 2)
+            ]
+            seconds, (_, peak, share) = min(run[0] for run in runs), max(runs, key=lambda run: run[1])
             loads[f"{size / 1e9:.2f} GB"] = {
                 "seconds": round(seconds, 1),
                 "peak_mb": round(peak / 1e6),

@@ -8,6 +8,8 @@ from torch import nn
 
 from tpquant import Float8Config, Int8Config, MXConfig, QuantizedTensor, quantize_
 from tpquant.config import PRESETS
+from tpquant.layout import held_by
+from tpquant.parallel.state import gather
 
 ALL_PRESETS = list(PRESETS)
 EXACT_PRESETS = ["int8-exact", "int8-dynamic"]
@@ -110,3 +112,11 @@ def linear_problems(draw):
     x = varied(cols, tokens, seed=1, dtype=dtype).t() if draw(st.booleans()) else varied(tokens, cols, dtype=dtype)
     bias = varied(rows, 2, dtype=dtype)[:, 0] if draw(st.booleans()) else None
     return x, weight.qdata, weight.scale, bias, weight.spec
+
+
+def assert_close_gradients(model, reference):
+    for name, expected in reference.named_parameters():
+        if expected.requires_grad:
+            owner, _, attribute = name.rpartition(".")
+            held = held_by(model.get_submodule(owner)).get(attribute)
+            assert_close(gather(model.get_parameter(name).grad, held), expected.grad, 1e-4)

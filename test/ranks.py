@@ -7,18 +7,28 @@ import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from tpquant import cli
+
 POOL_SIZE = 4
 TIMEOUT = datetime.timedelta(seconds=240)
 _GRACE_SECONDS = 3  # once one rank has failed, the others may never finish
+# New processes are forked from one that has done the slow imports and nothing else.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    ["pytest", "tpquant.cli", "torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
+)
 
 
 def on_ranks(*shapes):
@@ -71,10 +81,9 @@ class Pool:
 
     def _start(self):
         self.directory = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context("spawn")
         for rank in range(POOL_SIZE):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.directory.name, theirs), daemon=True)
+            ours, theirs = PROCESSES.Pipe()
+            process = PROCESSES.Process(target=_serve, args=(rank, self.directory.name, theirs), daemon=True)
             process.start()
             theirs.close()
             self.workers.append((process, ours))
@@ -84,7 +93,7 @@ class Pool:
 def _load(path):
     name = os.path.splitext(os.path.basename(path))[0]
     spec = importlib.util.spec_from_file_location(name, path)
-    module = importlib.sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
@@ -108,3 +117,21 @@ def _serve(rank, directory, pipe):
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())
+
+
+def run_command(*arguments):
+    """Runs `tpquant ARGUMENTS` in a new process, as `subprocess.run` would, but without the imports."""
+    with tempfile.TemporaryDirectory() as directory:
+        paths = [Path(directory, name) for name in ("stdout", "stderr")]
+        process = PROCESSES.Process(target=_command, args=([*map(str, arguments)], paths))
+        process.start()
+        process.join(TIMEOUT.total_seconds())
+        process.kill()
+        return subprocess.CompletedProcess(arguments, process.exitcode, *(path.read_text() for path in paths))
+
+
+def _command(arguments, paths):
+    for descriptor, path in enumerate(paths, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.argv = ["tpquant", *arguments]
+    cli.main()

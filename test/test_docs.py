@@ -25,3 +25,13 @@ def test_every_public_name_is_documented():
     assert [
         name for module in (tpquant, tpquant.comm, tpquant.styles) for name in module.__all__ if name not in page
     ] == []
+
+
+@on_ranks(2)
+def test_the_readme_example(mesh):
+    (example,) = EXAMPLE.findall((ROOT / "README.md").read_text())
+    # The ranks already have a process group and a mesh.
+    lines = [line for line in example.splitlines() if "_process_group" not in line and not line.startswith("mesh =")]
+    printed = []
+    exec("\n".join(lines), {"mesh": mesh, "print": printed.append})
+    assert printed[0].shape == (1, 11)

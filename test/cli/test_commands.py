@@ -7,19 +7,14 @@ import pytest
 import transformers
 from helpers import assert_same_state
 from models import SMOLLM_135M, tiny
+from ranks import run_command as tpquant
 
 from tpquant import load
 from tpquant.cli import verify
 
-TPQUANT = [sys.executable, "-m", "tpquant"]
 
-
-def tpquant(*arguments, launcher=TPQUANT):
-    return subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=300)
-
-
-def report(*arguments, **options):
-    result = tpquant(*arguments, "--json", **options)
+def report(*arguments, run=tpquant):
+    result = run(*arguments, "--json")
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -45,9 +40,21 @@ def test_two_ranks_stream_the_answer_that_one_gives():
 
 
 def test_joins_torchruns_ranks(folder):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m", "tpquant"]
+    def torchrun(*arguments):
+        launcher = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--nproc-per-node",
+            "2",
+            "-m",
+            "tpquant",
+        ]
+        return subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+
     options = "generate", folder, "--quant", "int8-exact", "--max-new-tokens", 6
-    joined = report(*options, launcher=torchrun)
+    joined = report(*options, run=torchrun)
     assert len(joined["bytes_per_rank"]) == 2
     assert joined["token_ids"] == report(*options, "--tp", 3)["token_ids"]
 

@@ -10,7 +10,7 @@ from helpers import assert_equal
 from models import GPT2, SMOLLM_135M, SMOLLM_360M, prefill_and_decode, pretrained
 from ranks import on_ranks
 
-from tpquant import parallelize, quantize_
+from tpquant import load, parallelize, quantize_
 
 TEXT = (
     "A lighthouse keeper had three duties: to keep the lamp burning, to keep the glass clean, and to write down "
@@ -25,7 +25,7 @@ def tokens_for(name):
 
 @functools.lru_cache(maxsize=1)
 def quantized_once(name, preset):
-    return quantize_(pretrained(name), preset)
+    return load(name, config=preset, dtype=torch.float32)
 
 
 def check_exact(mesh, name, preset, dtypes):

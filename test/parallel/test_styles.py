@@ -3,15 +3,22 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import MLP, assert_close, assert_equal, assert_same_state, linear_layer, varied, with_reference
+from helpers import (
+    MLP,
+    assert_close,
+    assert_close_gradients,
+    assert_equal,
+    assert_same_state,
+    linear_layer,
+    varied,
+    with_reference,
+)
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpquant import comm, full_state_dict, parallelize, quantize_, shard, styles
 from tpquant.comm.transport import recording
-from tpquant.layout import held_by
-from tpquant.parallel.state import gather
 from tpquant.styles import Colwise, PrepareInput, Rowwise, SequenceParallel
 
 
@@ -87,14 +94,6 @@ def first(out):
     return out[0] if isinstance(out, tuple) else out
 
 
-def check_gradients(model, reference):
-    for name, expected in reference.named_parameters():
-        if expected.requires_grad:
-            owner, _, attribute = name.rpartition(".")
-            held = held_by(model.get_submodule(owner)).get(attribute)
-            assert_close(gather(model.get_parameter(name).grad, held), expected.grad, 1e-4)
-
-
 def check_case(mesh, case, config, backend=None):
     build, plan = CASES[case]
     model, reference = with_reference(build(), None)
@@ -108,7 +107,7 @@ def check_case(mesh, case, config, backend=None):
     for out in (actual, expected):
         out.square().sum().backward()
     assert_close(inputs[0].grad, inputs[1].grad, 1e-4)
-    check_gradients(model, reference)
+    assert_close_gradients(model, reference)
     assert_same_state(full_state_dict(model), reference.state_dict())
 
 
@@ -161,7 +160,7 @@ def check_sequence(mesh, plan, config, length, backend=None):
     for out in (actual, expected):
         out.square().sum().backward()
     assert_close(comm.all_gather(own.grad.to_local() if plan == "dtensor" else own.grad, mesh, 1), whole.grad, 1e-4)
-    check_gradients(model, reference)
+    assert_close_gradients(model, reference)
 
 
 @on_ranks(2, 3, 4)
@@ -205,7 +204,7 @@ def test_embeddings(mesh, style):
         if config is None:
             for module in (model, reference):
                 module(ids).square().sum().backward()
-            check_gradients(model, reference)
+            assert_close_gradients(model, reference)
         with pytest.raises((RuntimeError, IndexError), match=r"outside the vocabulary|out of range"):
             model(torch.tensor([rows]))
         if mesh.size() == 2 and rows > 3:

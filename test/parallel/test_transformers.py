@@ -2,16 +2,14 @@
 
 import pytest
 import torch
-from helpers import EXACT_PRESETS, assert_close, assert_equal, assert_same_state, with_reference
+from helpers import EXACT_PRESETS, assert_close, assert_close_gradients, assert_equal, assert_same_state, with_reference
 from models import FAMILIES, TOKENS, prefill_and_decode, tiny
 from ranks import on_ranks
 
 from tpquant import full_state_dict, parallelize, quantize_
 from tpquant.comm.transport import recording
-from tpquant.layout import held_by
 from tpquant.parallel import styles
 from tpquant.parallel.costs import costs_of
-from tpquant.parallel.state import gather
 from tpquant.tensor.quantized import stored_bytes
 
 
@@ -51,11 +49,7 @@ def test_gradients(mesh, family):
         parallelize(model, mesh)
         for module in (model, reference):
             module(TOKENS, labels=TOKENS).loss.backward()
-        for name, expected in reference.named_parameters():
-            if expected.requires_grad:
-                owner, _, attribute = name.rpartition(".")
-                held = held_by(model.get_submodule(owner)).get(attribute)
-                assert_close(gather(model.get_parameter(name).grad, held), expected.grad, 1e-4)
+        assert_close_gradients(model, reference)
 
 
 @on_ranks(2)
@@ -100,7 +94,7 @@ def test_traffic(mesh):
         ("fp8-dynamic", ["max", "sum"]),
     ]:
         for family in ("llama", "phi3", "mixtral", "gpt2"):
-            costs = costs_of(quantize_(tiny(family).to("meta") if family == "phi3" else tiny(family), preset), 2)
+            costs = costs_of(quantize_(tiny(family).to("meta"), preset), 2)
             model = parallelize(quantize_(tiny(family), preset), mesh)
             with torch.no_grad(), recording() as sent:
                 model(TOKENS[:1, :1])

@@ -199,7 +199,9 @@ def encode(tensor: Tensor, scale: Tensor, grid: Grid, format: Format) -> Quantiz
         for top in range(0, rows, height):
             axis, touched, _ = cut(grid.axes[0], rows, top, min(rows, top + height))
             blocking = grid.with_axis(0, axis).blocking
-            codes[top : top + height] = casts.encode(tensor[top : top + height], scale[touched], blocking, format.element)
+            codes[top : top + height] = casts.encode(
+                tensor[top : top + height], scale[touched], blocking, format.element
+            )
     return QuantizedTensor(codes, scale, grid, format, tensor.dtype)
 
 

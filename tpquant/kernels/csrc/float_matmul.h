@@ -113,7 +113,7 @@ Status few_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
   return kOk;
 }
 
-constexpr i64 kPanel = 48, kChunk = 1024, kTokenBlock = 512;
+constexpr i64 kPanel = 48, kChunk = 768, kTokenBlock = 512;
 constexpr i64 kPanelStride = kChunk + kStep;  // off a power of two, and room for a ragged step
 
 // Columns [left, right) of one row as scaled floats, then zeros to the end of the step.
@@ -142,16 +142,14 @@ INLINE void dequantize(const Weight& w, i64 row, i64 left, i64 right, float* out
 INLINE void tile(const float* rows, const float* x, i64 x_stride, i64 count, float* sums, Prefetcher& ahead) {
   Floats acc[12];
   UNROLL for (int i = 0; i < 12; i++) acc[i] = simd::splat(0);
-  for (i64 line = 0; line < count; line += kStep) {
+#pragma GCC unroll 1  // all 16 of AVX2's registers are in use, and unrolling spills them
+  for (i64 k = 0; k < count; k += 8) {
     ahead.advance();
-    UNROLL for (i64 half = 0; half < kStep; half += 8) {
-      i64 k = line + half;
-      Floats w[3];
-      UNROLL for (int r = 0; r < 3; r++) w[r] = simd::load(rows + r * kPanelStride + k);
-      UNROLL for (int t = 0; t < 4; t++) {
-        Floats token = simd::load(x + t * x_stride + k);
-        UNROLL for (int r = 0; r < 3; r++) acc[t * 3 + r] = simd::mul_add(w[r], token, acc[t * 3 + r]);
-      }
+    Floats w[3];
+    UNROLL for (int r = 0; r < 3; r++) w[r] = simd::load(rows + r * kPanelStride + k);
+    UNROLL for (int t = 0; t < 4; t++) {
+      Floats token = simd::load(x + t * x_stride + k);
+      UNROLL for (int r = 0; r < 3; r++) acc[t * 3 + r] = simd::mul_add(w[r], token, acc[t * 3 + r]);
     }
   }
   float totals[12];
@@ -167,7 +165,7 @@ Status many_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) 
   for (i64 top = 0; top < call.x.rows; top += kTokenBlock)
     for (i64 first = begin; first < end; first += kPanel) {
       i64 tokens = std::min(kTokenBlock, call.x.rows - top), count = std::min(kPanel, end - first);
-      Prefetcher ahead = {uintptr_t(row_codes(w, first + count)), ceil_div(3 * kStep, ceil_div(tokens, 4))};
+      Prefetcher ahead = {uintptr_t(row_codes(w, first + count)), ceil_div(3 * 8, ceil_div(tokens, 4))};
       std::fill_n(sums.data, round_up(tokens, 4) * kPanel, 0.f);
       for (i64 left = 0; left < w.codes.cols; left += kChunk) {
         i64 right = std::min(left + kChunk, w.codes.cols);

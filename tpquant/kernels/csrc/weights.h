@@ -97,5 +97,5 @@ INLINE void in_four_streams(i64 begin, i64 end, i64 tokens, Dot dot, Done done) 
 
 // For a cache line of each of four streams.
 INLINE void prefetch_streams(const uint8_t* const* rows, i64 k) {
-  UNROLL for (int r = 0; r < 4; r++) __builtin_prefetch(rows[r] + k + 512, 0, 3);
+  UNROLL for (int r = 0; r < 4; r++) __builtin_prefetch(rows[r] + k + 1024);
 }
