@@ -14,6 +14,7 @@ from models import TOKENS, prefill_and_decode, tiny
 from ranks import on_ranks
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import tpquant
@@ -34,7 +35,7 @@ def small(family, config, **options):
 @on_ranks((2, 2))
 @pytest.mark.parametrize(("family", "preset"), [*CASES, ("gemma", None)])
 def test_saved_at_one_size_and_loaded_at_another(mesh, tmp_path, family, preset):
-    expected, everyone = small(family, preset), mesh._flatten("all")
+    expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
     with mock.patch("tpquant.checkpoint.save.MAX_FILE_BYTES", 100_000):
         tpquant.save(parallelize(small(family, preset), everyone), tmp_path)
     assert (tmp_path / files.INDEX).exists()
@@ -153,7 +154,7 @@ def test_version_1_pickles_still_open():
 @on_ranks((2, 2))
 @pytest.mark.parametrize(("family", "preset"), [*CASES[:4], ("phi3", "fp8-block"), ("gemma", "mxfp8"), ("phi3", None)])
 def test_distributed_checkpoints_reshard(mesh, tmp_path, family, preset):
-    expected, everyone = small(family, preset), mesh._flatten("all")
+    expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
     for index, (first, second) in enumerate([(everyone, mesh["tp"]), (mesh["tp"], everyone), (everyone, None)]):
         dcp.save(parallelize(small(family, preset), first).state_dict(), checkpoint_id=tmp_path / str(index))
         model = tiny(family, num_hidden_layers=1)

@@ -19,6 +19,7 @@ def test_shards_are_dtensors_own(mesh):
     for whole in (
         varied(7, 10),
         quantized(1, 10),
+        quantized(1, 77, config="mxfp8"),
         quantized(131, 301, config="fp8-block"),
         quantized(6, 70, config="mxfp8"),
     ):

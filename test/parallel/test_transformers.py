@@ -94,7 +94,8 @@ def test_traffic(mesh):
         ("fp8-dynamic", ["max", "sum"]),
     ]:
         for family in ("llama", "phi3", "mixtral", "gpt2"):
-            costs = costs_of(quantize_(tiny(family).to("meta"), preset), 2)
+            with torch.device("meta"):
+                costs = costs_of(quantize_(tiny(family), preset), 2)
             model = parallelize(quantize_(tiny(family), preset), mesh)
             with torch.no_grad(), recording() as sent:
                 model(TOKENS[:1, :1])

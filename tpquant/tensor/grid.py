@@ -50,6 +50,7 @@ class Axis(NamedTuple):
 
 
 SPANNING = Axis(0, 0)
+SEPARATE = Axis(1, 1)
 
 
 class Grid(NamedTuple):
@@ -81,7 +82,7 @@ class Grid(NamedTuple):
 def weight_grid(ndim: int, block: tuple[int, int]) -> Grid:
     """For `[..., outputs, inputs]`. Each matrix of a stack has its own scales."""
     rows, cols = block
-    axes = (*[Axis(1, 1)] * (ndim - 2), Axis(rows, rows), Axis(cols, cols, is_input=True))
+    axes = (*[SEPARATE] * (ndim - 2), Axis(rows, rows), Axis(cols, cols, is_input=True))
     return Grid(axes[-ndim:])
 
 
@@ -150,7 +151,7 @@ def _refined(axes: Sequence[Axis], steps: list[int]) -> Axis:
 def reshaped(axes: Sequence[Axis], old: Sequence[int], new: Sequence[int]) -> tuple[Axis, ...] | None:
     """The axes of a view with another shape, or None if no grid can express it."""
     if 0 in old:
-        return tuple(Axis(1, 1) for _ in new)
+        return tuple(axes) if len(old) == len(new) else (SEPARATE,) * len(new)
     result: list[Axis] = []
     sources = [(axis, size) for axis, size in zip(axes, old) if size != 1]
     targets = [size for size in new if size != 1]
@@ -175,16 +176,16 @@ def reshaped(axes: Sequence[Axis], old: Sequence[int], new: Sequence[int]) -> tu
         result.append(merged)
     # Dims of size 1 keep their axes, counted from the right, so that a one-row weight stays a weight.
     singles = [axis for axis, size in zip(axes, old) if size == 1]
-    kept = [result.pop(0) if size != 1 else singles.pop() if singles else SPANNING for size in reversed(new)]
+    kept = [result.pop(0) if size != 1 else singles.pop() if singles else SEPARATE for size in reversed(new)]
     return tuple(reversed(kept))
 
 
 def _merged(outer: Axis, outer_size: int, inner: Axis, inner_size: int) -> Axis | None:
+    if inner.block and inner_size % inner.block == 0 and not inner.offset and outer.count(outer_size) == outer_size:
+        return inner._replace(phase=0)
     if inner.count(inner_size) == 1:
         block = outer.block * inner_size
         return Axis(block, inner.home and block, outer.offset * inner_size, inner.is_input)
-    if outer.count(outer_size) == outer_size and not inner.offset and inner_size % inner.block == 0:
-        return Axis(inner.block, inner.block, 0, inner.is_input)
     return None
 
 
@@ -195,5 +196,5 @@ def _split(axis: Axis, size: int, inner_size: int) -> tuple[Axis, Axis] | None:
         block = axis.block // inner_size
         return Axis(block, block, axis.offset // inner_size), SPANNING._replace(is_input=axis.is_input)
     if inner_size % axis.block == 0 and not axis.offset:
-        return Axis(1, 1), Axis(axis.block, axis.block, 0, axis.is_input)
+        return SEPARATE, Axis(axis.block, axis.block, 0, axis.is_input)
     return None

@@ -49,7 +49,11 @@ def all_gather(x: QuantizedTensor, size: int, group: Any) -> Tensor:
         shards = [Scales(raw, x.grid, tuple(x.shape)) for raw in gather(x.scale).chunk(size)]
     else:
         raise unsupported("gathering block scales inside torch.compile, where ranks cannot compare grids")
-    return regrid.as_whole(gathered(x, gather(x.qdata), shards, 0))
+    stacked = gathered(x, gather(x.qdata), shards, 0)
+    if len(x) == 1:  # DTensor joins single rows with a view, so each must be made of whole blocks
+        stacked = regrid.with_whole_blocks(stacked)
+    # Shards of another dim are only stacked for now. That dim stays refined, which tells `cat` to reunite it.
+    return regrid.as_whole(stacked, except_dims=range(1, x.ndim))
 
 
 @implements(functional.wait_tensor.default, functional._wrap_tensor_autograd.default)

@@ -81,7 +81,7 @@ def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     dim %= first.ndim
     joined = first.rebuilt(codes, *regrid.join_scales(scales, grids, shapes, dim))
     reunited = may_reunite([grid.axes[dim] for grid in grids], [shape[dim] for shape in shapes])
-    return regrid.coarsened(joined, None if reunited else dim)
+    return regrid.coarsened(joined, () if reunited else (dim,))
 
 
 @implements(aten.index_select.default)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tpquant.tensor import grid as grids
-from tpquant.tensor.grid import SPANNING, Axis, Grid
+from tpquant.tensor.grid import SEPARATE, SPANNING, Grid
 from tpquant.tensor.quantized import QuantizedTensor, implements, unsupported
 
 aten = torch.ops.aten
@@ -79,7 +79,7 @@ def t(x: QuantizedTensor) -> QuantizedTensor:
 def unsqueeze(x: QuantizedTensor, dim: int) -> QuantizedTensor:
     codes = x.qdata.unsqueeze(dim)
     dim %= codes.ndim
-    axes = (*x.grid.axes[:dim], Axis(1, 1), *x.grid.axes[dim:])  # so that stacked tensors keep their own scales
+    axes = (*x.grid.axes[:dim], SEPARATE, *x.grid.axes[dim:])  # so that stacked tensors keep their own scales
     return x.rebuilt(codes, x.scale.unsqueeze(dim), x.grid._replace(axes=axes))
 
 

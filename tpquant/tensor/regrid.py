@@ -1,6 +1,7 @@
 """Moves scales from one grid to another without changing any value that they stand for."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
@@ -42,14 +43,24 @@ def moved(x: QuantizedTensor, target: Grid) -> Tensor | None:
     return candidate
 
 
-def coarsened(x: QuantizedTensor, except_dim: int | None = None) -> QuantizedTensor:
+def coarsened(x: QuantizedTensor, except_dims: Container[int] = ()) -> QuantizedTensor:
     """`x` back on the blocks it was quantized with, along each dim where its scales allow that."""
     for dim, axis in enumerate(x.grid.axes):
-        if axis.block != axis.home and dim != except_dim:
+        if axis.block != axis.home and dim not in except_dims:
             target = x.grid.with_axis(dim, axis.with_block(axis.home))
             if (scale := moved(x, target)) is not None:
                 x = x.rebuilt(x.qdata, scale, target)
     return x
+
+
+def with_whole_blocks(x: QuantizedTensor) -> QuantizedTensor:
+    """Refines each dim that is refined already, until it neither starts nor ends within a block."""
+    axes = tuple(
+        axis if axis.block == axis.home else axis.with_block(math.gcd(axis.block, axis.offset, size))
+        for axis, size in zip(x.grid.axes, x.shape)
+    )
+    finer = x.grid._replace(axes=axes)
+    return x.rebuilt(x.qdata, sampled(x.scale, x.shape, x.grid, finer), finer)
 
 
 def join_scales(
@@ -68,8 +79,8 @@ def join_scales(
     return torch.cat(pieces, dim).view(scales[0].dtype), whole
 
 
-def as_whole(tensor: Tensor) -> Tensor:
+def as_whole(tensor: Tensor, except_dims: Container[int] = ()) -> Tensor:
     """For a tensor just put together from all its shards: it no longer shares a block with anything."""
     if not isinstance(tensor, QuantizedTensor):
         return tensor
-    return coarsened(tensor.rebuilt(tensor.qdata, tensor.scale, tensor.grid._replace(hold=WHOLE)))
+    return coarsened(tensor.rebuilt(tensor.qdata, tensor.scale, tensor.grid._replace(hold=WHOLE)), except_dims)
