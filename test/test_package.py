@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tpquant
 
-LAYERS = ["_torch", "oplib", "config", "kernels", "comm", "tensor", "modules", "layout", "quantize", "parallel"]
+LAYERS = ["heap", "_torch", "oplib", "config", "kernels", "comm", "tensor", "modules", "layout", "quantize", "parallel"]
 LAYERS += ["styles", "checkpoint", "integrations", "cli"]
 
 

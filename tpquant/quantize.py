@@ -1,7 +1,5 @@
 """Quantizes a model's weights in place, whole or already sharded."""
 
-import ctypes
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,6 +11,7 @@ from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
 from tpquant.comm.group import Group
 from tpquant.config import Config, Format, block_of, format_of, resolve
+from tpquant.heap import Trimmer
 from tpquant.kernels import casts
 from tpquant.layout import Ranges, Region, held_by, region_of, with_local
 from tpquant.modules import Slot
@@ -22,7 +21,6 @@ from tpquant.tensor.quantized import QuantizedTensor, as_bytes, check_quantizabl
 
 M = TypeVar("M", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None = None) -> M:
@@ -44,9 +42,10 @@ def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None 
     regions = [slot_region(slots[0]) for slots in chosen]
     with failing_together(*groups_of(model)):
         pending = [(slots, region) for slots, region in zip(chosen, regions) if _needs_quantizing(slots[0], config)]
+    trimmer = Trimmer()
     for slots, region in pending:
         _replace(slots, region, config)
-        release_freed_memory(region.numel)
+        trimmer.passed(region.numel)
     _torch.refresh_fsdp(model)
     return model
 
@@ -67,12 +66,6 @@ def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot
         raise ValueError(f"{min(computed)} is not a parameter; remove its parametrization or filter it out")
     holders = [sorted(slots, key=lambda slot: slot.fqn not in chosen) for slots in holders]
     return [slots for slots in holders if slots[0].fqn in chosen]
-
-
-def release_freed_memory(weight_numel: int) -> None:
-    """Call between weights. glibc seldom reuses the holes that their floats leave between codes, and keeps them."""
-    if weight_numel >= 1 << 16 and _malloc_trim:
-        _malloc_trim(0)
 
 
 def slot_region(slot: Slot) -> Region:

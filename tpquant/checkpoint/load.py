@@ -19,11 +19,12 @@ from tpquant.checkpoint.stored import Stored, quantization_of
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, group_of
 from tpquant.config import Config, block_of, format_of, resolve
+from tpquant.heap import Trimmer
 from tpquant.layout import with_local
 from tpquant.modules import Slot
 from tpquant.parallel.apply import parallelize
 from tpquant.parallel.plan import Plan
-from tpquant.quantize import Filter, converted_like, groups_of, quantize_, release_freed_memory, slot_region
+from tpquant.quantize import Filter, converted_like, groups_of, quantize_, slot_region
 from tpquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
 
 T = TypeVar("T")
@@ -79,6 +80,7 @@ class Source:
             self.weights = skeleton.renamed(self.weights, self.model)
         if model is None and generation_file.exists():
             skeleton.read_generation_config(self.model, files.read_json(generation_file))
+        self._trimmer = Trimmer()
         self._untie_where_stored_apart()
         for slots in modules.slots_by_parameter(self.model) + modules.persistent_buffers(self.model):
             self._check(slots)
@@ -122,7 +124,7 @@ class Source:
     def read(self, slots: list[Slot], device: torch.device) -> Tensor:
         """This rank's part of one tensor, in the form that the model wants it."""
         like, region, stored = _torch.local_tensor(slots[0].get()), slot_region(slots[0]), self._stored(slots)
-        release_freed_memory(region.numel)
+        self._trimmer.passed(region.numel)
         with failing_together(*region.groups):
             local = stored.read(region.ranges).to(device if like.is_meta else like.device, like.dtype)
         return converted_like(local, region, like, str(stored))

@@ -1,0 +1,20 @@
+"""Gives freed memory back to the system."""
+
+import ctypes
+import sys
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_ELEMENTS_BETWEEN_TRIMS = 1 << 24  # a trim walks the whole heap, so it cannot follow every weight
+
+
+class Trimmer:
+    """For a loop over weights. glibc seldom reuses the holes that their floats leave between codes."""
+
+    def __init__(self) -> None:
+        self._elements = 0
+
+    def passed(self, elements: int) -> None:
+        self._elements += elements
+        if self._elements >= _ELEMENTS_BETWEEN_TRIMS and _malloc_trim:
+            _malloc_trim(0)
+            self._elements = 0
