@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint bench bench-peers clean
+.PHONY: install demo test test-all lint bench bench-peers clean
 
 install: $(INSTALLED)
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q
+
+test-all: install
+	$(BIN)/pytest -q -m ""
 
 lint: install
 	$(BIN)/ruff check .

@@ -63,6 +63,16 @@ class MLP(nn.Module):
         return self.down(self.up(x).relu())
 
 
+class GatedMLP(nn.Module):
+    def __init__(self, width, hidden):
+        super().__init__()
+        self.w1, self.w2 = linear_layer(width, hidden), linear_layer(width, hidden, seed=2)
+        self.out = linear_layer(hidden, width, seed=4)
+
+    def forward(self, x):
+        return self.out(nn.functional.silu(self.w1(x)) * self.w2(x))
+
+
 def with_reference(model, config):
     """The model, quantized unless `config` is None, and a copy to leave unsharded."""
     if config is not None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import tpquant
 
 LAYERS = ["heap", "_torch", "oplib", "config", "kernels", "comm", "tensor", "modules", "layout", "quantize", "parallel"]
-LAYERS += ["styles", "checkpoint", "integrations", "cli"]
+LAYERS += ["training", "styles", "checkpoint", "integrations", "cli"]
 
 
 def test_imports_point_one_way():

@@ -6,10 +6,12 @@ from tpquant.checkpoint.save import save
 from tpquant.checkpoint.update import update_weights_
 from tpquant.config import Float8Config, Int8Config, MXConfig
 from tpquant.parallel.apply import colwise_shard, parallelize, rowwise_shard
+from tpquant.parallel.clip import clip_grad_norm_
 from tpquant.parallel.shard import shard
 from tpquant.parallel.state import full_state_dict
 from tpquant.quantize import quantize_
 from tpquant.tensor import QuantizedTensor
+from tpquant.training.convert import quantize_for_training_
 
 __version__ = "0.1.0"
 
@@ -18,12 +20,14 @@ __all__ = [
     "Int8Config",
     "MXConfig",
     "QuantizedTensor",
+    "clip_grad_norm_",
     "colwise_shard",
     "comm",
     "full_state_dict",
     "load",
     "parallelize",
     "quantize_",
+    "quantize_for_training_",
     "rowwise_shard",
     "save",
     "shard",

@@ -18,6 +18,8 @@ __all__ = ["StridedShard", "TorchDispatchMode", "return_and_correct_aliasing"]
 
 functional_collectives = torch.ops._c10d_functional
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+scaled_mm = torch._scaled_mm
+assume = torch._check
 assert_on_device = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -52,6 +54,15 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
 
 
+def is_known(condition: Any) -> bool:
+    """For a condition on sizes that, in a compiled graph, another rank may decide only at run time."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
 def local_tensor(tensor: Tensor) -> Tensor:
     """A DTensor's shard, or any other tensor itself. `to_local` is slow, so only gradients go through it."""
     if not isinstance(tensor, DTensor):
@@ -59,6 +70,11 @@ def local_tensor(tensor: Tensor) -> Tensor:
     if torch.is_grad_enabled() and tensor.requires_grad:
         return tensor.to_local()
     return tensor._local_tensor
+
+
+def stored_local(tensor: Tensor) -> Tensor:
+    """As `local_tensor`, for a look at its type or shape: no gradient goes through it."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from tpquant import _torch
 from tpquant.comm.collectives import chunk_sizes
 from tpquant.comm.group import Group, group_along, group_of
+from tpquant.modules import Slot, slots_by_parameter
 
 Range = tuple[int, int]  # start, stop
 Ranges = tuple[Range, ...]
@@ -33,6 +34,10 @@ class Layout(NamedTuple):
     def is_chunked(self) -> bool:
         """Whether this is what DTensor's `Shard` means."""
         return self.ranges == end_to_end(chunk_sizes(self.size, len(self.ranges)))
+
+    @property
+    def overlaps(self) -> bool:
+        return sum(self.sizes) > self.size
 
     @property
     def cuts(self) -> int:
@@ -64,6 +69,10 @@ def length(ranges: Ranges) -> int:
     return sum(stop - start for start, stop in ranges)
 
 
+def indices(ranges: Ranges, device: torch.device | str) -> Tensor:
+    return torch.cat([torch.arange(start, stop, device=device) for start, stop in ranges])
+
+
 def with_local_starts(ranges: Ranges) -> list[tuple[Range, int]]:
     return list(zip(ranges, [0, *itertools.accumulate(stop - start for start, stop in ranges)]))
 
@@ -87,6 +96,10 @@ class Held(NamedTuple):
 
 def held_by(module: nn.Module) -> dict[str, Held]:
     return module.__dict__.get("_tpquant_held", {})
+
+
+def held_of(slot: Slot) -> Held | None:
+    return held_by(slot.module).get(slot.attribute)
 
 
 def mark_held(module: nn.Module, attribute: str, held: Held) -> None:
@@ -124,25 +137,38 @@ class Region(NamedTuple):
 
 def region_of(tensor: Tensor, held: Held | None = None) -> Region:
     """For a plain tensor, any DTensor (FSDP's too), a held shard, or a held shard that FSDP split further."""
-    shape, groups = list(tensor.shape), []
+    shape = list(tensor.shape)
     ranges: list[Ranges] = [((0, size),) for size in shape]
     if held is not None:
-        group, dim = group_of(held.mesh), held.layout.dim
-        shape[dim], ranges[dim] = held.layout.size, held.layout.ranges[group.rank]
-        groups.append(group)
+        dim = held.layout.dim
+        shape[dim], ranges[dim] = held.layout.size, held.layout.ranges[held.mesh.get_local_rank()]
     if isinstance(tensor, DTensor):
         if any(placement.is_partial() for placement in tensor.placements):
             raise ValueError(f"a DTensor with placements {tensor.placements} holds no finished values")
-        dims = [getattr(placement, "dim", None) for placement in tensor.placements]
-        groups += [group_along(tensor.device_mesh, index) for index, d in enumerate(dims) if d is not None]
-        for dim in {d for d in dims if d is not None}:
+        for dim in {placement.dim for placement in tensor.placements if hasattr(placement, "dim")}:
             ranges[dim] = _local_ranges(tensor, dim, ranges[dim])
-    return Region(tuple(shape), tuple(ranges), tuple(groups))
+    return Region(tuple(shape), tuple(ranges), groups_holding(tensor, held))
+
+
+def slot_region(slot: Slot) -> Region:
+    return region_of(slot.get(), held_of(slot))
+
+
+def groups_holding(tensor: Tensor, held: Held | None) -> tuple[Group, ...]:
+    """The groups of ranks that a tensor is split over."""
+    groups = [] if held is None else [group_of(held.mesh)]
+    if isinstance(tensor, DTensor):
+        groups += [group_along(tensor.device_mesh, i) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")]
+    return tuple(groups)
+
+
+def groups_of(model: nn.Module) -> list[Group]:
+    slots = (slots[0] for slots in slots_by_parameter(model))
+    return list(dict.fromkeys(group for slot in slots for group in groups_holding(slot.get(), held_of(slot))))
 
 
 def _local_ranges(tensor: DTensor, dim: int, ranges: Ranges) -> Ranges:
     """Has DTensor split the indices themselves, so that no placement's rule is written twice."""
-    indices = torch.cat([torch.arange(*edges, device="cpu") for edges in ranges])
     placements = [
         Replicate()
         if getattr(p, "dim", None) != dim
@@ -151,7 +177,7 @@ def _local_ranges(tensor: DTensor, dim: int, ranges: Ranges) -> Ranges:
         else Shard(0)
         for p in tensor.placements
     ]
-    own = distribute_tensor(indices, tensor.device_mesh, placements, src_data_rank=None).to_local().cpu()
+    own = distribute_tensor(indices(ranges, "cpu"), tensor.device_mesh, placements, src_data_rank=None).to_local().cpu()
     if not len(own):
         return ((ranges[-1][1],) * 2,)
     breaks = [0, *((own.diff() != 1).nonzero().flatten() + 1).tolist(), len(own)]

@@ -51,6 +51,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether its class computes a product and a bias, and nothing more."""
+    return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+
+
 def is_experts(module: nn.Module) -> bool:
     """transformers' stacked experts."""
     return hasattr(module, "is_transposed") and getattr(getattr(module, "down_proj", None), "ndim", 0) == 3

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from tpquant import _torch, modules
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
-from tpquant.comm.group import Group
 from tpquant.config import Config, Format, block_of, format_of, resolve
 from tpquant.heap import Trimmer
 from tpquant.kernels import casts
-from tpquant.layout import Ranges, Region, held_by, region_of, with_local
+from tpquant.layout import Ranges, Region, groups_of, slot_region, with_local
 from tpquant.modules import Slot
 from tpquant.tensor import grid as grids
 from tpquant.tensor.grid import Grid, weight_grid
@@ -66,16 +65,6 @@ def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot
         raise ValueError(f"{min(computed)} is not a parameter; remove its parametrization or filter it out")
     holders = [sorted(slots, key=lambda slot: slot.fqn not in chosen) for slots in holders]
     return [slots for slots in holders if slots[0].fqn in chosen]
-
-
-def slot_region(slot: Slot) -> Region:
-    return region_of(slot.get(), held_by(slot.module).get(slot.attribute))
-
-
-def groups_of(model: nn.Module) -> list[Group]:
-    """The groups of ranks that the model is split over."""
-    slots = (slots[0] for slots in modules.slots_by_parameter(model))
-    return list(dict.fromkeys(group for slot in slots for group in slot_region(slot).groups))
 
 
 def _grid_for(slot: Slot, config: Config) -> Grid:

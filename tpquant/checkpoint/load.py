@@ -20,11 +20,11 @@ from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, group_of
 from tpquant.config import Config, block_of, format_of, resolve
 from tpquant.heap import Trimmer
-from tpquant.layout import with_local
+from tpquant.layout import groups_of, slot_region, with_local
 from tpquant.modules import Slot
 from tpquant.parallel.apply import parallelize
 from tpquant.parallel.plan import Plan
-from tpquant.quantize import Filter, converted_like, groups_of, quantize_, slot_region
+from tpquant.quantize import Filter, converted_like, quantize_
 from tpquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
 
 T = TypeVar("T")

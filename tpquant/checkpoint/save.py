@@ -19,11 +19,10 @@ from tpquant.checkpoint.hub import model_folder
 from tpquant.checkpoint.load import with_progress
 from tpquant.checkpoint.staging import staged
 from tpquant.comm.agreement import failing_together, wait_for_all
-from tpquant.layout import held_by
+from tpquant.layout import groups_of, slot_region
 from tpquant.modules import Slot
-from tpquant.parallel.state import gather
-from tpquant.quantize import groups_of, slot_region
-from tpquant.tensor import QuantizedTensor
+from tpquant.parallel.state import gather_slot
+from tpquant.tensor.quantized import QuantizedTensor, dtype_name
 
 MAX_FILE_BYTES = 5_000_000_000
 _TOKENIZER_FILES = (
@@ -48,11 +47,7 @@ def save(model: nn.Module, path: str | os.PathLike, *, timeout: float = 30) -> N
     _torch.reshard_fsdp(model)
     for group in groups_of(model):
         wait_for_all(group, "tpquant.save", timeout)
-
-    def whole(slots: list[Slot]) -> Tensor:
-        return gather(slots[0].get().detach(), held_by(slots[0].module).get(slots[0].attribute))
-
-    write_checkpoint(model, Path(path), whole)
+    write_checkpoint(model, Path(path), lambda slots: gather_slot(slots[0]))
 
 
 @torch.no_grad()
@@ -85,7 +80,7 @@ def write_checkpoint(model: nn.Module, path: Path, whole: Callable[[list[Slot]],
 
 
 def _quantized(slots: list[Slot]) -> QuantizedTensor | None:
-    local = _torch.local_tensor(slots[0].get().detach())
+    local = _torch.stored_local(slots[0].get())
     return local if isinstance(local, QuantizedTensor) else None
 
 
@@ -156,7 +151,7 @@ def _write_model_files(model: Any, folder: Path, schemes: dict[str, dict[str, An
     fields = json.loads(model.config.to_json_string())
     fields |= {
         "architectures": [type(model).__name__.removeprefix("FSDP")],
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": dtype_name(model.dtype),
     }
     if schemes:
         by_module = {name.removesuffix(".weight"): group for name, group in schemes.items()}

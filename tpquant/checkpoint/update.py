@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from tpquant import _torch, modules
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, exchange
+from tpquant.layout import groups_of, slot_region
 from tpquant.modules import Slot
-from tpquant.parallel.state import local_part
-from tpquant.quantize import check_finite, converted_like, groups_of, slot_region
+from tpquant.parallel.held_shard import local_part
+from tpquant.quantize import check_finite, converted_like
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
 
 

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpquant.comm import collectives
 from tpquant.comm.group import group_of
 
-__all__ = ["all_gather", "all_reduce", "reduce_scatter"]
+__all__ = ["all_gather", "all_reduce", "fan_out", "reduce_scatter"]
 
 
 def all_reduce(x: Tensor, mesh: DeviceMesh, op: Literal["sum", "max"] = "sum") -> Tensor:
@@ -21,6 +21,11 @@ def all_reduce(x: Tensor, mesh: DeviceMesh, op: Literal["sum", "max"] = "sum") -
     group = group_of(mesh)
     out = collectives.all_sum(x, group) if op == "sum" else collectives.all_max(x, group)
     return out if group.size > 1 else out.clone()
+
+
+def fan_out(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """The mirror of a sum: `x` itself, with a backward pass that adds up the ranks' gradients."""
+    return collectives.fan_out(x, group_of(mesh))
 
 
 def all_gather(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant import oplib
+from tpquant import _torch, oplib
 from tpquant.comm import transport
 from tpquant.comm.group import Group
 from tpquant.comm.transport import resized
@@ -50,7 +50,11 @@ def all_max(x: Tensor, group: Group) -> Tensor:
 
 def fan_out(x: Tensor, group: Group) -> Tensor:
     """The mirror of `all_sum`: each rank goes on to do its own work with `x`, so their gradients add up."""
-    return _FanOut.apply(x, group.name) if group.size > 1 and needs_grad(x) else x
+    return with_summed_gradient(x, group.name) if group.size > 1 and needs_grad(x) else x
+
+
+def with_summed_gradient(x: Tensor, name: str) -> Tensor:
+    return _FanOut.apply(x, name)
 
 
 def all_gather(x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> Tensor:
@@ -69,12 +73,19 @@ def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> T
     return _reduce_scatter(x, dim, list(sizes), group.rank, group.name)
 
 
+def own_slice(whole: Tensor, dim: int, sizes: Sequence[int], rank: int) -> Tensor:
+    # Not `narrow`, which cannot be compiled when other ranks' sizes are known only at run time.
+    return whole.index_select(dim, torch.arange(sizes[rank], device=whole.device) + sum(sizes[:rank]))
+
+
 def sizes_along(x: Tensor, dim: int, group: Group) -> list[int]:
     """Every rank's `x.shape[dim]`, which takes a small collective of its own."""
     if group.size == 1:
         return [x.shape[dim]]
     own = torch.full((1,), x.shape[dim], dtype=torch.int64, device=x.device)
     sizes = all_gather(own, 0, [1] * group.size, group).tolist()
+    for size in sizes:
+        _torch.assume(size >= 0)
     sizes[group.rank] = x.shape[dim]
     return sizes
 
@@ -110,14 +121,12 @@ class _FanOut(torch.autograd.Function):
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], rank: int, name: str) -> Tensor:
-        ctx.own = dim, sum(sizes[:rank]), sizes[rank]
+        ctx.own = dim, sizes, rank
         return _all_gather(x, dim, sizes, name)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        dim, start, size = ctx.own
-        # Not `narrow`, which cannot be compiled when other ranks' sizes are known only at run time.
-        return grad.index_select(dim, torch.arange(size, device=grad.device) + start), None, None, None, None
+        return own_slice(grad, *ctx.own), None, None, None, None
 
 
 class _ReduceScatter(torch.autograd.Function):

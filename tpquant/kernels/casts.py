@@ -71,7 +71,11 @@ def spread(scale: Tensor, shape: Sequence[int], blocking: Blocking) -> Tensor:
 
 def encode(x: Tensor, scale: Tensor, blocking: Blocking, element: torch.dtype) -> Tensor:
     """Codes: rounded to nearest with ties to even, and saturating."""
-    scaled = x.to(torch.float32, copy=True).div_(spread(scale, x.shape, blocking))
+    return round_to(x.to(torch.float32, copy=True).div_(spread(scale, x.shape, blocking)), element)
+
+
+def round_to(scaled: Tensor, element: torch.dtype) -> Tensor:
+    """The last step of `encode`. It overwrites `scaled`."""
     scaled.nan_to_num_(0.0).clamp_(-LARGEST[element], LARGEST[element])
     return (scaled if element.is_floating_point else scaled.round_()).to(element)
 

@@ -1,6 +1,5 @@
 """Carries out a plan: splits the parameters, and puts each style in charge of its module's forward pass."""
 
-import functools
 from typing import TypeVar
 
 import torch
@@ -13,12 +12,12 @@ from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, exchange, group_of
 from tpquant.layout import Held, as_dtensor, mark_held, take
 from tpquant.modules import Slot
-from tpquant.parallel import generation, state
+from tpquant.parallel import adapters, generation, optimizers, state
 from tpquant.parallel.plan import Plan, Resolved, Shapes, resolve
 from tpquant.parallel.shard import shard
 from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise, Style
-from tpquant.parallel.styles.base import Context, Site, styled_forward
+from tpquant.parallel.styles.base import Context, Site, install
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -27,18 +26,20 @@ def parallelize(model: M, mesh: DeviceMesh, plan: Plan | None = None) -> M:
     """Shards a model in place, quantized or not, and returns it. Every rank calls this with the same model.
 
     The whole plan is checked first. If it is refused, every rank raises and the model is unchanged.
+    After adding LoRA adapters to a sharded model, call this again with no plan.
 
     Args:
         mesh: A 1-D device mesh, of any size.
         plan: Maps module or parameter names, with `*` for an index, to styles. By default, the model's own.
     """
-    group = group_of(mesh)
-    shapes = exchange({name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}, group)
+    group, inner = group_of(mesh), adapters.unwrapped(model)
+    shapes = exchange({name: tuple(p.shape) for name, p in inner.named_parameters(remove_duplicate=False)}, group)
     with failing_together(group):
-        resolved = resolve(model, plan, Splitter(group.size), shapes)
-    _check_agreement(resolved, shapes, group)
-    _apply(model, mesh, resolved)
-    generation.synchronize(model, group)
+        resolved = resolve(inner, plan, Splitter(group.size), shapes)
+    if resolved.styles:  # with none, only adapters are left to do, and the ranks hold different shards already
+        _check_agreement(resolved, shapes, group)
+    _apply(inner, mesh, resolved)
+    generation.synchronize(inner, group)
     return model
 
 
@@ -54,7 +55,9 @@ def rowwise_shard(module: M, mesh: DeviceMesh) -> M:
 
 def _shard_linears(module: M, mesh: DeviceMesh, style: Style) -> M:
     splitter = ChunkSplitter(group_of(mesh).size)
-    plan = {name: style for name, layer in module.named_modules() if modules.is_linear(layer)}
+    plan = {
+        name: style for name, layer in module.named_modules() if modules.is_linear(layer) and not adapters.is_part(name)
+    }
     if not plan:
         raise ValueError(f"this {type(module).__name__} has no linear layer to shard")
     _apply(module, mesh, resolve(module, plan, splitter))
@@ -95,11 +98,15 @@ def _apply(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None:
         layouts = {key: resolved.layouts[fqn] for key in own if (fqn := modules.join(name, key)) in resolved.layouts}
         if isinstance(own.get("weight"), DTensor) and "bias" in own and "bias" not in layouts and layouts:
             module.bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
-        site = Site(name, module, style, mesh, layouts, context)
-        module.__dict__.update(_tpquant_site=site, forward=functools.partial(styled_forward, module))
+        install(Site(name, module, style, mesh, layouts, context))
         state.install_hooks(module)
+        if layouts:
+            optimizers.watch(module)
+            adapters.ask_for_whole_adapters(module)
     for name, splitter in resolved.attention.items():
         splitter.localize(model.get_submodule(name), mesh.get_local_rank())
+    for wrapper in adapters.pending(model):
+        adapters.follow(*wrapper)
 
 
 def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) -> None:

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from tpquant import _torch
-from tpquant.layout import Region
+from tpquant.layout import Region, region_of
 
 aten = torch.ops.aten
 
@@ -81,6 +82,20 @@ class HeldShard(Tensor):
         return self._boxes(local.__get_tensor_shard__(index) if hasattr(local, "__get_tensor_shard__") else local)[
             index.offset
         ]
+
+
+def local_part(value: Tensor, region: Region, name: str) -> Tensor:
+    if value.shape != region.shape:
+        raise ValueError(f"{name} has shape {list(region.shape)} unsharded, but was given {list(value.shape)}")
+    if not isinstance(value, HeldShard | DTensor):
+        return region.take(value.detach())
+    given = value.region if isinstance(value, HeldShard) else region_of(value)
+    if given.ranges != region.ranges:
+        raise ValueError(
+            f"{name} was sharded differently: this rank needs {region.ranges} but was given {given.ranges}. "
+            "Load whole tensors, or reshard with torch.distributed.checkpoint"
+        )
+    return value.local if isinstance(value, HeldShard) else _torch.local_tensor(value)
 
 
 def restore(local: Tensor, shape: tuple[int, ...], ranges: Any) -> HeldShard:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from tpquant import modules
 from tpquant.layout import Layout, held_by
-from tpquant.parallel import styles
+from tpquant.parallel import adapters, styles
 from tpquant.parallel.heads import HeadSplitter, head_splitter
 from tpquant.parallel.own_plan import own_plan
 from tpquant.parallel.splitter import GivenSplitter, Splitter
@@ -36,13 +36,17 @@ class Resolved:
 
 def resolve(model: nn.Module, plan: Plan | None, splitter: Splitter, shapes: Sequence[Shapes] = ()) -> Resolved:
     """`shapes` has each rank's parameter shapes, for modules that are sharded already."""
+    if plan is None and (added := list(adapters.pending(model))):
+        for name, wrapper, site in added:
+            adapters.check(name, wrapper, site.style, site.shares["weight"].layout)
+        return Resolved()
     by_module, by_parameter = _match(model, plan)
     _style_tied_layers(model, by_module)
     resolved = Resolved(styles=by_module)
     splitters = _block_splitters(model, by_module, splitter, shapes)
     resolved.attention = {name: s for name, s in splitters.items() if isinstance(s, HeadSplitter)}
     for name, style in by_module.items():
-        module, own = model.get_submodule(name), splitters.get(_parent(name), splitter)
+        module, own = model.get_submodule(name), splitters.get(_block(name), splitter)
         with _blaming(name, style):
             if site_of(module) is not None:
                 raise ValueError("it is already sharded; a plan can be applied only once")
@@ -51,6 +55,8 @@ def resolve(model: nn.Module, plan: Plan | None, splitter: Splitter, shapes: Seq
             elif not _is_split_between(style):
                 own = splitter
             found = {modules.join(name, key): layout for key, layout in style.layouts(module, own).items()}
+        if adapters.is_wrapper(wrapper := model.get_submodule(_parent(name))) and name:
+            adapters.check(_parent(name), wrapper, style, found.get(modules.join(name, "weight")))
         resolved.layouts.update(found)
         resolved.presharded.update(found if isinstance(style, ColwiseSharded) else ())
         resolved.plain.update(found if getattr(style, "local", False) else ())
@@ -59,7 +65,7 @@ def resolve(model: nn.Module, plan: Plan | None, splitter: Splitter, shapes: Seq
             resolved.layouts[name] = style.parameter_layout(
                 model.get_parameter(name), splitters.get(_parent(name), splitter)
             )
-        resolved.plain.add(name)  # its module will use it as an ordinary tensor
+        resolved.plain.update([name] if style.local else ())
         resolved.styles.setdefault(_parent(name), Style())
     _check_layouts(model, resolved)
     return resolved
@@ -85,6 +91,8 @@ def _match(model: nn.Module, plan: Plan | None) -> tuple[dict[str, Style], dict[
             parent = module_names.get(_parent(name))
             if name not in module_names and isinstance(style, LayerStyle) and _is_layer(parent):
                 name = _parent(name)  # a layer's weight and bias are split with the layer
+            if isinstance(style, LayerStyle) and adapters.is_wrapper(module_names.get(name)):
+                name = modules.join(name, adapters.BASE)
             if matched.setdefault(name, style) != style and plan is not None:
                 raise ValueError(f"plan key {key!r} gives {name} a second style")
     if not matched:
@@ -130,7 +138,7 @@ def _block_splitters(
             and _is_split_between(style)
             and modules.is_linear(model.get_submodule(name))
         ):
-            blocks[_parent(name)].append((name, style))
+            blocks[_block(name)].append((name, style))
     splitters: dict[str, Splitter] = {}
     for block, layers in blocks.items():
         widths: dict[bool, list[int]] = {True: [], False: []}
@@ -181,6 +189,10 @@ def _check_layouts(model: nn.Module, resolved: Resolved) -> None:
 
 def _is_layer(module: nn.Module | None) -> bool:
     return module is not None and (modules.is_linear(module) or isinstance(module, nn.Embedding))
+
+
+def _block(name: str) -> str:
+    return _parent(adapters.wrapper_name(name))
 
 
 def _parent(name: str) -> str:

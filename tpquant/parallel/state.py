@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from tpquant import _torch, modules
-from tpquant.layout import Held, Region, as_dtensor, held_by, region_of, with_local
-from tpquant.parallel.held_shard import HeldShard
+from tpquant.layout import Held, as_dtensor, held_by, held_of, region_of, with_local
+from tpquant.parallel.held_shard import HeldShard, local_part
 from tpquant.quantize import converted_like
 from tpquant.tensor.regrid import as_whole
 
@@ -20,9 +20,12 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict()
     for slots in modules.slots_by_parameter(model):
         if names := [slot.fqn for slot in slots if slot.fqn in state]:
-            whole = gather(slots[0].get().detach(), held_by(slots[0].module).get(slots[0].attribute))
-            state.update(dict.fromkeys(names, whole))
+            state.update(dict.fromkeys(names, gather_slot(slots[0])))
     return {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in state.items()}
+
+
+def gather_slot(slot: modules.Slot) -> Tensor:
+    return gather(slot.get().detach(), held_of(slot))
 
 
 def gather(tensor: Tensor, held: Held | None) -> Tensor:
@@ -59,17 +62,3 @@ def _localize(module: nn.Module, state: dict[str, Any], prefix: str, *unused: An
             region = region_of(parameter, held)
             local = local_part(state[name], region, name)
             state[name] = with_local(parameter, converted_like(local, region, _torch.local_tensor(parameter), name))
-
-
-def local_part(value: Tensor, region: Region, name: str) -> Tensor:
-    if value.shape != region.shape:
-        raise ValueError(f"{name} has shape {list(region.shape)} unsharded, but was given {list(value.shape)}")
-    if not isinstance(value, HeldShard | DTensor):
-        return region.take(value.detach())
-    given = value.region if isinstance(value, HeldShard) else region_of(value)
-    if given.ranges != region.ranges:
-        raise ValueError(
-            f"{name} was sharded differently: this rank needs {region.ranges} but was given {given.ranges}. "
-            "Load whole tensors, or reshard with torch.distributed.checkpoint"
-        )
-    return value.local if isinstance(value, HeldShard) else _torch.local_tensor(value)

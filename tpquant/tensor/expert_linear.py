@@ -12,14 +12,14 @@ from tpquant.comm.group import Group
 from tpquant.kernels.spec import LinearSpec
 from tpquant.tensor.linear import check_operands, matched, transposed_spec
 from tpquant.tensor.quantized import QuantizedTensor
-from tpquant.tensor.summed_linear import InputSplit, run_stages
+from tpquant.tensor.summed_linear import Split, run_stages
 
 
 def expert_linear(
     x: Tensor,
     stack: QuantizedTensor,
     ends: Tensor,
-    split: InputSplit | None = None,
+    split: Split | None = None,
     group: Group | None = None,
 ) -> Tensor:
     """`ends` has the end of each expert's run of tokens. With `split`, all experts share one `summed_linear`."""

@@ -22,12 +22,16 @@ from tpquant.tensor.linear import check_operands, gradients, matched
 from tpquant.tensor.quantized import QuantizedTensor
 
 
-class InputSplit(NamedTuple):
-    """How the input dim is split."""
+class Split(NamedTuple):
+    """How one dim of a weight is split."""
 
     width: int  # of the whole
     cuts: int  # the greatest common divisor of all ranks' cuts
     edges: tuple[int, ...]  # this rank's ranges: start, stop, start, stop, ...
+
+    @property
+    def ranges(self) -> list[tuple[int, int]]:
+        return list(zip(self.edges[::2], self.edges[1::2]))
 
     def packed(self, group: Group, scatter_dim: int | None = None) -> list[int]:
         """The `where` argument of an op."""
@@ -40,12 +44,17 @@ class InputSplit(NamedTuple):
             *self.edges,
         ]
 
+    @staticmethod
+    def unpacked(where: Sequence[int], name: str) -> tuple[Group, "Split", int | None]:
+        rank, size, scatter_dim, width, cuts, *edges = where
+        return Group(name, rank, size), Split(width, cuts, tuple(edges)), None if scatter_dim < 0 else scatter_dim
+
 
 def summed_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    split: InputSplit,
+    split: Split,
     group: Group,
     scatter_dim: int | None = None,
 ) -> Tensor:
@@ -53,7 +62,7 @@ def summed_linear(
     if group.size == 1:
         return F.linear(x, weight, bias)
     if not isinstance(weight, QuantizedTensor):
-        return _float_linear(x, weight, bias, group, scatter_dim)
+        return sum_shares(F.linear(x, weight), bias, group, scatter_dim)
     with _torch.without_subclass_functions():
         x = matched(x, weight.dtype)
     where = split.packed(group, scatter_dim)
@@ -62,7 +71,7 @@ def summed_linear(
     return summed_linear_op(x, weight.qdata, weight.scale, bias, weight.spec, where, group.name)
 
 
-def bytes_per_token(weight: Tensor, split: InputSplit) -> list[int]:
+def bytes_per_token(weight: Tensor, split: Split) -> list[int]:
     """What each rank contributes to each of `summed_linear`'s collectives, for a weight `[..., outputs, inputs]`."""
     outputs = weight.shape[-2]
     if not isinstance(weight, QuantizedTensor):
@@ -75,12 +84,12 @@ def bytes_per_token(weight: Tensor, split: InputSplit) -> list[int]:
     return [4 * block_count(split.width, spec.group, 0), sums]
 
 
-def _float_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, scatter_dim: int | None) -> Tensor:
-    share = F.linear(x, weight)
+def sum_shares(share: Tensor, bias: Tensor | None, group: Group, scatter_dim: int | None) -> Tensor:
+    """`summed_linear`, from each rank's float product."""
     if scatter_dim is None:
         out = collectives.all_sum(share, group)
     else:
-        out = collectives.reduce_scatter(share, scatter_dim, chunk_sizes(x.shape[scatter_dim], group.size), group)
+        out = collectives.reduce_scatter(share, scatter_dim, chunk_sizes(share.shape[scatter_dim], group.size), group)
         bias = bias if bias is None else collectives.fan_out(bias, group)
     return out if bias is None else out + bias.to(out.dtype)
 
@@ -108,16 +117,16 @@ def run_stages(
     where: list[int],
     name: str,
 ) -> Tensor:
-    rank, size, scatter_dim, width, cuts, *edges = where
+    (_, rank, size), split, scatter_dim = Split.unpacked(where, name)
     x_scales = None
-    if spec.group and cuts % spec.group:
-        sums = _sum_with_cut_groups(backend, x, codes, scale, spec, InputSplit(width, cuts, tuple(edges)), name)
+    if spec.group and split.cuts % spec.group:
+        sums = _sum_with_cut_groups(backend, x, codes, scale, spec, split, name)
     else:
         if spec.activations:
             x_scales = backend.activation_scales(x, spec)
             x_scales = x_scales if spec.group else transport.all_reduce(x_scales, "max", name)
         sums = backend.accumulate(x, codes, scale, spec, x_scales)
-    if scatter_dim < 0:
+    if scatter_dim is None:
         sums = transport.all_reduce(sums, "sum", name)
     else:
         sizes = chunk_sizes(x.shape[scatter_dim], size)
@@ -127,13 +136,13 @@ def run_stages(
 
 
 def _sum_with_cut_groups(
-    backend: Any, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, split: InputSplit, name: str
+    backend: Any, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, split: Split, name: str
 ) -> Tensor:
     """For activation groups that span ranks. Each of this rank's ranges starts somewhere else in a group."""
     x_scales = x.new_zeros((*x.shape[:-1], block_count(split.width, spec.group, 0)), dtype=torch.float32)
     weight_blocks = Axis(spec.col_block, spec.col_block, spec.col_offset)
     pieces, left = [], 0
-    for start, stop in zip(split.edges[::2], split.edges[1::2]):
+    for start, stop in split.ranges:
         columns, blocks = slice(left, left + stop - start), weight_blocks.at(left)
         piece_spec = spec._replace(col_offset=blocks.offset, group_offset=start % spec.group)
         own = backend.activation_scales(x[..., columns], piece_spec)

@@ -3,13 +3,14 @@
 A placement is kept as the dim that is split, or None for replicated, which torch.compile can always follow.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from tpquant.comm.collectives import all_gather, chunk_sizes, fan_out, sizes_along
+from tpquant.comm.collectives import all_gather, chunk_sizes, fan_out, needs_grad, sizes_along
+from tpquant.layout import indices
 from tpquant.parallel.styles.base import Share, Site
 
 Placements = Placement | Sequence[Placement] | None
@@ -43,13 +44,13 @@ def dtensor_dim(site: Site, x: DTensor) -> int | None:
     return placement.dim if isinstance(placement, Shard) else None
 
 
-def replicated(site: Site, x: Tensor, dim: int | None) -> Tensor:
+def replicated(site: Site, x: Tensor, dim: int | None, gather: Callable[..., Tensor] = all_gather) -> Tensor:
     """All of `x`, as a plain tensor. A DTensor knows how it is split; a plain tensor is split along `dim`."""
     if not isinstance(x, DTensor):
-        return x if dim is None else all_gather(x, dim, sizes_along(x, wrap_dim(dim, x), site.group), site.group)
+        return x if dim is None else gather(x, dim, sizes_along(x, wrap_dim(dim, x), site.group), site.group)
     dim = dtensor_dim(site, x)
     if dim is not None:
-        return all_gather(x.to_local(), dim, chunk_sizes(x.shape[dim], site.group.size), site.group)
+        return gather(x.to_local(), dim, chunk_sizes(x.shape[dim], site.group.size), site.group)
     return x.to_local() if x.placements[0].is_replicate() else x.full_tensor().clone()
 
 
@@ -68,6 +69,19 @@ def all_features(site: Site, x: Tensor, share: Share) -> Tensor:
     if share.is_in_order:
         return gathered
     return torch.cat([gathered.narrow(-1, start, count) for start, count in share.pieces], -1)
+
+
+def with_whole_gradient(site: Site, x: Tensor, share: Share) -> Tensor:
+    """For a feature that several ranks repeat, gives one of them the whole gradient and the others none.
+
+    A backward pass that rounds the gradient needs that: rounded parts do not add up to the rounded whole.
+    """
+    if not share.overlaps or not needs_grad(x):
+        return x
+    own, owned = indices(share.ranges, x.device), indices((*share.owned, (0, 0)), x.device)
+    whole = x.new_zeros(*x.shape[:-1], share.size).index_copy(-1, own[owned], x.index_select(-1, owned))
+    through_owner = fan_out(whole, site.group).index_select(-1, own)
+    return x.detach() + (through_owner - through_owner.detach())
 
 
 def placed(site: Site, x: Tensor, dim: int | None, as_dtensor: bool) -> Tensor:

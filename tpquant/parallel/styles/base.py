@@ -1,19 +1,21 @@
 """What a style is, and what it is given when its module runs."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant import _torch
 from tpquant.comm.collectives import fan_out, needs_grad
 from tpquant.comm.group import group_of
-from tpquant.layout import Layout
+from tpquant.comm.transport import resized
+from tpquant.layout import Layout, indices
 from tpquant.parallel.splitter import Splitter
-from tpquant.tensor.summed_linear import InputSplit
+from tpquant.parallel.styles import products
+from tpquant.tensor.summed_linear import Split
 
 
 class Style:
@@ -32,17 +34,14 @@ class Share:
     """One rank's part of a layout, worked out once so that a forward pass only reads it."""
 
     def __init__(self, layout: Layout, rank: int) -> None:
-        self.dim, self.size, self.sizes, self.ranges = (
-            layout.dim,
-            layout.size,
-            layout.sizes,
-            layout.ranges[rank],
-        )
-        self.is_chunked = layout.is_chunked
-        self.overlaps = sum(self.sizes) > self.size
-        self.split = InputSplit(layout.size, layout.cuts, tuple(edge for edges in self.ranges for edge in edges))
+        self.layout, self.ranges = layout, layout.ranges[rank]
+        self.dim, self.size, self.sizes = layout.dim, layout.size, layout.sizes
+        self.is_chunked, self.overlaps = layout.is_chunked, layout.overlaps
+        self.split = Split(layout.size, layout.cuts, tuple(edge for edges in self.ranges for edge in edges))
         # Where each piece of the whole is, once all ranks' parts lie end to end.
         self.pieces = [(sum(self.sizes[:owner]) + start, count) for owner, start, count in layout.sources()]
+        # The local ranges for which this rank stands in, among all that repeat them.
+        self.owned = [(start, start + count) for owner, start, count in layout.sources() if owner == rank]
         self.is_in_order = not self.overlaps and self.pieces == sorted(self.pieces)
 
 
@@ -71,25 +70,28 @@ class Site:
         mesh: DeviceMesh,
         layouts: Mapping[str, Layout],
         context: Context,
+        whole: bool = False,
     ) -> None:
+        """With `whole`, the module keeps all of each parameter, and this rank's part is taken as it runs."""
         self.name, self.module, self.style, self.mesh = name or type(module).__name__, module, style, mesh
         self.group, self.context = group_of(mesh), context
         self.shares = {attribute: Share(layout, self.group.rank) for attribute, layout in layouts.items()}
-        self.repeated = {attribute for attribute, share in self.shares.items() if share.overlaps}
-        self.patched_forward: Callable[..., Any] | None = module.__dict__.get("forward")
+        self.whole = whole
+        self.shared = {attribute for attribute, share in self.shares.items() if whole or share.overlaps}
+        self.patched_forward: Callable[..., Any] | None = products.patched_forward(module)
 
     def local(self, attribute: str) -> Any:
         """This rank's part of a parameter, as a plain or quantized tensor. None stays None."""
         parameter = _torch.own_parameters(self.module)[attribute]
         local: Any = parameter if parameter is None else _torch.local_tensor(parameter)
-        if attribute not in self.repeated or not needs_grad(local):
+        if attribute not in self.shared or not (self.whole or needs_grad(local)):
             return local
+        # Ranks that hold the same element each see part of its gradient. Passing through the whole adds those up.
         share = self.shares[attribute]
-        # Ranks that repeat a head each see part of its gradient. Passing through the whole adds those up.
-        indices = torch.cat([torch.arange(start, stop, device=local.device) for start, stop in share.ranges])
-        shape = [share.size if dim == share.dim else size for dim, size in enumerate(local.shape)]
-        whole = local.new_zeros(shape).index_copy(share.dim, indices, local)
-        return fan_out(whole, self.group).index_select(share.dim, indices)
+        own = indices(share.ranges, local.device)
+        if not self.whole:
+            local = local.new_zeros(resized(local, share.dim, share.size)).index_copy(share.dim, own, local)
+        return fan_out(local, self.group).index_select(share.dim, own)
 
     def run_module(self, args: tuple, kwargs: dict[str, Any], parameters: Mapping[str, Tensor] | None = None) -> Any:
         """Calls the module's own `forward`. It sees its split parameters as local tensors, or `parameters`."""
@@ -101,7 +103,7 @@ class Site:
         try:
             if self.patched_forward is not None:
                 return self.patched_forward(*args, **kwargs)
-            return type(self.module).forward(self.module, *args, **kwargs)
+            return products.class_forward(self.module, *args, **kwargs)
         finally:
             for name, original in originals.items():
                 table[name] = original
@@ -111,6 +113,10 @@ def site_of(module: nn.Module) -> Site | None:
     return module.__dict__.get("_tpquant_site")
 
 
-def styled_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+def install(site: Site) -> None:
+    site.module.__dict__.update(_tpquant_site=site, forward=functools.partial(_styled_forward, site.module))
+
+
+def _styled_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     site = module._tpquant_site
     return site.style.forward(site, *args, **kwargs)

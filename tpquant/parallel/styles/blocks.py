@@ -126,10 +126,12 @@ class PrepareInput(Style):
         object.__setattr__(self, "input_dim", split_dim(self.input_layouts, None))
         object.__setattr__(self, "desired_dim", split_dim(self.desired_input_layouts, None))
 
+    def gathered(self, site: Site, x: Tensor) -> Tensor:
+        return activations.replicated(site, x, self.input_dim)
+
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         def prepared(x: Tensor) -> Tensor:
-            whole = activations.replicated(site, x, self.input_dim)
-            return activations.placed(site, whole, self.desired_dim, not self.use_local_output)
+            return activations.placed(site, self.gathered(site, x), self.desired_dim, not self.use_local_output)
 
         if args:
             return site.run_module((prepared(args[0]), *args[1:]), kwargs)

@@ -17,8 +17,9 @@ from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import activations
 from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
+from tpquant.parallel.styles.products import product_of, with_bias
 from tpquant.tensor.linear import functional_linear
-from tpquant.tensor.summed_linear import summed_linear
+from tpquant.tensor.summed_linear import sum_shares, summed_linear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,10 +122,16 @@ class Colwise(LayerStyle):
         object.__setattr__(self, "is_default", default)
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if type(x) is Tensor and self.is_default and not (torch.is_grad_enabled() and x.requires_grad):
+        product = product_of(site.module)
+        if type(x) is Tensor and self.is_default and not product and not (torch.is_grad_enabled() and x.requires_grad):
             return functional_linear(x, weight, bias)
-        whole = fan_out(activations.replicated(site, x, self.input_dim), site.group)
-        return self._output(site, functional_linear(whole, weight, bias), self.wants_dtensor(x))
+        whole, share = fan_out(activations.replicated(site, x, self.input_dim), site.group), site.shares["weight"]
+        if product:
+            out = activations.with_whole_gradient(site, product(whole, weight, 0, share.split, site.group), share)
+            out = with_bias(out, bias)
+        else:
+            out = functional_linear(whole, weight, bias)
+        return self._output(site, out, self.wants_dtensor(x))
 
     def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
         whole = activations.replicated(site, ids, self.input_dim)
@@ -157,14 +164,19 @@ class Rowwise(LayerStyle):
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         local, dim, split = self._input(site, x), self.output_dim, site.shares["weight"].split
+        product = product_of(site.module)
+        share = product(local, weight, 1, split, site.group) if product else None
         if self.local:
             once = bias if bias is None else fan_out(bias, site.group) * (site.group.rank == 0)
-            return F.linear(local, weight, once)
-        if dim is None or is_last(dim, local):
-            out = summed_linear(local, weight, bias, split, site.group)
+            return F.linear(local, weight, once) if share is None else with_bias(share, once)
+        scatter_dim = None if dim is None or is_last(dim, local) else activations.wrap_dim(dim, local)
+        if share is None:
+            out = summed_linear(local, weight, bias, split, site.group, scatter_dim)
+        else:
+            out = sum_shares(share, bias, site.group, scatter_dim)
+        if scatter_dim is None:
             return activations.placed(site, out, dim, self.wants_dtensor(x))
-        out = summed_linear(local, weight, bias, split, site.group, activations.wrap_dim(dim, local))
-        return activations.wrapped(site, out, dim, local.shape[dim]) if self.wants_dtensor(x) else out
+        return activations.wrapped(site, out, scatter_dim, local.shape[scatter_dim]) if self.wants_dtensor(x) else out
 
     def _input(self, site: Site, x: Tensor) -> Tensor:
         share, dim = site.shares["weight"], self.input_dim

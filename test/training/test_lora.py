@@ -1,0 +1,103 @@
+"""peft's LoRA on a frozen, quantized, sharded base."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from helpers import MLP, assert_close, assert_close_gradients, assert_same_state, varied
+from models import TOKENS, tiny
+from ranks import on_ranks
+from torch.distributed.tensor import Shard
+
+from tpquant import comm, full_state_dict, parallelize, quantize_, shard
+from tpquant.styles import Colwise
+
+PLAN = {"up": "colwise", "down": "rowwise"}
+
+
+def adapted(model, targets="all-linear", **options):
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **options))
+
+
+def base(preset="int8"):
+    return quantize_(MLP(16, 32), preset)
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("preset", ["int8", "int8-exact", "fp8-block"])
+def test_adapter_gradients_match_in_either_order(mesh, preset):
+    def wrap(model):
+        return adapted(model, ["up", "down"], lora_dropout=0.25)
+
+    for model in (
+        parallelize(wrap(base(preset)), mesh, PLAN),
+        parallelize(wrap(parallelize(base(preset), mesh, PLAN)), mesh),
+    ):
+        reference, outputs = wrap(base(preset)), []
+        for each in (model, reference):
+            torch.manual_seed(2)
+            outputs.append(each(varied(2, 5, 16)))
+            outputs[-1].square().sum().backward()
+        assert_close(*(out.detach() for out in outputs))
+        assert_close_gradients(model, reference)
+        assert_same_state(full_state_dict(model), reference.state_dict())
+
+
+@on_ranks(2)
+def test_with_sequence_parallelism_and_compiled(mesh):
+    reference, x = adapted(base(), ["up", "down"]), varied(2, 5, 16)
+    plan = {"up": Colwise(input_layouts=Shard(1)), "down": "rowwise_scatter"}
+    model = parallelize(copy.deepcopy(reference), mesh, plan)
+    actual = torch.compile(model, fullgraph=True, backend="aot_eager")(shard(x, mesh, [Shard(1)]).to_local())
+    for out in (actual, expected := reference(x)):
+        out.square().sum().backward()
+    assert_close(comm.all_gather(actual.detach(), mesh, 1), expected.detach())
+    assert_close_gradients(model, reference)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+def test_whole_models_with_their_own_plans(mesh, family):
+    reference = adapted(quantize_(tiny(family, num_hidden_layers=1)))
+    model = parallelize(copy.deepcopy(reference), mesh)
+    for each in (model, reference):
+        each(TOKENS, labels=TOKENS).loss.backward()
+    assert_close_gradients(model, reference)
+
+
+@on_ranks((2, 2))
+def test_a_trained_adapter_loads_at_another_world_size(mesh, tmp_path):
+    def sharded_base(on):
+        return parallelize(quantize_(tiny("llama", num_hidden_layers=1)), on)
+
+    model = parallelize(adapted(sharded_base(mesh["tp"])), mesh["tp"])
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.1).step()
+    model.save_pretrained(tmp_path, is_main_process=mesh.get_rank() == 0)
+    torch.distributed.barrier()
+    four = torch.distributed.DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
+    for loaded in (
+        parallelize(peft.PeftModel.from_pretrained(sharded_base(four), tmp_path), four),
+        peft.PeftModel.from_pretrained(quantize_(tiny("llama", num_hidden_layers=1)), tmp_path),
+    ):
+        assert_close(loaded(TOKENS).logits.detach(), model(TOKENS).logits.detach())
+
+
+@on_ranks(2)
+def test_ranks_with_different_seeds_get_one_adapter(mesh):
+    torch.manual_seed(mesh.get_local_rank())
+    model = parallelize(peft.get_peft_model(base(), peft.LoraConfig(target_modules=["up"])), mesh, PLAN)
+    first, second = comm.all_gather(model.up.lora_A["default"].weight.detach()[None], mesh)
+    assert torch.equal(first, second)
+
+
+@on_ranks(2)
+def test_other_adapters_are_refused(mesh):
+    for model in (
+        adapted(MLP(16, 32), ["up"], use_dora=True),
+        peft.get_peft_model(base(), peft.IA3Config(target_modules=["up"], feedforward_modules=[])),
+    ):
+        with pytest.raises(NotImplementedError, match="up has an adapter other than plain LoRA"):
+            parallelize(model, mesh, PLAN)

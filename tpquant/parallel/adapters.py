@@ -1,0 +1,113 @@
+"""Has peft's LoRA adapters follow the layers that they wrap.
+
+An adapter stays whole on every rank, so peft saves and loads it as ever, at any world size. Each rank computes
+with its part of it, and the ranks add up their gradients.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from tpquant import _torch, modules
+from tpquant.layout import Layout
+from tpquant.parallel.styles import activations
+from tpquant.parallel.styles.base import Share, Site, Style, install, site_of
+from tpquant.parallel.styles.blocks import SummedGradients
+from tpquant.parallel.styles.layers import LayerStyle
+
+BASE = "base_layer"
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The model inside a PeftModel, which is the one that a plan's names refer to."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def is_wrapper(module: nn.Module | None) -> bool:
+    return module is not None and BASE in dict(module.named_children())
+
+
+def is_part(name: str) -> bool:
+    return not {"lora_A", "lora_B"}.isdisjoint(name.split("."))
+
+
+def wrapper_name(name: str) -> str:
+    """The name that a layer had before it was wrapped."""
+    return name.removesuffix(f".{BASE}")
+
+
+def ask_for_whole_adapters(layer: nn.Module) -> None:
+    # peft makes shard-sized adapters for a DTensor weight, unless its layer names this style.
+    layer.__dict__["_hf_tp_plan"] = "colwise_gather_output"
+
+
+def check(name: str, wrapper: Any, style: Style, layout: Layout | None) -> None:
+    """Raises unless the wrapper's adapters can follow this style and layout of its base layer's weight."""
+    if not isinstance(style, LayerStyle) or layout is None:
+        return
+    if not (modules.is_linear(wrapper.base_layer) and hasattr(wrapper, "lora_A")) or wrapper.lora_variant:
+        raise NotImplementedError(f"{name} has an adapter other than plain LoRA on a linear layer, and is split")
+    if style.use_local_output is False or (style.input_dim if style.splits_outputs else style.output_dim) == -1:
+        raise NotImplementedError(f"{name} has a LoRA adapter, which cannot follow {style}")
+    for split in (wrapper.lora_B if style.splits_outputs else wrapper.lora_A).values():
+        if split.weight.shape[style.weight_dim(split)] != layout.size:
+            raise ValueError(f"the adapter of {name} was sized for one shard; add it before the model is sharded")
+
+
+def pending(model: nn.Module) -> Iterator[tuple[str, Any, Site]]:
+    """The wrappers of split layers that have an adapter which does not follow yet."""
+    for name, wrapper in model.named_modules():
+        site = site_of(wrapper.get_submodule(BASE)) if is_wrapper(wrapper) else None
+        if site and isinstance(site.style, LayerStyle):
+            adapters = getattr(wrapper, "lora_A", {}).values()
+            if not adapters or not all(map(site_of, adapters)):
+                yield name, wrapper, site
+
+
+def follow(name: str, wrapper: Any, base: Site) -> None:
+    style: Any = base.style
+    layout = base.shares["weight"].layout
+    # The unsplit matrix sees different data on each rank if tokens are split or sums are left partial.
+    differs = style.input_dim is not None if style.splits_outputs else style.output_dim is not None or style.local
+
+    def apply(module: nn.Module, style: Style, layouts: dict[str, Layout]) -> None:
+        install(Site(f"the adapter of {name}", module, style, base.mesh, layouts, base.context, whole=True))
+
+    for key, down in wrapper.lora_A.items():
+        if site_of(down):
+            continue
+        up, dropout = wrapper.lora_B[key], wrapper.lora_dropout[key]
+        for parameter in (*down.parameters(), *up.parameters()):
+            _take_from_first_rank(parameter, base)
+        split, unsplit = (up, down) if style.splits_outputs else (down, up)
+        own = layout._replace(dim=style.weight_dim(split))
+        apply(split, style, {attribute: own for attribute, _ in split.named_parameters()})
+        apply(unsplit, SummedGradients() if differs else Style(), {})
+        if not style.splits_outputs and isinstance(dropout, nn.Dropout):
+            apply(dropout, _SplitDropout(base.shares["weight"]), {})
+
+
+def _take_from_first_rank(parameter: Tensor, site: Site) -> None:
+    """peft draws a new adapter from each rank's own random state."""
+    if not parameter.is_meta and not isinstance(parameter, DTensor):
+        dist.broadcast(parameter.detach(), group=_torch.process_group(site.group.name), group_src=0)
+
+
+@dataclass(frozen=True)
+class _SplitDropout(Style):
+    """Draws the whole width's mask, so that ranks with unequal shares keep equal random states."""
+
+    share: Share
+
+    def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
+        (x,) = args
+        if not site.module.training or x.shape[-1] == self.share.size:
+            return site.run_module(args, kwargs)
+        mask = site.run_module((torch.ones(*x.shape[:-1], self.share.size, dtype=x.dtype, device=x.device),), kwargs)
+        own = activations.own_features(site, mask, self.share)
+        return x * own if own.shape[-1] else x  # a rank with no share only repeats another's head

@@ -1,0 +1,1 @@
+"""Low-precision training: float weights, with FP8 products in the forward and backward passes."""

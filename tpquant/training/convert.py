@@ -1,0 +1,49 @@
+"""Puts a model's linear layers on a low-precision recipe."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from tpquant import _torch, modules
+from tpquant.comm import collectives
+from tpquant.parallel.styles import products
+from tpquant.quantize import Filter
+from tpquant.tensor import QuantizedTensor
+from tpquant.training import gather, linear, recipes
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def quantize_for_training_(model: M, recipe: Any = "tensorwise", filter_fn: Filter | None = None) -> M:
+    """Has linear layers compute their output and both gradients from FP8 operands. Returns the model.
+
+    The parameters, and so the state dict and any optimizer, stay as they are. Call it before or after
+    `parallelize`. A later call replaces the recipe.
+
+    Args:
+        recipe: "tensorwise", "rowwise" or "mxfp8", or torchao's `Float8LinearConfig` for one of the first two.
+        filter_fn: `filter_fn(module, fqn)` chooses among the linear layers. By default it takes all.
+    """
+    product = linear.LowPrecisionProduct(*recipes.resolve(recipe))
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize_for_training_ takes an nn.Module; got {type(model).__name__}")
+    layers: dict[str, Any] = {
+        fqn or type(module).__name__: module
+        for fqn, module in model.named_modules()
+        if modules.is_linear(module) and (filter_fn is None or filter_fn(module, fqn))
+    }
+    if not layers:
+        among = "filter_fn chose no linear layer" if filter_fn else "it has no linear layer"
+        raise ValueError(f"nothing to train in low precision in this {type(model).__name__}: {among}")
+    for name, layer in layers.items():
+        if isinstance(_torch.stored_local(layer.weight), QuantizedTensor):
+            raise ValueError(f"{name} is quantized and frozen, but training needs float weights; filter it out")
+        if not products.is_replaceable(layer):
+            raise ValueError(f"{name} has a forward of its own, which a recipe would bypass; filter it out")
+    # Dynamo would take the gradient of a gathered QuantizedTensor for another one, so it must not look inside
+    # these. Saying so at import would load the compiler for everyone.
+    torch.compiler.allow_in_graph([linear.product, gather.cast_and_gather, collectives.with_summed_gradient])
+    for layer in layers.values():
+        products.install(layer, product)
+    return model

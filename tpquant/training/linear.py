@@ -1,0 +1,92 @@
+"""A linear layer's product and both of its gradients, each from FP8 operands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from tpquant import _torch
+from tpquant.comm.group import Group
+from tpquant.kernels import scaled_mm
+from tpquant.kernels.scaled_mm import Scaled
+from tpquant.tensor import QuantizedTensor
+from tpquant.tensor.linear import check_operands, matched
+from tpquant.tensor.summed_linear import Split
+from tpquant.training.casts import Part, cast
+from tpquant.training.recipes import RECIPES
+
+ELEMENT = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class LowPrecisionProduct:
+    """A `Product` for the styles, and for layers that have none."""
+
+    recipe: str
+    emulate: bool
+
+    def __call__(
+        self, x: Tensor, weight: Tensor, dim: int = 0, split: Split | None = None, group: Group | None = None
+    ) -> Tensor:
+        if isinstance(x, DTensor) or isinstance(weight, DTensor):
+            raise TypeError("a layer that trains in low precision got a DTensor; shard it with tpquant.parallelize")
+        where, name = ([dim, *split.packed(group)], group.name) if split and group and group.size > 1 else ([], "")
+        return product(x, weight, self.recipe, self.emulate, where, name)
+
+
+def product(x: Tensor, weight: Tensor, recipe: str, emulate: bool, where: Sequence[int], name: str) -> Tensor:
+    """Takes only what can stand in a compiled graph. `x` is quantized if an FP8 gather has cast it already."""
+    check_operands(x, weight, weight, None)
+    part = None
+    if where:
+        group, split, _ = Split.unpacked(where[1:], name)
+        part = Part(where[0], split, group)
+    if isinstance(x, QuantizedTensor) and recipe != "tensorwise":
+        raise RuntimeError(f"a {recipe} layer got an input that was already cast for a tensorwise one")
+    with _torch.without_subclass_functions():
+        x = matched(x, weight.dtype)
+    return _Product.apply(x, weight, recipe, emulate, part)
+
+
+class _Product(torch.autograd.Function):
+    """Tokens are never split here. So the input is split with the weight's dim 1, and the gradient with its dim 0."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, recipe: str, emulate: bool, part: Part | None) -> Tensor:
+        block = RECIPES[recipe].block
+        native = not emulate and scaled_mm.is_supported(x.device, mx=bool(block))
+        ctx.multiply = scaled_mm.on_device if native else scaled_mm.emulated
+        ctx.recipe, ctx.part, ctx.dtypes = recipe, part, (x.dtype, weight.dtype)
+        ctx.input_part = part if part and part.dim == 1 else None
+        if isinstance(x, QuantizedTensor):
+            inputs = Scaled(_matrix(x.qdata), x.scale.reshape(1, 1))
+        else:
+            inputs = cast(_matrix(x), ELEMENT, block, ctx.input_part)
+        weights = cast(weight, ELEMENT, block, part)
+        # One scale serves both directions, so the codes can be kept in place of the floats.
+        ctx.save_for_backward(*((*inputs, *weights) if block is None else (_matrix(x), weight)))
+        return ctx.multiply(inputs, weights, x.dtype, block).view(*x.shape[:-1], weight.shape[0]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (element, block), part, saved = RECIPES[ctx.recipe], ctx.part, ctx.saved_tensors
+        grad_part = part.t() if part and part.dim == 0 else None
+        grads, (x_dtype, weight_dtype) = _matrix(grad), ctx.dtypes
+        once = cast(grads, element, None, grad_part) if block is None else None
+        x_grad = weight_grad = None
+        if ctx.needs_input_grad[0]:
+            left = once or cast(grads, element, block, grad_part)
+            right = Scaled(*saved[2:]).t() if once else cast(saved[1].t(), ELEMENT, block, part and part.t())
+            x_grad = ctx.multiply(left, right, x_dtype, block).view(*grad.shape[:-1], right.codes.shape[0])
+        if ctx.needs_input_grad[1]:
+            left = once.t() if once else cast(grads.t(), element, block, None)
+            right = Scaled(*saved[:2]).t() if once else cast(saved[0].t(), ELEMENT, block, None)
+            weight_grad = ctx.multiply(left, right, weight_dtype, block)
+        return x_grad, weight_grad, None, None, None
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x.unsqueeze(0).flatten(0, -2)

@@ -1,0 +1,46 @@
+"""The ways of casting a layer's three products."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from tpquant.config import MX_BLOCK
+
+
+class Recipe(NamedTuple):
+    """Inputs and weights are always e4m3. Scales run along the dim that each product sums over."""
+
+    gradients: torch.dtype
+    block: int | None  # the elements of a row that share a scale: 0 is all, and None is the whole matrix
+
+
+RECIPES = {
+    "tensorwise": Recipe(torch.float8_e5m2, None),
+    "rowwise": Recipe(torch.float8_e4m3fn, 0),
+    "mxfp8": Recipe(torch.float8_e4m3fn, MX_BLOCK),
+}
+
+
+def resolve(recipe: Any) -> tuple[str, bool]:
+    """The recipe's name, and whether it must be emulated even on a device with FP8."""
+    if isinstance(recipe, str):
+        if recipe not in RECIPES:
+            raise ValueError(f"unknown recipe {recipe!r}; choose from {', '.join(RECIPES)}")
+        return recipe, False
+    if not any(cls.__name__ == "Float8LinearConfig" for cls in type(recipe).__mro__):
+        raise TypeError(f"recipe must be one of {', '.join(RECIPES)}, or torchao's Float8LinearConfig; got {recipe!r}")
+    if recipe.enable_fsdp_float8_all_gather:
+        raise NotImplementedError("enable_fsdp_float8_all_gather has no equivalent: FSDP gathers the float weights")
+    rounding = [f.name for f in dataclasses.fields(recipe) if f.name.startswith(("cast_config", "round_scales"))]
+    differences = {
+        name: [field for field in rounding if getattr(recipe, field) != getattr(recipe.from_recipe_name(name), field)]
+        for name in ("tensorwise", "rowwise")
+    }
+    name, fields = min(differences.items(), key=lambda item: len(item[1]))
+    if fields:
+        raise NotImplementedError(
+            f"this Float8LinearConfig differs from the {name} recipe in {', '.join(fields)}; "
+            "tpquant has torchao's tensorwise and rowwise recipes as they are"
+        )
+    return name, recipe.emulate
