@@ -31,7 +31,7 @@ bench-peers: install
 	$(BIN)/pip install --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
 
 bench: install
-	for name in layer collectives decode quality memory report; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in layer collectives decode quality memory training report; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tpquant/kernels/*.so

@@ -50,10 +50,17 @@ def chart(ratios: list[dict]) -> None:
 def main() -> None:
     results = json.loads(harness.RESULTS.read_text())
     ratios = {name: [r for r in part.get("ratios", []) if "median" in r] for name, part in results.items()}
-    decode, memory = results["decode"], results["memory"]
+    decode, memory, training = results["decode"], results["memory"], results["training"]
     blocks = {
         "machine": "Measured on: " + "; ".join(sorted({part["machine"] for part in results.values()})) + ".",
-        **{name: ratio_table(ratios[name]) for name in ("layer", "collectives", "decode")},
+        **{name: ratio_table(ratios[name]) for name in ("layer", "collectives", "decode", "training")},
+        "losses": table(
+            ["Recipe", "Final loss, 1 rank", "2 ranks", "Gather, bytes"],
+            [
+                [name, *losses, f"{size:,}"]
+                for (name, losses), size in zip(training["final_loss"].items(), training["gathered_bytes"].values())
+            ],
+        ),
         "speeds": table(
             ["Contender", "Decode, tokens/s", "Prefill, tokens/s"],
             [

@@ -5,6 +5,7 @@ import itertools
 import runpy
 import statistics
 import tempfile
+import warnings
 from pathlib import Path
 
 import harness
@@ -117,6 +118,7 @@ def plot(curves: dict[tuple[str, int], list[float]]) -> None:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "Parallelize plan key")  # one plan names the layers of both kinds of block
     ratios = []
     for recipe, ranks in itertools.product(RECIPES, (1, 2)):
         samples = launcher.launch(functools.partial(step_times, recipe), ranks, 1)

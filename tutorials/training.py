@@ -102,25 +102,25 @@ def train(recipe, mesh, steps, checkpoint=None):
     model = build(recipe, mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
 
-    def state(step):
-        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)), step=step)
+    def state():
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
 
-    first = 0
-    if checkpoint and checkpoint.exists():
-        dcp.load(saved := state(0), checkpoint_id=checkpoint, process_group=mesh.get_group())
+    # A checkpoint is complete once it has its metadata.
+    first = max((int(file.parent.name) for file in checkpoint.glob("*/.metadata")), default=0) if checkpoint else 0
+    if first:
+        dcp.load(saved := state(), checkpoint_id=checkpoint / str(first), process_group=mesh.get_group())
         set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
-        first = saved["step"]
     for step in range(first, steps):
         yield step, train_step(model, optimizer, step)
     if checkpoint and steps > first:
-        dcp.save(state(steps), checkpoint_id=checkpoint, process_group=mesh.get_group())
+        dcp.save(state(), checkpoint_id=checkpoint / str(steps), process_group=mesh.get_group())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--recipe", default="tensorwise", choices=["tensorwise", "rowwise", "mxfp8", "none"])
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--checkpoint", type=Path, help="a folder to resume from, if it exists, and to save to")
+    parser.add_argument("--checkpoint", type=Path, help="a folder to save to, and to resume from")
     options = parser.parse_args()
 
     dist.init_process_group("gloo")

@@ -37,7 +37,7 @@ def cast(x: Tensor, element: torch.dtype, block: int | None, part: Part | None) 
         scale = _power_of_two(all_max(absmax, across.group) if across else absmax, element)
         return Scaled(casts.round_to(x / scale, element), scale)
     blocks = _whole_blocks(x, block, across.split.ranges if across else [(0, x.shape[1])])
-    absmax = blocks.abs().amax(2).float()
+    absmax = _absmax(blocks, [2]).squeeze(2)
     if across and across.split.cuts % block:
         absmax = _over_cut_blocks(absmax, block, across)
     scale = _power_of_two(absmax, element)
@@ -56,7 +56,8 @@ def cast_whole(x: Tensor, element: torch.dtype, group: Group | None) -> Scaled:
 def _absmax(x: Tensor, dims: list[int]) -> Tensor:
     if _torch.is_known(x.numel() == 0):
         return x.new_zeros([1 if dim in dims else size for dim, size in enumerate(x.shape)], dtype=torch.float32)
-    return x.abs().amax(dims, keepdim=True).float()
+    # Unlike NaN, infinity survives every backend's max.
+    return x.abs().amax(dims, keepdim=True).float().nan_to_num(torch.inf, torch.inf)
 
 
 def _power_of_two(absmax: Tensor, element: torch.dtype) -> Tensor:
@@ -78,6 +79,4 @@ def _over_cut_blocks(absmax: Tensor, block: int, part: Part) -> Tensor:
     own = [torch.arange(a // block, round_up(b, block) // block, device=absmax.device) for a, b in part.split.ranges]
     indices = torch.cat(own).expand_as(absmax)
     whole = absmax.new_zeros(absmax.shape[0], round_up(part.split.width, block) // block)
-    # Unlike NaN, infinity survives every backend's max.
-    whole = whole.scatter_reduce(1, indices, absmax.nan_to_num(torch.inf, torch.inf), "amax")
-    return all_max(whole, part.group).gather(1, indices)
+    return all_max(whole.scatter_reduce(1, indices, absmax, "amax"), part.group).gather(1, indices)
