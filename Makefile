@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-all lint bench bench-peers clean
+.PHONY: install demo test test-all test-cuda lint bench bench-peers clean
 
 install: $(INSTALLED)
 
@@ -21,6 +21,10 @@ test: install
 test-all: install
 	$(BIN)/pytest -q -m ""
 
+test-cuda: install
+	$(BIN)/pytest -q -rs test/gpu
+	$(BIN)/python benchmarks/gpu_layer.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,7 +35,7 @@ bench-peers: install
 	$(BIN)/pip install --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
 
 bench: install
-	for name in layer collectives decode quality memory training report; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in layer collectives decode quality memory training slow_link soak report; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tpquant/kernels/*.so

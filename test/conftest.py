@@ -1,6 +1,12 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+if not torch.cuda.device_count():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
+
 from ranks import Pool
 
 settings.register_profile(

@@ -1,35 +1,75 @@
-"""What the processes of the crash tests run. They have to be able to import it."""
+"""What the processes of the failure tests run. They have to be able to import it."""
 
+import contextlib
+import functools
 import os
 import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from helpers import MLP
 from ranks import TIMEOUT
 from torch.distributed.device_mesh import init_device_mesh
 
+import tpquant
 from tpquant import comm
+from tpquant.checkpoint import files
 from tpquant.cli import launcher
+
+PLAN = {"up": "colwise", "down": "rowwise"}
+
+
+def fail(how, *unused):
+    if how == "raise":
+        raise OSError("the disk is on fire")
+    os.kill(os.getpid(), {"kill": signal.SIGKILL, "stall": signal.SIGSTOP}[how])
+
+
+def life_cycle(stage, how, folder, mesh):
+    """Loads, runs and saves. One rank fails on the way: for a save the one that writes, and otherwise rank 1."""
+    fails = mesh.get_local_rank() == int(stage != "save")
+    target = {"load": (files.Entry, "read"), "collective": (MLP, "forward"), "save": (files.FileWriter, "add")}[stage]
+    with mock.patch.object(*target, functools.partial(fail, how)) if fails else contextlib.nullcontext():
+        model = tpquant.load(folder, mesh, "int8", model=MLP(8, 16), plan=PLAN)
+        model(torch.ones(8))
+        tpquant.save(model, folder)
+
+
+def sum_forever(folder, mesh):
+    """Until a file named stop appears. Each job sums its own value."""
+    value = len(folder.name)
+    comm.all_reduce(torch.ones(1), mesh)
+    (folder / f"{os.getpid()}.pid").touch()
+    while True:
+        total, stop = comm.all_reduce(torch.tensor([value, (folder / "stop").exists()]), mesh).tolist()
+        assert total == value * mesh.size()
+        if stop:
+            return
+        time.sleep(0.002)
+
+
+def launch(work, environment, log):
+    """As a command does."""
+    os.environ.update(environment)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with mock.patch("tpquant.cli.app", lambda prog_name: launcher.launch(work, 3)):
+        tpquant.cli.main()
 
 
 def sum_until_rank_1_is_killed(rank, directory, errors):
     dist.init_process_group("gloo", f"file://{directory}/store", TIMEOUT, 2, rank)
     mesh = init_device_mesh("cpu", (2,))
+    comm.all_reduce(torch.ones(1), mesh)
     try:
-        kill_rank_1(mesh)
+        fail("kill") if rank else comm.all_reduce(torch.ones(1), mesh)
     except RuntimeError as error:
         errors.put(str(error))
 
 
-def kill_rank_1(mesh):
-    comm.all_reduce(torch.ones(1), mesh)
-    if mesh.get_local_rank() == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
-    comm.all_reduce(torch.ones(1), mesh)
-
-
-def launch_and_kill_rank_1(errors):
-    try:
-        launcher.launch(kill_rank_1, 3)
-    except launcher.RankError as error:
-        errors.put(str(error))
+if __name__ == "__main__":  # under torchrun
+    launcher.run(functools.partial(life_cycle, *sys.argv[1:3], Path(sys.argv[3])), None)

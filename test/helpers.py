@@ -109,11 +109,11 @@ def assert_same_state(actual, expected):
 
 
 @st.composite
-def linear_problems(draw):
+def linear_problems(draw, widest=4200):
     """Operands of any shape, cut from a larger weight so that rows are strided and blocks start midway."""
     rows, cols = (
         draw(st.integers(0, 110)),
-        draw(st.integers(0, 70) | st.sampled_from([256, 1024, 1055, 2100, 4200])),
+        draw(st.integers(0, 70) | st.sampled_from([min(widest, n) for n in (256, 1024, 1055, 2100, 4200)])),
     )
     top, left, dtype = draw(st.integers(0, 130)), draw(st.integers(0, 130)), draw(dtypes)
     weight = quantized(top + rows, left + cols + draw(st.integers(0, 3)), config=draw(configs))

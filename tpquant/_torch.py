@@ -18,6 +18,7 @@ __all__ = ["StridedShard", "TorchDispatchMode", "return_and_correct_aliasing"]
 
 functional_collectives = torch.ops._c10d_functional
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
 assume = torch._check
 assert_on_device = torch._assert_async

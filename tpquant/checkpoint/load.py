@@ -25,7 +25,9 @@ from tpquant.modules import Slot
 from tpquant.parallel.apply import parallelize
 from tpquant.parallel.plan import Plan
 from tpquant.quantize import Filter, converted_like, quantize_
-from tpquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
+from tpquant.tensor.grid import weight_grid
+from tpquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor, linear_spec
+from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ def load(
     *,
     model: nn.Module | None = None,
     plan: Plan | None = None,
+    compress: bool = False,
     filter_fn: Filter | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
@@ -48,15 +51,17 @@ def load(
         config: Quantizes a float checkpoint, as `quantize_` would. A quantized one loads as it is.
         dtype: By default the checkpoint's, or that of `model`.
         model: A module of your own to fill, best built on the meta device. By default transformers builds one.
-        plan: For `parallelize`.
+        plan, compress: For `parallelize`.
         filter_fn: For `quantize_`.
         trust_remote_code: Lets transformers run code that comes with the checkpoint.
     """
     with failing_together(*([] if mesh is None else [group_of(mesh)])):
         source = Source(path_or_hub_id, dtype, model, trust_remote_code)
+        if compress and source.is_exact:
+            raise ValueError(EXACT_AND_COMPRESSED)
     source.quantize(config, filter_fn)
     if mesh is not None:
-        parallelize(source.model, mesh, plan)
+        parallelize(source.model, mesh, plan, compress=compress)
     return source.fill(torch.device("cpu") if mesh is None else torch.device(mesh.device_type))
 
 
@@ -93,6 +98,11 @@ class Source:
     @property
     def is_quantized(self) -> bool:
         return any(map(quantization_of, self.weights.values()))
+
+    @property
+    def is_exact(self) -> bool:
+        stored = filter(None, map(quantization_of, self.weights.values()))
+        return any(linear_spec(weight_grid(2, weight.block), weight.format).exact for weight in stored)
 
     def quantize(self, config: str | Config | None, filter_fn: Filter | None) -> None:
         """Marks the weights that are to be quantized as they are read."""

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from tpquant.checkpoint.files import read_json
 from tpquant.checkpoint.hub import model_folder
+from tpquant.cli.devices import Device
 from tpquant.config import PRESETS, resolve
 
 
@@ -32,6 +33,7 @@ Quant = Annotated[
 ]
 DtypeOption = Annotated[Dtype, typer.Option(help="The dtype of activations and unquantized weights.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads per rank.", show_default="its share of the cores")]
+DeviceOption = Annotated[Device, typer.Option(help="auto takes GPUs if every rank can have one.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 
 

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant.checkpoint.load import load
 from tpquant.cli import common, launcher
+from tpquant.cli.devices import Device
 from tpquant.comm.group import exchange, group_of
 from tpquant.tensor.quantized import stored_bytes
 
@@ -25,6 +26,7 @@ class Request:
     prompt: str
     max_new_tokens: int
     compile: bool
+    compress: bool
     stream: bool
 
 
@@ -37,17 +39,21 @@ def generate(
     ),
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 64,
     dtype: common.DtypeOption = common.Dtype.float32,
+    device: common.DeviceOption = Device.auto,
     threads: common.Threads = None,
     compile: Annotated[
         bool, typer.Option("--compile", help="Compile the decode step: slow to start, then fast.")
     ] = False,
+    compress: Annotated[bool, typer.Option("--compress", help="Send sums as int8, for slow links.")] = False,
     as_json: common.Json = False,
 ) -> None:
     """Answer a prompt with greedy decoding, and report the speed and the memory of each rank."""
     common.check_preset(quant)
     folder = common.fetch(model)
-    request = Request(folder, common.preset_for(folder, quant), dtype, prompt, max_new_tokens, compile, not as_json)
-    report = launcher.run(functools.partial(_answer, request), tp, threads)
+    request = Request(
+        folder, common.preset_for(folder, quant), dtype, prompt, max_new_tokens, compile, compress, not as_json
+    )
+    report = launcher.run(functools.partial(_answer, request), tp, threads, device)
     if report is None:
         return
     if as_json:
@@ -66,7 +72,7 @@ def _answer(request: Request, mesh: DeviceMesh) -> dict[str, Any]:
     first_rank = mesh.get_local_rank() == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.folder)
     prompt = _encode(tokenizer, request.prompt)
-    model = load(request.folder, mesh, request.quant, request.dtype.torch)
+    model = load(request.folder, mesh, request.quant, request.dtype.torch, compress=request.compress)
     limit = getattr(model.config, "max_position_embeddings", None) or float("inf")
     if len(prompt) >= limit:
         raise ValueError(f"the prompt has {len(prompt)} tokens, but this model's context is {limit}")

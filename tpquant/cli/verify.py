@@ -16,8 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant import QuantizedTensor, full_state_dict, load, modules
 from tpquant.cli import common, launcher
+from tpquant.cli.devices import Device, choose
 from tpquant.parallel.styles import Colwise, activations
 from tpquant.parallel.styles.base import site_of
+from tpquant.tensor.quantized import is_exact
 
 _TEXT = (
     "The river left the mountains as a narrow, noisy stream. By the time it reached the plain it had gathered "
@@ -45,6 +47,7 @@ def verify(
     tp: Annotated[str, typer.Option(metavar="N,N,...", help="The world sizes to try.")] = "1,2,3",
     prompt: Annotated[str, typer.Option(help="The text to compare on.", show_default="a short paragraph")] = _TEXT,
     dtype: common.DtypeOption = common.Dtype.float32,
+    device: common.DeviceOption = Device.auto,
     threads: common.Threads = None,
     as_json: common.Json = False,
 ) -> None:
@@ -54,15 +57,17 @@ def verify(
         raise ValueError(f"--tp takes world sizes such as 1,2,3; got {tp!r}")
     given = launcher.torchrun_size()
     sizes = [given] if given else [int(size) for size in tp.split(",")]
+    # Equal bits are promised on one kind of device, so every run gets the kind that the largest can have.
+    device = Device(choose(device, launcher.ranks_here(max(sizes))))
     folder = common.fetch(model)
     preset = common.preset_for(folder, quant, "int8-exact")
     observe = functools.partial(_observe, folder, prompt, dtype, preset)
     floats, unsharded = (
-        launcher.launch(functools.partial(observe, variant), 1, threads) for variant in ("float", "whole")
+        launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("float", "whole")
     )
     rows = []
     for size in sizes:
-        if (run := launcher.run(functools.partial(observe, "sharded"), size, threads)) is None:
+        if (run := launcher.run(functools.partial(observe, "sharded"), size, threads, device)) is None:
             return
         rows.append({"tp": size, **judge(run, unsharded, floats)})
     if as_json:
@@ -129,6 +134,7 @@ def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, va
     if tokens.shape[1] <= _DECODED:
         raise ValueError(f"the prompt needs more than {_DECODED} tokens")
     model = load(folder, mesh if variant == "sharded" else None, None if variant == "float" else quant, dtype.torch)
+    model, tokens = model if variant == "sharded" else model.to(mesh.device_type), tokens.to(mesh.device_type)
     for slots in modules.slots_by_parameter(model) if variant == "float" else ():
         # All that is left of a quantized checkpoint's floats is what its codes stand for.
         if isinstance(weight := slots[0].get(), QuantizedTensor):
@@ -145,12 +151,11 @@ def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, va
     for token in tokens[0, -_DECODED:]:
         steps.append(model(token.view(1, 1), cache=steps[-1].cache, use_cache=True))
     state = full_state_dict(model)
-    specs = [value.spec for value in state.values() if isinstance(value, QuantizedTensor) and value.spec]
     return Run(
-        torch.cat([step.logits[0] for step in steps]).float().numpy(),
+        torch.cat([step.logits[0] for step in steps]).float().numpy(force=True),
         outputs,
         {name: _digest(value) for name, value in state.items()},
-        any(spec.exact for spec in specs),
+        any(map(is_exact, state.values())),
     )
 
 
@@ -159,9 +164,9 @@ def _keep_output(outputs: dict[str, np.ndarray], name: str, module: nn.Module, i
     if site and isinstance(site.style, Colwise) and site.style.output_dim == -1:
         out = activations.all_features(site, out, site.shares["weight"])
     if isinstance(out, Tensor):
-        outputs[name] = out.to(torch.float32, copy=True).numpy()
+        outputs[name] = out.to("cpu", torch.float32, copy=True).numpy()
 
 
 def _digest(weight: Tensor) -> str:
     values = weight.float().dequantize() if isinstance(weight, QuantizedTensor) else weight.float()
-    return hashlib.sha256(values.contiguous().numpy().data).hexdigest()
+    return hashlib.sha256(values.contiguous().numpy(force=True).data).hexdigest()

@@ -14,11 +14,16 @@ from tpquant.comm.group import group_of
 __all__ = ["all_gather", "all_reduce", "fan_out", "reduce_scatter"]
 
 
-def all_reduce(x: Tensor, mesh: DeviceMesh, op: Literal["sum", "max"] = "sum") -> Tensor:
-    """The sum or maximum of `x` over the ranks. A sum's backward is the identity; a maximum has none."""
+def all_reduce(x: Tensor, mesh: DeviceMesh, op: Literal["sum", "max"] = "sum", *, compress: bool = False) -> Tensor:
+    """The sum or maximum of `x` over the ranks. A sum's backward is the identity; a maximum has none.
+
+    With `compress`, a sum of floats travels as block-scaled int8: rounded, but the same on every rank.
+    """
     if op not in ("sum", "max"):
         raise ValueError(f"op must be 'sum' or 'max'; got {op!r}")
-    group = group_of(mesh)
+    if compress and (op != "sum" or not x.is_floating_point()):
+        raise ValueError(f"only a sum of floats can be compressed; got a {op} of {x.dtype}")
+    group = group_of(mesh)._replace(compress=compress)
     out = collectives.all_sum(x, group) if op == "sum" else collectives.all_max(x, group)
     return out if group.size > 1 else out.clone()
 

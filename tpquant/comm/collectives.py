@@ -41,7 +41,7 @@ def needs_grad(x: Tensor) -> bool:
 def all_sum(x: Tensor, group: Group) -> Tensor:
     if group.size == 1:
         return x
-    return _Sum.apply(x, group.name) if needs_grad(x) else _all_reduce(x, "sum", group.name)
+    return _Sum.apply(x, group.sum, group.name) if needs_grad(x) else _all_reduce(x, group.sum, group.name)
 
 
 def all_max(x: Tensor, group: Group) -> Tensor:
@@ -99,12 +99,12 @@ def chunk_sizes(size: int, parts: int) -> list[int]:
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, name: str) -> Tensor:
-        return _all_reduce(x, "sum", name)
+    def forward(ctx: Any, x: Tensor, op: str, name: str) -> Tensor:
+        return _all_reduce(x, op, name)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad, None
+        return grad, None, None
 
 
 class _FanOut(torch.autograd.Function):

@@ -14,6 +14,11 @@ class Group(NamedTuple):
     name: str
     rank: int
     size: int
+    compress: bool = False  # whether its forward sums travel as int8
+
+    @property
+    def sum(self) -> str:
+        return "compressed_sum" if self.compress else "sum"
 
 
 def group_of(mesh: DeviceMesh) -> Group:

@@ -30,6 +30,12 @@ class ProcessGroupTransport:
             dist.all_gather(list(parts), x.view(-1).view(torch.uint8), group=group)
         return out
 
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Every rank's `x[this rank]`."""
+        out = torch.empty_like(x)
+        dist.all_to_all_single(out, x, group=_torch.process_group(self._name))
+        return out
+
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x[this rank]`."""
         out = torch.empty_like(x[0])

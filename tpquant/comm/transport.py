@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpquant import _torch
-from tpquant.comm import shared_memory
+from tpquant.comm import compressed, shared_memory
 from tpquant.comm.process_group import ProcessGroupTransport
 
 
@@ -53,6 +53,9 @@ def record(kind: str, dtype: torch.dtype, numel: int) -> None:
 
 
 def all_reduce(x: Tensor, op: str, name: str) -> Tensor:
+    if op == "compressed_sum":
+        record(op, torch.int8, compressed.packed_bytes(x.numel()))
+        return compressed.all_sum(x, _torch.process_group(name).size(), transport_for(x, name))
     if _logs:
         record(op, x.dtype, x.numel())
     return transport_for(x, name).all_reduce(x.contiguous(), op)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from tpquant.integrations.cuda_graph import CapturedStep
 from tpquant.integrations.step_compiler import CompiledStep
 from tpquant.kernels.attention import attend
 
@@ -40,7 +41,9 @@ class Decoder:
             )
         self.prefill([0])  # allocates the cache
         self._step = self._forward  # an earlier step gives up its programs' numbers
-        self._step = CompiledStep(self._forward, self._tensor([0]), self._tensor([0]))
+        self._step = (CapturedStep if self.model.device.type == "cuda" else CompiledStep)(
+            self._forward, self._tensor([0]), self._tensor([0])
+        )
 
     @torch.no_grad()
     def prefill(self, prompt: list[int]) -> Tensor:

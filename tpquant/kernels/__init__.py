@@ -4,9 +4,9 @@ from types import ModuleType
 
 from torch import Tensor
 
-from tpquant.kernels import cpu, reference
+from tpquant.kernels import cpu, cuda, reference
 
 
 def backend(x: Tensor, codes: Tensor, bias: Tensor | None = None) -> ModuleType:
     """The fastest module that has reference.py's functions for these operands."""
-    return cpu if cpu.supports(x, codes, bias) else reference
+    return cpu if cpu.supports(x, codes, bias) else cuda if cuda.supports(x) else reference

@@ -18,7 +18,7 @@ _PANEL_ELEMENTS = 1 << 20
 
 def activation_scales(x: Tensor, spec: LinearSpec) -> Tensor:
     """Float32 `[..., groups]`. Infinity marks a group that is not finite: unlike NaN it survives a max."""
-    absmax = casts.block_absmax(x, _token_blocking(x, spec))
+    absmax = casts.block_absmax(x, token_blocking(x, spec))
     if spec.static_scale_bits:
         (static,) = struct.unpack("f", struct.pack("i", spec.static_scale_bits))
         scales = torch.full_like(absmax, static)
@@ -27,13 +27,16 @@ def activation_scales(x: Tensor, spec: LinearSpec) -> Tensor:
     return torch.where(absmax.isfinite(), scales, torch.inf)
 
 
+def activation_codes(x: Tensor, spec: LinearSpec, x_scales: Tensor) -> Tensor:
+    return casts.encode(x, x_scales, token_blocking(x, spec), _element(spec))
+
+
 def accumulate(x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, x_scales: Tensor | None) -> Tensor:
     """`x @ weight.T`: unscaled int64 sums if the spec is exact, else float32."""
     if x_scales is not None:
-        blocking = _token_blocking(x, spec)
-        x = casts.encode(x, x_scales, blocking, _element(spec))
+        x = activation_codes(x, spec, x_scales)
         if not spec.exact:
-            x = casts.decode(x, x_scales, blocking)
+            x = casts.decode(x, x_scales, token_blocking(x, spec))
     # Every device multiplies float64, which holds these integer sums exactly.
     x = x.double() if spec.exact else x.float()
     sums = x.new_empty((*x.shape[:-1], len(codes)), dtype=torch.int64 if spec.exact else torch.float32)
@@ -70,7 +73,7 @@ def _element(spec: LinearSpec) -> torch.dtype:
     return element
 
 
-def _token_blocking(x: Tensor, spec: LinearSpec) -> casts.Blocking:
+def token_blocking(x: Tensor, spec: LinearSpec) -> casts.Blocking:
     return [(1, 0)] * (x.ndim - 1) + [(spec.group, spec.group_offset)]
 
 

@@ -24,6 +24,11 @@ SCALE_RULES = ("float", "floor", "rceil")
 _INTEGER_IDS = (DTYPE_IDS[torch.int8], DTYPE_IDS[torch.int16])
 
 
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    """`[tokens, features]`, from any number of leading dims."""
+    return x.unsqueeze(0).flatten(0, -2)
+
+
 class LinearSpec(NamedTuple):
     """The grid of a weight `[outputs, inputs]`, and how its input is quantized. Block size 0 spans a dim."""
 

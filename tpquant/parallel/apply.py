@@ -18,11 +18,13 @@ from tpquant.parallel.shard import shard
 from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise, Style
 from tpquant.parallel.styles.base import Context, Site, install
+from tpquant.tensor.quantized import is_exact
+from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def parallelize(model: M, mesh: DeviceMesh, plan: Plan | None = None) -> M:
+def parallelize(model: M, mesh: DeviceMesh, plan: Plan | None = None, *, compress: bool = False) -> M:
     """Shards a model in place, quantized or not, and returns it. Every rank calls this with the same model.
 
     The whole plan is checked first. If it is refused, every rank raises and the model is unchanged.
@@ -31,11 +33,15 @@ def parallelize(model: M, mesh: DeviceMesh, plan: Plan | None = None) -> M:
     Args:
         mesh: A 1-D device mesh, of any size.
         plan: Maps module or parameter names, with `*` for an index, to styles. By default, the model's own.
+        compress: Sends the layers' sums as int8, for slow links. Exact formats refuse it.
     """
     group, inner = group_of(mesh), adapters.unwrapped(model)
     shapes = exchange({name: tuple(p.shape) for name, p in inner.named_parameters(remove_duplicate=False)}, group)
     with failing_together(group):
         resolved = resolve(inner, plan, Splitter(group.size), shapes)
+        resolved.compress = compress
+        if compress and any(is_exact(parameter) for parameter in inner.parameters()):
+            raise ValueError(EXACT_AND_COMPRESSED)
     if resolved.styles:  # with none, only adapters are left to do, and the ranks hold different shards already
         _check_agreement(resolved, shapes, group)
     _apply(inner, mesh, resolved)
@@ -67,7 +73,7 @@ def _shard_linears(module: M, mesh: DeviceMesh, style: Style) -> M:
 def _check_agreement(resolved: Resolved, shapes: list[Shapes], group: Group) -> None:
     own = {name: _describe(style) for name, style in resolved.styles.items()}
     own |= {name: str(layout) for name, layout in resolved.layouts.items()}
-    plans = exchange(own, group)
+    plans = exchange(own | {"compress": str(resolved.compress)}, group)
     for rank in range(1, group.size):
         for what, (ours, theirs) in {
             "plan": (plans[0], plans[rank]),
@@ -91,7 +97,7 @@ def _apply(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None:
     for slots in modules.slots_by_parameter(model):
         if slots[0].fqn in resolved.layouts:
             _split_parameter(slots, mesh, resolved)
-    context = Context(getattr(model, "config", None), _lacks_sequence_gather(resolved))
+    context = Context(getattr(model, "config", None), _lacks_sequence_gather(resolved), resolved.compress)
     for name, style in resolved.styles.items():
         module = model.get_submodule(name)
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))

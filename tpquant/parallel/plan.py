@@ -32,6 +32,7 @@ class Resolved:
     plain: set[str] = field(default_factory=set)  # parameters that stay outside a DTensor
     presharded: set[str] = field(default_factory=set)
     attention: dict[str, HeadSplitter] = field(default_factory=dict)  # by module
+    compress: bool = False
 
 
 def resolve(model: nn.Module, plan: Plan | None, splitter: Splitter, shapes: Sequence[Shapes] = ()) -> Resolved:

@@ -9,7 +9,9 @@ from torch import Tensor
 from tpquant import _torch, kernels, oplib
 from tpquant.comm.collectives import needs_grad
 from tpquant.comm.group import Group
+from tpquant.kernels import cuda
 from tpquant.kernels.spec import LinearSpec
+from tpquant.tensor.grid import Axis
 from tpquant.tensor.linear import check_operands, matched, transposed_spec
 from tpquant.tensor.quantized import QuantizedTensor
 from tpquant.tensor.summed_linear import Split, run_stages
@@ -39,7 +41,8 @@ class _PerExpert:
         self.activation_scales = backend.activation_scales
         runs = enumerate(itertools.pairwise([0, *ends.tolist()]))
         # For each expert in use: its tokens, its codes and its scales.
-        self._runs = [(slice(*run), e, (e + offset) // block if block else 0) for e, run in runs if run[1] > run[0]]
+        stack = Axis(block, block, offset)
+        self._runs = [(slice(*run), expert, stack.block_of(expert)) for expert, run in runs if run[1] > run[0]]
 
     def accumulate(self, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, x_scales: Any) -> Tensor:
         sums = x.new_zeros((len(x), codes.shape[1]), dtype=torch.int64 if spec.exact else torch.float32)
@@ -80,12 +83,9 @@ def _run(
     name: str,
 ) -> Tensor:
     check_operands(x, codes, scale, None)
-    spec, backend = LinearSpec(*fields), _PerExpert(kernels.backend(x, codes), ends, *blocks)
-    if where:
-        return run_stages(backend, x, codes, scale, None, spec, where, name)
-    x_scales = backend.activation_scales(x, spec) if spec.activations else None
-    sums = backend.accumulate(x, codes, scale, spec, x_scales)
-    return backend.finish(sums, codes, scale, None, spec, x_scales, x.dtype)
+    matrices = kernels.backend(x, codes)
+    backend = cuda.PerExpert(ends, *blocks) if matrices is cuda else _PerExpert(matrices, ends, *blocks)
+    return run_stages(backend, x, codes, scale, None, LinearSpec(*fields), where, name)
 
 
 _op = oplib.define(

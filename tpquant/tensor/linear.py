@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from tpquant import _torch, kernels, oplib
 from tpquant.comm.collectives import needs_grad
-from tpquant.kernels.spec import LinearSpec
+from tpquant.kernels.spec import LinearSpec, as_matrix
 from tpquant.tensor.quantized import TORCH_FUNCTIONS, QuantizedTensor
 
 
@@ -72,7 +72,7 @@ def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, Tensor
     codes, scale = ctx.saved_tensors
     transposed = transposed_spec(ctx.spec)
     x_grad = linear_op(grad, codes.t(), scale.t(), None, transposed) if ctx.needs_input_grad[0] else None
-    bias_grad = grad.unsqueeze(0).flatten(0, -2).sum(0) if ctx.needs_input_grad[3] else None
+    bias_grad = as_matrix(grad).sum(0) if ctx.needs_input_grad[3] else None
     return x_grad, None, None, bias_grad
 
 

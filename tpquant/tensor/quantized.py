@@ -217,9 +217,15 @@ def linear_spec(grid: Grid, format: Format) -> LinearSpec:
     return LinearSpec(*weight, DTYPE_IDS[format.activations], rule, cols.home, cols.home and cols.phase % cols.home)
 
 
+def is_exact(tensor: Tensor) -> bool:
+    """Whether a layer with this weight gives the same bits at every world size."""
+    local = _torch.stored_local(tensor)
+    return isinstance(local, QuantizedTensor) and local.spec is not None and local.spec.exact
+
+
 def stored_bytes(tensor: Tensor) -> int:
     """The memory that this rank's part of a tensor takes."""
-    local = _torch.local_tensor(tensor.detach())
+    local = _torch.stored_local(tensor)
     return local.qdata.nbytes + local.scale.nbytes if isinstance(local, QuantizedTensor) else local.nbytes
 
 

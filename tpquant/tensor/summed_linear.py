@@ -21,6 +21,8 @@ from tpquant.tensor.grid import Axis
 from tpquant.tensor.linear import check_operands, gradients, matched
 from tpquant.tensor.quantized import QuantizedTensor
 
+EXACT_AND_COMPRESSED = "compress=True rounds the ranks' sums, which an exact format forbids; use a preset such as int8"
+
 
 class Split(NamedTuple):
     """How one dim of a weight is split."""
@@ -39,6 +41,7 @@ class Split(NamedTuple):
             group.rank,
             group.size,
             -1 if scatter_dim is None else scatter_dim,
+            int(group.compress),
             self.width,
             self.cuts,
             *self.edges,
@@ -46,8 +49,9 @@ class Split(NamedTuple):
 
     @staticmethod
     def unpacked(where: Sequence[int], name: str) -> tuple[Group, "Split", int | None]:
-        rank, size, scatter_dim, width, cuts, *edges = where
-        return Group(name, rank, size), Split(width, cuts, tuple(edges)), None if scatter_dim < 0 else scatter_dim
+        rank, size, scatter_dim, compress, width, cuts, *edges = where
+        group = Group(name, rank, size, bool(compress))
+        return group, Split(width, cuts, tuple(edges)), None if scatter_dim < 0 else scatter_dim
 
 
 def summed_linear(
@@ -117,7 +121,14 @@ def run_stages(
     where: list[int],
     name: str,
 ) -> Tensor:
-    (_, rank, size), split, scatter_dim = Split.unpacked(where, name)
+    """With no `where`, this rank has the whole layer."""
+    if not where:
+        x_scales = backend.activation_scales(x, spec) if spec.activations else None
+        sums = backend.accumulate(x, codes, scale, spec, x_scales)
+        return backend.finish(sums, codes, scale, bias, spec, x_scales, x.dtype)
+    group, split, scatter_dim = Split.unpacked(where, name)
+    if group.compress and spec.exact:
+        raise ValueError(EXACT_AND_COMPRESSED)
     x_scales = None
     if spec.group and split.cuts % spec.group:
         sums = _sum_with_cut_groups(backend, x, codes, scale, spec, split, name)
@@ -127,11 +138,11 @@ def run_stages(
             x_scales = x_scales if spec.group else transport.all_reduce(x_scales, "max", name)
         sums = backend.accumulate(x, codes, scale, spec, x_scales)
     if scatter_dim is None:
-        sums = transport.all_reduce(sums, "sum", name)
+        sums = transport.all_reduce(sums, group.sum, name)
     else:
-        sizes = chunk_sizes(x.shape[scatter_dim], size)
-        sums = transport.reduce_scatter(sums, scatter_dim, sizes, rank, name)
-        x_scales = x_scales if x_scales is None else x_scales.split(sizes, scatter_dim)[rank]
+        sizes = chunk_sizes(x.shape[scatter_dim], group.size)
+        sums = transport.reduce_scatter(sums, scatter_dim, sizes, group.rank, name)
+        x_scales = x_scales if x_scales is None else x_scales.split(sizes, scatter_dim)[group.rank]
     return backend.finish(sums, codes, scale, bias, spec, x_scales, x.dtype)
 
 

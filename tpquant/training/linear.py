@@ -12,6 +12,7 @@ from tpquant import _torch
 from tpquant.comm.group import Group
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.scaled_mm import Scaled
+from tpquant.kernels.spec import as_matrix
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.linear import check_operands, matched
 from tpquant.tensor.summed_linear import Split
@@ -62,19 +63,19 @@ class _Product(torch.autograd.Function):
         ctx.recipe, ctx.part, ctx.dtypes = recipe, part, (x.dtype, weight.dtype)
         ctx.input_part = part if part and part.dim == 1 else None
         if isinstance(x, QuantizedTensor):
-            inputs = Scaled(_matrix(x.qdata), x.scale.reshape(1, 1))
+            inputs = Scaled(as_matrix(x.qdata), x.scale.reshape(1, 1))
         else:
-            inputs = cast(_matrix(x), ELEMENT, block, ctx.input_part)
+            inputs = cast(as_matrix(x), ELEMENT, block, ctx.input_part)
         weights = cast(weight, ELEMENT, block, part)
         # One scale serves both directions, so the codes can be kept in place of the floats.
-        ctx.save_for_backward(*((*inputs, *weights) if block is None else (_matrix(x), weight)))
+        ctx.save_for_backward(*((*inputs, *weights) if block is None else (as_matrix(x), weight)))
         return ctx.multiply(inputs, weights, x.dtype, block).view(*x.shape[:-1], weight.shape[0]).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (element, block), part, saved = RECIPES[ctx.recipe], ctx.part, ctx.saved_tensors
         grad_part = part.t() if part and part.dim == 0 else None
-        grads, (x_dtype, weight_dtype) = _matrix(grad), ctx.dtypes
+        grads, (x_dtype, weight_dtype) = as_matrix(grad), ctx.dtypes
         once = cast(grads, element, None, grad_part) if block is None else None
         x_grad = weight_grad = None
         if ctx.needs_input_grad[0]:
@@ -86,7 +87,3 @@ class _Product(torch.autograd.Function):
             right = Scaled(*saved[:2]).t() if once else cast(saved[0].t(), ELEMENT, block, None)
             weight_grad = ctx.multiply(left, right, weight_dtype, block)
         return x_grad, weight_grad, None, None, None
-
-
-def _matrix(x: Tensor) -> Tensor:
-    return x.unsqueeze(0).flatten(0, -2)

@@ -51,6 +51,7 @@ class Context:
 
     config: Any
     lacks_sequence_gather: bool
+    compress: bool
 
 
 class Site:
@@ -74,7 +75,7 @@ class Site:
     ) -> None:
         """With `whole`, the module keeps all of each parameter, and this rank's part is taken as it runs."""
         self.name, self.module, self.style, self.mesh = name or type(module).__name__, module, style, mesh
-        self.group, self.context = group_of(mesh), context
+        self.group, self.context = group_of(mesh)._replace(compress=context.compress), context
         self.shares = {attribute: Share(layout, self.group.rank) for attribute, layout in layouts.items()}
         self.whole = whole
         self.shared = {attribute for attribute, share in self.shares.items() if whole or share.overlaps}

@@ -1,0 +1,81 @@
+"""Llama 70B and 405B on the meta device. A fake process group plays each rank in turn."""
+
+import contextlib
+import json
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from typer.testing import CliRunner
+
+from tpquant import QuantizedTensor, _torch, cli, modules, parallelize, quantize_
+from tpquant.layout import slot_region
+
+SHAPES = {
+    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80},
+    "405B": {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128, "num_hidden_layers": 126},
+}
+
+
+def config_of(size, **changes):
+    return transformers.LlamaConfig(**SHAPES[size] | {"num_key_value_heads": 8, "vocab_size": 128256} | changes)
+
+
+@contextlib.contextmanager
+def sharded(config, preset, rank, world):
+    def everyone_agrees(values, value, group):
+        values[:] = [value] * world
+
+    with torch.device("meta"):
+        model = quantize_(transformers.LlamaForCausalLM(config).bfloat16(), preset)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
+    try:
+        with mock.patch.object(dist, "all_gather_object", everyone_agrees):  # the fake group moves no data
+            # DTensor caches by mesh, and would hand back an earlier rank's if the two compared equal.
+            yield parallelize(model, init_device_mesh("cpu", (world,), mesh_dim_names=(f"tp as {rank}",)))
+    finally:
+        dist.destroy_process_group()
+
+
+def held_bytes(model):
+    tensors = [_torch.stored_local(parameter) for parameter in model.parameters()]
+    return sum(x.qdata.nbytes + x.scale.nbytes if isinstance(x, QuantizedTensor) else x.nbytes for x in tensors)
+
+
+def planned_bytes(config, preset, world, folder):
+    config.save_pretrained(folder)
+    options = ["--tp", str(world), "--quant", preset, "--dtype", "bfloat16", "--json"]
+    return json.loads(CliRunner().invoke(cli.app, ["plan", str(folder), *options]).stdout)["bytes_per_rank"]
+
+
+@pytest.mark.parametrize("world", [6, 8, 16, 64])
+@pytest.mark.parametrize(("size", "preset"), [("70B", "fp8-block"), ("405B", "int8")])
+def test_every_element_is_held_and_the_plan_has_the_true_bytes(size, preset, world, tmp_path):
+    config, holders, actual = config_of(size, num_hidden_layers=1), {}, []
+    for rank in range(world):
+        with sharded(config, preset, rank, world) as model:
+            actual.append(held_bytes(model))
+            for slot, *_ in modules.slots_by_parameter(model):
+                region, local = slot_region(slot), _torch.stored_local(slot.get())
+                assert local.shape == tuple(sum(stop - start for start, stop in own) for own in region.ranges)
+                for dim, own in enumerate(region.ranges):
+                    counts = holders.setdefault((slot.fqn, dim), torch.zeros(region.shape[dim]))
+                    for start, stop in own:
+                        counts[start:stop] += 1
+    assert planned_bytes(config, preset, world, tmp_path) == actual
+    assert all(counts.min() >= 1 for counts in holders.values())
+    for name in ("self_attn.o_proj", "mlp.down_proj"):  # what is summed must be held exactly once
+        assert (holders[f"model.layers.0.{name}.weight", 1] == 1).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world", [6, 8, 16, 64])
+@pytest.mark.parametrize("size", SHAPES)
+def test_at_full_depth(size, world, tmp_path):
+    planned = planned_bytes(config_of(size), "fp8-block", world, tmp_path)
+    with sharded(config_of(size), "fp8-block", world - 1, world) as model:
+        assert held_bytes(model) == planned[-1]
