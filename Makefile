@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-all test-cuda lint bench bench-peers clean
+.PHONY: install demo test test-all test-cuda test-torch lint bench bench-peers clean
 
 install: $(INSTALLED)
 
@@ -25,6 +25,15 @@ test-cuda: install
 	$(BIN)/pytest -q -rs test/gpu
 	$(BIN)/python benchmarks/gpu_layer.py
 
+# The oldest and the newest torch that tpquant supports, each in an environment of its own.
+test-torch: $(addprefix test-torch-,2.11.0 2.14.1)
+
+test-torch-%:
+	test -x .venv-$*/bin/python || $(PYTHON) -m venv .venv-$*
+	sed 's/^torch==.*/torch==$*/' constraints.txt > .venv-$*/constraints.txt
+	.venv-$*/bin/pip install --quiet --constraint .venv-$*/constraints.txt --editable '.[dev]'
+	.venv-$*/bin/pytest -q
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -38,4 +47,4 @@ bench: install
 	for name in layer collectives decode quality memory training slow_link soak report; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info tpquant/kernels/*.so
+	rm -rf $(VENV) .venv-* build dist *.egg-info tpquant/kernels/*.so

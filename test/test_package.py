@@ -5,7 +5,20 @@ from pathlib import Path
 
 import tpquant
 
-LAYERS = ["heap", "_torch", "oplib", "config", "kernels", "comm", "tensor", "modules", "layout", "quantize", "parallel"]
+LAYERS = [
+    "heap",
+    "_torch",
+    "oplib",
+    "from_torchao",
+    "config",
+    "kernels",
+    "comm",
+    "tensor",
+    "modules",
+    "layout",
+    "quantize",
+    "parallel",
+]
 LAYERS += ["training", "styles", "checkpoint", "integrations", "cli"]
 
 

@@ -1,6 +1,8 @@
 """Quantized tensor parallelism for PyTorch: any world size, the same bits at each."""
 
-from tpquant import comm, styles
+from typing import TYPE_CHECKING, Any
+
+from tpquant import comm, integrations, styles
 from tpquant.checkpoint.load import load
 from tpquant.checkpoint.save import save
 from tpquant.checkpoint.update import update_weights_
@@ -12,6 +14,9 @@ from tpquant.parallel.state import full_state_dict
 from tpquant.quantize import quantize_
 from tpquant.tensor import QuantizedTensor
 from tpquant.training.convert import quantize_for_training_
+
+if TYPE_CHECKING:
+    from tpquant.integrations.hf_quantizer import TransformersConfig as TransformersConfig
 
 __version__ = "0.1.0"
 
@@ -34,3 +39,14 @@ __all__ = [
     "styles",
     "update_weights_",
 ]
+
+integrations.register_when_imported()
+
+
+def __getattr__(name: str) -> Any:
+    # It imports transformers, so it is not in __all__ either.
+    if name == "TransformersConfig":
+        from tpquant.integrations.hf_quantizer import TransformersConfig
+
+        return TransformersConfig
+    raise AttributeError(f"module 'tpquant' has no attribute {name!r}")

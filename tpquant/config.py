@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from tpquant import from_torchao
+
 Granularity = Literal["tensor", "row"] | int | tuple[int, int]
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -89,6 +91,8 @@ def _check_choice(config: Config, field: str, choices: tuple) -> None:
 
 
 def _check_granularity(config: Int8Config | Float8Config) -> None:
+    if from_torchao.is_torchao(config.granularity):
+        object.__setattr__(config, "granularity", from_torchao.granularity(config.granularity))
     value = config.granularity
     if value in ("tensor", "row"):
         return
@@ -116,6 +120,11 @@ PRESETS: dict[str, Config] = {
 def resolve(config: str | Config) -> Config:
     if isinstance(config, Config):
         return config
+    if from_torchao.is_torchao(config):
+        element, granularity, activations = from_torchao.config(config)
+        if element == torch.int8:
+            return Int8Config(granularity, activations)
+        return Float8Config(granularity, activations, element)
     if not isinstance(config, str):
         raise TypeError(f"config must be a preset name, Int8Config, Float8Config or MXConfig; got {config!r}")
     if config not in PRESETS:

@@ -34,8 +34,12 @@ def replace(slots: list[Slot], value: Tensor) -> None:
 def persistent_buffers(model: nn.Module) -> list[list[Slot]]:
     """The buffers that belong in a checkpoint, in the form that `slots_by_parameter` gives."""
     saved = model.state_dict().keys()
-    owners = ((fqn, *fqn.rpartition(".")[::2]) for fqn, _ in model.named_buffers() if fqn in saved)
-    return [[Slot(model.get_submodule(owner), attribute, fqn)] for fqn, owner, attribute in owners]
+    return [[slot_named(model, fqn)] for fqn, _ in model.named_buffers() if fqn in saved]
+
+
+def slot_named(model: nn.Module, fqn: str) -> Slot:
+    owner, _, attribute = fqn.rpartition(".")
+    return Slot(model.get_submodule(owner), attribute, fqn)
 
 
 def join(prefix: str, name: str) -> str:

@@ -29,7 +29,7 @@ def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None 
     have given. If it raises, the model is unchanged.
 
     Args:
-        config: A preset name or a config object.
+        config: A preset name, a config object, or one of torchao's int8 and float8 configs.
         filter_fn: `filter_fn(module, fqn)` chooses among linear layers, embeddings and stacks of experts.
             By default it takes all but the embeddings. A tied weight is quantized if any holder is chosen.
     """
@@ -37,7 +37,11 @@ def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None 
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_ takes an nn.Module; for a {type(model).__name__} see QuantizedTensor.from_float")
     _torch.reshard_fsdp(model)
-    chosen = chosen_weights(model, filter_fn)
+    quantize_weights_(model, chosen_weights(model, filter_fn), config)
+    return model
+
+
+def quantize_weights_(model: nn.Module, chosen: list[list[Slot]], config: Config) -> None:
     regions = [slot_region(slots[0]) for slots in chosen]
     with failing_together(*groups_of(model)):
         pending = [(slots, region) for slots, region in zip(chosen, regions) if _needs_quantizing(slots[0], config)]
@@ -46,7 +50,10 @@ def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None 
         _replace(slots, region, config)
         trimmer.passed(region.numel)
     _torch.refresh_fsdp(model)
-    return model
+
+
+def is_chosen_by_default(module: nn.Module, fqn: str) -> bool:
+    return modules.is_linear(module) or modules.is_experts(module)
 
 
 def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot]]:
@@ -55,7 +62,7 @@ def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot
         modules.join(fqn, name)
         for fqn, module in model.named_modules()
         for name in modules.weight_names(module)
-        if (filter_fn(module, fqn) if filter_fn else modules.is_linear(module) or modules.is_experts(module))
+        if (filter_fn or is_chosen_by_default)(module, fqn)
     }
     if not chosen:
         among = "filter_fn chose no linear layer, embedding or experts" if filter_fn else "it has no linear layer"
@@ -94,8 +101,13 @@ def check_finite(tensor: Tensor, name: str) -> None:
 @torch.no_grad()
 def _replace(slots: list[Slot], region: Region, config: Config) -> None:
     old = slots[0].get()
-    local = quantize_region(_torch.local_tensor(old).detach(), region, _grid_for(slots[0], config), format_of(config))
+    local = quantized_part(_torch.local_tensor(old).detach(), slots[0], region, config)
     modules.replace(slots, nn.Parameter(with_local(old, local), requires_grad=False))
+
+
+def quantized_part(local: Tensor, slot: Slot, region: Region, config: Config) -> Tensor:
+    """Floats for this rank's part of the weight in `slot`, quantized. Every rank calls it."""
+    return quantize_region(local, region, _grid_for(slot, config), format_of(config))
 
 
 def converted_like(local: Tensor, region: Region, like: Tensor, name: str) -> Tensor:

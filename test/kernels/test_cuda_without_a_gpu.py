@@ -155,9 +155,5 @@ def test_the_kernel_compiles_for_sm_80_and_sm_90(scope):
     assert {arch for arch, *_ in compiled} == {"80", "90"}
     for arch, size, shared, uses_tensor_cores, _ in compiled:
         # Consumer GPUs of compute capability 8.6 and 8.9 have the least shared memory.
-        assert (
-            int(size)
-            and int(shared) <= (99 if arch == "80" else 227) * 1024
-            and uses_tensor_cores == "True"
+        assert int(size) and int(shared) <= (99 if arch == "80" else 227) * 1024 and uses_tensor_cores == "True"
     assert [prefetches for *_, prefetches in compiled[:2]] == ["True"] * 2  # int8 at one row, 16 bytes at a time
-        )

@@ -22,6 +22,7 @@ from tpquant.comm.agreement import failing_together, wait_for_all
 from tpquant.layout import groups_of, slot_region
 from tpquant.modules import Slot
 from tpquant.parallel.state import gather_slot
+from tpquant.tensor.from_torchao import adopted
 from tpquant.tensor.quantized import QuantizedTensor, dtype_name
 
 MAX_FILE_BYTES = 5_000_000_000
@@ -56,16 +57,15 @@ def write_checkpoint(model: nn.Module, path: Path, whole: Callable[[list[Slot]],
     groups = groups_of(model)
     holders = modules.slots_by_parameter(model) + modules.persistent_buffers(model)
     schemes = _compressed_tensors_groups(holders)
-    tied = [[slot.fqn for slot in slots] for slots in holders if len(slots) > 1]
     with contextlib.ExitStack() as cleanup:
         writer = None
         with failing_together(*groups):
             if not any(group.rank for group in groups):
                 folder = cleanup.enter_context(staged(path))
-                writer = _Writer(folder, [slot.fqn for slots in holders for slot in slots], own.file_metadata(tied))
+                writer = _Writer(folder, [slot.fqn for slots in holders for slot in slots], own.file_metadata(holders))
                 cleanup.callback(writer.abandon)
         for slots in with_progress(holders, "Saving", groups):
-            tensor = whole(slots)
+            tensor = adopted(whole(slots), slots[0].fqn)
             with failing_together(*groups):
                 if tensor.is_meta:
                     raise ValueError(f"{slots[0].fqn} is on the meta device, so it has no values to save")
@@ -80,7 +80,7 @@ def write_checkpoint(model: nn.Module, path: Path, whole: Callable[[list[Slot]],
 
 
 def _quantized(slots: list[Slot]) -> QuantizedTensor | None:
-    local = _torch.stored_local(slots[0].get())
+    local = adopted(_torch.stored_local(slots[0].get()), slots[0].fqn)
     return local if isinstance(local, QuantizedTensor) else None
 
 
@@ -117,9 +117,7 @@ class _Writer:
         if self._files[-1].size >= MAX_FILE_BYTES:
             self._files[-1].close(self._metadata)
             self._next_file()
-        tensors, metadata = (
-            own.write(name, tensor, group) if isinstance(tensor, QuantizedTensor) else ({name: tensor}, {})
-        )
+        tensors, metadata = own.write(name, tensor, group)
         self._metadata |= metadata
         for key, part in tensors.items():
             self._files[-1].add(key, part)
@@ -157,7 +155,7 @@ def _write_model_files(model: Any, folder: Path, schemes: dict[str, dict[str, An
         by_module = {name.removesuffix(".weight"): group for name, group in schemes.items()}
         fields |= {"quantization_config": compressed_tensors.scheme_of(by_module), "tie_word_embeddings": False}
     elif is_quantized:
-        fields["quantization_config"] = {"quant_method": "tpquant", "version": own.VERSION}
+        fields["quantization_config"] = own.quantization_config()
     (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
     if getattr(model, "generation_config", None) is not None:
         model.generation_config.to_json_file(folder / "generation_config.json")

@@ -14,6 +14,7 @@ from tpquant.checkpoint.files import read_json
 from tpquant.checkpoint.hub import model_folder
 from tpquant.cli.devices import Device
 from tpquant.config import PRESETS, resolve
+from tpquant.kernels import native
 
 
 class Dtype(str, enum.Enum):
@@ -77,6 +78,7 @@ def fetch(model: str, *, weights: bool = True) -> Path:
     """The model's folder, downloaded once before any rank starts. They inherit transformers too."""
     folder = model_folder(model, weights=weights)
     quiet_transformers()
+    native.library()  # if it is missing, says so here and not on every rank
     return folder
 
 

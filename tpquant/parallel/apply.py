@@ -18,6 +18,7 @@ from tpquant.parallel.shard import shard
 from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise, Style
 from tpquant.parallel.styles.base import Context, Site, install
+from tpquant.tensor.from_torchao import adopted
 from tpquant.tensor.quantized import is_exact
 from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED
 
@@ -117,7 +118,7 @@ def _apply(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None:
 
 def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) -> None:
     whole, layout = slots[0].get(), resolved.layouts[slots[0].fqn]
-    local = whole.detach()
+    local = adopted(whole, slots[0].fqn).detach()
     if slots[0].fqn not in resolved.presharded:
         local = take(local, layout.dim, layout.ranges[mesh.get_local_rank()])
     wrap = layout.is_chunked and not any(slot.fqn in resolved.plain for slot in slots)

@@ -18,6 +18,7 @@ from tpquant.parallel.own_plan import own_plan
 from tpquant.parallel.splitter import GivenSplitter, Splitter
 from tpquant.parallel.styles.base import Style, site_of
 from tpquant.parallel.styles.layers import Colwise, ColwiseSharded, LayerStyle, Rowwise
+from tpquant.tensor.from_torchao import adopted
 
 Plan = Mapping[str, str | Style]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -180,6 +181,7 @@ def _check_layouts(model: nn.Module, resolved: Resolved) -> None:
             raise ValueError(f"{first.fqn} is already sharded; apply one plan, and apply it before fully_shard")
         if first.fqn not in resolved.presharded and parameter.shape[layout.dim] != layout.size:
             raise ValueError(f"{first.fqn} has shape {list(parameter.shape)}, which does not fit {layout}")
+        adopted(parameter, first.fqn)  # raises for a tensor of torchao's that has no equivalent
         layout.sources()  # raises if some element is on no rank
         for other in others:
             if resolved.layouts.get(other.fqn) != layout:

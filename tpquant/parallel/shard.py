@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tpquant.comm.collectives import chunk_sizes
 from tpquant.layout import as_dtensor, end_to_end, take
+from tpquant.tensor.from_torchao import adopted
 
 
 def shard(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
@@ -23,7 +24,7 @@ def shard(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> 
     if coordinate is None:
         raise ValueError(f"this rank is not in {mesh}")
     placements = [_checked(placement, tensor) for placement in placements]
-    local = tensor.detach()
+    local = adopted(tensor, "the tensor").detach()
     for placement, index, count in zip(placements, coordinate, mesh.shape):
         if isinstance(placement, Shard):
             own = end_to_end(chunk_sizes(local.shape[placement.dim], count))[index]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant import _torch, from_torchao
 from tpquant.config import Config, Format, block_of, format_of, resolve
 from tpquant.kernels import casts, cpu
 from tpquant.kernels.spec import DTYPE_IDS, SCALE_RULES, LinearSpec
@@ -174,7 +174,7 @@ def unsupported(what: str) -> NotImplementedError:
 
 
 def check_quantizable(tensor: Tensor, name: str) -> None:
-    if isinstance(tensor, QuantizedTensor):
+    if isinstance(tensor, QuantizedTensor) or from_torchao.is_torchao(tensor):
         raise ValueError(f"{name} is already quantized; a second rounding would lose accuracy")
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
         kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__

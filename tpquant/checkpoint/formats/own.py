@@ -14,6 +14,7 @@ from tpquant.checkpoint.files import Entry
 from tpquant.checkpoint.formats import compressed_tensors
 from tpquant.checkpoint.stored import Quantized, Stored, Transposed, companion
 from tpquant.config import Format
+from tpquant.modules import Slot
 from tpquant.tensor.quantized import QuantizedTensor, as_bytes, dtype_name
 
 VERSION = 1
@@ -28,7 +29,13 @@ def tied_names(metadata: Mapping[str, str]) -> list[list[str]]:
     return json.loads(metadata.get(_TIED_KEY, "[]"))
 
 
-def file_metadata(tied: list[list[str]]) -> dict[str, str]:
+def quantization_config() -> dict[str, Any]:
+    """For config.json, where the checkpoint is no compressed-tensors one."""
+    return {"quant_method": "tpquant", "version": VERSION}
+
+
+def file_metadata(holders: list[list[Slot]]) -> dict[str, str]:
+    tied = [[slot.fqn for slot in slots] for slots in holders if len(slots) > 1]
     return {_VERSION_KEY: str(VERSION), _TIED_KEY: json.dumps(tied)}
 
 
@@ -60,10 +67,10 @@ def layout_of(weight: QuantizedTensor) -> tuple[tuple[int, int], bool]:
     return ((cols.home, rows.home), True) if rows.is_input else ((rows.home, cols.home), False)
 
 
-def write(
-    name: str, weight: QuantizedTensor, group: Mapping[str, Any] | None
-) -> tuple[dict[str, Tensor], dict[str, str]]:
+def write(name: str, weight: Tensor, group: Mapping[str, Any] | None) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata for a whole weight. `group` is its compressed-tensors scheme, if one is used."""
+    if not isinstance(weight, QuantizedTensor):
+        return {name: weight}, {}
     _, transposed = layout_of(weight)
     matrix: Any = weight.mT if transposed else weight
     *stack, rows, cols = matrix.grid.axes

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tpquant import from_torchao
 from tpquant.checkpoint.files import Entry
 from tpquant.checkpoint.stored import Quantized, companion, require_zero
 from tpquant.config import Format
@@ -36,10 +37,7 @@ def _weight(entries: Mapping[str, Entry], name: str, kind: str, attributes: Mapp
     require_zero(entries, part + "act_quant_zero_point")
     if part + "act_pre_scale" in entries:
         raise NotImplementedError(f"{codes} scales its input first (act_pre_scale), which tpquant does not do")
-    *stack, rows, cols = attributes["block_size"]
-    if any(size != 1 for size in stack):
-        raise NotImplementedError(f"{codes} shares scales between the matrices of a stack")
-    block = (1 if rows == 1 else rows % codes.shape[-2], cols % codes.shape[-1])
+    block = from_torchao.block(attributes["block_size"], codes.shape, str(codes))
     activations = static = None
     if options := (attributes.get("act_quant_kwargs") or {}).get("_data"):
         granularity = options["granularity"]["_type"]

@@ -1,0 +1,76 @@
+import pytest
+import torch
+import transformers
+from helpers import assert_close, assert_equal, assert_same_state
+from models import SMOLLM_135M, TOKENS, tiny
+from ranks import on_ranks
+from transformers import AutoModelForCausalLM
+
+import tpquant
+from tpquant import QuantizedTensor, TransformersConfig, quantize_
+
+
+@pytest.mark.parametrize(
+    ("family", "preset"), [("llama", "int8-exact"), ("qwen2", "fp8-block"), ("gpt2", "fp8"), ("mixtral", "mxfp8")]
+)
+def test_from_pretrained_and_save_pretrained(family, preset, tmp_path):
+    tiny(family).save_pretrained(tmp_path / "float")
+    expected = quantize_(tiny(family), preset)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=TransformersConfig(preset))
+    model.save_pretrained(tmp_path / "theirs", max_shard_size="200kB")
+    tpquant.save(model, tmp_path / "ours")
+    again, report = AutoModelForCausalLM.from_pretrained(tmp_path / "theirs", output_loading_info=True)
+    assert not any(report.values())
+    models = [model, again, tpquant.load(tmp_path / "theirs"), tpquant.load(tmp_path / "ours")]
+    if family != "llama":  # which tpquant.save writes as compressed-tensors
+        models.append(AutoModelForCausalLM.from_pretrained(tmp_path / "ours"))
+    for each in models:
+        assert_same_state(each.state_dict(), expected.state_dict())
+        assert [p.requires_grad for p in each.parameters()] == [p.requires_grad for p in expected.parameters()]
+        assert_equal(each(TOKENS).logits, expected(TOKENS).logits)
+
+
+def test_modules_can_stay_in_float(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+
+    def quantized_names(*skipped):
+        config = TransformersConfig(tpquant.Int8Config(32), skipped)
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, dtype=torch.bfloat16)
+        assert model(TOKENS).logits.dtype == torch.bfloat16
+        return {name for name, weight in model.named_parameters() if isinstance(weight, QuantizedTensor)}
+
+    expected = {f"model.layers.1.mlp.{name}_proj.weight" for name in ("gate", "up", "down")}
+    assert quantized_names("lm_head", "layers.0", "self_attn") == expected
+    with pytest.raises(ValueError, match="'lm_haed', which matches no module"):
+        quantized_names("lm_haed")
+
+
+def test_pipeline():
+    options = {"quantization_config": TransformersConfig("int8-exact")}
+    answer = transformers.pipeline("text-generation", SMOLLM_135M, model_kwargs=options, device="cpu")
+    assert isinstance(answer.model.lm_head.weight, QuantizedTensor)
+    assert "Paris" in answer("The capital of France is", max_new_tokens=4, do_sample=False)[0]["generated_text"]
+
+
+@on_ranks((2, 2))
+@pytest.mark.parametrize(("family", "config"), [("llama", "int8"), ("mistral", "fp8-block"), ("phi3", "mxfp8")])
+def test_their_tensor_parallelism_changes_no_weight(mesh, family, config, tmp_path):
+    def build():
+        return tiny(family, num_attention_heads=4, num_key_value_heads=4, vocab_size=104)
+
+    def on_four_ranks(folder, **options):
+        distributed = transformers.DistributedConfig(tp_size=4)
+        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=distributed, **options)
+
+    build().save_pretrained(tmp_path / "float")
+    torch.distributed.barrier()
+    expected = quantize_(build(), config)
+    model = on_four_ranks(tmp_path / "float", quantization_config=TransformersConfig(config))
+    model.save_pretrained(tmp_path / "saved")
+    torch.distributed.barrier()
+    assert_same_state(tpquant.load(tmp_path / "saved").state_dict(), expected.state_dict())
+    for each in (model, on_four_ranks(tmp_path / "saved")):
+        assert isinstance(each.model.layers[0].mlp.down_proj.weight, torch.distributed.tensor.DTensor)
+        assert_same_state(tpquant.full_state_dict(each), expected.state_dict())
+        with torch.no_grad():
+            assert_close(each(TOKENS).logits, expected(TOKENS).logits, None if config == "int8" else 0.15)

@@ -1,0 +1,62 @@
+"""Reads torchao's configs and granularities as plain values. They are known by name, so torchao is not imported."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+# Options that choose a kernel, and change no value.
+_HARMLESS = {"set_inductor_config", "version", "mm_config", "kernel_preference", "alg_id"}
+# For each config: its fields that name the weight's and the activations' dtypes, or those dtypes.
+_CONFIGS: dict[str, tuple[Any, Any]] = {
+    "Int8WeightOnlyConfig": (torch.int8, None),
+    "Int8DynamicActivationInt8WeightConfig": (torch.int8, torch.int8),
+    "Float8WeightOnlyConfig": ("weight_dtype", None),
+    "Float8DynamicActivationFloat8WeightConfig": ("weight_dtype", "activation_dtype"),
+}
+
+
+def is_torchao(value: Any) -> bool:
+    return type(value).__module__.startswith("torchao.")
+
+
+def granularity(value: Any) -> Any:
+    """As our configs take it."""
+    kind = type(value).__name__
+    if kind == "PerTensor":
+        return "tensor"
+    if kind == "PerToken" or (kind == "PerRow" and value.dim == -1) or (kind == "PerAxis" and value.axis == 0):
+        return "row"
+    if kind == "PerGroup":
+        return value.group_size
+    if kind == "PerBlock" and len(value.block_size) == 2:
+        return tuple(value.block_size)
+    raise NotImplementedError(f"torchao's {value} has no equivalent; use PerTensor, PerRow, PerGroup or a 2-D PerBlock")
+
+
+def config(value: Any) -> tuple[torch.dtype, Any, torch.dtype | None]:
+    """The weight's dtype and granularity, and the activations' dtype."""
+    kind = type(value).__name__
+    if kind not in _CONFIGS:
+        raise NotImplementedError(f"torchao's {kind} has no equivalent; tpquant takes {', '.join(_CONFIGS)}")
+    element, activations = (getattr(value, own) if isinstance(own, str) else own for own in _CONFIGS[kind])
+    require_defaults(value, {"granularity", *_CONFIGS[kind]})
+    # A pair is the activations' and the weight's. Ours scales activations by token, or along the weight's blocks.
+    weights = value.granularity[-1] if isinstance(value.granularity, list | tuple) else value.granularity
+    return element, "row" if weights is None else granularity(weights), activations
+
+
+def require_defaults(options: Any, understood: set[Any]) -> None:
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        if field.name not in understood | _HARMLESS and value != field.default:
+            raise NotImplementedError(f"torchao's {type(options).__name__}({field.name}={value}) has no equivalent")
+
+
+def block(block_size: Sequence[int], shape: Sequence[int], name: str) -> tuple[int, int]:
+    """For a tensor's `block_size`: the `(outputs, inputs)` that share a scale, where 0 spans the dim."""
+    *stack, rows, cols = block_size
+    if any(size != 1 for size in stack):
+        raise NotImplementedError(f"{name} shares scales between the matrices of a stack")
+    return 1 if rows == 1 else rows % shape[-2], cols % shape[-1]

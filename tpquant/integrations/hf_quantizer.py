@@ -1,0 +1,159 @@
+"""The quantizer behind transformers' `from_pretrained` and `save_pretrained`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from tpquant import _torch, modules
+from tpquant.checkpoint import files
+from tpquant.checkpoint.formats import own
+from tpquant.comm.agreement import failing_together
+from tpquant.config import Config, resolve
+from tpquant.layout import groups_of, slot_region, with_local
+from tpquant.parallel.state import gather_slot
+from tpquant.quantize import check_finite, chosen_weights, is_chosen_by_default, quantize_, quantized_part
+
+
+@register_quantization_config("tpquant")
+class TransformersConfig(QuantizationConfigMixin):
+    """A `quantization_config` for transformers.
+
+    Args:
+        config: A preset name or a config object, as for `quantize_`.
+        modules_to_not_convert: Modules to leave in float, each by its full name or any run of that name's parts,
+            such as "lm_head" or "layers.0".
+    """
+
+    def __init__(self, config: str | Config = "int8", modules_to_not_convert: Sequence[str] = ()) -> None:
+        if isinstance(modules_to_not_convert, str):
+            raise TypeError(f"modules_to_not_convert is a list of names; got {modules_to_not_convert!r}")
+        self.quant_method = "tpquant"
+        self.config: Config | None = resolve(config)
+        self.modules_to_not_convert = list(modules_to_not_convert)
+
+    def to_dict(self) -> dict[str, Any]:
+        return own.quantization_config()  # the weights' files say how each is quantized
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
+        stored = cls()
+        stored.config = None
+        return (stored, unused) if return_unused_kwargs else stored
+
+    def __repr__(self) -> str:
+        return f"TransformersConfig({self.config}, {self.modules_to_not_convert})"
+
+
+@register_quantizer("tpquant")
+class Quantizer(HfQuantizer):
+    is_trainable = is_compileable = True  # adapters train
+    quantized_element_size = 1
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def validate_environment(self, device_map: Any = None, **unused: Any) -> None:
+        places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError("tpquant's weights cannot be offloaded; give a device_map with no disk or CPU part")
+        if not self.pre_quantized and self.quantization_config.config is None:
+            raise ValueError("pass quantization_config=tpquant.TransformersConfig(...), not a dict")
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **unused: Any) -> None:
+        if self.pre_quantized:
+            entries, metadata = files.read_headers(Path(checkpoint_files[0]).parent)
+            if not own.is_own(metadata):
+                raise ValueError(f"the config says tpquant, but tpquant did not write {checkpoint_files[0]}")
+            self._stored = own.read(entries, metadata)
+            self._names = set(self._stored)
+            shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters(remove_duplicate=False)}
+            for name, stored in self._stored.items():
+                if shapes.get(name) != stored.shape:
+                    raise ValueError(
+                        f"{stored} of shape {list(stored.shape)} fits no weight of this {type(model).__name__}; "
+                        "load it with the class that saved it"
+                    )
+            scales = {re.escape(f"{name}_scale") for name in self._names}
+            model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *scales}
+            return
+        names = [f".{name}." for name, _ in model.named_modules()]
+        for skipped in self.quantization_config.modules_to_not_convert:
+            if not any(f".{skipped}." in name for name in names):
+                raise ValueError(f"modules_to_not_convert has {skipped!r}, which matches no module")
+        # Tied weights wait until transformers has tied them.
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        self._names = {slots[0].fqn for slots in chosen_weights(model, self._is_chosen)} - tied
+
+    def _is_chosen(self, module: nn.Module, fqn: str) -> bool:
+        skipped = any(f".{name}." in f".{fqn}." for name in self.quantization_config.modules_to_not_convert)
+        return is_chosen_by_default(module, fqn) and not skipped
+
+    def param_needs_quantization(self, model: Any, param_name: str, **unused: Any) -> bool:
+        return param_name in self._names
+
+    def get_quantize_ops(self) -> "Quantizer":
+        return self
+
+    @torch.no_grad()
+    def convert(self, tensors: dict[str, Any], model: Any, full_layer_name: str, **unused: Any) -> dict[str, Tensor]:
+        """Quantizes weights as they are read. Under tensor parallelism they are this rank's shards."""
+        converted: dict[str, Tensor] = {}
+        for name, value in tensors.items():
+            local, name = value[0] if isinstance(value, list) else value, name if len(tensors) > 1 else full_layer_name
+            if name in self._names:
+                slot = modules.slot_named(model, name)
+                region = slot_region(slot)
+                with failing_together(*region.groups):
+                    if local.shape != _torch.stored_local(slot.get()).shape:
+                        raise ValueError(f"{name} has shape {list(local.shape)}, which does not fit the model")
+                    check_finite(local, name)
+                local = quantized_part(local, slot, region, self.quantization_config.config)
+            converted[name] = nn.Parameter(local, requires_grad=name not in self._names)
+        return converted
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        from transformers.core_model_loading import WeightRenaming
+
+        # Our files have the model's own names. The codes stand in for each weight until all is loaded.
+        return [WeightRenaming("_qdata$", "")] if self.pre_quantized else weight_conversions
+
+    def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype | None) -> torch.dtype | None:
+        is_fp8 = param.get_dtype().startswith("F8") if hasattr(param, "get_dtype") else param.itemsize == 1
+        return None if is_fp8 else super().get_new_dtype(converter, param, dtype)
+
+    @torch.no_grad()
+    def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> None:
+        if not self.pre_quantized:
+            quantize_(model, self.quantization_config.config, self._is_chosen)
+        for slots in modules.slots_by_parameter(model):
+            name = next((slot.fqn for slot in slots if slot.fqn in self._names), None)
+            if name and self.pre_quantized:
+                stand_in, stored, region = slots[0].get(), self._stored[name], slot_region(slots[0])
+                ranges = region.ranges if region.groups else tuple(((0, size),) for size in stored.shape)
+                local = stored.read(ranges).to(stand_in.device, model.config.dtype)
+                modules.replace(slots, nn.Parameter(with_local(stand_in, local), requires_grad=False))
+            elif name:
+                slots[0].get().requires_grad_(False)
+
+    @torch.no_grad()
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # only the adapter is saved
+        holders = modules.slots_by_parameter(model) + modules.persistent_buffers(model)
+        state: dict[str, Tensor] = {}
+        metadata = own.file_metadata(holders)
+        writes = not any(group.rank for group in groups_of(model))
+        for first, *_ in holders:
+            whole = gather_slot(first)
+            tensors, described = own.write(first.fqn, whole, None)
+            state |= {name: tensor.cpu() for name, tensor in tensors.items()} if writes else {}
+            metadata |= described
+        model._weight_conversions = []  # the names stay the model's own, which the metadata refers to
+        return state, metadata

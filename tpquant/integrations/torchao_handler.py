@@ -1,0 +1,21 @@
+"""Lets `torchao.quantization.quantize_` take our configs."""
+
+import typing
+
+from torch import nn
+from torchao.core.config import AOBaseConfig
+from torchao.quantization.transform_module import register_quantize_module_handler
+
+from tpquant import modules
+from tpquant.config import Config
+from tpquant.quantize import quantize_weights_
+
+
+def _quantize(module: nn.Module, config: Config, *, parameter_name: str = "weight") -> nn.Module:
+    quantize_weights_(module, [[modules.Slot(module, parameter_name, parameter_name)]], config)
+    return module
+
+
+for _class in typing.get_args(Config):
+    AOBaseConfig.register(_class)
+    register_quantize_module_handler(_class)(_quantize)
