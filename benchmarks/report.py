@@ -50,7 +50,7 @@ def chart(ratios: list[dict]) -> None:
 def main() -> None:
     results = json.loads(harness.RESULTS.read_text())
     ratios = {name: [r for r in part.get("ratios", []) if "median" in r] for name, part in results.items()}
-    decode, memory, training = results["decode"], results["memory"], results["training"]
+    decode, memory, training, link, soak = map(results.get, ("decode", "memory", "training", "slow_link", "soak"))
     blocks = {
         "machine": "Measured on: " + "; ".join(sorted({part["machine"] for part in results.values()})) + ".",
         **{name: ratio_table(ratios[name]) for name in ("layer", "collectives", "decode", "training")},
@@ -61,6 +61,30 @@ def main() -> None:
                 for (name, losses), size in zip(training["final_loss"].items(), training["gathered_bytes"].values())
             ],
         ),
+        "wire": table(
+            ["Ranks", "bfloat16", "Compressed", "Share"],
+            [
+                [ranks, *(f"{size:,}" for size in sent.values()), f"{sent['compressed'] / sent['bfloat16']:.1%}"]
+                for ranks, sent in link["all_reduce_bytes"].items()
+            ],
+        ),
+        "link": table(
+            ["Preset", "Prefill, seconds", "Sent, MB", "KL from fp32, 2 ranks", "3 ranks"],
+            [
+                [
+                    name,
+                    with_spread(row["seconds"], 2),
+                    row["megabytes"],
+                    *(kl.get(name, "") for kl in link["kl"].values()),
+                ]
+                for name, row in link["prefill"].items()
+            ],
+        ),
+        "soak": (
+            "`benchmarks/soak.py` ran {calls:,} mixed collectives on {ranks} ranks and two cores in {seconds} s, with no\n"
+            "wrong value and no hang. Over {tokens:,} decoded tokens of SmolLM2-135M on 2 ranks, a rank's resident memory\n"
+            "of {resident_mb} MB grew by {growth_mb} MB after the first 500."
+        ).format(**soak["collectives"], **soak["decoding"]),
         "speeds": table(
             ["Contender", "Decode, tokens/s", "Prefill, tokens/s"],
             [

@@ -31,8 +31,12 @@ PROCESSES.set_forkserver_preload(
 )
 
 
-def on_ranks(*shapes):
-    """Runs `test(mesh, ...)` on every rank, for each world size, or `(2, 2)` for a mesh of dp and tp."""
+def on_ranks(*shapes, slow=()):
+    """Runs `test(mesh, ...)` on every rank, for each world size, or `(2, 2)` for a mesh of dp and tp.
+
+    The sizes in `slow` run only under `make test-all`.
+    """
+    shapes = [*shapes, *(pytest.param(shape, marks=pytest.mark.slow) for shape in slow)]
 
     def decorate(test):
         @functools.wraps(test)

@@ -20,6 +20,15 @@ def test_examples_run(mesh, page, tmp_path):
         exec(example, {"mesh": mesh, "folder": tmp_path})
 
 
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
 def test_every_public_name_is_documented():
     page = (ROOT / "docs/api.md").read_text()
     assert [

@@ -18,7 +18,8 @@ _CONFIGS: dict[str, tuple[Any, Any]] = {
 
 
 def is_torchao(value: Any) -> bool:
-    return type(value).__module__.startswith("torchao.")
+    # torch.compile cannot trace the module of a built-in type.
+    return not isinstance(value, (str, int, tuple)) and type(value).__module__.startswith("torchao.")
 
 
 def granularity(value: Any) -> Any:

@@ -39,6 +39,7 @@ def test_two_ranks_stream_the_answer_that_one_gives():
         assert held < 0.55 * alone["bytes_per_rank"][0]
 
 
+@pytest.mark.slow
 def test_joins_torchruns_ranks(folder):
     def torchrun(*arguments):
         launcher = [

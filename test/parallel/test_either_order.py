@@ -37,7 +37,7 @@ def check(distribute, config, width, hidden):
     return first, second
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("way", WAYS)
 def test_same_codes_and_scales(mesh, way):
     for index, config in enumerate(CONFIGS):

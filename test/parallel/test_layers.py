@@ -139,7 +139,7 @@ def test_traffic_is_one_sum_and_at_most_one_max(mesh):
         assert through_torch.get_total_counts() == 0
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_compiled_layers_pass_a_dtensor(mesh):
     model, reference = sharded_mlp(mesh, "int8", 16, 25)
     up, down = (torch.compile(layer, fullgraph=True) for layer in (model.up, model.down))
@@ -149,7 +149,7 @@ def test_compiled_layers_pass_a_dtensor(mesh):
         assert_close(down(hidden.relu()).to_local(), reference(varied(tokens, 16)))
 
 
-@on_ranks(2, 3)
+@on_ranks(2, slow=[3])
 @pytest.mark.parametrize("preset", ["int8-exact", "fp8-block"])
 def test_the_whole_model_compiles_and_recompiles_stop(mesh, preset):
     model, reference = sharded_mlp(mesh, preset)

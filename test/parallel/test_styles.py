@@ -172,7 +172,7 @@ def test_sequence_parallel(mesh, plan):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("plan", SEQUENCE_PLANS)
+@pytest.mark.parametrize("plan", [pytest.param("block", marks=pytest.mark.slow), "layer", "dtensor"])
 def test_sequence_parallel_compiled(mesh, plan):
     for config, backend in [
         (None, "aot_eager"),

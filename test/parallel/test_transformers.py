@@ -13,7 +13,7 @@ from tpquant.parallel.costs import costs_of
 from tpquant.tensor.quantized import stored_bytes
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(2, 4, slow=[3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(mesh, family):
     for config in (None, "int8-exact", ["fp8-block", "mxfp8", "int8-dynamic"][mesh.size() % 3]):
@@ -106,7 +106,7 @@ def test_traffic(mesh):
             assert sum(map(stored_bytes, model.parameters())) == costs.bytes_per_rank[mesh.get_local_rank()]
 
 
-@on_ranks(2, 3)
+@on_ranks(2, slow=[3])
 def test_compiled_exact_logits_equal_one_ranks(mesh):
     model, reference = with_reference(tiny("llama", num_hidden_layers=1), "int8-exact")
     parallelize(model, mesh)

@@ -61,10 +61,16 @@ def test_eager(mesh, recipe, plan):
     check(mesh, recipe, plan, tokens=1, hidden=2)  # some ranks have no token, and some no feature
 
 
-@on_ranks(2, 3)
+@on_ranks(slow=[2, 3])
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_compiled(mesh, recipe, plan):
+    check(mesh, recipe, plan, "aot_eager", as_dtensor=plan != "tp")
+
+
+@on_ranks(3)
+@pytest.mark.parametrize(("recipe", "plan"), [("rowwise", "tp"), ("mxfp8", "sp")])
+def test_compiled_sample(mesh, recipe, plan):
     check(mesh, recipe, plan, "aot_eager", as_dtensor=plan != "tp")
 
 
