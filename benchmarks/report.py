@@ -81,9 +81,9 @@ def main() -> None:
             ],
         ),
         "soak": (
-            "`benchmarks/soak.py` ran {calls:,} mixed collectives on {ranks} ranks and two cores in {seconds} s, with no\n"
-            "wrong value and no hang. Over {tokens:,} decoded tokens of SmolLM2-135M on 2 ranks, a rank's resident memory\n"
-            "of {resident_mb} MB grew by {growth_mb} MB after the first 500."
+            "`benchmarks/soak.py` ran {calls:,} mixed collectives on {ranks} ranks and two cores in {seconds} s, "
+            "with no\nwrong value and no hang. Over {tokens:,} decoded tokens of SmolLM2-135M on 2 ranks, a rank's "
+            "resident memory\nof {resident_mb} MB grew by {growth_mb} MB after the first 500."
         ).format(**soak["collectives"], **soak["decoding"]),
         "speeds": table(
             ["Contender", "Decode, tokens/s", "Prefill, tokens/s"],

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import tpquant
 
 LAYERS = [
@@ -45,3 +47,16 @@ assert torch.equal(layer(torch.zeros(4)), layer.bias) and torch.equal(layer(torc
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
     assert result.stderr.startswith("imported\n") and result.stderr.count("slow plain-torch path") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("modules", ["tpquant, {}", "{}, tpquant"])
+def test_registers_whichever_is_imported_first(modules):
+    script = f"""
+import {modules.format("transformers.modeling_utils, torchao.quantization")}, torch
+assert "tpquant" in transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING
+torchao.quantization.quantize_(layer := torch.nn.Linear(4, 4), tpquant.Int8Config())
+assert isinstance(layer.weight, tpquant.QuantizedTensor)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -96,6 +97,7 @@ def test_plan_needs_only_a_config(tmp_path):
         (["generate", SMOLLM_135M, "--dtype", "int8"], "'int8' is not one of"),
         (["generate", "./no/such/folder"], "there is no folder ./no/such/folder"),
         (["generate", "not a model id"], "neither a folder nor a model"),
+        (["generate", SMOLLM_135M, "--tp", 999, "--device", "cuda"], "each rank needs a GPU"),
         (["verify", SMOLLM_135M, "--tp", "1,x"], "world sizes such as"),
     ],
 )
@@ -115,3 +117,7 @@ def test_convert_writes_what_generate_then_runs(folder, tmp_path):
     assert tpquant("convert", folder, tmp_path, "--quant", "int8-exact").returncode == 0
     assert_same_state(load(tmp_path).state_dict(), load(folder, config="int8-exact").state_dict())
     assert len(report("generate", tmp_path, "--tp", 2, "--max-new-tokens", 3)["token_ids"]) == 3
+
+
+def test_version():
+    assert re.fullmatch(r"tpquant \S+, (avx2|neon) kernels, torch \S+\n", tpquant("--version").stdout)

@@ -74,3 +74,8 @@ def test_their_tensor_parallelism_changes_no_weight(mesh, family, config, tmp_pa
         assert_same_state(tpquant.full_state_dict(each), expected.state_dict())
         with torch.no_grad():
             assert_close(each(TOKENS).logits, expected(TOKENS).logits, None if config == "int8" else 0.15)
+
+
+def test_save_pretrained_without_the_quantizer_names_the_remedy(tmp_path):
+    with pytest.raises(TypeError, match=r"tpquant\.save"):
+        quantize_(tiny("llama")).save_pretrained(tmp_path)

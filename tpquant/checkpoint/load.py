@@ -55,6 +55,8 @@ def load(
         filter_fn: For `quantize_`.
         trust_remote_code: Lets transformers run code that comes with the checkpoint.
     """
+    if isinstance(mesh, str | Config):
+        raise TypeError(f"load's second argument is the mesh; pass config={mesh!r}")
     with failing_together(*([] if mesh is None else [group_of(mesh)])):
         source = Source(path_or_hub_id, dtype, model, trust_remote_code)
         if compress and source.is_exact:

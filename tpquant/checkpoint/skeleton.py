@@ -1,5 +1,6 @@
 """Builds a transformers model with no weights, and matches a checkpoint's names to it."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -18,10 +19,21 @@ _EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
 }
 
 
+def import_transformers() -> Any:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # it imports torchao if that is installed, which logs about its GPU kernels
+    try:
+        import transformers.modeling_utils
+    except ImportError as error:
+        raise ImportError(f"this needs transformers; install tpquant with its [models] extra ({error})") from error
+    finally:
+        logging.disable(before)
+    return transformers
+
+
 def build(folder: Path, fields: Mapping[str, Any], dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     """Parameters are on the meta device. Buffers are real, since checkpoints leave some of them out."""
-    import transformers
-
+    transformers = import_transformers()
     fields = {key: value for key, value in fields.items() if key not in ("quantization_config", "compression_config")}
     if trust_remote_code and "auto_map" in fields:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
@@ -51,9 +63,7 @@ def build(folder: Path, fields: Mapping[str, Any], dtype: torch.dtype | None, tr
 
 
 def read_generation_config(model: Any, fields: Mapping[str, Any]) -> None:
-    import transformers
-
-    model.generation_config = transformers.GenerationConfig.from_dict(dict(fields))
+    model.generation_config = import_transformers().GenerationConfig.from_dict(dict(fields))
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:

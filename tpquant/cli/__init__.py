@@ -2,10 +2,14 @@
 
 import os
 import sys
+from importlib import metadata
+from typing import Annotated
 
+import torch
 import typer
 
 from tpquant.cli import convert, generate, launcher, plan, verify
+from tpquant.kernels import native
 
 app = typer.Typer(
     help="Run a quantized model across several ranks.",
@@ -15,6 +19,21 @@ app = typer.Typer(
 )
 for command in (generate.generate, verify.verify, plan.plan, convert.convert):
     app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tpquant {metadata.version('tpquant')}, {native.instruction_set()} kernels, torch {torch.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and the CPU kernels in use.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """The arguments that commands share, and how a command gets its model."""
 
 import enum
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +11,7 @@ from rich.console import Console
 
 from tpquant.checkpoint.files import read_json
 from tpquant.checkpoint.hub import model_folder
+from tpquant.checkpoint.skeleton import import_transformers
 from tpquant.cli.devices import Device
 from tpquant.config import PRESETS, resolve
 from tpquant.kernels import native
@@ -62,13 +62,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def quiet_transformers() -> Any:
-    logging.disable(logging.WARNING)  # it imports torchao if that is installed, which logs about its GPU kernels
-    try:
-        import transformers.modeling_utils
-    except ImportError:
-        raise ImportError("this command needs transformers; install tpquant with its [models] extra") from None
-    finally:
-        logging.disable(logging.NOTSET)
+    transformers = import_transformers()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers

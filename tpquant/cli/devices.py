@@ -22,9 +22,9 @@ def choose(wanted: Device, local_ranks: int) -> str:
     gpus = torch.cuda.device_count()
     if gpus >= local_ranks:
         return "cuda"
-    shortage = f"{local_ranks} ranks need a GPU each, but torch {torch.__version__} sees {gpus} on this host"
+    shortage = f"each rank needs a GPU, but torch {torch.__version__} sees {gpus} on this host for {local_ranks}"
     if wanted is Device.cuda:
-        raise ValueError(f"{shortage}; use fewer ranks, or --device cpu")
+        raise ValueError(f"{shortage}; use {'fewer ranks, or ' * bool(gpus)}--device cpu")
     if gpus:
         print(f"running on the CPU: {shortage}", file=sys.stderr)
     return "cpu"

@@ -96,6 +96,10 @@ class QuantizedTensor(Tensor):
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         QuantizedTensor.__init__(self, value.qdata, value.scale, value.grid, value.format, value.dtype)
 
+    def storage(self) -> Any:
+        # Where safetensors and `save_pretrained` end up.
+        raise TypeError("a QuantizedTensor has its data in .qdata and .scale; save a quantized model with tpquant.save")
+
     def rebuilt(self, qdata: Tensor, scale: Tensor, grid: Grid) -> "QuantizedTensor":
         return QuantizedTensor(qdata, scale, grid, self.format, self.dtype)
 
