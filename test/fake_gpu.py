@@ -9,7 +9,9 @@ from torch._subclasses import FakeTensorMode
 
 from tpquant import QuantizedTensor, kernels
 from tpquant.config import PRESETS
-from tpquant.kernels import cuda, scaled_mm, triton_matmul
+from tpquant.kernels import cuda, experts, scaled_mm, triton_matmul
+from tpquant.kernels.spec import LinearSpec
+from tpquant.tensor.linear import transposed_spec
 
 # A CPU build of torch cannot index a fake CUDA tensor. It holds meta tensors to CUDA's limits, so those stand in.
 DEVICE = "cuda" if torch.backends.cuda.is_built() else "meta"
@@ -51,9 +53,11 @@ def launches_to_compile(everything):
             kernels.backend(x, codes).linear(x, codes, scale, bias, spec)
         for preset in ("int8-dynamic", "int8"):
             codes, scale, spec = fake_operands(preset, 4, 512, 512)
-            experts = cuda.PerExpert(torch.empty(4, dtype=torch.int32, device=DEVICE), 1, 0)
+            stack = experts.backend(cuda, torch.empty(4, dtype=torch.int32, device=DEVICE), 1, 0)
             x = torch.empty(8, 512, dtype=torch.bfloat16, device=DEVICE)
-            experts.accumulate(x, codes, scale, spec, experts.activation_scales(x, spec) if spec.activations else None)
+            stack.accumulate(x, codes, scale, spec, stack.activation_scales(x, spec) if spec.activations else None)
+        codes, scale, spec = fake_operands("int8", 512, 512)  # a backward pass, with a scale for each input
+        cuda.linear(x, codes.t(), scale.t(), None, LinearSpec(*transposed_spec(spec)))
     return launches
 
 

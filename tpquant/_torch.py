@@ -1,4 +1,4 @@
-"""Every use of a private torch name, so that a new torch release is dealt with in one place."""
+"""The private torch names that tpquant calls, so that a new torch release is dealt with in one place."""
 
 import contextlib
 import datetime
@@ -15,6 +15,8 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
 __all__ = ["StridedShard", "TorchDispatchMode", "return_and_correct_aliasing"]
+
+WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 functional_collectives = torch.ops._c10d_functional
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass

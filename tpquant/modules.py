@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from tpquant import _torch
+
 
 class Slot(NamedTuple):
     """One place where a parameter is held."""
@@ -31,15 +33,33 @@ def replace(slots: list[Slot], value: Tensor) -> None:
         setattr(slot.module, slot.attribute, value)
 
 
-def persistent_buffers(model: nn.Module) -> list[list[Slot]]:
-    """The buffers that belong in a checkpoint, in the form that `slots_by_parameter` gives."""
-    saved = model.state_dict().keys()
-    return [[slot_named(model, fqn)] for fqn, _ in model.named_buffers() if fqn in saved]
+def stored_slots(model: nn.Module) -> list[list[Slot]]:
+    """The parameters and buffers that belong in a checkpoint, under the names that they have there."""
+    saved = set(map(plain_name, model.state_dict()))
+    buffers = [[slot_named(model, fqn)] for fqn, _ in model.named_buffers() if plain_name(fqn) in saved]
+    holders = slots_by_parameter(model) + buffers
+    return [[slot._replace(fqn=plain_name(slot.fqn)) for slot in slots] for slots in holders]
+
+
+def plain_name(fqn: str) -> str:
+    """Without the parts that `torch.compile` and activation checkpointing add by wrapping a module."""
+    return ".".join(part for part in fqn.split(".") if part not in _torch.WRAPPED_MODULE_NAMES)
+
+
+def is_adapter_part(fqn: str) -> bool:
+    """One of the two small layers of peft's LoRA."""
+    return not {"lora_A", "lora_B"}.isdisjoint(fqn.split("."))
 
 
 def slot_named(model: nn.Module, fqn: str) -> Slot:
     owner, _, attribute = fqn.rpartition(".")
     return Slot(model.get_submodule(owner), attribute, fqn)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """What is inside those wrappers."""
+    inner = [child for name, child in module.named_children() if name in _torch.WRAPPED_MODULE_NAMES]
+    return unwrapped(inner[0]) if inner else module
 
 
 def join(prefix: str, name: str) -> str:

@@ -31,7 +31,8 @@ def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None 
     Args:
         config: A preset name, a config object, or one of torchao's int8 and float8 configs.
         filter_fn: `filter_fn(module, fqn)` chooses among linear layers, embeddings and stacks of experts.
-            By default it takes all but the embeddings. A tied weight is quantized if any holder is chosen.
+            By default it takes all but embeddings and LoRA adapters. A tied weight is quantized if any
+            holder is chosen.
     """
     config = resolve(config)
     if not isinstance(model, nn.Module):
@@ -53,7 +54,7 @@ def quantize_weights_(model: nn.Module, chosen: list[list[Slot]], config: Config
 
 
 def is_chosen_by_default(module: nn.Module, fqn: str) -> bool:
-    return modules.is_linear(module) or modules.is_experts(module)
+    return (modules.is_linear(module) or modules.is_experts(module)) and not modules.is_adapter_part(fqn)
 
 
 def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot]]:

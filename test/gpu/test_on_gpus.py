@@ -21,7 +21,15 @@ FP8_SUMS = 2e-2  # FP8 tensor cores keep fewer bits in their sums than float32 h
 
 
 def to_gpu(*values):
-    return [value.to("cuda") if isinstance(value, torch.Tensor) else value for value in values]
+    """With their strides and offsets, which `.to` would drop."""
+    return [
+        torch.empty(0, dtype=x.dtype, device="cuda").set_(
+            x.untyped_storage().cuda(), x.storage_offset(), x.shape, x.stride()
+        )
+        if isinstance(x, torch.Tensor)
+        else x
+        for x in values
+    ]
 
 
 @settings(max_examples=60)  # most examples compile a kernel

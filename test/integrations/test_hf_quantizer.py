@@ -41,6 +41,7 @@ def test_modules_can_stay_in_float(tmp_path):
 
     expected = {f"model.layers.1.mlp.{name}_proj.weight" for name in ("gate", "up", "down")}
     assert quantized_names("lm_head", "layers.0", "self_attn") == expected
+    assert quantized_names("embed_tokens", "layers.0", "self_attn") == expected  # it is tied to the head
     with pytest.raises(ValueError, match="'lm_haed', which matches no module"):
         quantized_names("lm_haed")
 
@@ -79,3 +80,17 @@ def test_their_tensor_parallelism_changes_no_weight(mesh, family, config, tmp_pa
 def test_save_pretrained_without_the_quantizer_names_the_remedy(tmp_path):
     with pytest.raises(TypeError, match=r"tpquant\.save"):
         quantize_(tiny("llama")).save_pretrained(tmp_path)
+
+
+def test_a_new_head_stays_trainable_and_a_variant_is_the_one_loaded(tmp_path):
+    tiny("qwen2").save_pretrained(tmp_path / "float")
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "float", quantization_config=TransformersConfig()
+    )
+    assert type(classifier.score.weight) is torch.nn.Parameter and classifier.score.weight.requires_grad
+    for preset, variant in [("int8", None), ("fp8", "small")]:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=TransformersConfig(preset))
+        model.save_pretrained(tmp_path / "both", variant=variant)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "both", variant="small")
+    assert_same_state(loaded.state_dict(), model.state_dict())
+    assert TransformersConfig("fp8") == TransformersConfig("fp8") != TransformersConfig("int8")

@@ -10,7 +10,7 @@ from models import TOKENS, tiny
 from ranks import on_ranks
 from torch.distributed.tensor import Shard
 
-from tpquant import comm, full_state_dict, parallelize, quantize_, shard
+from tpquant import comm, full_state_dict, parallelize, quantize_, save, shard
 from tpquant.styles import Colwise
 
 PLAN = {"up": "colwise", "down": "rowwise"}
@@ -101,3 +101,10 @@ def test_other_adapters_are_refused(mesh):
     ):
         with pytest.raises(NotImplementedError, match="up has an adapter other than plain LoRA"):
             parallelize(model, mesh, PLAN)
+
+
+def test_quantizing_leaves_adapters_trainable_and_saving_refuses_them(tmp_path):
+    model = quantize_(adapted(MLP(16, 32), ["up"]))
+    assert [name.split(".")[-3] for name, p in model.named_parameters() if p.requires_grad] == ["lora_A", "lora_B"]
+    with pytest.raises(ValueError, match="has LoRA adapters"):
+        save(model, tmp_path)

@@ -92,3 +92,15 @@ def test_a_resumed_run_continues_the_same_curve(mesh, tmp_path):
     for part, state in zip(resumed, torch.load(own_file, weights_only=False)):
         part.load_state_dict(state)
     assert_equal(train(*resumed, 2), expected)
+
+
+@on_ranks(2)
+def test_a_copied_model_and_a_compiled_step_get_the_hooks_too(mesh):
+    model = copy.deepcopy(build(mesh)[0])
+    weight = model.model.layers[0].self_attn.q_proj.weight
+    model(TOKENS, labels=TOKENS).loss.backward()
+    optimizer = torch.optim.AdamW([weight])
+    torch.compile(lambda: optimizer.step(), backend="eager")()
+    assert optimizer.state_dict()["state"][0]["exp_avg"].shape == (96, 96) != weight.shape
+    with pytest.raises(NotImplementedError, match="Muon would take uneven"):
+        torch.optim.Muon([weight]).step()

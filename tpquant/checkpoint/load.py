@@ -89,10 +89,10 @@ class Source:
             skeleton.read_generation_config(self.model, files.read_json(generation_file))
         self._trimmer = Trimmer()
         self._untie_where_stored_apart()
-        for slots in modules.slots_by_parameter(self.model) + modules.persistent_buffers(self.model):
+        for slots in modules.stored_slots(self.model):
             self._check(slots)
         for fqn, buffer in self.model.named_buffers():
-            if buffer.is_meta and fqn not in self.weights:
+            if buffer.is_meta and modules.plain_name(fqn) not in self.weights:
                 raise ValueError(f"the checkpoint does not hold the buffer {fqn}, so create it off the meta device")
         if model is not None and dtype is not None:
             model.to(dtype)
@@ -121,8 +121,7 @@ class Source:
     def fill(self, device: torch.device) -> Any:
         _torch.reshard_fsdp(self.model)
         # Largest first: the floats of a large weight then pass through while little else is held.
-        holders = sorted(modules.slots_by_parameter(self.model), key=lambda slots: -slot_region(slots[0]).numel)
-        holders += modules.persistent_buffers(self.model)
+        holders = sorted(modules.stored_slots(self.model), key=lambda slots: -slot_region(slots[0]).numel)
         values = [self.read(slots, device) for slots in with_progress(holders, "Loading", groups_of(self.model))]
         for slots, local in zip(holders, values):
             old = slots[0].get()
@@ -156,7 +155,7 @@ class Source:
 
     def _untie_where_stored_apart(self) -> None:
         """Quantizers often leave an embedding in float, and quantize the head that was tied to it."""
-        for slots in modules.slots_by_parameter(self.model):
+        for slots in modules.stored_slots(self.model):
             kinds = {slot: bool(quantization_of(self.weights[slot.fqn])) for slot in slots if slot.fqn in self.weights}
             for slot in kinds if len(set(kinds.values())) > 1 else ():
                 setattr(slot.module, slot.attribute, nn.Parameter(slot.get().detach(), slot.get().requires_grad))

@@ -45,6 +45,11 @@ def save(model: nn.Module, path: str | os.PathLike, *, timeout: float = 30) -> N
     Args:
         timeout: Seconds to wait for the other ranks to call `save` too.
     """
+    model = modules.unwrapped(model)
+    if any(modules.is_adapter_part(name) for name, _ in model.named_modules()):
+        raise ValueError(
+            "this model has LoRA adapters; save those with save_pretrained, and the base before adding them"
+        )
     _torch.reshard_fsdp(model)
     for group in groups_of(model):
         wait_for_all(group, "tpquant.save", timeout)
@@ -55,7 +60,7 @@ def save(model: nn.Module, path: str | os.PathLike, *, timeout: float = 30) -> N
 def write_checkpoint(model: nn.Module, path: Path, whole: Callable[[list[Slot]], Tensor]) -> None:
     """`whole` gives each tensor in turn. The model itself only has to say what there is."""
     groups = groups_of(model)
-    holders = modules.slots_by_parameter(model) + modules.persistent_buffers(model)
+    holders = modules.stored_slots(model)
     schemes = _compressed_tensors_groups(holders)
     with contextlib.ExitStack() as cleanup:
         writer = None

@@ -23,10 +23,11 @@ def update_weights_(model: nn.Module, named_tensors: Mapping[str, Tensor] | Iter
     An iterator is taken a tensor at a time, so only one has to exist, and an error leaves the earlier ones applied.
     """
     _torch.reshard_fsdp(model)
-    holders = modules.slots_by_parameter(model) + modules.persistent_buffers(model)
+    holders = modules.stored_slots(model)
     slots, groups = {slot.fqn: slot for tied in holders for slot in tied}, groups_of(model)
     pairs = list(named_tensors.items()) if isinstance(named_tensors, Mapping) else named_tensors
     for batch in [pairs] if isinstance(pairs, list | tuple) else ([pair] for pair in pairs):
+        batch = [(modules.plain_name(name), tensor) for name, tensor in batch]
         _check(batch, slots, groups)
         for name, tensor in batch:
             target, region = _torch.local_tensor(slots[name].get()), slot_region(slots[name])

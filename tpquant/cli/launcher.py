@@ -48,9 +48,15 @@ def torchrun_size() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if started else None
 
 
+def gets_results() -> bool:
+    return not torchrun_size() or os.environ["RANK"] == "0"
+
+
 def ranks_here(ranks: int) -> int:
     """How many of the ranks are on this host."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun_size() else ranks
+    if not torchrun_size():
+        return ranks
+    return int(os.environ.get("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_RANK", 0)) + 1))  # at least that many
 
 
 def run(work: Work[T], ranks: int | None, threads: int | None = None, device: Device = Device.cpu) -> T | None:
@@ -66,6 +72,7 @@ def run(work: Work[T], ranks: int | None, threads: int | None = None, device: De
         try:
             if ranks not in (None, size):
                 raise ValueError(f"--tp {ranks} does not match the {size} ranks that torchrun started; leave --tp out")
+            _check_same_device(store, place)
             result = work(stack.enter_context(_joined(store, place)))
         except Exception as error:
             if _is_first_failure(store):
@@ -73,6 +80,12 @@ def run(work: Work[T], ranks: int | None, threads: int | None = None, device: De
             sys.stdout.flush()
             os._exit(1)  # tearing the group down could wait for a rank that is stuck
     return result if rank == 0 else None
+
+
+def _check_same_device(store: dist.Store, place: _Place) -> None:
+    store.set(f"device/{place.rank}", place.device)
+    if len({store.get(f"device/{rank}") for rank in range(place.size)}) > 1:
+        raise ValueError("some hosts have a GPU for each rank and some do not; choose one kind with --device")
 
 
 def _is_first_failure(store: dist.Store) -> bool:
@@ -153,8 +166,10 @@ def _rank_main(work: Work, place: _Place, directory: str, pipe: Any, parent: int
 def _joined(store: dist.Store, place: _Place) -> Iterator[DeviceMesh]:
     if place.device == "cuda":
         torch.cuda.set_device(place.local_rank)
-    else:
+    elif not torchrun_size() or "LOCAL_WORLD_SIZE" in os.environ:  # other launchers place ranks themselves
         cores.claim(place.local_rank, place.local_size, place.threads)
+    elif place.threads:
+        torch.set_num_threads(place.threads)
     dist.init_process_group(BACKENDS[place.device], None, _timeout(), place.size, place.rank, store)
     try:
         with torch.no_grad():

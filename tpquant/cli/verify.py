@@ -62,9 +62,10 @@ def verify(
     folder = common.fetch(model)
     preset = common.preset_for(folder, quant, "int8-exact")
     observe = functools.partial(_observe, folder, prompt, dtype, preset)
-    floats, unsharded = (
-        launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("float", "whole")
-    )
+    if launcher.gets_results():
+        floats, unsharded = (
+            launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("float", "whole")
+        )
     rows = []
     for size in sizes:
         if (run := launcher.run(functools.partial(observe, "sharded"), size, threads, device)) is None:

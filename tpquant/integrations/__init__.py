@@ -1,8 +1,9 @@
 """What depends on transformers or torchao. tpquant itself imports neither."""
 
-import contextlib
 import functools
 import importlib
+import warnings
+from types import ModuleType
 
 import wrapt
 
@@ -13,6 +14,8 @@ def register_when_imported() -> None:
         wrapt.register_post_import_hook(functools.partial(_import, ours), theirs)
 
 
-def _import(name: str, imported: object) -> None:
-    with contextlib.suppress(ImportError):  # a release that we do not fit must still import
+def _import(name: str, imported: ModuleType) -> None:
+    try:
         importlib.import_module(f"{__name__}.{name}")
+    except Exception as error:  # a release that we do not fit must still import
+        warnings.warn(f"tpquant could not register with {imported.__name__}: {error!r}", stacklevel=2)

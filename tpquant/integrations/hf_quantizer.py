@@ -18,7 +18,8 @@ from tpquant.comm.agreement import failing_together
 from tpquant.config import Config, resolve
 from tpquant.layout import groups_of, slot_region, with_local
 from tpquant.parallel.state import gather_slot
-from tpquant.quantize import check_finite, chosen_weights, is_chosen_by_default, quantize_, quantized_part
+from tpquant.quantize import check_finite, chosen_weights, is_chosen_by_default, quantize_weights_, quantized_part
+from tpquant.tensor import QuantizedTensor
 
 
 @register_quantization_config("tpquant")
@@ -28,7 +29,7 @@ class TransformersConfig(QuantizationConfigMixin):
     Args:
         config: A preset name or a config object, as for `quantize_`.
         modules_to_not_convert: Modules to leave in float, each by its full name or any run of that name's parts,
-            such as "lm_head" or "layers.0".
+            such as "lm_head" or "layers.0". A tied weight stays in float if any of its holders is named.
     """
 
     def __init__(self, config: str | Config = "int8", modules_to_not_convert: Sequence[str] = ()) -> None:
@@ -46,6 +47,9 @@ class TransformersConfig(QuantizationConfigMixin):
         stored = cls()
         stored.config = None
         return (stored, unused) if return_unused_kwargs else stored
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TransformersConfig) and vars(self) == vars(other)
 
     def __repr__(self) -> str:
         return f"TransformersConfig({self.config}, {self.modules_to_not_convert})"
@@ -68,7 +72,9 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **unused: Any) -> None:
         if self.pre_quantized:
-            entries, metadata = files.read_headers(Path(checkpoint_files[0]).parent)
+            headers = [files.read_headers(Path(file)) for file in checkpoint_files]
+            entries = {name: entry for found, _ in headers for name, entry in found.items()}
+            metadata = {key: value for _, found in headers for key, value in found.items()}
             if not own.is_own(metadata):
                 raise ValueError(f"the config says tpquant, but tpquant did not write {checkpoint_files[0]}")
             self._stored = own.read(entries, metadata)
@@ -88,12 +94,14 @@ class Quantizer(HfQuantizer):
             if not any(f".{skipped}." in name for name in names):
                 raise ValueError(f"modules_to_not_convert has {skipped!r}, which matches no module")
         # Tied weights wait until transformers has tied them.
-        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        self._names = {slots[0].fqn for slots in chosen_weights(model, self._is_chosen)} - tied
+        self._tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        self._names = {slots[0].fqn for slots in chosen_weights(model, self._is_chosen)} - self._tied
+
+    def _is_skipped(self, fqn: str) -> bool:
+        return any(f".{name}." in f".{fqn}." for name in self.quantization_config.modules_to_not_convert)
 
     def _is_chosen(self, module: nn.Module, fqn: str) -> bool:
-        skipped = any(f".{name}." in f".{fqn}." for name in self.quantization_config.modules_to_not_convert)
-        return is_chosen_by_default(module, fqn) and not skipped
+        return is_chosen_by_default(module, fqn) and not self._is_skipped(fqn)
 
     def param_needs_quantization(self, model: Any, param_name: str, **unused: Any) -> bool:
         return param_name in self._names
@@ -130,23 +138,31 @@ class Quantizer(HfQuantizer):
 
     @torch.no_grad()
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> None:
-        if not self.pre_quantized:
-            quantize_(model, self.quantization_config.config, self._is_chosen)
+        self._read_weights(model) if self.pre_quantized else self._finish_quantizing(model)
+
+    def _read_weights(self, model: Any) -> None:
         for slots in modules.slots_by_parameter(model):
-            name = next((slot.fqn for slot in slots if slot.fqn in self._names), None)
-            if name and self.pre_quantized:
+            if name := next((slot.fqn for slot in slots if slot.fqn in self._names), None):
                 stand_in, stored, region = slots[0].get(), self._stored[name], slot_region(slots[0])
                 ranges = region.ranges if region.groups else tuple(((0, size),) for size in stored.shape)
                 local = stored.read(ranges).to(stand_in.device, model.config.dtype)
                 modules.replace(slots, nn.Parameter(with_local(stand_in, local), requires_grad=False))
-            elif name:
-                slots[0].get().requires_grad_(False)
+
+    def _finish_quantizing(self, model: Any) -> None:
+        # Only tied weights are left to do. Any other that is still a float is a new head, which is there to train.
+        chosen = chosen_weights(model, self._is_chosen)
+        tied = [slots for slots in chosen if slots[0].fqn in self._tied]
+        wanted = [slots for slots in tied if not any(self._is_skipped(slot.fqn) for slot in slots)]
+        quantize_weights_(model, wanted, self.quantization_config.config)
+        for weight in model.parameters():
+            if isinstance(_torch.stored_local(weight), QuantizedTensor):
+                weight.requires_grad_(False)
 
     @torch.no_grad()
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # only the adapter is saved
-        holders = modules.slots_by_parameter(model) + modules.persistent_buffers(model)
+        holders = modules.stored_slots(model)
         state: dict[str, Tensor] = {}
         metadata = own.file_metadata(holders)
         writes = not any(group.rank for group in groups_of(model))

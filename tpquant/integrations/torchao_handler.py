@@ -12,6 +12,10 @@ from tpquant.quantize import quantize_weights_
 
 
 def _quantize(module: nn.Module, config: Config, *, parameter_name: str = "weight") -> nn.Module:
+    if parameter_name not in modules.weight_names(module):
+        raise TypeError(
+            f"tpquant quantizes linear layers, embeddings and experts, not {type(module).__name__}.{parameter_name}"
+        )
     quantize_weights_(module, [[modules.Slot(module, parameter_name, parameter_name)]], config)
     return module
 

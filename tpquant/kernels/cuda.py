@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +22,11 @@ _MOST_INT32_TERMS = 1 << 16  # products of int8 are at most 2^14
 
 
 def supports(x: Tensor) -> bool:
-    return x.dtype in _FLOATS and scaled_mm.capability(x.device) >= (8, 0) and _triton() is not None
+    if scaled_mm.capability(x.device) >= (8, 0):
+        return x.dtype in _FLOATS and _triton() is not None
+    if x.is_cuda:
+        _warn_of_slow_path("an NVIDIA GPU of compute capability 8.0")
+    return False
 
 
 def accumulate(
@@ -37,7 +41,7 @@ def accumulate(
     else:  # an int16 is 256 * high + low + 128, with both parts in int8's range
         parts = [tokens >> 8, (tokens & 255) - 128, torch.ones_like(tokens if experts else tokens[:1])]
         high, low, ones = _integer_products([part.to(torch.int8) for part in parts], codes, spec, experts)
-        sums = 256 * high + low + 128 * ones
+        sums = low.add_(high, alpha=256).add_(ones, alpha=128)
     return sums.reshape(*x.shape[:-1], codes.shape[-2])
 
 
@@ -46,36 +50,6 @@ def linear(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: L
     if spec.exact:
         return finish(accumulate(x, codes, scale, spec, x_scales), codes, scale, bias, spec, x_scales, x.dtype)
     return _product(x, codes, scale, bias, spec, x_scales, x.dtype, None)
-
-
-class PerExpert:
-    """The stages for a stack of weights and tokens that are sorted by expert."""
-
-    activation_scales = staticmethod(activation_scales)
-
-    def __init__(self, ends: Tensor, block: int, offset: int) -> None:
-        self._experts = ends, block, offset
-
-    def accumulate(self, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, x_scales: Tensor | None) -> Tensor:
-        return accumulate(x, codes, scale, spec, x_scales, self._experts)
-
-    def finish(
-        self,
-        sums: Tensor,
-        codes: Tensor,
-        scale: Tensor,
-        bias: None,
-        spec: LinearSpec,
-        x_scales: Tensor,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        if not spec.exact:
-            return sums.to(dtype)
-        ends, *stack = self._experts
-        by_expert = casts.spread(scale[..., 0], codes.shape[:2], [(*stack,), (spec.row_block, spec.row_offset)])  # type: ignore[list-item]
-        tokens = torch.arange(len(sums), device=sums.device, dtype=ends.dtype)
-        experts = torch.searchsorted(ends, tokens, right=True).clamp(max=len(by_expert) - 1)
-        return (sums.float() * x_scales * by_expert.index_select(0, experts)).to(dtype)
 
 
 def _product(
@@ -91,7 +65,7 @@ def _product(
     shape = *x.shape[:-1], codes.shape[-2]
     if x_scales is not None:
         x = reference.activation_codes(x, spec, x_scales)
-        if x.dtype == torch.int16:  # too wide for a float16 operand
+        if x.dtype == torch.int16 or 0 < spec.col_block < _triton().FINEST_TILED_BLOCK.value:
             x, x_scales = casts.decode(x, x_scales, reference.token_blocking(x, spec)), None
     if x_scales is not None and not experts and _fits_scaled_mm(x, codes, spec):
         rows = casts.spread(scale, codes.shape, [(spec.row_block, spec.row_offset), (0, 0)])
@@ -101,7 +75,7 @@ def _product(
         )
         return (out if bias is None else (out + bias).to(dtype)).view(shape)
     x_scales = x_scales if x_scales is None else as_matrix(x_scales)
-    return _triton().matmul(as_matrix(x), x_scales, codes, scale, bias, spec, dtype, experts).view(shape)  # type: ignore[union-attr]
+    return _triton().matmul(as_matrix(x), x_scales, codes, scale, bias, spec, dtype, experts).view(shape)
 
 
 def _fits_scaled_mm(x: Tensor, codes: Tensor, spec: LinearSpec) -> bool:
@@ -112,7 +86,7 @@ def _fits_scaled_mm(x: Tensor, codes: Tensor, spec: LinearSpec) -> bool:
 def _integer_products(parts: list[Tensor], codes: Tensor, spec: LinearSpec, experts: Experts | None) -> list[Tensor]:
     """Each int8 `part @ codes.T`, as int64."""
     if experts:
-        matmul = functools.partial(_triton().matmul, x_scales=None, scale=None, bias=None, spec=spec, experts=experts)  # type: ignore[union-attr]
+        matmul = functools.partial(_triton().matmul, x_scales=None, scale=None, bias=None, spec=spec, experts=experts)
         return [_in_chunks(lambda a, b: matmul(a, codes=b, dtype=torch.int32), part, codes) for part in parts]
     stacked = torch.cat(parts) if len(parts) > 1 else parts[0]  # so that the weight is read once
     return list(_in_chunks(_int_mm, stacked, codes).split([len(part) for part in parts]))
@@ -130,10 +104,15 @@ def _int_mm(tokens: Tensor, codes: Tensor) -> Tensor:
 
 
 @functools.cache
-def _triton() -> ModuleType | None:
+def _triton() -> Any:
     try:
         from tpquant.kernels import triton_matmul
     except ImportError as error:
-        warnings.warn(f"tpquant is on its slow plain-torch path: its GPU kernels need Triton ({error})", stacklevel=2)
+        _warn_of_slow_path(f"Triton ({error})")
         return None
     return triton_matmul
+
+
+@functools.cache
+def _warn_of_slow_path(missing: str) -> None:
+    warnings.warn(f"tpquant is on its slow plain-torch path: its GPU kernels need {missing}", stacklevel=2)

@@ -13,6 +13,8 @@ from tpquant.kernels.spec import LinearSpec
 # How the elements behind a pointer are to be read.
 _PLAIN, _E4M3, _E5M2, _E8M0 = map(tl.constexpr, range(4))
 _KINDS = {torch.float8_e4m3fn: _E4M3.value, torch.float8_e5m2: _E5M2.value, torch.float8_e8m0fnu: _E8M0.value}
+# Finer blocks, such as a transposed weight's, are applied to each element in float32. The input is then floats.
+FINEST_TILED_BLOCK = tl.constexpr(32)
 _OPERANDS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -63,7 +65,7 @@ def kernel(
             scale_rows = scale + (n + row_offset) // row_block * scale_stride_n
         for step in range(steps):
             # A tile never crosses into the next block, so that one scale covers it.
-            if COL_BLOCK:
+            if COL_BLOCK >= FINEST_TILED_BLOCK:
                 block = step // tl.cdiv(COL_BLOCK, TILE_K)
                 within = step % tl.cdiv(COL_BLOCK, TILE_K) * TILE_K + tl.arange(0, TILE_K)
                 k = block * COL_BLOCK - col_offset + within
@@ -76,6 +78,10 @@ def kernel(
             left, right = _values(left, X_KIND, OPERAND), _values(right, CODE_KIND, OPERAND)
             if scale is None:
                 sums = tl.dot(left, right, sums, out_dtype=tl.int32)
+            elif COL_BLOCK > 0 and COL_BLOCK < FINEST_TILED_BLOCK:
+                blocks = (k[:, None] + col_offset) // COL_BLOCK * scale_stride_k
+                each = tl.load(scale_rows[None, :] + blocks, mask=has_k[:, None] & has_n[None, :], other=0)
+                sums = tl.dot(left, right * _scales(each, SCALE_KIND), sums, input_precision="tf32x3")
             elif COL_BLOCK:
                 part = tl.dot(left, right, input_precision="tf32x3")
                 if x_scales is not None:
@@ -115,8 +121,12 @@ def matmul(
         return zeros if bias is None else zeros + bias.to(dtype)
     out = (x.new_empty if ends is None else x.new_zeros)((tokens, outputs), dtype=dtype)
     col_block = 0 if scale is None else spec.col_block
-    tile_m, tile_n, tile_k = _tiles(tokens, outputs, col_block, x.itemsize)
-    blocks, span = (triton.cdiv(spec.col_offset + inputs, col_block), col_block) if col_block else (1, inputs)
+    is_fine = 0 < col_block < FINEST_TILED_BLOCK.value
+    # Every 8-bit code is exact in each of the float types.
+    operand = tl.int8 if scale is None else tl.float32 if is_fine else _OPERANDS.get(x.dtype, tl.float16)
+    tiled_block = 0 if is_fine else col_block
+    tile_m, tile_n, tile_k = _tiles(tokens, outputs, tiled_block, operand == tl.float32)
+    blocks, span = (triton.cdiv(spec.col_offset + inputs, col_block), col_block) if tiled_block else (1, inputs)
     spanning = 1 << 30
     grid = triton.cdiv(tokens, tile_m), triton.cdiv(outputs, tile_n), 1 if ends is None else len(codes)
     with torch.cuda.device_of(x):
@@ -128,22 +138,21 @@ def matmul(
             spec.col_offset, spec.group_offset,
             COL_BLOCK=col_block, GROUP=spec.group or spanning,
             X_KIND=_kind(x), CODE_KIND=_kind(codes), SCALE_KIND=_kind(scale),
-            # Every 8-bit code is exact in each of these float types.
-            OPERAND=tl.int8 if scale is None else _OPERANDS.get(x.dtype, tl.float16),
+            OPERAND=operand,
             TILE_M=tile_m, TILE_N=tile_n, TILE_K=tile_k, num_warps=8 if tile_m > 64 else 4, num_stages=3,
             enable_fp_fusion=True,
         )  # fmt: skip
     return out
 
 
-def _tiles(tokens: int, outputs: int, col_block: int, itemsize: int) -> tuple[int, int, int]:
+def _tiles(tokens: int, outputs: int, col_block: int, is_float32: bool) -> tuple[int, int, int]:
     """At few tokens the time goes to reading the weight, which wants many programs with long rows."""
     if tokens <= 16:
         tile_m, tile_n, tile_k = 16, 32 if outputs >= 8192 else 16, 256
     else:
         tile_m, tile_n, tile_k = (64, 64, 128) if tokens <= 256 else (128, 128, 64)
-    tile_k //= 2 if itemsize > 2 else 1  # float32 tiles must fit in shared memory too
-    return tile_m, tile_n, min(tile_k, max(16, triton.next_power_of_2(col_block))) if col_block else tile_k
+    tile_k //= 2 if is_float32 else 1  # float32 tiles must fit in shared memory too
+    return tile_m, tile_n, min(tile_k, triton.next_power_of_2(col_block)) if col_block else tile_k
 
 
 def _kind(tensor: Tensor | None) -> int:

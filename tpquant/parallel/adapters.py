@@ -25,20 +25,12 @@ BASE = "base_layer"
 
 def unwrapped(model: Any) -> nn.Module:
     """The model inside a PeftModel, which is the one that a plan's names refer to."""
+    model = modules.unwrapped(model)
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def is_wrapper(module: nn.Module | None) -> bool:
     return module is not None and BASE in dict(module.named_children())
-
-
-def is_part(name: str) -> bool:
-    return not {"lora_A", "lora_B"}.isdisjoint(name.split("."))
-
-
-def wrapper_name(name: str) -> str:
-    """The name that a layer had before it was wrapped."""
-    return name.removesuffix(f".{BASE}")
 
 
 def ask_for_whole_adapters(layer: nn.Module) -> None:
@@ -52,7 +44,11 @@ def check(name: str, wrapper: Any, style: Style, layout: Layout | None) -> None:
         return
     if not (modules.is_linear(wrapper.base_layer) and hasattr(wrapper, "lora_A")) or wrapper.lora_variant:
         raise NotImplementedError(f"{name} has an adapter other than plain LoRA on a linear layer, and is split")
-    if style.use_local_output is False or (style.input_dim if style.splits_outputs else style.output_dim) == -1:
+    splits_rank = (style.input_dim if style.splits_outputs else style.output_dim) == -1
+    repeats_bias = (
+        style.local and not style.splits_outputs and any(up.bias is not None for up in wrapper.lora_B.values())
+    )
+    if splits_rank or repeats_bias or style.use_local_output is False:
         raise NotImplementedError(f"{name} has a LoRA adapter, which cannot follow {style}")
     for split in (wrapper.lora_B if style.splits_outputs else wrapper.lora_A).values():
         if split.weight.shape[style.weight_dim(split)] != layout.size:
@@ -95,7 +91,9 @@ def follow(name: str, wrapper: Any, base: Site) -> None:
 def _take_from_first_rank(parameter: Tensor, site: Site) -> None:
     """peft draws a new adapter from each rank's own random state."""
     if not parameter.is_meta and not isinstance(parameter, DTensor):
-        dist.broadcast(parameter.detach(), group=_torch.process_group(site.group.name), group_src=0)
+        value = parameter.detach().to(site.mesh.device_type)
+        dist.broadcast(value, group=_torch.process_group(site.group.name), group_src=0)
+        parameter.detach().copy_(value)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,9 @@ def rowwise_shard(module: M, mesh: DeviceMesh) -> M:
 def _shard_linears(module: M, mesh: DeviceMesh, style: Style) -> M:
     splitter = ChunkSplitter(group_of(mesh).size)
     plan = {
-        name: style for name, layer in module.named_modules() if modules.is_linear(layer) and not adapters.is_part(name)
+        name: style
+        for name, layer in module.named_modules()
+        if modules.is_linear(layer) and not modules.is_adapter_part(name)
     }
     if not plan:
         raise ValueError(f"this {type(module).__name__} has no linear layer to shard")
@@ -108,7 +110,7 @@ def _apply(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None:
         install(Site(name, module, style, mesh, layouts, context))
         state.install_hooks(module)
         if layouts:
-            optimizers.watch(module)
+            optimizers.watch()
             adapters.ask_for_whole_adapters(module)
     for name, splitter in resolved.attention.items():
         splitter.localize(model.get_submodule(name), mesh.get_local_rank())
@@ -121,6 +123,8 @@ def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) ->
     local = adopted(whole, slots[0].fqn).detach()
     if slots[0].fqn not in resolved.presharded:
         local = take(local, layout.dim, layout.ranges[mesh.get_local_rank()])
+    if not local.is_meta and local.device.type != mesh.device_type:
+        local = local.to(mesh.device_type)
     wrap = layout.is_chunked and not any(slot.fqn in resolved.plain for slot in slots)
     if wrap:
         shape = [layout.size if dim == layout.dim else size for dim, size in enumerate(whole.shape)]

@@ -32,6 +32,10 @@ class HeldShard(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"HeldShard(shape={list(self.shape)}, ranges={self.region.ranges}, local={self.local})"
 
+    def storage(self) -> Any:
+        # Where safetensors and `save_pretrained` end up.
+        raise TypeError("this state dict entry holds one rank's shard; use tpquant.save or tpquant.full_state_dict")
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return restore, (self.local, self.region.shape, self.region.ranges)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from tpquant import modules
+from tpquant import _torch, modules
 from tpquant.layout import Layout, held_by
 from tpquant.parallel import adapters, styles
 from tpquant.parallel.heads import HeadSplitter, head_splitter
@@ -78,13 +78,14 @@ def _match(model: nn.Module, plan: Plan | None) -> tuple[dict[str, Style], dict[
         raise TypeError(f"a plan is a dict from names to styles; got {type(plan).__name__}")
     entries = own_plan(model) if plan is None else plan
     module_names = dict(model.named_modules(remove_duplicate=False))
-    names = [*module_names, *dict(model.named_parameters(remove_duplicate=False))]
+    inner = [name for name, module in module_names.items() if modules.unwrapped(module) is module]
+    names = {name: modules.plain_name(name) for name in [*inner, *dict(model.named_parameters(remove_duplicate=False))]}
     matched: dict[str, Style] = {}
     for key, value in entries.items():
-        pattern = re.compile(re.escape(key).replace(r"\*", "[^.]+"))
-        hits = [name for name in names if pattern.fullmatch(name)]
+        pattern = re.compile(re.escape(modules.plain_name(key)).replace(r"\*", "[^.]+"))
+        hits = [name for name, plain in names.items() if pattern.fullmatch(plain)]
         if not hits and plan is not None:  # a model's own plan also covers modules that only some sizes have
-            close = difflib.get_close_matches(key, {re.sub(r"\b\d+\b", "*", name) for name in names}, 1)
+            close = difflib.get_close_matches(key, {re.sub(r"\b\d+\b", "*", name) for name in names.values()}, 1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise ValueError(f"plan key {key!r} matches no module or parameter of {type(model).__name__}{hint}")
         for name in hits:
@@ -195,7 +196,9 @@ def _is_layer(module: nn.Module | None) -> bool:
 
 
 def _block(name: str) -> str:
-    return _parent(adapters.wrapper_name(name))
+    """The module that a layer belongs to, past any wrappers around the layer itself."""
+    parent, _, last = name.rpartition(".")
+    return _block(parent) if last in (adapters.BASE, *_torch.WRAPPED_MODULE_NAMES) else parent
 
 
 def _parent(name: str) -> str:

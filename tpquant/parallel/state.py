@@ -18,8 +18,9 @@ from tpquant.tensor.regrid import as_whole
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """The state dict that the unsharded model would have, still quantized. Every rank calls it and gets it."""
     state = model.state_dict()
+    keys = {modules.plain_name(key): key for key in state}
     for slots in modules.slots_by_parameter(model):
-        if names := [slot.fqn for slot in slots if slot.fqn in state]:
+        if names := [keys[name] for slot in slots if (name := modules.plain_name(slot.fqn)) in keys]:
             state.update(dict.fromkeys(names, gather_slot(slots[0])))
     return {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in state.items()}
 

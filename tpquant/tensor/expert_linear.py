@@ -1,6 +1,5 @@
 """A linear layer for each expert, over tokens that are sorted by expert."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from torch import Tensor
 from tpquant import _torch, kernels, oplib
 from tpquant.comm.collectives import needs_grad
 from tpquant.comm.group import Group
-from tpquant.kernels import cuda
+from tpquant.kernels import experts
 from tpquant.kernels.spec import LinearSpec
-from tpquant.tensor.grid import Axis
 from tpquant.tensor.linear import check_operands, matched, transposed_spec
 from tpquant.tensor.quantized import QuantizedTensor
 from tpquant.tensor.summed_linear import Split, run_stages
@@ -33,45 +31,6 @@ def expert_linear(
     return _FrozenExpertLinear.apply(*operands) if needs_grad(x) else _op(*operands)
 
 
-class _PerExpert:
-    """A kernel backend for stacked weights, on top of one for matrices."""
-
-    def __init__(self, backend: Any, ends: Tensor, block: int, offset: int) -> None:
-        self._backend = backend
-        self.activation_scales = backend.activation_scales
-        runs = enumerate(itertools.pairwise([0, *ends.tolist()]))
-        # For each expert in use: its tokens, its codes and its scales.
-        stack = Axis(block, block, offset)
-        self._runs = [(slice(*run), expert, stack.block_of(expert)) for expert, run in runs if run[1] > run[0]]
-
-    def accumulate(self, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, x_scales: Any) -> Tensor:
-        sums = x.new_zeros((len(x), codes.shape[1]), dtype=torch.int64 if spec.exact else torch.float32)
-        for run, expert, scales in self._runs:
-            sums[run] = self._backend.accumulate(x[run], codes[expert], scale[scales], spec, _of(x_scales, run))
-        return sums
-
-    def finish(
-        self,
-        sums: Tensor,
-        codes: Tensor,
-        scale: Tensor,
-        bias: None,
-        spec: LinearSpec,
-        x_scales: Any,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        out = torch.zeros_like(sums, dtype=dtype)
-        for run, expert, scales in self._runs:
-            out[run] = self._backend.finish(
-                sums[run], codes[expert], scale[scales], bias, spec, _of(x_scales, run), dtype
-            )
-        return out
-
-
-def _of(x_scales: Tensor | None, run: slice) -> Tensor | None:
-    return None if x_scales is None else x_scales[run]
-
-
 def _run(
     x: Tensor,
     codes: Tensor,
@@ -83,8 +42,7 @@ def _run(
     name: str,
 ) -> Tensor:
     check_operands(x, codes, scale, None)
-    matrices = kernels.backend(x, codes)
-    backend = cuda.PerExpert(ends, *blocks) if matrices is cuda else _PerExpert(matrices, ends, *blocks)
+    backend = experts.backend(kernels.backend(x, codes), ends, *blocks)
     return run_stages(backend, x, codes, scale, None, LinearSpec(*fields), where, name)
 
 

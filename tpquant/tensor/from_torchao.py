@@ -24,6 +24,8 @@ def adopted(tensor: Any, name: str) -> Tensor:
             raise NotImplementedError(f"{name} has torchao's {part}, which has no equivalent")
     activations = static_scale = None
     if options := tensor.act_quant_kwargs:
+        if tensor.qdata.stride(-1) > 1:
+            raise NotImplementedError(f"{name} is transposed, and quantizes activations; transpose it afterwards")
         from_torchao.require_defaults(options, {"granularity", "float8_dtype"})
         activations = getattr(options, "float8_dtype", torch.int8)
         if (calibrated := getattr(tensor, "act_quant_scale", None)) is not None:

@@ -56,12 +56,12 @@ def all_gather(x: QuantizedTensor, size: int, group: Any) -> Tensor:
     return regrid.as_whole(stacked, except_dims=range(1, x.ndim))
 
 
-@implements(functional.wait_tensor.default, functional._wrap_tensor_autograd.default)
+@implements(functional.wait_tensor.default, "_c10d_functional._wrap_tensor_autograd.default")
 def already_waited(x: QuantizedTensor) -> Tensor:
     return x.rebuilt(x.qdata, x.scale, x.grid)
 
 
-@implements(torch.ops._dtensor.shard_dim_alltoall.default)
+@implements("_dtensor.shard_dim_alltoall.default")
 def move_shard_dim(x: QuantizedTensor, gather_dim: int, shard_dim: int, name: Any) -> Tensor:
     group = _torch.process_group(name) if isinstance(name, str) else name
     whole = ops_copy.cat(all_gather(x, group.size(), name).chunk(group.size()), gather_dim)

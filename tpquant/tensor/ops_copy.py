@@ -159,7 +159,7 @@ def is_pinned(x: QuantizedTensor, device: Any = None) -> bool:
     return x.qdata.is_pinned()
 
 
-@implements(aten._pin_memory.default, folded=True)
+@implements("aten._pin_memory.default", folded=True)
 def pin_memory(x: QuantizedTensor, device: Any = None) -> Tensor:
     return x.rebuilt(x.qdata.pin_memory(), x.scale.pin_memory(), x.grid.copied())
 

@@ -57,7 +57,7 @@ def bmm(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack(products)
 
 
-@implements(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default")
+@implements("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
 def grouped_mm(
     tokens: Tensor, experts: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: None = None
 ) -> Tensor:

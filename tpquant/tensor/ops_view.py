@@ -101,7 +101,7 @@ def expand(x: QuantizedTensor, shape: Sequence[int], *, implicit: bool = False) 
     return x.rebuilt(codes, x.scale.detach(), x.grid._replace(axes=tuple(axes)))
 
 
-@implements(aten.view.default, aten._unsafe_view.default, folded=True)
+@implements(aten.view.default, "aten._unsafe_view.default", folded=True)
 def view(x: QuantizedTensor, shape: Sequence[int]) -> Tensor:
     codes = x.qdata.view(shape)
     described = x.grid.folded_from or tuple(x.shape)
@@ -120,7 +120,7 @@ def view(x: QuantizedTensor, shape: Sequence[int]) -> Tensor:
     return x.rebuilt(codes, x.scale.detach(), x.grid._replace(folded_from=described))
 
 
-@implements(aten._reshape_alias.default, folded=True)
+@implements("aten._reshape_alias.default", folded=True)
 def reshape_alias(x: QuantizedTensor, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
     return view(x, shape)
 

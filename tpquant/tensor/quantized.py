@@ -27,7 +27,7 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 def implements(*ops: Any, folded: bool = False) -> Callable[[Handler], Handler]:
     """Registers a handler, which gets the op's own arguments. `folded` ones also take a folded view.
 
-    An op of a library that may not be loaded is given by name.
+    An op that may not exist, because it is private or another library's, is given by name.
     """
 
     def register(handler: Handler) -> Handler:
@@ -155,14 +155,15 @@ class QuantizedTensor(Tensor):
         kwargs = kwargs or {}
         if any(hasattr(kind, "device_mesh") for kind in types):
             return NotImplemented  # a DTensor unwraps itself first
-        handler = _ATEN_OPS.get(func) or _ATEN_OPS.get(str(func))
+        key = func if func in _ATEN_OPS else str(func)
+        handler = _ATEN_OPS.get(key)
         if handler is None:
             # Under inference_mode, ops that torch defines in terms of others arrive whole.
             result = func.decompose(*args, **kwargs)
             if result is NotImplemented:
                 raise unsupported(str(func))
             return result
-        if func not in _FOLDED_OPS and any(_is_folded(arg) for arg in args):
+        if key not in _FOLDED_OPS and any(_is_folded(arg) for arg in args):
             raise unsupported(f"{func} on a view that runs across its scale blocks")
         if not _torch.is_view_op(func):
             return handler(*args, **kwargs)

@@ -8,6 +8,7 @@ from torch import nn
 from tpquant import _torch, modules
 from tpquant.comm import collectives
 from tpquant.parallel.styles import products
+from tpquant.parallel.styles.base import site_of
 from tpquant.quantize import Filter
 from tpquant.tensor import QuantizedTensor
 from tpquant.training import gather, linear, recipes
@@ -39,7 +40,8 @@ def quantize_for_training_(model: M, recipe: Any = "tensorwise", filter_fn: Filt
     for name, layer in layers.items():
         if isinstance(_torch.stored_local(layer.weight), QuantizedTensor):
             raise ValueError(f"{name} is quantized and frozen, but training needs float weights; filter it out")
-        if not products.is_replaceable(layer):
+        site = site_of(layer)
+        if not modules.is_plain_linear(layer) or (site.patched_forward if site else products.patched_forward(layer)):
             raise ValueError(f"{name} has a forward of its own, which a recipe would bypass; filter it out")
     # Dynamo would take the gradient of a gathered QuantizedTensor for another one, so it must not look inside
     # these. Saying so at import would load the compiler for everyone.

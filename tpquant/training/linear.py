@@ -72,6 +72,7 @@ class _Product(torch.autograd.Function):
         return ctx.multiply(inputs, weights, x.dtype, block).view(*x.shape[:-1], weight.shape[0]).detach()
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         (element, block), part, saved = RECIPES[ctx.recipe], ctx.part, ctx.saved_tensors
         grad_part = part.t() if part and part.dim == 0 else None

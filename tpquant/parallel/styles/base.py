@@ -1,6 +1,8 @@
 """What a style is, and what it is given when its module runs."""
 
 import functools
+import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +56,9 @@ class Context:
     compress: bool
 
 
+LIVE_SITES: "weakref.WeakSet[Site]" = weakref.WeakSet()
+
+
 class Site:
     """A module under a style, on one rank.
 
@@ -80,6 +85,12 @@ class Site:
         self.whole = whole
         self.shared = {attribute for attribute, share in self.shares.items() if whole or share.overlaps}
         self.patched_forward: Callable[..., Any] | None = products.patched_forward(module)
+        self.first_argument = next(iter(inspect.signature(type(module).forward.__get__(module)).parameters), None)
+        LIVE_SITES.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        LIVE_SITES.add(self)
 
     def local(self, attribute: str) -> Any:
         """This rank's part of a parameter, as a plain or quantized tensor. None stays None."""

@@ -135,7 +135,7 @@ class PrepareInput(Style):
 
         if args:
             return site.run_module((prepared(args[0]), *args[1:]), kwargs)
-        first = next(iter(kwargs))
+        first = site.first_argument if site.first_argument in kwargs else next(iter(kwargs))
         return site.run_module(args, {**kwargs, first: prepared(kwargs[first])})
 
 

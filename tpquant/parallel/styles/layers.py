@@ -59,6 +59,8 @@ class LayerStyle(Style):
             raise TypeError(f"it splits a linear layer or an embedding, not a {type(module).__name__}")
         if getattr(module, "max_norm", None) is not None:
             raise ValueError("an embedding with max_norm rewrites its rows as it runs, and cannot be split")
+        if getattr(module, "scale_grad_by_freq", False) or getattr(module, "sparse", False):
+            raise ValueError("an embedding with scale_grad_by_freq or sparse gradients cannot be split")
         if self.use_local_output is False and type(splitter) is Splitter:
             splitter = ChunkSplitter(splitter.world_size)
         dim = self.weight_dim(module)

@@ -18,11 +18,6 @@ class Product(Protocol):
         """This rank's `x @ weight.T`, where `weight` is its part of a matrix that is split along `dim`."""
 
 
-def is_replaceable(layer: nn.Module) -> bool:
-    site = layer.__dict__.get("_tpquant_site")
-    return modules.is_plain_linear(layer) and (site.patched_forward if site else patched_forward(layer)) is None
-
-
 def install(layer: nn.Module, product: Product) -> None:
     layer.__dict__["_tpquant_product"] = product
     layer.__dict__.setdefault("forward", functools.partial(class_forward, layer))
