@@ -28,10 +28,13 @@ test-cuda: install
 # The oldest and the newest torch that tpquant supports, each in an environment of its own.
 test-torch: $(addprefix test-torch-,2.11.0 2.14.1)
 
+# The interpreter in its Triton fails with later releases of numpy.
+test-torch-2.11.0: ALSO = 'numpy<2.4'
+
 test-torch-%:
 	test -x .venv-$*/bin/python || $(PYTHON) -m venv .venv-$*
 	sed 's/^torch==.*/torch==$*/' constraints.txt > .venv-$*/constraints.txt
-	.venv-$*/bin/pip install --quiet --constraint .venv-$*/constraints.txt --editable '.[dev]'
+	.venv-$*/bin/pip install --quiet --constraint .venv-$*/constraints.txt --editable '.[dev]' $(ALSO)
 	.venv-$*/bin/pytest -q
 
 lint: install

@@ -93,7 +93,8 @@ def sizes_along(x: Tensor, dim: int, group: Group) -> list[int]:
 def chunk_sizes(size: int, parts: int) -> list[int]:
     """The sizes that `torch.chunk` and DTensor give, with empty parts included."""
     full = (size + parts - 1) // parts
-    stops = [torch.sym_min(size, full * part) for part in range(parts)] + [size]
+    smaller = min if isinstance(size, int) else torch.sym_min  # torch 2.11 cannot trace sym_min of two ints
+    stops = [smaller(size, full * part) for part in range(parts)] + [size]
     return [stops[part + 1] - stops[part] for part in range(parts)]
 
 
