@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 
 _ADDRESSES = "192.0.2.1", "192.0.2.2"
@@ -24,6 +25,14 @@ def available() -> bool:
             ["unshare", "--net", "--mount", "ip", "link", "add", "type", "veth"], capture_output=True
         ).returncode
     )
+
+
+def _end(process: subprocess.Popen) -> None:
+    process.terminate()  # so that torchrun ends its ranks
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(10)
+    process.kill()
+    process.wait()
 
 
 class Hosts:
@@ -48,12 +57,18 @@ class Hosts:
                 command += [f"--nproc-per-node={count}", f"--master-addr={_ADDRESSES[0]}", *map(str, arguments)]
                 out, err = (stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2))
                 environment = os.environ | {"GLOO_SOCKET_IFNAME": _CABLE, "OMP_NUM_THREADS": "1"}
-                process = stack.enter_context(subprocess.Popen(command, stdout=out, stderr=err, env=environment))
-                stack.callback(process.terminate)
+                process = subprocess.Popen(command, stdout=out, stderr=err, env=environment)
+                stack.callback(_end, process)
                 started.append((process, out, err))
+            deadline = time.monotonic() + timeout
+            # Once one host has failed, the other's torchrun may wait for it for minutes.
+            while None in (codes := [process.poll() for process, *_ in started]) and not any(codes):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.1)
             results = []
             for process, out, err in started:
-                process.wait(timeout)
+                _end(process)
                 out.seek(0), err.seek(0)
                 results.append(subprocess.CompletedProcess(process.args, process.returncode, out.read(), err.read()))
             return results

@@ -20,6 +20,7 @@ def observe(mesh):
     return exchange((type(transport_for(logits, group.name)).__name__, logits.tolist()), group)
 
 
+@pytest.mark.slow
 def test_ranks_fall_back_together_and_keep_the_bits(tmp_path):
     import namespaces
     from models import tiny

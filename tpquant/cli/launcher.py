@@ -79,6 +79,7 @@ def run(work: Work[T], ranks: int | None, threads: int | None = None, device: De
                 print(f"error: {_failure(error, place)}", file=sys.stderr, flush=True)
             sys.stdout.flush()
             os._exit(1)  # tearing the group down could wait for a rank that is stuck
+        _linger(store, size)
     return result if rank == 0 else None
 
 
@@ -86,6 +87,15 @@ def _check_same_device(store: dist.Store, place: _Place) -> None:
     store.set(f"device/{place.rank}", place.device)
     if len({store.get(f"device/{rank}") for rank in range(place.size)}) > 1:
         raise ValueError("some hosts have a GPU for each rank and some do not; choose one kind with --device")
+
+
+def _linger(store: dist.Store, size: int) -> None:
+    """Closing the group's sockets could cut off a slower rank that is still in the last collective."""
+    deadline = time.monotonic() + 10
+    with contextlib.suppress(RuntimeError):  # the store's host has finished
+        store.add("finished", 1)
+        while store.add("finished", 0) < size and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def _is_first_failure(store: dist.Store) -> bool:
