@@ -26,7 +26,11 @@ def run(*command, cwd, **environment):
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
-    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
+    return {
+        "wheel": next(folder.glob("*.whl")),
+        "sdist": next(folder.glob("*.tar.gz")),
+        "git": f"git+file://localhost{ROOT}",
+    }
 
 
 @pytest.mark.parametrize(("source", "compiler"), [("wheel", False), ("sdist", True), ("git", True), ("sdist", False)])

@@ -36,8 +36,9 @@ def check(mesh, recipe, plan, backend=None, tokens=7, hidden=100, shard_first=Fa
         return placed if wrapped else placed.to_local()
 
     def whole(part):
-        part = part.detach().to_local() if isinstance(part, DTensor) else part.detach()
-        return part if plan == "tp" else comm.all_gather(part, mesh, 1)
+        if isinstance(part, DTensor):  # compiled, torch 2.11 gives a replicated gradient
+            return torch.cat([part.detach().full_tensor()])
+        return part.detach() if plan == "tp" else comm.all_gather(part.detach(), mesh, 1)
 
     own_x = own(x, as_dtensor).requires_grad_()
     actual, expected = (
