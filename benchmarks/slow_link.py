@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tpquant
 from tpquant.checkpoint.hub import model_folder
-from tpquant.cli import common, launcher
+from tpquant.cli import common, launcher, torchrun
 
 RATE, PROMPT = "100mbit", 256
 
@@ -83,7 +83,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     common.quiet_transformers()
-    if launcher.torchrun_size():
+    if torchrun.world_size():
         work = traffic if sys.argv[1] == "traffic" else functools.partial(prefill, Path(sys.argv[2]))
         if result := launcher.run(work, None, 1):
             print(json.dumps(result))

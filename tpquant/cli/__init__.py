@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from tpquant.cli import convert, generate, launcher, plan, verify
+from tpquant.cli import convert, generate, plan, rank, verify
 from tpquant.kernels import native
 
 app = typer.Typer(
@@ -42,4 +42,4 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("TPQUANT_TRACEBACK"):
             raise
-        sys.exit(f"error: {launcher.describe(error)}")
+        sys.exit(f"error: {rank.describe(error)}")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant import QuantizedTensor, full_state_dict, load, modules
-from tpquant.cli import common, launcher
+from tpquant.cli import common, launcher, torchrun
 from tpquant.cli.devices import Device, choose
 from tpquant.parallel.styles import Colwise, activations
 from tpquant.parallel.styles.base import site_of
@@ -55,14 +55,14 @@ def verify(
     common.check_preset(quant)
     if not all(size.strip().isdigit() and int(size) for size in tp.split(",")):
         raise ValueError(f"--tp takes world sizes such as 1,2,3; got {tp!r}")
-    given = launcher.torchrun_size()
+    given = torchrun.world_size()
     sizes = [given] if given else [int(size) for size in tp.split(",")]
     # Equal bits are promised on one kind of device, so every run gets the kind that the largest can have.
-    device = Device(choose(device, launcher.ranks_here(max(sizes))))
+    device = Device(choose(device, torchrun.ranks_here(max(sizes))))
     folder = common.fetch(model)
     preset = common.preset_for(folder, quant, "int8-exact")
     observe = functools.partial(_observe, folder, prompt, dtype, preset)
-    if launcher.gets_results():
+    if torchrun.gets_results():
         floats, unsharded = (
             launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("float", "whole")
         )

@@ -1,0 +1,63 @@
+"""What every rank does, however it was started."""
+
+import contextlib
+import datetime
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpquant.cli import cores
+from tpquant.cli.devices import BACKENDS
+
+T = TypeVar("T")
+Work = Callable[[DeviceMesh], T]
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int  # 0 under a launcher that does not say, and places the ranks itself
+    threads: int | None
+    device: str
+
+
+class RankError(RuntimeError):
+    """The first failure among the ranks."""
+
+
+@contextlib.contextmanager
+def joined(store: dist.Store, place: Place) -> Iterator[DeviceMesh]:
+    if place.device == "cuda":
+        torch.cuda.set_device(place.local_rank)
+    elif place.local_size:
+        cores.claim(place.local_rank, place.local_size, place.threads)
+    elif place.threads:
+        torch.set_num_threads(place.threads)
+    dist.init_process_group(BACKENDS[place.device], None, timeout(), place.size, place.rank, store)
+    try:
+        with torch.no_grad():
+            yield DeviceMesh.from_group(dist.group.WORLD, place.device)  # type: ignore[arg-type]
+    finally:
+        dist.destroy_process_group()
+
+
+def timeout() -> datetime.timedelta:
+    # By default, long enough for one rank to wait while another compiles.
+    return datetime.timedelta(seconds=float(os.environ.get("TPQUANT_TIMEOUT", 600)))
+
+
+def failure(error: Exception, place: Place) -> str:
+    details = traceback.format_exc() if os.environ.get("TPQUANT_TRACEBACK") else describe(error)
+    return details if place.size == 1 or details.startswith("on rank") else f"on rank {place.rank}: {details}"
+
+
+def describe(error: Exception) -> str:
+    """Errors that tpquant raises on purpose explain themselves; any other needs its type."""
+    explained = isinstance(error, ValueError | OSError | RankError | NotImplementedError | ImportError)
+    return str(error) if explained else f"{type(error).__name__}: {error}"
