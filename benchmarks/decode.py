@@ -6,6 +6,7 @@ Name some contenders, or parts of their names, to run only those. Such a run is 
 import functools
 import importlib.util
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -115,7 +116,7 @@ def main() -> None:
     folder, context = common.fetch(MODEL), multiprocessing.get_context("fork")
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text.english()[:4000]).input_ids[: PROMPT + STEPS]
     pipes, expected = {}, None
-    launcher.TIMEOUT *= 10  # ranks sit idle while the peers compile
+    os.environ["TPQUANT_TIMEOUT"] = "6000"  # ranks sit idle while the peers compile
     try:
         for name, (build, ranks, threads) in contenders().items():
             if name == ORACLE or any(part in name for part in sys.argv[1:] or [""]):

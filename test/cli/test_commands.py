@@ -83,6 +83,7 @@ def test_verify_names_a_broken_promise():
     assert "more than quantizing" in verify.judge(good._replace(logits=-logits), inexact, inexact)["broken"]
 
 
+@pytest.mark.slow
 def test_plan_needs_only_a_config(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8).save_pretrained(tmp_path)

@@ -26,7 +26,13 @@ def test_matches_one_pass_of_transformers(family):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize(("family", "preset"), [("llama", "int8-exact"), ("mixtral", "int8"), ("gpt2", "int8")])
+@pytest.mark.parametrize(
+    ("family", "preset"),
+    [
+        ("llama", "int8-exact"),
+        *(pytest.param(family, "int8", marks=pytest.mark.slow) for family in ("mixtral", "gpt2")),
+    ],
+)
 def test_the_compiled_step(mesh, family, preset):
     models = [quantize_(tiny(family, num_hidden_layers=1), preset) for _ in range(2)]
     sharded, whole = Decoder(parallelize(models[0], mesh), 20), Decoder(models[1], 20)

@@ -79,7 +79,7 @@ def test_parameters_become_dtensors(mesh):
     assert model.to(torch.bfloat16)(varied(2, 8).bfloat16()).dtype == torch.bfloat16
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_the_bias_is_added_once(mesh):
     for config in (None, "int8", "int8-exact", "mxfp8"):
         layer = linear_layer(4, 3)

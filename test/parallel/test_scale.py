@@ -52,7 +52,7 @@ def planned_bytes(config, preset, world, folder):
     return json.loads(CliRunner().invoke(cli.app, ["plan", str(folder), *options]).stdout)["bytes_per_rank"]
 
 
-@pytest.mark.parametrize("world", [6, 8, 16, pytest.param(64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("world", [6, 16, *(pytest.param(size, marks=pytest.mark.slow) for size in (8, 64))])
 @pytest.mark.parametrize(("size", "preset"), [("70B", "fp8-block"), ("405B", "int8")])
 def test_every_element_is_held_and_the_plan_has_the_true_bytes(size, preset, world, tmp_path):
     config, holders, actual = config_of(size, num_hidden_layers=1), {}, []

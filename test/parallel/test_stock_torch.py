@@ -33,7 +33,7 @@ def stock_tp(model, mesh):
     return parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
 
 
-@on_ranks(2, 3, slow=[4])
+@on_ranks(3, slow=[2, 4])
 def test_distribute_redistribute_and_gather(mesh):
     for config, shape, mode in zip(
         GRIDS * 4, [(24, 72)] * 4 + [(13, 67)] * 4 + [(2, 3)] * 4 + [(4, 4)] * 4, itertools.cycle(GRAD_MODES)

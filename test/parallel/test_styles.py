@@ -111,7 +111,7 @@ def check_case(mesh, case, config, backend=None):
     assert_same_state(full_state_dict(model), reference.state_dict())
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(2, 3, slow=[4])
 @pytest.mark.parametrize("case", CASES)
 def test_eager(mesh, case):
     for config in (None, "fp8") if case in FLOAT_SUMS else (None, "int8-exact", "fp8-block", "mxfp8"):

@@ -13,7 +13,7 @@ from tpquant.parallel.costs import costs_of
 from tpquant.tensor.quantized import stored_bytes
 
 
-@on_ranks(2, 4, slow=[3])
+@on_ranks(4, slow=[2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(mesh, family):
     for config in (None, "int8-exact", ["fp8-block", "mxfp8", "int8-dynamic"][mesh.size() % 3]):
@@ -115,7 +115,7 @@ def test_compiled_exact_logits_equal_one_ranks(mesh):
     assert_equal(*logits)
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 @pytest.mark.parametrize("family", ["gemma", "phi3", "mixtral", "gpt2"])
 def test_unusual_layers_compile(mesh, family):
     model = parallelize(quantize_(tiny(family, num_hidden_layers=1), "int8-exact"), mesh)

@@ -70,12 +70,12 @@ def test_compiled(mesh, recipe, plan):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize(("recipe", "plan"), [("rowwise", "tp"), ("mxfp8", "sp")])
+@pytest.mark.parametrize(("recipe", "plan"), [("tensorwise", "sp-fp8"), ("mxfp8", "sp")])
 def test_compiled_sample(mesh, recipe, plan):
     check(mesh, recipe, plan, "aot_eager", as_dtensor=plan != "tp")
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_inductor(mesh):
     check(mesh, "tensorwise", "sp-fp8", "inductor", as_dtensor=True)
 
