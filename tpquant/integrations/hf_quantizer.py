@@ -71,24 +71,27 @@ class Quantizer(HfQuantizer):
             raise ValueError("pass quantization_config=tpquant.TransformersConfig(...), not a dict")
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **unused: Any) -> None:
-        if self.pre_quantized:
-            headers = [files.read_headers(Path(file)) for file in checkpoint_files]
-            entries = {name: entry for found, _ in headers for name, entry in found.items()}
-            metadata = {key: value for _, found in headers for key, value in found.items()}
-            if not own.is_own(metadata):
-                raise ValueError(f"the config says tpquant, but tpquant did not write {checkpoint_files[0]}")
-            self._stored = own.read(entries, metadata)
-            self._names = set(self._stored)
-            shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters(remove_duplicate=False)}
-            for name, stored in self._stored.items():
-                if shapes.get(name) != stored.shape:
-                    raise ValueError(
-                        f"{stored} of shape {list(stored.shape)} fits no weight of this {type(model).__name__}; "
-                        "load it with the class that saved it"
-                    )
-            scales = {re.escape(f"{name}_scale") for name in self._names}
-            model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *scales}
-            return
+        self._match_stored(model, checkpoint_files) if self.pre_quantized else self._choose(model)
+
+    def _match_stored(self, model: Any, checkpoint_files: list[str]) -> None:
+        headers = [files.read_headers(Path(file)) for file in checkpoint_files]
+        entries = {name: entry for found, _ in headers for name, entry in found.items()}
+        metadata = {key: value for _, found in headers for key, value in found.items()}
+        if not own.is_own(metadata):
+            raise ValueError(f"the config says tpquant, but tpquant did not write {checkpoint_files[0]}")
+        self._stored = own.read(entries, metadata)
+        self._names = set(self._stored)
+        shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters(remove_duplicate=False)}
+        for name, stored in self._stored.items():
+            if shapes.get(name) != stored.shape:
+                raise ValueError(
+                    f"{stored} of shape {list(stored.shape)} fits no weight of this {type(model).__name__}; "
+                    "load it with the class that saved it"
+                )
+        scales = {re.escape(f"{name}_scale") for name in self._names}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *scales}
+
+    def _choose(self, model: Any) -> None:
         names = [f".{name}." for name, _ in model.named_modules()]
         for skipped in self.quantization_config.modules_to_not_convert:
             if not any(f".{skipped}." in name for name in names):

@@ -12,7 +12,7 @@ from tpquant.kernels import experts
 from tpquant.kernels.spec import LinearSpec
 from tpquant.tensor.linear import check_operands, matched, transposed_spec
 from tpquant.tensor.quantized import QuantizedTensor
-from tpquant.tensor.summed_linear import Split, run_stages
+from tpquant.tensor.summed_linear import Split, run_stages, where_and_name
 
 
 def expert_linear(
@@ -25,7 +25,7 @@ def expert_linear(
     """`ends` has the end of each expert's run of tokens. With `split`, all experts share one `summed_linear`."""
     with _torch.without_subclass_functions():
         x = matched(x, stack.dtype)
-    where, name = (split.packed(group), group.name) if split and group and group.size > 1 else ([], "")
+    where, name = where_and_name(split, group)
     blocks = stack.grid.axes[0]
     operands = x, stack.qdata, stack.scale, ends, [blocks.block, blocks.offset], stack.spec, where, name
     return _FrozenExpertLinear.apply(*operands) if needs_grad(x) else _op(*operands)

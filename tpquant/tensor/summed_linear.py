@@ -54,6 +54,11 @@ class Split(NamedTuple):
         return group, Split(width, cuts, tuple(edges)), None if scatter_dim < 0 else scatter_dim
 
 
+def where_and_name(split: Split | None, group: Group | None) -> tuple[list[int], str]:
+    """An op's `where` and `group` arguments. Both are empty if one rank has the whole layer."""
+    return (split.packed(group), group.name) if split and group and group.size > 1 else ([], "")
+
+
 def summed_linear(
     x: Tensor,
     weight: Tensor,

@@ -15,7 +15,7 @@ from tpquant.kernels.scaled_mm import Scaled
 from tpquant.kernels.spec import as_matrix
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.linear import check_operands, matched
-from tpquant.tensor.summed_linear import Split
+from tpquant.tensor.summed_linear import Split, where_and_name
 from tpquant.training.casts import Part, cast
 from tpquant.training.recipes import RECIPES
 
@@ -34,17 +34,16 @@ class LowPrecisionProduct:
     ) -> Tensor:
         if isinstance(x, DTensor) or isinstance(weight, DTensor):
             raise TypeError("a layer that trains in low precision got a DTensor; shard it with tpquant.parallelize")
-        where, name = ([dim, *split.packed(group)], group.name) if split and group and group.size > 1 else ([], "")
-        return product(x, weight, self.recipe, self.emulate, where, name)
+        return product(x, weight, self.recipe, self.emulate, dim, *where_and_name(split, group))
 
 
-def product(x: Tensor, weight: Tensor, recipe: str, emulate: bool, where: Sequence[int], name: str) -> Tensor:
+def product(x: Tensor, weight: Tensor, recipe: str, emulate: bool, dim: int, where: Sequence[int], name: str) -> Tensor:
     """Takes only what can stand in a compiled graph. `x` is quantized if an FP8 gather has cast it already."""
     check_operands(x, weight, weight, None)
     part = None
     if where:
-        group, split, _ = Split.unpacked(where[1:], name)
-        part = Part(where[0], split, group)
+        group, split, _ = Split.unpacked(where, name)
+        part = Part(dim, split, group)
     if isinstance(x, QuantizedTensor) and recipe != "tensorwise":
         raise RuntimeError(f"a {recipe} layer got an input that was already cast for a tensorwise one")
     with _torch.without_subclass_functions():
@@ -61,11 +60,10 @@ class _Product(torch.autograd.Function):
         native = not emulate and scaled_mm.is_supported(x.device, mx=bool(block))
         ctx.multiply = scaled_mm.on_device if native else scaled_mm.emulated
         ctx.recipe, ctx.part, ctx.dtypes = recipe, part, (x.dtype, weight.dtype)
-        ctx.input_part = part if part and part.dim == 1 else None
         if isinstance(x, QuantizedTensor):
             inputs = Scaled(as_matrix(x.qdata), x.scale.reshape(1, 1))
         else:
-            inputs = cast(as_matrix(x), ELEMENT, block, ctx.input_part)
+            inputs = cast(as_matrix(x), ELEMENT, block, part if part and part.dim == 1 else None)
         weights = cast(weight, ELEMENT, block, part)
         # One scale serves both directions, so the codes can be kept in place of the floats.
         ctx.save_for_backward(*((*inputs, *weights) if block is None else (as_matrix(x), weight)))

@@ -40,10 +40,11 @@ class Share:
         self.dim, self.size, self.sizes = layout.dim, layout.size, layout.sizes
         self.is_chunked, self.overlaps = layout.is_chunked, layout.overlaps
         self.split = Split(layout.size, layout.cuts, tuple(edge for edges in self.ranges for edge in edges))
+        sources = layout.sources()
         # Where each piece of the whole is, once all ranks' parts lie end to end.
-        self.pieces = [(sum(self.sizes[:owner]) + start, count) for owner, start, count in layout.sources()]
+        self.pieces = [(sum(self.sizes[:owner]) + start, count) for owner, start, count in sources]
         # The local ranges for which this rank stands in, among all that repeat them.
-        self.owned = [(start, start + count) for owner, start, count in layout.sources() if owner == rank]
+        self.owned = [(start, start + count) for owner, start, count in sources if owner == rank]
         self.is_in_order = not self.overlaps and self.pieces == sorted(self.pieces)
 
 
