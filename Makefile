@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-all test-cuda test-torch lint bench bench-peers clean
+.PHONY: install demo test test-all test-cuda check-cuda test-torch lint bench bench-peers clean
 
 install: $(INSTALLED)
 
@@ -22,8 +22,13 @@ test-all: install
 	$(BIN)/pytest -q -m ""
 
 test-cuda: install
-	$(BIN)/pytest -q -rs test/gpu
-	$(BIN)/python benchmarks/gpu_layer.py
+	$(BIN)/pytest -q -rs --numprocesses auto --maxprocesses 8 --dist worksteal test/gpu
+	$(BIN)/python benchmarks/gpu.py
+
+# Needs no GPU.
+check-cuda: install
+	$(BIN)/pytest -q test/kernels/test_cuda_dispatch.py test/kernels/test_cuda_interpreted.py
+	$(BIN)/python test/check_cuda.py
 
 # The oldest and the newest torch that tpquant supports, each in an environment of its own.
 test-torch: $(addprefix test-torch-,2.11.0 2.14.1)

@@ -1,4 +1,4 @@
-"""One 8192x8192 layer on a GPU, beside bfloat16 and torchao. Every contender is replayed as a CUDA graph."""
+"""One 8192x8192 layer on a GPU, beside bfloat16 and torchao, with the quantizing of its input included."""
 
 import copy
 import functools
@@ -7,12 +7,25 @@ from collections.abc import Callable
 
 import harness
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import tpquant
 
 SIZE, COPIES = 8192, 8  # enough copies that none stays in the L2 cache
-ROWS = (1, 16, 128, 2048)
+ROWS = (1, 32, 128, 2048)
+ROUNDS = 9
+# Speed against bfloat16 at each of ROWS, on an H100 or H200.
+TARGETS = {
+    "int8": (1.75, 1.0, 0.75, 0.85),
+    "fp8": (1.75, 1.0, 0.75, 0.85),
+    "int8-exact": (1.55, 1.45, 0.95, 0.75),
+    "int8-dynamic": (1.55, 1.55, 1.3, 1.5),
+    "fp8-dynamic": (1.55, 1.55, 1.3, 1.5),
+    "fp8-block": (1.55, 1.4, 1.2, 1.4),
+    "mxfp8": (1.05, None, None, 0.8),
+}
+HOST_TARGET = 0.5  # an eager call takes the host at most twice as long as F.linear does
+Layer = Callable[[Tensor], Tensor]
 
 
 def torchao_configs() -> dict[str, object]:
@@ -29,7 +42,8 @@ def torchao_configs() -> dict[str, object]:
     }
 
 
-def timer(layers: list[Callable], x: torch.Tensor) -> Callable[[], float]:
+def device_timer(layers: list[Layer], x: Tensor) -> Callable[[], float]:
+    """Seconds for a layer, when all are replayed as one CUDA graph."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -41,47 +55,76 @@ def timer(layers: list[Callable], x: torch.Tensor) -> Callable[[], float]:
 
     def measure() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # the device is then busy when the clock starts
         start.record()
-        for _ in range(10):
+        for _ in range(5):
             graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1e3 / (10 * len(layers))
+        return start.elapsed_time(end) / 1e3 / (5 * len(layers))
 
     return measure
 
 
-@torch.no_grad()
-def main() -> None:
+def host_timer(layer: nn.Linear, x: Tensor) -> Callable[[], float]:
+    """Seconds until an eager call returns. The calls are too few to fill the device's queue."""
+
+    def measure() -> float:
+        torch.cuda.synchronize()
+        return harness.seconds_per_call(functools.partial(nn.functional.linear, x, layer.weight), 50)
+
+    return measure
+
+
+def torchao_layers(floats: nn.ModuleList, preset: str) -> nn.ModuleList | None:
     from torchao.quantization import quantize_ as torchao_quantize_
 
+    if preset not in torchao_configs():
+        return None
+    torchao_quantize_(layers := copy.deepcopy(floats), torchao_configs()[preset])
+    return layers
+
+
+def torchao_timers(layers: nn.ModuleList, x: Tensor, expected: Tensor) -> dict[str, Callable[[], float]]:
+    torch.compiler.reset()
+    product = torch.compile(nn.functional.linear, dynamic=False)
+    contenders = {
+        "torchao eager": list(layers),
+        "torchao compiled": [functools.partial(product, weight=layer.weight) for layer in layers],
+    }
+    timers = {}
+    for name, calls in contenders.items():
+        try:
+            harness.check(name, calls[0](x), expected, 0.06)
+            timers[name] = device_timer(calls, x)
+        except (RuntimeError, AssertionError) as error:
+            print(f"{name} cannot run {len(x)} rows: {str(error).splitlines()[0]}", file=sys.stderr)
+    return timers
+
+
+@torch.no_grad()
+def measure() -> list[dict]:
     floats = nn.ModuleList(nn.Linear(SIZE, SIZE, False, "cuda", torch.bfloat16) for _ in range(COPIES))
-    ratios = []
-    for preset in tpquant.config.PRESETS:
-        models = {"bf16": floats, preset: tpquant.quantize_(copy.deepcopy(floats), preset)}
-        for rows in ROWS:
+    results = []
+    for preset, targets in TARGETS.items():
+        ours, theirs = tpquant.quantize_(copy.deepcopy(floats), preset), torchao_layers(floats, preset)
+        for rows, target in zip(ROWS, targets):
             x = torch.randn(rows, SIZE, dtype=torch.bfloat16, device="cuda")
-            harness.check(preset, models[preset][0](x), floats[0](x), 0.06)
-            timers = {name: timer(list(model), x) for name, model in models.items()}
-            peers = {
-                "torchao eager": lambda layer: layer,
-                "torchao compiled": functools.partial(torch.compile, dynamic=False),
-            }
-            for name, prepare in peers.items() if preset in torchao_configs() else ():
-                torch.compiler.reset()
-                try:
-                    torchao_quantize_(theirs := copy.deepcopy(floats), torchao_configs()[preset])
-                    models[name] = theirs  # a graph does not keep its weights alive
-                    harness.check(name, prepare(theirs[0])(x), floats[0](x), 0.06)
-                    timers[name] = timer([prepare(layer) for layer in theirs], x)
-                except (RuntimeError, AssertionError) as error:
-                    print(f"{name} cannot run {preset} at {rows} rows: {str(error).splitlines()[0]}", file=sys.stderr)
-            samples, work = harness.interleave(timers, 15), f"{SIZE}x{SIZE}, {rows} row{'s' * (rows > 1)}"
-            ratios.append(harness.speedup(work, samples, preset, ["bf16"], 1.7 if rows == 1 else None))
-            ratios += [harness.speedup(work, samples, preset, list(peers), 1.0)] if peers.keys() & timers else []
-            models = {name: models[name] for name in ("bf16", preset)}
-    harness.publish(None, gpu=torch.cuda.get_device_name(), ratios=ratios)
-
-
-if __name__ == "__main__":
-    main() if torch.cuda.is_available() else print("skipped: there is no CUDA device")
+            harness.check(preset, ours[0](x), floats[0](x), 0.06)
+            peers = {} if theirs is None else torchao_timers(theirs, x, floats[0](x))
+            timers = {"bf16": device_timer(list(floats), x), preset: device_timer(list(ours), x), **peers}
+            device, work = harness.interleave(timers, ROUNDS), f"{rows} row{'s' * (rows > 1)}"
+            host = harness.interleave({"bf16": host_timer(floats[0], x), preset: host_timer(ours[0], x)}, ROUNDS)
+            results.append(
+                {
+                    "preset": preset,
+                    "rows": rows,
+                    "microseconds": harness.medians(device, 1e6),
+                    "host_microseconds": harness.medians(host, 1e6),
+                    "bf16": harness.speedup(work, device, preset, ["bf16"], target),
+                    "torchao": harness.speedup(work, device, preset, list(peers), None) if peers else None,
+                    "host": harness.speedup(work, host, preset, ["bf16"], HOST_TARGET),
+                }
+            )
+            print(preset, work, results[-1]["microseconds"], "host", results[-1]["host_microseconds"], flush=True)
+    return results

@@ -36,6 +36,10 @@ def spread(values: list[float]) -> dict[str, float]:
     return {"median": float(f"{median:.4g}"), "q1": float(f"{low:.4g}"), "q3": float(f"{high:.4g}")}
 
 
+def medians(samples: Samples, factor: float) -> dict[str, float]:
+    return {name: float(f"{statistics.median(values) * factor:.4g}") for name, values in samples.items()}
+
+
 def speedup(work: str, samples: Samples, ours: str, peers: list[str], target: float | None) -> dict:
     """How many times faster `ours` is than the fastest of `peers`, round by round. Samples are times."""
     present = [peer for peer in peers if peer in samples]

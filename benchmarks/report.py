@@ -1,7 +1,9 @@
 """Turns docs/benchmarks.json into the chart and the tables of docs/performance.md."""
 
 import json
+import math
 import re
+from pathlib import Path
 
 import harness
 import matplotlib.pyplot as plt
@@ -33,18 +35,25 @@ def ratio_table(ratios: list[dict]) -> str:
     return table(["Work", "Ours", "Against", "Speed ratio", "Target", "Met"], rows)
 
 
-def chart(ratios: list[dict]) -> None:
+def chart(ratios: list[dict], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(10, 0.26 * len(ratios) + 1), layout="constrained")
     places = range(len(ratios))
     errors = [[r["median"] - r["q1"] for r in ratios], [r["q3"] - r["median"] for r in ratios]]
     axes.errorbar([r["median"] for r in ratios], places, xerr=errors, fmt="o", label="median and quartiles")
-    axes.scatter([r["target"] for r in ratios], places, marker="|", s=160, color="black", label="target")
+    targets = [r["target"] or math.nan for r in ratios]
+    axes.scatter(targets, places, marker="|", s=160, color="black", label="target")
     axes.set_yticks(places, [f"{r['work']}: {r['ours']} / {r['peer']}" for r in ratios], fontsize=8)
     axes.set(xscale="log", xlabel="speed, relative to the peer", ylim=(len(ratios), -1))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(DOCS / "benchmarks.png", dpi=100)
+    figure.savefig(path, dpi=100)
+
+
+def fill(page: Path, blocks: dict[str, str]) -> None:
+    """Replaces what stands between `<!-- name -->` and `<!-- end -->`."""
+    marked = re.compile(r"(?s)<!-- (\w+) -->.*?<!-- end -->")
+    page.write_text(marked.sub(lambda m: f"<!-- {m[1]} -->\n{blocks[m[1]]}\n<!-- end -->", page.read_text()))
 
 
 def main() -> None:
@@ -105,15 +114,8 @@ def main() -> None:
             [[size, *row.values()] for size, row in memory["quantize"].items()],
         ),
     }
-    page = DOCS / "performance.md"
-    page.write_text(
-        re.sub(
-            r"(?s)<!-- (\w+) -->.*?<!-- end -->",
-            lambda m: f"<!-- {m[1]} -->\n{blocks[m[1]]}\n<!-- end -->",
-            page.read_text(),
-        )
-    )
-    chart([*ratios["layer"], *ratios["collectives"], *ratios["decode"]])
+    fill(DOCS / "performance.md", blocks)
+    chart([*ratios["layer"], *ratios["collectives"], *ratios["decode"]], DOCS / "benchmarks.png")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ LAYERS = [
     "tensor",
     "modules",
     "layout",
+    "siblings",
     "quantize",
     "parallel",
 ]

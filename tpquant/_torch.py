@@ -20,11 +20,13 @@ WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 functional_collectives = torch.ops._c10d_functional
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
 assume = torch._check
 assert_on_device = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
+# torch 2.13 renamed these two, and warns of the old names.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
@@ -57,6 +59,11 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
 
 
+def version_of(tensor: Tensor) -> int:
+    """Counts in-place writes, except to a tensor made under inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_known(condition: Any) -> bool:
     """For a condition on sizes that, in a compiled graph, another rank may decide only at run time."""
     if isinstance(condition, bool):
@@ -83,6 +90,10 @@ def stored_local(tensor: Tensor) -> Tensor:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table of parameters. Unlike `setattr` it takes any tensor, and it is fast."""
     return module._parameters
+
+
+def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_hooks.values()
 
 
 def is_view_op(op: Any) -> bool:
@@ -155,6 +166,15 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable
     }
     patches = {"config_patches": options}
     return torch._inductor.standalone_compile(graph, [*inputs], dynamic_shapes="from_example_inputs", options=patches)
+
+
+def rewrite_in_inductor(op: Any, rewrite: Callable[[torch.fx.Node], None]) -> None:
+    """From now on, Inductor hands each call of `op` in a functional graph to `rewrite`."""
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+
+    register = register_graph_pattern(CallFunctionVarArgs(op), pass_dict=pass_patterns[2])
+    register(lambda match, *args, **kwargs: rewrite(match.output_node()))
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from tpquant.heap import Trimmer
 from tpquant.kernels import casts
 from tpquant.layout import Ranges, Region, groups_of, slot_region, with_local
 from tpquant.modules import Slot
+from tpquant.siblings import share_inputs_
 from tpquant.tensor import grid as grids
 from tpquant.tensor.grid import Grid, weight_grid
 from tpquant.tensor.quantized import QuantizedTensor, as_bytes, check_quantizable, encode
@@ -50,6 +51,7 @@ def quantize_weights_(model: nn.Module, chosen: list[list[Slot]], config: Config
     for slots, region in pending:
         _replace(slots, region, config)
         trimmer.passed(region.numel)
+    share_inputs_(model)
     _torch.refresh_fsdp(model)
 
 

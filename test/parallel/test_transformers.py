@@ -1,5 +1,7 @@
 """Whole transformers models under their own plans."""
 
+from collections import Counter
+
 import pytest
 import torch
 from helpers import EXACT_PRESETS, assert_close, assert_close_gradients, assert_equal, assert_same_state, with_reference
@@ -102,7 +104,7 @@ def test_traffic(mesh):
             # The embedding, two blocks in each of two layers, and the logits.
             assert [transfer.kind for transfer in sent] == ["sum", *per_block * 4, "all_gather"]
             if mesh.get_local_rank() == 0:
-                assert sorted(t.numel * t.dtype.itemsize for t in sent) == sorted(costs.transfers)
+                assert Counter(sent) == Counter(costs.transfers[1])
             assert sum(map(stored_bytes, model.parameters())) == costs.bytes_per_rank[mesh.get_local_rank()]
 
 

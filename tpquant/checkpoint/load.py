@@ -25,6 +25,7 @@ from tpquant.modules import Slot
 from tpquant.parallel.apply import parallelize
 from tpquant.parallel.plan import Plan
 from tpquant.quantize import Filter, converted_like, quantize_
+from tpquant.siblings import share_inputs_
 from tpquant.tensor.grid import weight_grid
 from tpquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor, linear_spec
 from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED
@@ -129,6 +130,7 @@ class Source:
             if isinstance(old, nn.Parameter):
                 new = nn.Parameter(new, old.requires_grad and not isinstance(local, QuantizedTensor))
             modules.replace(slots, new)
+        share_inputs_(self.model)
         _torch.refresh_fsdp(self.model)
         return self.model.to(device) if device.type != "cpu" else self.model
 

@@ -69,14 +69,18 @@ def _answer(request: Request, mesh: DeviceMesh) -> dict[str, Any]:
     transformers = common.quiet_transformers()
     from tpquant.integrations.decoder import Decoder
 
-    first_rank = mesh.get_local_rank() == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.folder)
     prompt = _encode(tokenizer, request.prompt)
     model = load(request.folder, mesh, request.quant, request.dtype.torch, compress=request.compress)
     limit = getattr(model.config, "max_position_embeddings", None) or float("inf")
     if len(prompt) >= limit:
         raise ValueError(f"the prompt has {len(prompt)} tokens, but this model's context is {limit}")
-    decoder = Decoder(model, int(min(limit, len(prompt) + request.max_new_tokens)))
+    with contextlib.closing(Decoder(model, int(min(limit, len(prompt) + request.max_new_tokens)))) as decoder:
+        return _decode(request, mesh, decoder, tokenizer, prompt)
+
+
+def _decode(request: Request, mesh: DeviceMesh, decoder: Any, tokenizer: Any, prompt: list[int]) -> dict[str, Any]:
+    transformers, model, first_rank = common.quiet_transformers(), decoder.model, mesh.get_local_rank() == 0
     if request.compile:
         with common.console(stderr=True).status("Compiling") if first_rank else contextlib.nullcontext():
             decoder.compile()

@@ -12,6 +12,7 @@ from rich.table import Table
 from tpquant.checkpoint import skeleton
 from tpquant.checkpoint.files import read_json
 from tpquant.cli import common
+from tpquant.comm.transport import Transfer
 from tpquant.parallel.costs import costs_of
 from tpquant.quantize import quantize_
 
@@ -22,19 +23,21 @@ def plan(
     tp: Annotated[int, typer.Option(min=1, help="The number of ranks.")] = 2,
     dtype: common.DtypeOption = common.Dtype.float32,
     as_json: common.Json = False,
+    tokens: Annotated[int, typer.Option(min=1, help="Also show the traffic of a pass over this many tokens.")] = 1024,
 ) -> None:
     """Show what each rank would hold and send. Only the model's config is read."""
     common.check_preset(quant)
     folder = common.fetch(model, weights=False)
     empty = skeleton.build(folder, read_json(folder / "config.json"), dtype.torch, trust_remote_code=False)
-    costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp)
+    costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp, (1, tokens))
     # Layers that differ only in their index are listed once.
     layouts = {(re.sub(r"\b\d+\b", "*", name), layout): None for name, layout in costs.layouts.items()}
     report: dict[str, Any] = {
         "bytes_per_rank": costs.bytes_per_rank,
         "imbalance": max(costs.bytes_per_rank) * tp / sum(costs.bytes_per_rank) - 1,
-        "collectives_per_token": len(costs.transfers),
-        "bytes_sent_per_token": sum(costs.transfers),
+        "collectives_per_token": len(costs.transfers[1]),
+        "bytes_sent_per_token": sum(sent.nbytes for sent in costs.transfers[1]),
+        "passes": [_traffic(count, transfers, tp) for count, transfers in costs.transfers.items()],
         "parameters": [{"name": name, **layout._asdict()} for name, layout in layouts],
     }
     if as_json:
@@ -48,7 +51,14 @@ def plan(
         ranks.add_row(_span(first, last), common.megabytes(held), f"{held:,}")
     common.console().print(weights, ranks)
     print(f"Imbalance: the fullest rank holds {report['imbalance']:.1%} more than the mean.")
-    print(f"Traffic per token: {len(costs.transfers)} collectives, {sum(costs.transfers):,} bytes from a rank.")
+    for traffic in report["passes"]:
+        what = "per token" if traffic["tokens"] == 1 else f"for {traffic['tokens']:,} tokens at once"
+        print(f"Traffic {what}: {traffic['collectives']} collectives, {traffic['wire_bytes']:,} bytes from a rank.")
+
+
+def _traffic(tokens: int, transfers: list[Transfer], ranks: int) -> dict[str, int]:
+    wire_bytes = round(sum(sent.wire_bytes(ranks) for sent in transfers))
+    return {"tokens": tokens, "collectives": len(transfers), "wire_bytes": wire_bytes}
 
 
 def _holdings(ranges: Any) -> str:

@@ -26,8 +26,7 @@ class ProcessGroupTransport:
         out = x.new_empty((group.size(), *x.shape))
         if x.numel():
             # As bytes, since gloo has neither FP8 nor int16.
-            parts = out.view(group.size(), -1).view(torch.uint8)
-            dist.all_gather(list(parts), x.view(-1).view(torch.uint8), group=group)
+            _torch.all_gather_single(out.view(-1).view(torch.uint8), x.view(-1).view(torch.uint8), group=group)
         return out
 
     def all_to_all(self, x: Tensor) -> Tensor:
@@ -38,6 +37,8 @@ class ProcessGroupTransport:
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x[this rank]`."""
+        if x.is_cpu:  # gloo's own reduce-scatter is an all-reduce, which sends twice as much
+            return self.all_to_all(x).sum(0, dtype=x.dtype)
         out = torch.empty_like(x[0])
-        dist.reduce_scatter(out, list(x), group=_torch.process_group(self._name))
+        _torch.reduce_scatter_single(out.view(-1), x.view(-1), group=_torch.process_group(self._name))
         return out

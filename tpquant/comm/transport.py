@@ -17,7 +17,18 @@ from tpquant.comm.process_group import ProcessGroupTransport
 class Transfer(NamedTuple):
     kind: str
     dtype: torch.dtype
-    numel: int
+    numel: int  # that this rank puts in
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def wire_bytes(self, ranks: int) -> float:
+        """What leaves each rank when the ranks form a ring. An all-reduce is a reduce-scatter and an all-gather."""
+        if self.kind == "all_gather":
+            return self.nbytes * (ranks - 1)
+        passes = 1 if self.kind == "reduce_scatter" else 2
+        return passes * self.nbytes * (ranks - 1) / ranks
 
 
 # Keyed on the group itself: names are used again after destroy_process_group.

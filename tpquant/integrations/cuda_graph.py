@@ -25,3 +25,7 @@ class CapturedStep:
             static.copy_(value)
         self._graph.replay()
         return self._output.clone()
+
+    def close(self) -> None:
+        """NCCL waits for every graph that holds its collectives, so `destroy_process_group` hangs before this."""
+        self._graph.reset()

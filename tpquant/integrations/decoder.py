@@ -40,10 +40,16 @@ class Decoder:
                 f"rotary frequencies and one of {', '.join(sorted(_PLAIN_ATTENTION))}. Run it without compiling"
             )
         self.prefill([0])  # allocates the cache
-        self._step = self._forward  # an earlier step gives up its programs' numbers
+        self.close()
         self._step = (CapturedStep if self.model.device.type == "cuda" else CompiledStep)(
             self._forward, self._tensor([0]), self._tensor([0])
         )
+
+    def close(self) -> None:
+        """Gives up the compiled step. On GPUs, call it before the process group is destroyed."""
+        if isinstance(self._step, CapturedStep):
+            self._step.close()
+        self._step = self._forward
 
     @torch.no_grad()
     def prefill(self, prompt: list[int]) -> Tensor:

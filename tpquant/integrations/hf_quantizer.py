@@ -19,6 +19,7 @@ from tpquant.config import Config, resolve
 from tpquant.layout import groups_of, slot_region, with_local
 from tpquant.parallel.state import gather_slot
 from tpquant.quantize import check_finite, chosen_weights, is_chosen_by_default, quantize_weights_, quantized_part
+from tpquant.siblings import share_inputs_
 from tpquant.tensor import QuantizedTensor
 
 
@@ -150,6 +151,7 @@ class Quantizer(HfQuantizer):
                 ranges = region.ranges if region.groups else tuple(((0, size),) for size in stored.shape)
                 local = stored.read(ranges).to(stand_in.device, model.config.dtype)
                 modules.replace(slots, nn.Parameter(with_local(stand_in, local), requires_grad=False))
+        share_inputs_(model)
 
     def _finish_quantizing(self, model: Any) -> None:
         # Only tied weights are left to do. Any other that is still a float is a new head, which is there to train.

@@ -74,11 +74,6 @@ class Direct:
         self._fixed = struct.pack("4q", *fields[1:5]), struct.pack("3q", *fields[6:9]), struct.pack("9q", *spec)
         self._kernel = native.library().tpq_linear  # type: ignore[union-attr]
 
-    @staticmethod
-    def of(codes: Tensor, scale: Tensor, spec: LinearSpec, dtype: torch.dtype) -> "Direct | None":
-        plain = type(codes) is Tensor and codes.is_cpu and scale.is_cpu and codes.ndim == 2 and codes.numel()
-        return Direct(codes, scale, spec, dtype) if plain and supports(codes.new_empty(0, dtype=dtype), codes) else None
-
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
         """None for any input that needs a closer look."""
         dtype, dtype_id, inputs = self._dtype, self._dtype_id, self._inputs

@@ -1,19 +1,30 @@
 """The stages of reference.py for a stack of weights, and tokens that are sorted by expert."""
 
+import functools
 import itertools
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpquant.kernels import casts, cuda
+from tpquant.kernels import cpu, reference
+from tpquant.kernels.cuda.problem import Experts
 from tpquant.kernels.spec import LinearSpec
 
 
 def backend(matrices: ModuleType, ends: Tensor, block: int, offset: int) -> Any:
     """`ends` has the end of each expert's run of tokens. `block` and `offset` are the stack dim's."""
-    return _OneLaunch(ends, block, offset) if matrices is cuda else _OneByOne(matrices, ends, block, offset)
+    if matrices in (cpu, reference):
+        return _OneByOne(matrices, ends, block, offset)
+    # The GPU's kernels read `ends` themselves, so that the host does not wait for it.
+    experts = Experts(ends, block, offset)
+    return SimpleNamespace(
+        activation_scales=matrices.activation_scales,
+        accumulate=functools.partial(matrices.accumulate, experts=experts),
+        finish=functools.partial(matrices.finish, experts=experts),
+        linear=functools.partial(matrices.linear, experts=experts),
+    )
 
 
 class _OneByOne:
@@ -51,36 +62,11 @@ class _OneByOne:
             )
         return out
 
+    def linear(self, x: Tensor, codes: Tensor, scale: Tensor, bias: None, spec: LinearSpec) -> Tensor:
+        x_scales = self.activation_scales(x, spec) if spec.activations else None
+        sums = self.accumulate(x, codes, scale, spec, x_scales)
+        return self.finish(sums, codes, scale, bias, spec, x_scales, x.dtype)
+
 
 def _of(x_scales: Tensor | None, run: slice) -> Tensor | None:
     return None if x_scales is None else x_scales[run]
-
-
-class _OneLaunch:
-    """Leaves `ends` on the GPU, so that the host does not wait for it."""
-
-    activation_scales = staticmethod(cuda.activation_scales)
-
-    def __init__(self, ends: Tensor, block: int, offset: int) -> None:
-        self._experts = ends, block, offset
-
-    def accumulate(self, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, x_scales: Tensor | None) -> Tensor:
-        return cuda.accumulate(x, codes, scale, spec, x_scales, self._experts)
-
-    def finish(
-        self,
-        sums: Tensor,
-        codes: Tensor,
-        scale: Tensor,
-        bias: None,
-        spec: LinearSpec,
-        x_scales: Tensor,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        if not spec.exact:
-            return sums.to(dtype)
-        ends, block, offset = self._experts
-        by_expert = casts.spread(scale[..., 0], codes.shape[:2], [(block, offset), (spec.row_block, spec.row_offset)])
-        tokens = torch.arange(len(sums), device=sums.device, dtype=ends.dtype)
-        experts = torch.searchsorted(ends, tokens, right=True).clamp(max=len(by_expert) - 1)
-        return (sums.float() * x_scales * by_expert.index_select(0, experts)).to(dtype)

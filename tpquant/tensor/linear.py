@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from tpquant import _torch, kernels, oplib
 from tpquant.comm.collectives import needs_grad
 from tpquant.kernels.spec import LinearSpec, as_matrix
+from tpquant.tensor import sibling_linears
 from tpquant.tensor.quantized import TORCH_FUNCTIONS, QuantizedTensor
 
 
@@ -20,6 +21,8 @@ def _run(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: lis
 
 def _fake(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: list[int]) -> Tensor:
     check_operands(x, codes, scale, bias)
+    if sibling_linears.gains_from_merging(x, spec):
+        sibling_linears.merge_when_compiling(linear_op)
     return x.new_empty((*x.shape[:-1], codes.shape[0]))
 
 

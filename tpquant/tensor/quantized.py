@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant import _torch, from_torchao
+from tpquant import _torch, from_torchao, kernels
 from tpquant.config import Config, Format, block_of, format_of, resolve
-from tpquant.kernels import casts, cpu
+from tpquant.kernels import casts
 from tpquant.kernels.spec import DTYPE_IDS, SCALE_RULES, LinearSpec
 from tpquant.tensor.grid import REFILLING, Axis, Grid, cut, weight_grid
 
@@ -19,7 +19,8 @@ _ATEN_OPS: dict[Any, Handler] = {}
 _FOLDED_OPS: set[Any] = set()
 TORCH_FUNCTIONS: dict[Any, Handler] = {}
 
-_PANEL_ELEMENTS = 1 << 18
+_CPU_PANEL_ELEMENTS = 1 << 18
+_DEVICE_PANEL_ELEMENTS = 1 << 24  # smaller launches would leave a GPU waiting for the host
 PICKLE_VERSION = 1
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -61,8 +62,8 @@ class QuantizedTensor(Tensor):
         self.__dict__.pop("direct", None)
 
     @functools.cached_property
-    def direct(self) -> cpu.Direct | None:
-        return self.spec and cpu.Direct.of(self.qdata, self.scale, self.spec, self.dtype)
+    def direct(self) -> kernels.Direct | None:
+        return self.spec and kernels.direct(self.qdata, self.scale, self.spec, self.dtype)
 
     @classmethod
     def from_float(cls, tensor: Tensor, config: str | Config = "int8") -> "QuantizedTensor":
@@ -196,11 +197,12 @@ def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
 
 
 def encode(tensor: Tensor, scale: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
-    if torch.compiler.is_compiling() or tensor.is_meta or tensor.numel() <= _PANEL_ELEMENTS:
+    panel = _CPU_PANEL_ELEMENTS if tensor.is_cpu else _DEVICE_PANEL_ELEMENTS
+    if torch.compiler.is_compiling() or tensor.is_meta or tensor.numel() <= panel:
         codes = casts.encode(tensor, scale, grid.blocking, format.element).contiguous()
     else:  # a panel at a time, so that the float32 copy is small and stays in cache
         codes, rows = tensor.new_empty(tensor.shape, dtype=format.element), len(tensor)
-        height = max(1, _PANEL_ELEMENTS * rows // tensor.numel())
+        height = max(1, panel * rows // tensor.numel())
         for top in range(0, rows, height):
             axis, touched, _ = cut(grid.axes[0], rows, top, min(rows, top + height))
             blocking = grid.with_axis(0, axis).blocking

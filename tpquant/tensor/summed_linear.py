@@ -15,6 +15,7 @@ from tpquant import _torch, kernels, oplib
 from tpquant.comm import collectives, transport
 from tpquant.comm.collectives import chunk_sizes, needs_grad
 from tpquant.comm.group import Group
+from tpquant.comm.transport import Transfer
 from tpquant.kernels.casts import block_count
 from tpquant.kernels.spec import LinearSpec
 from tpquant.tensor.grid import Axis
@@ -22,6 +23,8 @@ from tpquant.tensor.linear import check_operands, gradients, matched
 from tpquant.tensor.quantized import QuantizedTensor
 
 EXACT_AND_COMPRESSED = "compress=True rounds the ranks' sums, which an exact format forbids; use a preset such as int8"
+# A mebibyte of int64. For less, the wait for one more collective costs more than its smaller size saves.
+FEWEST_SCATTERED_SUMS = 1 << 17
 
 
 class Split(NamedTuple):
@@ -80,17 +83,24 @@ def summed_linear(
     return summed_linear_op(x, weight.qdata, weight.scale, bias, weight.spec, where, group.name)
 
 
-def bytes_per_token(weight: Tensor, split: Split) -> list[int]:
-    """What each rank contributes to each of `summed_linear`'s collectives, for a weight `[..., outputs, inputs]`."""
+def transfers_of(weight: Tensor, split: Split, tokens: int, ranks: int) -> list[Transfer]:
+    """The collectives of `summed_linear` as the first rank records them, for a weight `[..., outputs, inputs]`."""
     outputs = weight.shape[-2]
     if not isinstance(weight, QuantizedTensor):
-        return [outputs * weight.itemsize]
+        return [Transfer("sum", weight.dtype, tokens * outputs)]
     spec = weight.spec
     assert spec is not None
-    sums = outputs * (8 if spec.exact else 4)
-    if not spec.activations or (spec.group and split.cuts % spec.group == 0):
-        return [sums]
-    return [4 * block_count(split.width, spec.group, 0), sums]
+    transfers = []
+    if spec.activations and not (spec.group and split.cuts % spec.group == 0):
+        transfers.append(Transfer("max", torch.float32, tokens * block_count(split.width, spec.group, 0)))
+    if not _finishes_in_parts(spec, tokens * outputs):
+        return [*transfers, Transfer("sum", torch.int64 if spec.exact else torch.float32, tokens * outputs)]
+    gathered = Transfer("all_gather", weight.dtype, tokens * chunk_sizes(outputs, ranks)[0])
+    return [*transfers, Transfer("reduce_scatter", torch.int64, tokens * outputs), gathered]
+
+
+def _finishes_in_parts(spec: LinearSpec, sums: int) -> bool:
+    return spec.exact and sums >= FEWEST_SCATTERED_SUMS
 
 
 def sum_shares(share: Tensor, bias: Tensor | None, group: Group, scatter_dim: int | None) -> Tensor:
@@ -128,9 +138,7 @@ def run_stages(
 ) -> Tensor:
     """With no `where`, this rank has the whole layer."""
     if not where:
-        x_scales = backend.activation_scales(x, spec) if spec.activations else None
-        sums = backend.accumulate(x, codes, scale, spec, x_scales)
-        return backend.finish(sums, codes, scale, bias, spec, x_scales, x.dtype)
+        return backend.linear(x, codes, scale, bias, spec)
     group, split, scatter_dim = Split.unpacked(where, name)
     if group.compress and spec.exact:
         raise ValueError(EXACT_AND_COMPRESSED)
@@ -142,6 +150,8 @@ def run_stages(
             x_scales = backend.activation_scales(x, spec)
             x_scales = x_scales if spec.group else transport.all_reduce(x_scales, "max", name)
         sums = backend.accumulate(x, codes, scale, spec, x_scales)
+    if scatter_dim is None and _finishes_in_parts(spec, sums.numel()):
+        return _finish_in_parts(backend, sums, codes, scale, bias, spec, x_scales, x.dtype, group)
     if scatter_dim is None:
         sums = transport.all_reduce(sums, group.sum, name)
     else:
@@ -149,6 +159,34 @@ def run_stages(
         sums = transport.reduce_scatter(sums, scatter_dim, sizes, group.rank, name)
         x_scales = x_scales if x_scales is None else x_scales.split(sizes, scatter_dim)[group.rank]
     return backend.finish(sums, codes, scale, bias, spec, x_scales, x.dtype)
+
+
+def _finish_in_parts(
+    backend: Any,
+    sums: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    spec: LinearSpec,
+    x_scales: Tensor | None,
+    dtype: torch.dtype,
+    group: Group,
+) -> Tensor:
+    """Each rank adds up and finishes some of the outputs, so that these travel back as floats and not as int64."""
+    sizes = chunk_sizes(sums.shape[-1], group.size)
+    start, size = sum(sizes[: group.rank]), sizes[group.rank]
+    row_blocks = Axis(spec.row_block, spec.row_block, spec.row_offset)
+    own_blocks = row_blocks.at(start)
+    own = backend.finish(
+        transport.reduce_scatter(sums, sums.ndim - 1, sizes, group.rank, group.name),
+        codes.narrow(-2, start, size),
+        scale.narrow(-2, row_blocks.block_of(start), own_blocks.count(size)),
+        None if bias is None else bias.narrow(0, start, size),
+        spec._replace(row_offset=own_blocks.offset),
+        x_scales,
+        dtype,
+    )
+    return transport.all_gather(own, own.ndim - 1, sizes, group.name)
 
 
 def _sum_with_cut_groups(

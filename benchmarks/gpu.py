@@ -1,0 +1,63 @@
+"""Runs the GPU benchmarks, and writes their JSON, their chart and the tables of docs/gpus.md."""
+
+import importlib.metadata
+import json
+
+import gpu_layer
+import gpu_model
+import report
+import torch
+
+RESULTS = report.DOCS / "gpu-benchmarks.json"
+
+
+def ratio_cell(ratio: dict | None) -> str:
+    if ratio is None:
+        return ""
+    if ratio["target"] is None:
+        return f"{ratio['median']:.2f}"
+    text = f"{ratio['median']:.2f} ({ratio['target']})"
+    return text if ratio["median"] >= ratio["target"] else f"**{text}**"
+
+
+def layer_table(layers: list[dict], against: str) -> str:
+    cells: dict[str, list[str]] = {}
+    for layer in layers:
+        cells.setdefault(f"`{layer['preset']}`", []).append(ratio_cell(layer[against]))
+    header = ["Rows", *(f"{rows:,}" for rows in gpu_layer.ROWS)]
+    return report.table(header, [[preset, *row] for preset, row in cells.items() if any(row)])
+
+
+def model_table(models: list[dict]) -> str:
+    rows = [
+        [
+            f"`{model['preset']}`",
+            f"{1000 / model['step_milliseconds'][model['preset']]:.0f}",
+            ratio_cell(model["decode"]),
+            f"{model['prefill_milliseconds'][model['preset']]:.0f}",
+            ratio_cell(model["prefill"]),
+        ]
+        for model in models
+    ]
+    return report.table(["Preset", "Decode, tokens/s", "Against bfloat16", "Prefill, ms", "Against bfloat16"], rows)
+
+
+def write_report(results: dict) -> None:
+    layers = results["layers"]
+    tables = {against: layer_table(layers, against) for against in ("bf16", "torchao", "host")}
+    blocks = {"machine": f"Measured on: {results['machine']}.", "model": model_table(results["models"]), **tables}
+    report.fill(report.DOCS / "gpus.md", blocks)
+    ratios = [layer["bf16"] for layer in layers] + [model["decode"] for model in results["models"]]
+    report.chart(ratios, RESULTS.with_suffix(".png"))
+
+
+def main() -> None:
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "torchao"))
+    machine = f"{torch.cuda.get_device_name()}, {versions}"
+    results = {"machine": machine, "layers": gpu_layer.measure(), "models": gpu_model.measure()}
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    write_report(results)
+
+
+if __name__ == "__main__":
+    main() if torch.cuda.is_available() else print("skipped: there is no CUDA device")

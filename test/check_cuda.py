@@ -1,0 +1,206 @@
+"""Compiles the kernels that the dispatch can choose, with no GPU, and inspects their machine code.
+
+`python test/check_cuda.py [--quick] [--arch 80 90]` prints a line for each kernel, and fails on a register spill, too
+much shared memory, a main loop without tensor cores, or a main loop that has grown.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import itertools
+import multiprocessing
+import re
+import subprocess
+import sys
+import tempfile
+from typing import NamedTuple
+
+import torch
+import triton
+from fake_gpu import empty, fake_gpu, fake_weight
+from triton.backends.compiler import GPUTarget
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tpquant import Float8Config, Int8Config, MXConfig
+from tpquant.config import PRESETS
+from tpquant.kernels.cuda import backend
+from tpquant.kernels.cuda.problem import LARGEST_BUCKET, Experts
+
+# Code for sm_80 must also fit the consumer GPUs of its family.
+SHARED_KIB = {80: 99, 90: 227}
+PRODUCTS = ("few_tokens", "many_tokens")
+BUCKETS = [1 << power for power in range(LARGEST_BUCKET.bit_length())]
+SQUARE, NARROW, RAGGED, STACK = (8192, 8192), (1024, 4096), (4099, 4779), (8, 4096, 4096)
+OTHER_FORMATS = {
+    "int8, one scale": Int8Config("tensor"),
+    "int8, groups of 8": Int8Config(8),
+    "int8, groups of 32": Int8Config(32),
+    "int8, groups of 48": Int8Config(48),
+    "int8 by int8, groups of 128": Int8Config(128, torch.int8),
+    "int8 by int16, groups of 128": Int8Config(128, torch.int16),
+    "e5m2": Float8Config(dtype=torch.float8_e5m2),
+    "e4m3 by e5m2": Float8Config(activations=torch.float8_e5m2),
+    "mxfp8 weights": MXConfig(activations=None),
+}
+
+# The instructions in the main loops whose speed was first measured, for sm_90 and bfloat16, by Triton's version. Each
+# warp of `few_tokens` took 16 outputs, 256 inputs and 8 rows a step, and of `many_tokens` 16, 128 bytes and 128 rows.
+MEASURED_LOOPS = {
+    "3.6": {
+        "few_tokens": {"int8": 415, "fp8": 413, "int8-exact": 116, "int8-dynamic": 106, "fp8-dynamic": 208},
+        "many_tokens": {"int8": 245, "fp8": 244, "int8-exact": 97, "int8-dynamic": 83, "fp8-dynamic": 152},
+    },
+    "3.9": {
+        "few_tokens": {"int8": 459, "fp8": 459, "int8-exact": 146, "int8-dynamic": 136, "fp8-dynamic": 239},
+        "many_tokens": {"int8": 278, "fp8": 240, "int8-exact": 99, "int8-dynamic": 86, "fp8-dynamic": 151},
+    },
+}
+ALLOWED_GROWTH = 1.15
+
+
+class Case(NamedTuple):
+    format: str
+    shape: tuple[int, ...]
+    tokens: int
+    dtype: torch.dtype = torch.bfloat16
+    use: str = "whole"  # or "split" across ranks, or "backward"
+
+    def __str__(self):
+        shape, dtype = "x".join(map(str, self.shape)), str(self.dtype).removeprefix("torch.")
+        return f"{self.format}, {shape}, {self.tokens} of {dtype}, {self.use}"
+
+
+class MachineCode(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_kib: float
+    loop: list[str]  # the shortest loop that uses tensor cores
+
+
+class OfflineDriver:
+    """All that compiling asks of a driver."""
+
+    def __init__(self, arch):
+        self.get_current_device = lambda: arch  # Triton keeps kernels apart by device
+        self.get_current_stream = lambda device: 0
+        self.get_current_target = lambda: GPUTarget("cuda", arch, 32)
+
+
+def all_cases():
+    cases = []
+    for preset, tokens in itertools.product(PRESETS, BUCKETS):
+        cases += [Case(preset, shape, tokens) for shape in (SQUARE, NARROW, RAGGED)]
+        cases += [Case(preset, SQUARE, tokens, dtype) for dtype in (torch.float16, torch.float32)]
+        cases += [Case(preset, SQUARE, tokens, use=use) for use in ("split", "backward")]
+        cases += [Case(preset, STACK, tokens)]
+    cases += [Case(name, SQUARE, tokens) for name, tokens in itertools.product(OTHER_FORMATS, BUCKETS)]
+    return cases + [Case("int8-exact", (256, 140_000), tokens) for tokens in (1, 64)]
+
+
+def quick_cases():
+    return [Case("int8", SQUARE, 1), Case("fp8-block", SQUARE, 32), Case("int8-exact", SQUARE, 512)]
+
+
+def launches_of(case, arch):
+    weight = fake_weight({**PRESETS, **OTHER_FORMATS}[case.format], *case.shape)
+    weight = weight.mT if case.use == "backward" else weight
+    *stack, outputs, inputs = weight.shape
+    x, codes, scale, spec = empty(case.tokens, inputs, dtype=case.dtype), weight.qdata, weight.scale, weight.spec
+    with fake_gpu(divmod(arch, 10)) as launches:
+        if case.use == "split":
+            x_scales = backend.activation_scales(x, spec) if spec.activations else None
+            sums = backend.accumulate(x, codes, scale, spec, x_scales)
+            backend.finish(sums, codes, scale, None, spec, x_scales, x.dtype)
+        elif stack:
+            backend.linear(x, codes, scale, None, spec, Experts(empty(*stack, dtype=torch.int32), 1, 0))
+        else:
+            bias = None if case.shape == SQUARE else empty(outputs, dtype=case.dtype)
+            backend.linear(x, codes, scale, bias, spec)
+    return launches
+
+
+def compile_launch(launch):
+    launcher = launch.launcher
+    return launcher.kernel.warmup(*launch.arguments, *launcher.bound, grid=(1,), **launcher.options)
+
+
+def disassemble(compiled):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+ )?([A-Z0-9_]+)([^;]*);", listing)
+    instructions = [(int(address, 16), name, operands) for address, name, operands in found]
+    loops = []
+    for end, name, operands in instructions:
+        if name == "BRA" and (target := re.search(r"0x[0-9a-f]+", operands)):
+            loops.append([name for address, name, _ in instructions if int(target[0], 16) <= address <= end])
+    with_tensor_cores = [loop for loop in loops if any(name.endswith("MMA") for name in loop)]
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
+    return MachineCode(registers, stack, compiled.metadata.shared / 1024, min(with_tensor_cores, key=len, default=[]))
+
+
+def loop_budget(case, launch, arch):
+    """The measured loop's size, scaled to the work that a warp does in this launch's step. None if there is none."""
+    by_kernel = MEASURED_LOOPS.get(".".join(triton.__version__.split(".")[:2]), {})
+    measured = by_kernel.get(launch.name, {}).get(case.format)
+    if not measured or (arch, case.shape, case.dtype) != (90, SQUARE, torch.bfloat16) or case.use == "backward":
+        return None
+    launcher, x = launch.launcher, launch.arguments[0]
+    constants = dict(zip(launcher.kernel.arg_names[::-1], launcher.bound[::-1]))
+    codes = constants["OUTPUTS"] * constants["CHUNK"] * constants.get("CHUNKS", 1) / launcher.options["num_warps"]
+    if launch.name == "few_tokens":
+        return measured * codes / (16 * 256) if constants["ROWS"] == 8 else None
+    itemsize = (x.base if isinstance(x, TensorDescriptor) else x).itemsize
+    return measured * codes * itemsize * constants["ROWS"] / (16 * 128 * 128) if constants["ROWS"] >= 128 else None
+
+
+def faults_in(code, launch, arch, budget):
+    faults = []
+    if code.spilled_bytes:
+        faults.append(f"spills {code.spilled_bytes} bytes")
+    if code.shared_kib > SHARED_KIB[arch]:
+        faults.append(f"needs more than {SHARED_KIB[arch]} KiB of shared memory")
+    if launch.name in PRODUCTS and not code.loop:
+        faults.append("has no loop on tensor cores")
+    if budget and len(code.loop) > budget * ALLOWED_GROWTH:
+        faults.append(f"has a loop more than {ALLOWED_GROWTH} times the measured {budget:.0f}")
+    return faults
+
+
+def check(arch, cases):
+    """Prints each distinct kernel once, under the first case that needs it, and returns the faults."""
+    triton.runtime.driver.set_active(OfflineDriver(arch))
+    seen, faults = set(), []
+    for case in cases:
+        for launch in launches_of(case, arch):
+            compiled = compile_launch(launch)
+            if compiled.hash in seen:
+                continue
+            seen.add(compiled.hash)
+            code, budget = disassemble(compiled), loop_budget(case, launch, arch)
+            line = f"sm_{arch} {launch.name} [{case}]: {code.registers} registers, {code.shared_kib:.0f} KiB shared"
+            if code.loop:
+                commonest = ", ".join(
+                    f"{name} {count}" for name, count in collections.Counter(code.loop).most_common(3)
+                )
+                line += f", loop of {len(code.loop)} ({commonest})" + (f", measured {budget:.0f}" if budget else "")
+            print(line, flush=True)
+            faults += [f"sm_{arch} {launch.name} [{case}] {fault}" for fault in faults_in(code, launch, arch, budget)]
+    return faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only a few kernels")
+    parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_KIB, default=list(SHARED_KIB))
+    options = parser.parse_args()
+    cases = quick_cases() if options.quick else all_cases()
+    with concurrent.futures.ProcessPoolExecutor(len(options.arch), multiprocessing.get_context("fork")) as pool:
+        faults = [fault for found in pool.map(check, options.arch, itertools.repeat(cases)) for fault in found]
+    sys.exit("\n".join(faults) or 0)
+
+
+if __name__ == "__main__":
+    main()

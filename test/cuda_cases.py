@@ -1,0 +1,127 @@
+"""Checks of the GPU's kernels against the reference, for a real GPU and for the interpreter alike."""
+
+import torch
+from helpers import CONFIGS, assert_close, assert_equal, configs, dtypes, quantized, varied
+from hypothesis import strategies as st
+
+from tpquant import Float8Config, Int8Config, QuantizedTensor
+from tpquant.kernels import reference
+from tpquant.kernels.cuda import backend
+from tpquant.kernels.spec import DTYPE_IDS, LinearSpec
+from tpquant.tensor.expert_linear import expert_linear
+from tpquant.tensor.linear import transposed_spec
+
+# Blocks that are wider than a chunk, or no power of two, and int16 inputs that are not exact.
+MORE_CONFIGS = [Int8Config(48), Int8Config(320, torch.int8), Int8Config(64, torch.int16), Float8Config(1)]
+ALL_CONFIGS = [*CONFIGS, *MORE_CONFIGS]
+FP8_SUMS = 2e-2  # FP8 tensor cores keep fewer bits in their sums than float32 has
+
+
+def moved(device, *values):
+    """With their strides and offsets, which `.to` would drop."""
+    return [
+        torch.empty(0, dtype=x.dtype, device=device).set_(
+            x.untyped_storage().to(device=device), x.storage_offset(), x.shape, x.stride()
+        )
+        if isinstance(x, torch.Tensor)
+        else x
+        for x in values
+    ]
+
+
+@st.composite
+def layers(draw):
+    """Operands cut from a larger weight, at multiples of 16 bytes or anywhere, and sometimes transposed."""
+    unit = draw(st.sampled_from([16, 1]))
+    rows, cols = draw(st.integers(0, 70)), draw(st.integers(0, 400 // unit)) * unit
+    top, left, right = (
+        draw(st.integers(0, 130)),
+        draw(st.integers(0, 130 // unit)) * unit,
+        draw(st.integers(0, 3)) * unit,
+    )
+    weight = quantized(top + rows, left + cols + right, config=draw(configs | st.sampled_from(MORE_CONFIGS)))
+    weight = weight[top:, left : left + cols]
+    codes, scale, spec = weight.qdata, weight.scale, weight.spec
+    if draw(st.integers(0, 5)) == 5:
+        codes, scale, spec, rows, cols = codes.t(), scale.t(), LinearSpec(*transposed_spec(spec)), cols, rows
+    tokens, dtype = draw(st.sampled_from([1, 3, 8, 13, 37, 0])), draw(dtypes)
+    x = varied(cols, tokens, seed=1, dtype=dtype).t() if draw(st.booleans()) else varied(tokens, cols, dtype=dtype)
+    bias = varied(rows, 2, dtype=dtype)[:, 0] if draw(st.booleans()) else None
+    return x, codes, scale, bias, spec
+
+
+def layer(config, tokens, outputs, inputs, dtype=torch.bfloat16, bias=False):
+    weight = quantized(outputs, inputs, config=config)
+    x = varied(tokens, inputs, seed=1, dtype=dtype)
+    return x, weight.qdata, weight.scale, varied(outputs, dtype=dtype) if bias else None, weight.spec
+
+
+def assert_matches(actual, expected, spec, dtype, device):
+    if spec.exact:
+        return assert_equal(actual.cpu(), expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    has_fp8_inputs = spec.activations in (DTYPE_IDS[torch.float8_e4m3fn], DTYPE_IDS[torch.float8_e5m2])
+    tolerances = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+    tolerance = FP8_SUMS if has_fp8_inputs and device == "cuda" else tolerances[dtype]
+    assert_equal(actual.isfinite().cpu(), expected.isfinite())
+    assert_close(actual.cpu().nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), tolerance)
+
+
+def check_linear(device, x, codes, scale, bias, spec):
+    actual = backend.linear(*moved(device, x, codes, scale, bias, spec))
+    assert actual.is_contiguous()
+    assert_matches(actual, reference.linear(x, codes, scale, bias, spec), spec, x.dtype, device)
+
+
+def check_stages(device, x, codes, scale, bias, spec):
+    x_scales = None
+    if spec.activations:
+        x_scales = reference.activation_scales(x, spec)
+        assert_equal(backend.activation_scales(*moved(device, x, spec)).cpu(), x_scales)
+        x_scales = x_scales * 2  # as if another rank had larger inputs
+    sums = reference.accumulate(x, codes, scale, spec, x_scales)
+    assert_matches(backend.accumulate(*moved(device, x, codes, scale, spec, x_scales)), sums, spec, x.dtype, device)
+    operands = sums, codes, scale, bias, spec, x_scales, x.dtype
+    assert_equal(backend.finish(*moved(device, *operands)).cpu(), reference.finish(*operands))
+
+
+def unusual_inputs(config):
+    """Tokens with NaN, infinity, only zeros, subnormals, huge values, and values halfway between codes."""
+    x, *weight = layer(config, 8, 16, 160, torch.float32)
+    x[0, 5], x[1, 140], x[2] = torch.nan, -torch.inf, 0
+    x[3], x[4] = x[3] * 1e-38, x[4] * 1e30
+    x[5], x[6] = torch.arange(160) - 32.5, torch.arange(160) * 2 + 130
+    x[5, 0] = 127
+    return x, *weight
+
+
+def check_unusual_inputs(device, config):
+    x, *weight = unusual_inputs(config)
+    check_stages(device, x, *weight)
+    check_linear(device, x[[0, 1, 2, 5, 6, 7]], *weight)
+
+
+def check_sums_past_int32(device, tokens):
+    weight = quantized(3, 140_000, config="int8-exact")
+    weight.qdata[0], weight.qdata[1] = -128, 127
+    x = torch.randint(-32767, 32768, (tokens, 140_000))
+    x[0], x[1] = -32767, 32767
+    operands = x.float(), weight.qdata, weight.scale, weight.spec, torch.ones(tokens, 1)
+    assert_equal(backend.accumulate(*moved(device, *operands)).cpu(), x @ weight.qdata.long().T)
+    check_linear(device, x.float(), weight.qdata, weight.scale, varied(3), weight.spec)
+
+
+def expert_cases(config, tokens):
+    """For forward and backward products: the operands of `expert_linear`."""
+    stack = quantized(6, 20, 80, config=config)[1:]
+    ends = torch.tensor([3, 3, tokens - 6, tokens - 1, tokens - 1], dtype=torch.int32)  # the last token has no expert
+    return [(varied(tokens, 80, seed=1), stack, ends), (varied(tokens, 20, seed=1), stack.mT, ends)]
+
+
+def check_experts(device, config, tokens, as_gpu):
+    for x, stack, ends in expert_cases(config, tokens):
+        expected = expert_linear(x, stack, ends)
+        there = QuantizedTensor(*moved(device, stack.qdata, stack.scale), stack.grid, stack.format, stack.dtype)
+        with as_gpu():
+            actual = expert_linear(x.to(device), there, ends.to(device))
+        assert_matches(actual, expected, stack.spec, x.dtype, device)

@@ -1,0 +1,131 @@
+"""Needs an NVIDIA GPU, and is skipped without one. The CPU's results are the oracle."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
+if not torch.cuda.device_count():
+    pytest.skip("needs a CUDA device", allow_module_level=True)
+
+import cuda_cases
+import triton
+from cuda_cases import FP8_SUMS, check_linear, check_stages, layer, moved
+from helpers import ALL_PRESETS, GatedMLP, assert_close, assert_equal, quantized, varied
+from hypothesis import given, seed, settings
+from models import TOKENS, tiny
+
+from tpquant import QuantizedTensor, quantize_, quantize_for_training_
+from tpquant.integrations.cuda_graph import CapturedStep
+from tpquant.kernels import scaled_mm
+from tpquant.kernels.cuda import routes
+from tpquant.training.recipes import RECIPES
+
+
+@pytest.mark.parametrize("part", range(4))  # most examples compile a kernel, so workers share them
+def test_any_layer_matches_the_reference(part):
+    @seed(part)
+    @settings(max_examples=12)
+    @given(cuda_cases.layers())
+    def check(operands):
+        check_linear("cuda", *operands)
+        check_stages("cuda", *operands)
+
+    check()
+
+
+@pytest.mark.parametrize("preset", ALL_PRESETS)
+def test_each_route_matches_the_reference(preset):
+    for tokens in (1, 30, 129, 1101):
+        x, codes, scale, bias, spec = layer(preset, tokens, 1024, 1024, bias=preset != "fp8-block")
+        check_linear("cuda", x, codes, scale, bias, spec)
+    check_stages("cuda", x, codes, scale, bias, spec)
+    check_linear("cuda", *layer(preset, 1101, 4096, 512))
+    backward = quantized(1024, 1024, config=preset).t()
+    check_linear("cuda", x, backward.qdata, backward.scale, None, backward.spec)
+
+
+@pytest.mark.parametrize("preset", ["int8", "fp8", "int8-exact"])
+def test_every_code_keeps_its_value(preset):
+    weight = quantized(256, 16, config=preset)
+    weight.qdata.view(torch.uint8).copy_(torch.arange(256).view(-1, 1))
+    weight.qdata.view(torch.uint8)[~weight.qdata.float().isfinite()] = 0
+    weight.scale.fill_(1)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        x = torch.eye(1, 16, dtype=dtype, device="cuda")
+        out = torch.ops.tpquant.linear(x, weight.qdata.cuda(), weight.scale.cuda(), None, weight.spec)
+        torch.testing.assert_close(out[0].float().cpu(), weight.qdata[:, 0].float(), rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("preset", ["int8", "fp8", "int8-exact", "fp8-block"])
+def test_the_kernels_chosen_for_sm_80(preset):
+    routes.route_for.cache_clear()
+    with mock.patch.object(scaled_mm, "capability", lambda device: (8, 0)):
+        for tokens in (1, 129):
+            check_linear("cuda", *layer(preset, tokens, 1024, 1024, bias=True))
+    routes.route_for.cache_clear()
+
+
+@pytest.mark.parametrize("preset", ["int8-exact", "int8-dynamic", "fp8-block", "mxfp8"])
+def test_unusual_inputs(preset):
+    cuda_cases.check_unusual_inputs("cuda", preset)
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_sums_past_int32_are_exact(tokens):
+    cuda_cases.check_sums_past_int32("cuda", tokens)
+
+
+@pytest.mark.parametrize("preset", ["int8", "int8-exact", "fp8-block"])
+def test_experts(preset):
+    for tokens in (11, 150):
+        cuda_cases.check_experts("cuda", preset, tokens, contextlib.nullcontext)
+
+
+@pytest.mark.parametrize("preset", ["int8", "int8-exact"])
+def test_a_model_with_experts(preset):
+    model = quantize_(tiny("mixtral"), preset)
+    with torch.no_grad():
+        expected = model(TOKENS).logits
+        assert_close(model.to("cuda")(TOKENS.cuda()).logits.cpu(), expected, 1e-3)
+
+
+@pytest.mark.parametrize("preset", ALL_PRESETS)
+def test_quantizing_gives_the_cpus_weights(preset):
+    actual = QuantizedTensor.from_float(varied(200, 300).cuda(), preset)
+    assert_equal(actual.dequantize().cpu(), quantized(200, 300, config=preset).dequantize())
+
+
+def test_a_new_token_count_compiles_nothing():
+    weight = quantized(256, 512, config="int8-exact")
+    on_gpu, x = weight.to("cuda"), varied(64, 512)
+    for tokens in (1, 2, 4, 8, 16, 32, 64):
+        torch.nn.functional.linear(x[:tokens].cuda(), on_gpu)
+    with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("a kernel was looked up")):
+        for tokens in range(1, 64):
+            actual = torch.nn.functional.linear(x[:tokens].cuda(), on_gpu)
+            assert_equal(actual.cpu(), torch.nn.functional.linear(x[:tokens], weight))
+
+
+@pytest.mark.parametrize("preset", ["int8", "int8-exact", "fp8-block", "mxfp8"])
+def test_a_cuda_graph_captures_a_compiled_model(preset):
+    model = quantize_(GatedMLP(256, 392).bfloat16(), preset)
+    compiled = torch.compile(copy.deepcopy(model).to("cuda"), fullgraph=True)
+    for rows in (1, 300):
+        x = varied(rows, 256, dtype=torch.bfloat16)
+        with torch.no_grad():
+            step = CapturedStep(compiled, *moved("cuda", torch.zeros_like(x)))
+            assert_close(step(x.cuda()).cpu(), model(x), 0.1)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_training_matches_the_emulation(recipe):
+    linear, results = quantize_for_training_(GatedMLP(40, 100).w1, recipe), []
+    for device in ("cpu", "cuda"):
+        own, x = copy.deepcopy(linear).to(device), varied(2, 7, 40).to(device).requires_grad_()
+        (out := own(x)).backward(varied(2, 7, 100, seed=1).to(device))
+        results.append([value.detach().cpu() for value in (out, x.grad, own.weight.grad)])
+    for expected, actual in zip(*results):
+        assert_close(actual, expected, FP8_SUMS)

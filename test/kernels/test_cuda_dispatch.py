@@ -1,0 +1,144 @@
+"""What the GPU's backend launches, and that those kernels compile."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import check_cuda
+from fake_gpu import empty, fake_gpu, fake_weight
+from helpers import ALL_PRESETS, quantized
+from models import tiny
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tpquant import kernels, quantize_
+from tpquant.kernels import reference
+from tpquant.kernels.cuda import backend, routes
+from tpquant.kernels.cuda.problem import Experts
+
+AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
+
+
+class TorchKernels(TorchDispatchMode):
+    """Lists the torch ops that would launch something."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not op.is_view and "empty" not in op.__name__:
+            self.names.append(op.overloadpacket.__name__)
+        return op(*args, **(kwargs or {}))
+
+
+def launched(capability, weight, tokens, bias=None, experts=None):
+    x = empty(tokens, weight.shape[-1])
+    with fake_gpu(capability) as launches, TorchKernels() as torch_kernels:
+        out = backend.linear(x, weight.qdata, weight.scale, bias, weight.spec, experts)
+    assert (out.shape, out.dtype, out.is_contiguous()) == ((tokens, weight.shape[-2]), x.dtype, True)
+    return [launch.name for launch in launches] + torch_kernels.names
+
+
+@pytest.mark.parametrize("capability", [AMPERE, ADA, HOPPER])
+@pytest.mark.parametrize("preset", ALL_PRESETS)
+def test_few_tokens_take_two_launches_at_most_and_no_copy(preset, capability):
+    whole = fake_weight(preset, 1024, 2048)
+    for weight in (whole, whole[3:104, 70:333], whole[:, 512:], whole.t()):
+        for tokens in (1, 5, 32, 64):
+            names = launched(capability, weight, tokens, empty(len(weight)))
+            assert len(names) <= 2 and set(names) <= {"quantize_tokens", "few_tokens", "many_tokens", "finish_sums"}
+
+
+@pytest.mark.parametrize(
+    ("preset", "expected"),
+    [
+        ("int8", ["decode_rows", "mm"]),
+        ("mxfp8", ["quantize_tokens", "decode_rows", "mm"]),
+        ("int8-dynamic", ["quantize_tokens", "many_tokens"]),
+        ("fp8-dynamic", ["quantize_tokens", "_scaled_mm"]),
+        ("fp8-block", ["quantize_tokens", "_scaled_mm"]),
+    ],
+)
+def test_many_tokens_take_torchs_products_where_those_win(preset, expected):
+    assert launched(HOPPER, fake_weight(preset, 1024, 2048), 2047) == expected
+
+
+@pytest.mark.parametrize("preset", ["fp8-dynamic", "fp8-block"])
+def test_a_weight_is_never_padded_for_torchs_product(preset):
+    assert launched(HOPPER, fake_weight(preset, 1001, 2047), 2048) == ["quantize_tokens", "many_tokens"]
+
+
+@pytest.mark.parametrize("preset", ALL_PRESETS)
+def test_experts_take_as_many_launches_as_one_weight(preset):
+    for count, tokens in [(2, 1), (128, 8), (128, 4096)]:
+        experts = Experts(empty(count, dtype=torch.int32), 1, 0)
+        names = launched(HOPPER, fake_weight(preset, count, 96, 256), tokens, experts=experts)
+        assert len(names) == (2 if preset in ("int8", "fp8") else 3) and names[-1] == "zeros"
+
+
+def test_a_route_is_chosen_once_for_a_bucket():
+    with fake_gpu(HOPPER) as launches, mock.patch.object(routes, "choose", wraps=routes.choose) as choose:
+        for weight in [quantized(64, 256, config="int8-exact", seed=seed) for seed in range(2)]:
+            for tokens in range(33, 65):
+                torch.nn.functional.linear(torch.zeros(tokens, 256), weight)
+    assert choose.call_count == 1 and len({launch.launcher for launch in launches}) == 2
+
+
+def quantizations(model, *inputs, **options):
+    with fake_gpu(HOPPER) as launches:
+        model(*inputs, **options)
+    return [launch.name for launch in launches].count("quantize_tokens")
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("preset", ["int8-exact", "fp8-block"])
+def test_siblings_quantize_their_input_once(preset, mode):
+    model = quantize_(quantize_(tiny("llama", num_hidden_layers=1), preset), preset)
+    block = model.model.layers[0]
+    with mode():
+        x, rotation = torch.zeros(1, 3, 96), torch.zeros(1, 3, 16)
+        assert quantizations(block.mlp, x) == 2
+        assert quantizations(block.self_attn, hidden_states=x, position_embeddings=(rotation, rotation)) == 2
+        assert quantizations(lambda: (block.mlp.gate_proj(x), block.mlp.up_proj(x))) == 2  # nobody vouches for x
+
+
+def test_siblings_share_nothing_across_a_write():
+    class Overwriting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate_proj, self.up_proj = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            return self.up_proj(x.add_(self.gate_proj(x)))
+
+    with torch.no_grad():
+        assert quantizations(quantize_(Overwriting(), "int8-exact"), torch.zeros(2, 16)) == 2
+
+
+def test_older_gpus_get_the_reference():
+    with fake_gpu((7, 5)):
+        assert kernels.backend(empty(4), fake_weight("int8", 4, 4).qdata) is reference
+
+
+def test_some_kernels_compile_to_good_code():
+    """`make check-cuda` does this for all of them."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, check_cuda.__file__, "--quick"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert all(f"sm_{arch} {kernel}" in result.stdout for arch in (80, 90) for kernel in check_cuda.PRODUCTS)
+
+
+def test_the_check_finds_each_fault():
+    (launch,) = check_cuda.launches_of(check_cuda.Case("int8", check_cuda.SQUARE, 1), 80)
+    good = check_cuda.MachineCode(registers=64, spilled_bytes=0, shared_kib=64, loop=["HMMA"] * 100)
+    assert check_cuda.faults_in(good, launch, 80, budget=100) == []
+    for change in ({"spilled_bytes": 8}, {"shared_kib": 100}, {"loop": []}, {"loop": ["HMMA"] * 116}):
+        assert len(check_cuda.faults_in(good._replace(**change), launch, 80, budget=100)) == 1

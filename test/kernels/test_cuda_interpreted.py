@@ -1,0 +1,139 @@
+"""The GPU's arithmetic, in Triton's interpreter."""
+
+import json
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import cuda_cases
+from cuda_cases import ALL_CONFIGS, check_linear, check_stages, layer
+from helpers import ALL_PRESETS, GatedMLP, assert_equal, quantized, varied
+from hosts import run_python
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from interpreter import interpreted_gpu
+from models import SMOLLM_135M
+
+from tpquant import quantize_
+from tpquant.kernels import experts, reference
+from tpquant.kernels.cuda import backend, routes
+from tpquant.kernels.cuda.choice import Product
+from tpquant.kernels.cuda.quantizer import Quantizer
+
+pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="test/gpu runs the real kernels")
+AMPERE, HOPPER = (8, 0), (9, 0)
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(cuda_cases.layers(), st.sampled_from([HOPPER, AMPERE]))
+def test_any_layer_matches_the_reference(operands, capability):
+    with interpreted_gpu(capability):
+        check_linear("cpu", *operands)
+        check_stages("cpu", *operands)
+
+
+@pytest.mark.parametrize("capability", [AMPERE, HOPPER])
+@pytest.mark.parametrize("preset", ["int8-exact", "int8-dynamic", "fp8-block", "mxfp8"])
+def test_unusual_inputs(preset, capability):
+    with interpreted_gpu(capability):
+        cuda_cases.check_unusual_inputs("cpu", preset)
+
+
+@pytest.mark.parametrize("preset", ["int8-exact", "fp8-dynamic"])
+def test_a_calibrated_scale_saturates(preset):
+    x, codes, scale, bias, spec = layer(preset, 3, 16, 64, torch.float32)
+    spec = spec._replace(static_scale_bits=torch.tensor(1e-6).view(torch.int32).item())
+    with interpreted_gpu(HOPPER):
+        check_linear("cpu", x, codes, scale, bias, spec)
+
+
+@pytest.mark.parametrize("tokens", [2, pytest.param(9, marks=pytest.mark.slow)])
+def test_sums_past_int32_are_exact(tokens):
+    with interpreted_gpu(HOPPER):
+        cuda_cases.check_sums_past_int32("cpu", tokens)
+
+
+@pytest.mark.parametrize("tokens", [11, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("config", ["int8", "int8-exact", "fp8-block", ALL_CONFIGS[8]], ids=str)
+def test_experts(config, tokens):
+    cuda_cases.check_experts("cpu", config, tokens, lambda: interpreted_gpu(HOPPER))
+
+
+def test_the_stages_of_split_experts():
+    (x, stack, ends), _ = cuda_cases.expert_cases("int8-exact", 70)
+    weight, results = (stack.qdata, stack.scale), []
+    with interpreted_gpu(HOPPER):
+        for matrices in (backend, reference):
+            stages = experts.backend(matrices, ends, 1, 0)
+            x_scales = stages.activation_scales(x, stack.spec)
+            sums = stages.accumulate(x, *weight, stack.spec, x_scales)
+            results.append(stages.finish(sums, *weight, None, stack.spec, x_scales, x.dtype))
+    assert_equal(*results)
+
+
+@pytest.mark.parametrize("preset", ALL_PRESETS)
+def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
+    """The interpreter is too slow for the real sizes, so the choice is made as if for those."""
+    choose, chosen = routes.choose, set()
+
+    def as_if_large(problem, capability):
+        choice = choose(problem._replace(tokens=4096), capability)
+        chosen.add(choice.product)
+        return choice
+
+    with interpreted_gpu(HOPPER), mock.patch.object(routes, "choose", as_if_large):
+        x, codes, scale, bias, spec = layer(preset, 5, 128, 512, bias=preset != "fp8-block")
+        check_linear("cpu", x, codes, scale, bias, spec)
+        check_stages("cpu", x, codes, scale, None, spec)
+    expected = Product.MANY_TOKENS if spec.exact else Product.SCALED_MM if "fp8-" in preset else Product.DECODED_MM
+    assert expected in chosen
+
+
+@pytest.mark.parametrize("config", ["int8", "fp8-block", "mxfp8", cuda_cases.MORE_CONFIGS[0]], ids=str)
+def test_a_backward_product_decodes_a_shard_that_starts_mid_block(config):
+    weight = quantized(160, 200, config=config)[120:, 100:].t()
+    choose = routes.choose
+    with (
+        interpreted_gpu(HOPPER),
+        mock.patch.object(routes, "choose", lambda problem, gpu: choose(problem._replace(tokens=4096), gpu)),
+    ):
+        check_linear("cpu", varied(3, 40, dtype=torch.bfloat16), weight.qdata, weight.scale, None, weight.spec)
+
+
+def test_an_eager_layer_takes_the_direct_way_and_sees_updates():
+    linear, x = torch.nn.Linear(48, 20), varied(2, 3, 48)
+    with interpreted_gpu(HOPPER), torch.no_grad():
+        weight = quantized(20, 48, config="int8-exact")
+        assert isinstance(weight.direct, backend.Direct)
+        for tokens, bias in [(x, linear.bias), (x[0, 0], None), (x[:, :0], linear.bias), (x, linear.bias)]:
+            expected = reference.linear(tokens, weight.qdata, weight.scale, bias, weight.spec)
+            assert_equal(torch.nn.functional.linear(tokens, weight, bias), expected)
+            weight.copy_(torch.randn(20, 48))
+
+
+def test_compiled_siblings_quantize_their_input_once():
+    model, x = quantize_(GatedMLP(32, 48), "int8-exact"), varied(3, 32)
+    with torch.no_grad():
+        expected = model(x)
+        with (
+            interpreted_gpu(HOPPER),
+            torch._inductor.config.patch(force_disable_caches=True),
+            mock.patch.object(Quantizer, "__call__", autospec=True, side_effect=Quantizer.__call__) as quantize,
+        ):
+            actual = torch.compile(lambda x: (model.w1(x), model.w2(x)), fullgraph=True)(x)
+        assert quantize.call_count == 1
+        assert_equal(model.out(torch.nn.functional.silu(actual[0]) * actual[1]), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_generate_gives_the_cpus_tokens():
+    """The ranks are forked, so they inherit the interpreter."""
+    command = "generate", SMOLLM_135M, "--quant", "int8-exact", "--prompt", "Hi", "--max-new-tokens", "3", "--json"
+    script = "import interpreter, tpquant.cli\nwith interpreter.interpreted_gpu((9, 0)): tpquant.cli.main()"
+    interpreted = run_python("-c", script, *command, timeout=3500)
+    assert json.loads(interpreted)["token_ids"] == json.loads(run_python("-m", "tpquant", *command))["token_ids"]

@@ -1,0 +1,151 @@
+"""From a problem and a compute capability to a kernel and its tiles. Arithmetic only: nothing here touches a tensor."""
+
+import enum
+from typing import NamedTuple
+
+import torch
+
+from tpquant.kernels.cuda.problem import ALIGNMENT, Problem
+from tpquant.kernels.spec import DTYPES, SCALE_RULES
+
+Capability = tuple[int, int]
+
+FIRST_WITH_FP8 = (8, 9)
+_WITH_TMA_AND_227_KIB = (9, 10)  # major versions; every other GPU has at least 99 KiB of shared memory
+_MOST_INT32_TERMS = 1 << 15  # a term is at most 2^15, and a program's share can pass this by a tile
+_LARGEST_DECODED_WEIGHT = 1 << 28  # elements; its float copy lives for one call
+_SHALLOWEST_DOT = 32
+
+
+class Product(enum.Enum):
+    FEW_TOKENS = enum.auto()  # our kernel for when reading the weight takes the time
+    MANY_TOKENS = enum.auto()  # our kernel for when arithmetic does
+    SCALED_MM = enum.auto()  # torch's FP8 product
+    DECODED_MM = enum.auto()  # decode the weight, then torch's float product
+
+
+class Operand(NamedTuple):
+    """The form in which the input enters the product."""
+
+    dtype: torch.dtype
+    has_scales: bool = False  # else it holds the values themselves
+    limbs: int = 1  # rows for each token: an int16 is two rows of int8
+
+
+class Tiles(NamedTuple):
+    """One program's share of a product."""
+
+    outputs: int
+    rows: int  # of the operand
+    chunk: int  # inputs in one dot
+    warps: int
+    stages: int
+    chunks: int = 1  # dots side by side in a step, one for each warp
+    splits: int = 1  # programs that share out the inputs; above one, another launch adds their sums
+    tma: bool = False
+    scales_elements: bool = False  # block scales multiply the codes, and not each chunk's sum
+    sums_rows_first: bool = False  # an earlier launch adds up each row of codes, which two limbs need
+
+
+class Choice(NamedTuple):
+    product: Product
+    operand: Operand
+    tiles: Tiles | None = None  # for our own products
+
+
+def choose(problem: Problem, capability: Capability) -> Choice:
+    operand = _operand(problem, capability)
+    if _suits_scaled_mm(problem, operand, capability):
+        return Choice(Product.SCALED_MM, operand)
+    if _suits_decoding(problem, operand):
+        return Choice(Product.DECODED_MM, operand)
+    rows = max(1, problem.tokens // problem.layout.experts) * operand.limbs
+    if rows <= 16:
+        product, tiles = Product.FEW_TOKENS, Tiles(16, 8 if rows <= 8 else 16, 256, warps=4, stages=3, chunks=4)
+    else:
+        product, tiles = Product.MANY_TOKENS, _many_token_tiles(problem, operand, rows, capability)
+    return Choice(product, operand, _fitted(tiles, problem, operand))
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _operand(problem: Problem, capability: Capability) -> Operand:
+    spec = problem.spec
+    element = DTYPES[spec.activations]
+    if element is None:
+        return Operand(problem.dtype)
+    if SCALE_RULES[spec.rule] != "float":
+        return Operand(torch.bfloat16)  # it holds any FP8 code times a power of two
+    if element == torch.int16:
+        return Operand(torch.int8, has_scales=True, limbs=2) if spec.exact else Operand(torch.float32)
+    if element.is_floating_point and capability < FIRST_WITH_FP8:
+        return Operand(torch.bfloat16, has_scales=True)
+    return Operand(element, has_scales=True)
+
+
+def _suits_scaled_mm(problem: Problem, operand: Operand, capability: Capability) -> bool:
+    """It takes the weight as it lies or not at all."""
+    layout, spec = problem.layout, problem.spec
+    types_fit = (
+        operand.dtype == problem.element == torch.float8_e4m3fn
+        and problem.out_dtype == torch.bfloat16
+        and problem.bias_dtype in (None, torch.bfloat16)
+    )
+    weight_fits = (
+        not problem.is_stack
+        and problem.has_aligned_rows
+        and problem.scale_aligned
+        and layout.row_stride == layout.inputs
+        and layout.outputs % ALIGNMENT == 0
+    )
+    if not (types_fit and weight_fits and capability >= (9, 0)):
+        return False
+    if not spec.col_block:
+        return problem.tokens >= 256 and spec.row_block == 1 and layout.scale_row_stride == 1
+    blocks_fit = (
+        spec.row_block == spec.col_block == spec.group == 128
+        and spec.row_offset == spec.col_offset == 0
+        and layout.outputs % 128 == 0
+        and layout.inputs % 512 == 0  # cuBLAS reads four scales at a time
+        and (layout.scale_row_stride, layout.scale_col_stride) == (layout.inputs // 128, 1)
+    )
+    return problem.tokens >= 128 and blocks_fit and capability == (9, 0) and problem.bias_dtype is None
+
+
+def _suits_decoding(problem: Problem, operand: Operand) -> bool:
+    if operand.has_scales or operand.dtype == torch.float32 or problem.is_stack:
+        return False
+    types_fit = problem.out_dtype == operand.dtype and problem.bias_dtype in (None, operand.dtype)
+    wants_sums = problem.out_dtype == torch.float32 and problem.bias_dtype is None
+    is_small_enough = problem.layout.outputs * problem.layout.inputs <= _LARGEST_DECODED_WEIGHT
+    return problem.tokens >= 1024 and (types_fit or wants_sums) and is_small_enough
+
+
+def _many_token_tiles(problem: Problem, operand: Operand, rows: int, capability: Capability) -> Tiles:
+    """The largest tiles that still give each multiprocessor a program."""
+    is_large_gpu = capability[0] in _WITH_TMA_AND_227_KIB
+    tma = is_large_gpu and problem.has_aligned_rows and not problem.is_stack and problem.spec.col_block % ALIGNMENT == 0
+    results = rows * problem.layout.outputs * problem.layout.experts
+    chunk = 128 // operand.dtype.itemsize
+    if results >= 256 * 128 * 128 and rows >= 128:
+        return Tiles(128, 128, chunk, warps=8, stages=3, tma=tma)
+    height = next((height for height in (128, 64, 32) if rows >= height and results >= 128 * 64 * height), 16)
+    chunk *= 2 if height <= 64 else 1
+    return Tiles(64, height, chunk, warps=4, stages=4 if is_large_gpu else 3, tma=tma)
+
+
+def _fitted(tiles: Tiles, problem: Problem, operand: Operand) -> Tiles:
+    """Adapts tiles to scale blocks, to loads of single bytes, and to the range of an int32."""
+    block = problem.spec.col_block
+    if not problem.has_aligned_rows or operand.dtype == torch.float32:
+        tiles = tiles._replace(chunk=min(tiles.chunk, 64))
+    if block and not operand.has_scales and block <= 16 and block == next_power_of_2(block):
+        tiles = tiles._replace(scales_elements=True, chunk=min(tiles.chunk, 64))
+    elif block:
+        chunk = min(tiles.chunk, max(next_power_of_2(block), _SHALLOWEST_DOT))
+        tiles = tiles._replace(chunk=chunk, tma=tiles.tma and block % chunk == 0)
+    if problem.spec.exact:
+        tiles = tiles._replace(splits=-(-problem.layout.inputs // _MOST_INT32_TERMS))
+    return tiles

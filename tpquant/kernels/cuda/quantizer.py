@@ -1,0 +1,97 @@
+"""Prepares a layer's input for its product, in one launch."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tpquant.kernels import casts
+from tpquant.kernels.cuda.choice import Operand, next_power_of_2
+from tpquant.kernels.cuda.launch import Launcher, packed, tiles_in
+from tpquant.kernels.cuda.triton_quantize import quantize_tokens
+from tpquant.kernels.spec import DTYPES, LinearSpec
+
+_WIDEST_SPAN = 8192
+_PART = 1024
+_ENOUGH_PROGRAMS = 256
+_TOKEN_MULTIPLE = 4  # cuBLAS wants each group's scales aligned
+
+
+class Input(NamedTuple):
+    """An input in the form of an `Operand`. Both tensors can have room for a few more tokens, which is left unset."""
+
+    rows: Tensor  # contiguous, with a token's inputs in the last dim
+    scales: Tensor | None  # [groups, pitch]
+    tokens: int
+    pitch: int  # the tokens that there is room for
+
+
+class Quantizer:
+    """For inputs of one width and dtype. With no `operand` it only finds scales."""
+
+    def __init__(
+        self, spec: LinearSpec, width: int, dtype: torch.dtype, operand: Operand | None, device: torch.device
+    ) -> None:
+        self._width, self._operand, self._device = width, operand, device
+        self._groups = casts.block_count(width, spec.group, spec.group_offset)
+        group_size = spec.group if self._groups > 1 else width
+        span = min(next_power_of_2(group_size), _WIDEST_SPAN)
+        part = min(span, _PART)
+        groups_in_tile = _PART // part
+        self._tiles, self._parts = tiles_in(self._groups, groups_in_tile), tiles_in(group_size, part)
+        element = DTYPES[spec.activations]
+        assert element is not None
+        (static_scale,) = struct.unpack("f", struct.pack("i", spec.static_scale_bits))
+        launcher = functools.partial(
+            Launcher,
+            quantize_tokens,
+            warps=8 if span > 2 * _PART else 4,
+            width=width,
+            groups=self._groups,
+            group_size=group_size,
+            group_offset=spec.group_offset if self._groups > 1 else 0,
+            static_scale=static_scale or None,
+            RULE=spec.rule,
+            LARGEST=casts.LARGEST[element],
+            EPSILON=torch.finfo(element).eps if element.is_floating_point else 0,
+            SMALLEST_NORMAL=torch.finfo(element).smallest_normal if element.is_floating_point else 0,
+            GROUPS=groups_in_tile,
+            SPAN=span,
+            PART=part,
+        )
+        self._finding_scales, self._taking_scales = launcher(), launcher()
+
+    def scales(self, x: Tensor) -> Tensor:
+        """`[..., groups]`"""
+        scales = x.new_empty((*x.shape[:-1], self._groups), dtype=torch.float32)
+        self._finding_scales((x.numel() // self._width, self._tiles, 1), packed(x), None, scales, None, self._groups, 1)
+        return scales
+
+    def __call__(self, x: Tensor, tokens: int, x_scales: Tensor | None = None) -> Input:
+        operand = self._operand
+        assert operand is not None
+        pitch = tiles_in(tokens, _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
+        rows = torch.empty(pitch * operand.limbs, self._width, dtype=operand.dtype, device=self._device)
+        scales = None
+        if operand.has_scales:
+            scales = torch.empty(self._groups, pitch, dtype=torch.float32, device=self._device)
+        # With few tokens, several programs each find the same scale and then share out the rounding.
+        grid = tokens, self._tiles, min(self._parts, tiles_in(_ENOUGH_PROGRAMS, tokens))
+        if x_scales is None:
+            self._finding_scales(grid, packed(x), None, scales, rows, 1, pitch)
+        else:
+            self._taking_scales(grid, packed(x), packed(x_scales), scales, rows, 1, pitch)
+        return Input(rows, scales, tokens, pitch)
+
+
+def quantizer_for(
+    spec: LinearSpec, width: int, dtype: torch.dtype, operand: Operand | None, device: torch.device
+) -> Quantizer:
+    """Layers that quantize their inputs alike get the same object."""
+    without_weight = spec._replace(row_block=0, row_offset=0, col_block=0, col_offset=0)
+    return _kept_quantizer(without_weight, width, dtype, operand, device)
+
+
+_kept_quantizer = functools.lru_cache(maxsize=4096)(Quantizer)

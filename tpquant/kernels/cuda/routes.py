@@ -1,0 +1,217 @@
+"""Prepares the launches of a problem's product once, so that a call only allocates and launches."""
+
+import functools
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tpquant import _torch
+from tpquant.kernels import scaled_mm
+from tpquant.kernels.cuda import siblings, triton_elements, triton_products, triton_results
+from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Product, choose, next_power_of_2
+from tpquant.kernels.cuda.launch import Launcher, packed, tiles_in
+from tpquant.kernels.cuda.problem import Problem
+from tpquant.kernels.cuda.quantizer import Input, quantizer_for
+
+_DECODED_AT_ONCE = 4096
+_FINISHED_AT_ONCE = 1024
+
+
+@functools.lru_cache(maxsize=4096)
+def route_for(problem: Problem, device: torch.device) -> "Route":
+    choice = choose(problem, scaled_mm.capability(device))
+    if choice.product is Product.SCALED_MM:
+        return _ScaledMM(problem, choice, device)
+    if choice.product is Product.DECODED_MM:
+        return _DecodedMM(problem, choice, device)
+    return _OwnProduct(problem, choice, device)
+
+
+class Route:
+    """Runs any call that its problem describes. No dim may be empty."""
+
+    def __init__(self, problem: Problem, choice: Choice, device: torch.device) -> None:
+        self.problem, self.choice, self.device = problem, choice, device
+        self._quantizer = None
+        if problem.spec.activations:
+            self._quantizer = quantizer_for(problem.spec, problem.layout.inputs, problem.dtype, choice.operand, device)
+        self._lacks_e4m3 = problem.element == torch.float8_e4m3fn and scaled_mm.capability(device) < FIRST_WITH_FP8
+
+    def __call__(
+        self,
+        x: Tensor,
+        codes: Tensor,
+        scale: Tensor,
+        bias: Tensor | None,
+        x_scales: Tensor | None = None,
+        ends: Tensor | None = None,
+    ) -> Tensor:
+        *leading, inputs = x.shape
+        tokens = x.numel() // inputs
+        if self._quantizer is None:
+            prepared = Input(packed(x), None, tokens, tokens)
+        elif x_scales is None:
+            prepared = siblings.once_for(x, self._quantizer, tokens)
+        else:
+            prepared = self._quantizer(x, tokens, x_scales)
+        codes = codes.view(torch.uint8) if self._lacks_e4m3 else codes
+        bias = None if bias is None else packed(bias)
+        ends = None if ends is None else packed(ends)
+        return self._multiply(prepared, codes, _readable(scale), bias, ends, (*leading, self.problem.layout.outputs))
+
+    def _multiply(
+        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, shape: tuple[int, ...]
+    ) -> Tensor:
+        raise NotImplementedError
+
+
+class _OwnProduct(Route):
+    def __init__(self, problem: Problem, choice: Choice, device: torch.device) -> None:
+        super().__init__(problem, choice, device)
+        assert choice.tiles is not None
+        self._tiles = tiles = choice.tiles
+        layout, spec = problem.layout, problem.spec
+        self._is_for_few = choice.product is Product.FEW_TOKENS
+        self._product = Launcher(
+            triton_products.few_tokens if self._is_for_few else triton_products.many_tokens,
+            warps=tiles.warps,
+            fuses_multiply_add=not spec.exact,  # the CPU rounds the product before it adds the bias
+            steps=tiles_in(_chunk_count(layout.inputs, spec.col_block, spec.col_offset, tiles.chunk), tiles.chunks),
+            layout=layout,
+            LIMBS=choice.operand.limbs,
+            BLOCK=spec.col_block,
+            GROUP=spec.group,
+            SCALES_ELEMENTS=tiles.scales_elements,
+            EXPERTS=next_power_of_2(layout.experts),
+            OUTPUTS=tiles.outputs,
+            ROWS=tiles.rows,
+            CHUNK=tiles.chunk,
+            SPLITS=tiles.splits,
+            STAGES=tiles.stages,
+            **({"CHUNKS": tiles.chunks} if self._is_for_few else {"TMA": tiles.tma}),
+        )
+        self._finisher = Finisher(problem, tiles.splits)
+        self._sum_rows = Launcher(triton_elements.sum_rows, layout=layout, CHUNK=4096)
+
+    def _multiply(
+        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, shape: tuple[int, ...]
+    ) -> Tensor:
+        allocate = torch.empty if ends is None else torch.zeros  # tokens past the last expert's get zeros
+        if self._tiles.splits == 1:
+            out = allocate(shape, dtype=self.problem.out_dtype, device=self.device)
+            self._launch(x, codes, scale, bias, ends, out)
+            return out
+        sums_dtype = torch.int64 if self.problem.spec.exact else torch.float32
+        sums = allocate((self._tiles.splits, *shape), dtype=sums_dtype, device=self.device)
+        self._launch(x, codes, scale, None, ends, sums)
+        out = torch.empty(shape, dtype=self.problem.out_dtype, device=self.device)
+        self._finisher(sums, x.scales, scale, bias, ends, out)
+        return out
+
+    def _launch(
+        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, out: Tensor
+    ) -> None:
+        tiles, layout = self._tiles, self.problem.layout
+        rows = x.tokens * self.choice.operand.limbs
+        output_tiles = tiles_in(layout.outputs, tiles.outputs)
+        # However the tokens are routed, each expert in use past the first starts at most one more tile.
+        token_tiles = min(x.tokens, tiles_in(rows, tiles.rows) + layout.experts - 1)
+        others = scale, bias, ends, out, x.tokens, x.pitch
+        if self._is_for_few:
+            self._product((output_tiles, token_tiles, tiles.splits), x.rows, x.scales, codes, *others)
+            return
+        row_sums = None
+        if tiles.sums_rows_first:
+            row_sums = torch.empty(layout.outputs, dtype=torch.int32, device=self.device)
+            self._sum_rows((layout.outputs, 1, 1), codes, row_sums)
+        operand = x.rows
+        if tiles.tma:
+            operand = TensorDescriptor(operand, [rows, layout.inputs], [layout.inputs, 1], [tiles.rows, tiles.chunk])
+            codes = TensorDescriptor(
+                codes, [layout.outputs, layout.inputs], [layout.row_stride, 1], [tiles.outputs, tiles.chunk]
+            )
+        self._product((token_tiles, output_tiles, tiles.splits), operand, x.scales, codes, *others, row_sums)
+
+
+class _ScaledMM(Route):
+    def _multiply(
+        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, shape: tuple[int, ...]
+    ) -> Tensor:
+        assert x.scales is not None
+        has_blocks = self.problem.spec.col_block > 0
+        scales = (x.scales.t(), scale.t()) if has_blocks else (x.scales.view(-1, 1), scale.view(1, -1))
+        out = _torch.scaled_mm(x.rows, codes.t(), *scales, bias=bias, out_dtype=self.problem.out_dtype)
+        return (out if x.pitch == x.tokens else out[: x.tokens]).view(shape)
+
+
+class _DecodedMM(Route):
+    def __init__(self, problem: Problem, choice: Choice, device: torch.device) -> None:
+        super().__init__(problem, choice, device)
+        layout, block = problem.layout, problem.spec.col_block
+        # A transposed weight, as in a backward pass, is decoded in the order that it lies in memory.
+        self._is_transposed = layout.row_stride == 1 and layout.col_stride != 1
+        if self._is_transposed:
+            layout, block = layout.transposed(block), problem.spec.row_block
+        chunk = min(next_power_of_2(block), 128) if block else 128
+        chunks = _DECODED_AT_ONCE // chunk
+        self._shape = layout.outputs, layout.inputs
+        self._grid = layout.outputs, tiles_in(_chunk_count(layout.inputs, block, layout.col_offset, chunk), chunks), 1
+        self._decode = Launcher(triton_elements.decode_rows, layout=layout, BLOCK=block, CHUNK=chunk, CHUNKS=chunks)
+
+    def _multiply(
+        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, shape: tuple[int, ...]
+    ) -> Tensor:
+        decoded = torch.empty(self._shape, dtype=x.rows.dtype, device=self.device)
+        self._decode(self._grid, codes, scale, decoded)
+        left = x.rows.view(-1, self.problem.layout.inputs)[: x.tokens]
+        right = decoded if self._is_transposed else decoded.t()
+        # With `out`, autocast leaves the product alone.
+        out = torch.empty(x.tokens, shape[-1], dtype=self.problem.out_dtype, device=self.device)
+        if bias is not None:
+            torch.addmm(bias, left, right, out=out)
+        elif out.dtype == left.dtype:
+            torch.mm(left, right, out=out)
+        else:
+            torch.mm(left, right, out_dtype=out.dtype, out=out)
+        return out.view(shape)
+
+
+class Finisher:
+    """Launches `finish_sums`."""
+
+    def __init__(self, problem: Problem, splits: int) -> None:
+        self._outputs = problem.layout.outputs
+        self._launcher = Launcher(
+            triton_results.finish_sums,
+            layout=problem.layout,
+            SPLITS=splits,
+            EXPERTS=next_power_of_2(problem.layout.experts),
+            OUTPUTS=_FINISHED_AT_ONCE,
+        )
+
+    def __call__(
+        self,
+        sums: Tensor,
+        x_scales: Tensor | None,
+        scale: Tensor,
+        bias: Tensor | None,
+        ends: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        grid = out.numel() // self._outputs, tiles_in(self._outputs, _FINISHED_AT_ONCE), 1
+        self._launcher(grid, sums, x_scales, _readable(scale), bias, ends, out)
+
+
+def _readable(scale: Tensor) -> Tensor:
+    return scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
+
+
+def _chunk_count(inputs: int, block: int, offset: int, chunk: int) -> int:
+    """How many of `chunk_columns`'s chunks it takes to cover the inputs."""
+    if not block:
+        return tiles_in(inputs, chunk)
+    if chunk % block == 0:
+        return tiles_in(offset + inputs, chunk)
+    whole_blocks, rest = divmod(offset + inputs, block)
+    return whole_blocks * tiles_in(block, chunk) + tiles_in(rest, chunk)
