@@ -59,7 +59,7 @@ def choose(problem: Problem, capability: Capability) -> Choice:
         return Choice(Product.SCALED_MM, operand)
     if _suits_decoding(problem, operand):
         return Choice(Product.DECODED_MM, operand)
-    rows = max(1, problem.tokens // problem.layout.experts) * operand.limbs
+    rows = next_power_of_2(max(1, problem.tokens // problem.layout.experts)) * operand.limbs
     if rows <= 16:
         product, tiles = Product.FEW_TOKENS, Tiles(16, 8 if rows <= 8 else 16, 256, warps=4, stages=3, chunks=4)
     else:
@@ -129,6 +129,9 @@ def _many_token_tiles(problem: Problem, operand: Operand, rows: int, capability:
     tma = is_large_gpu and problem.has_aligned_rows and not problem.is_stack and problem.spec.col_block % ALIGNMENT == 0
     results = rows * problem.layout.outputs * problem.layout.experts
     chunk = 128 // operand.dtype.itemsize
+    if not problem.has_aligned_rows or operand.dtype == torch.float32:
+        # Loads of single bytes, and float32's three dots, need many more registers.
+        return Tiles(64, min(rows, 64), 32, warps=4, stages=3, tma=tma)
     if results >= 256 * 128 * 128 and rows >= 128:
         return Tiles(128, 128, chunk, warps=8, stages=3, tma=tma)
     height = next((height for height in (128, 64, 32) if rows >= height and results >= 128 * 64 * height), 16)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpquant.kernels.cuda.problem import is_aligned
 
@@ -28,6 +29,13 @@ class Launcher:
             self._compiled = self.kernel[grid](*arguments, *self.bound, **self.options)
         else:
             self._compiled[grid](*arguments, *self.bound)
+
+
+class Descriptor(TensorDescriptor):
+    """For TMA. choice.py has checked the alignment, which Triton would check again on each call."""
+
+    def __post_init__(self) -> None:
+        pass
 
 
 def packed(tensor: Tensor) -> Tensor:

@@ -4,13 +4,12 @@ import functools
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpquant import _torch
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.cuda import siblings, triton_elements, triton_products, triton_results
 from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Product, choose, next_power_of_2
-from tpquant.kernels.cuda.launch import Launcher, packed, tiles_in
+from tpquant.kernels.cuda.launch import Descriptor, Launcher, packed, tiles_in
 from tpquant.kernels.cuda.problem import Problem
 from tpquant.kernels.cuda.quantizer import Input, quantizer_for
 
@@ -127,8 +126,8 @@ class _OwnProduct(Route):
             self._sum_rows((layout.outputs, 1, 1), codes, row_sums)
         operand = x.rows
         if tiles.tma:
-            operand = TensorDescriptor(operand, [rows, layout.inputs], [layout.inputs, 1], [tiles.rows, tiles.chunk])
-            codes = TensorDescriptor(
+            operand = Descriptor(operand, [rows, layout.inputs], [layout.inputs, 1], [tiles.rows, tiles.chunk])
+            codes = Descriptor(
                 codes, [layout.outputs, layout.inputs], [layout.row_stride, 1], [tiles.outputs, tiles.chunk]
             )
         self._product((token_tiles, output_tiles, tiles.splits), operand, x.scales, codes, *others, row_sums)

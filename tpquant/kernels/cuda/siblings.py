@@ -34,7 +34,7 @@ def stop_sharing() -> None:
 
 def once_for(x: Tensor, quantize: Callable[[Tensor, int], T], tokens: int) -> T:
     """`quantize(x, tokens)`, or the last result if `x` is shared and that came from the same call."""
-    if not any(x is shared for shared in _shared.inputs):
+    if id(x) not in map(id, _shared.inputs):
         return quantize(x, tokens)
     how, last = (quantize, _torch.version_of(x)), _shared.last
     if last is None or last[0] is not x or last[1] != how:
