@@ -13,8 +13,9 @@ from torch._library.effects import EffectType
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only as map_tensors
 
-__all__ = ["StridedShard", "TorchDispatchMode", "return_and_correct_aliasing"]
+__all__ = ["StridedShard", "TorchDispatchMode", "map_tensors", "return_and_correct_aliasing"]
 
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -40,6 +41,11 @@ def make_wrapper(cls: type, like: Tensor, dtype: torch.dtype, shape: Any = None,
         dtype=dtype,
         device=like.device,
     )
+
+
+def make_hollow(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """A contiguous CPU tensor of a subclass, with no data."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def is_observed() -> bool:
@@ -98,6 +104,11 @@ def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
 
 def is_view_op(op: Any) -> bool:
     return any(out.alias_info is not None and not out.alias_info.is_write for out in op._schema.returns)
+
+
+def writes_to_first_argument(op: Any) -> bool:
+    alias = op._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
 
 
 def process_group(name: str) -> dist.ProcessGroup:

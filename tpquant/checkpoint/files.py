@@ -1,15 +1,15 @@
 """Safetensors files, read a slice at a time and written a tensor at a time.
 
-The safetensors library maps or buffers whole files, and cannot say which tensor a damaged file has lost.
+The safetensors library validates them. Its reader is not used, because it holds a whole tensor to give some columns.
 """
 
 import json
 import math
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import safetensors
 import torch
 from torch import Tensor
 
@@ -29,11 +29,18 @@ DTYPES = {
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
     "U8": torch.uint8,
+    "C64": torch.complex64,
     "BOOL": torch.bool,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _BUFFER_BYTES = 4 << 20
+# The index of a model with a trillion parameters has about 15 MB, and a config is nested some 6 deep.
+_LARGEST_JSON_BYTES, _DEEPEST_JSON = 128 << 20, 64
+_LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class Entry(NamedTuple):
@@ -70,46 +77,78 @@ class Entry(NamedTuple):
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())  # from bytes, json finds the encoding and skips a BOM
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    _check_is_file(path)
+    if path.stat().st_size > _LARGEST_JSON_BYTES:
+        raise ValueError(f"{path} is larger than {_LARGEST_JSON_BYTES >> 20} MiB, the most that tpquant reads as JSON")
+    value = parse_json(path.read_bytes(), str(path))  # from bytes, json finds the encoding and skips a BOM
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return value
 
 
+def parse_json(text: str | bytes, name: str) -> Any:
+    too_deep = ValueError(f"{name} is nested more than {_DEEPEST_JSON} deep")
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    level = [value]
+    for _ in range(_DEEPEST_JSON):
+        inner = (item for outer in level if isinstance(outer, dict | list) for item in _items(outer))
+        level = [item for item in inner if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return value
+
+
+def _items(container: dict | list) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The name of each tensor's file."""
+    listed = read_json(folder / INDEX).get("weight_map")
+    if not (listed and isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())):
+        raise ValueError(f"{folder / INDEX} needs a weight_map: an object that gives each tensor's file name")
+    return listed
+
+
 def read_headers(source: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     """Every tensor of a folder or a single file, and the files' metadata merged."""
-    listed: Mapping[str, str] = {}
+    listed: dict[str, str] = {}
     if source.is_file():
-        files = [source]
-    elif (source / SINGLE).exists():
-        files = [source / SINGLE]
-    elif (source / INDEX).exists():
-        listed = read_json(source / INDEX).get("weight_map") or {}
-        if not listed:
-            raise ValueError(f"{source / INDEX} has no weight_map")
-        files = [_inside(source, name) for name in dict.fromkeys(listed.values())]
-    elif len(files := list(source.glob("*.safetensors"))) != 1:
+        files = {"": source}
+    elif os.path.lexists(source / SINGLE):
+        files = {"": source / SINGLE}
+    elif os.path.lexists(source / INDEX):
+        listed = read_index(source)
+        files = {name: _inside(source, name) for name in sorted(set(listed.values()))}
+    elif len(found := [file for file in source.glob("*.safetensors") if file.stem != "adapter_model"]) == 1:
+        files = {"": found[0]}
+    else:
         raise FileNotFoundError(
             f"{source} has neither {SINGLE} nor {INDEX}. tpquant loads no pickle (.bin, .pt); convert those first"
         )
     entries: dict[str, Entry] = {}
     metadata: dict[str, str] = {}
-    for file in files:
-        if not file.exists():
-            raise FileNotFoundError(
-                f"{file} is missing; it holds {next(k for k in listed if source / listed[k] == file)}"
-            )
-        header, data_start = _read_header(file)
-        metadata |= header.pop("__metadata__", None) or {}
-        for name, fields in header.items():
-            if name not in listed or source / listed[name] == file:
-                entries[name] = _entry(file, name, fields, data_start)
+    for file_name, file in files.items():
+        if listed and not os.path.lexists(file):
+            raise FileNotFoundError(f"{file} is missing; it holds {next(k for k in listed if listed[k] == file_name)}")
+        own_entries, own_metadata = _read_header(file)
+        entries |= {entry.name: entry for entry in own_entries if listed.get(entry.name, file_name) == file_name}
+        metadata |= own_metadata
     if lost := listed.keys() - entries.keys():
         raise ValueError(f"{source / listed[min(lost)]} does not hold {min(lost)}, as the index says it does")
     return entries, metadata
+
+
+def _check_is_file(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which does not exist")
+    if not path.is_file():  # reading a pipe could wait for ever
+        raise FileNotFoundError(f"{path} is not a regular file" if path.exists() else f"there is no file {path}")
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -127,32 +166,36 @@ def _inside(folder: Path, name: str) -> Path:
     return file
 
 
-def _read_header(file: Path) -> tuple[dict[str, Any], int]:
+def _read_header(file: Path) -> tuple[list[Entry], dict[str, str]]:
+    _check_is_file(file)
     with open(file, "rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
-        try:
-            if size <= min(100 << 20, file.stat().st_size - 8) and isinstance(
-                header := json.loads(stream.read(size)), dict
-            ):
-                return header, 8 + size
-        except ValueError:
-            pass
-    raise ValueError(f"{file} is not a safetensors file, or is cut short within its header")
-
-
-def _entry(file: Path, name: str, fields: Any, data_start: int) -> Entry:
+        if size > min(_LARGEST_HEADER_BYTES, file.stat().st_size - 8):
+            raise ValueError(f"{file} is not a safetensors file, or is cut short within its header")
+        text = stream.read(size)
     try:
-        dtype, shape, (start, stop) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
-        if dtype not in DTYPES:
-            raise NotImplementedError(f"{name} in {file} has the dtype {dtype}, which tpquant does not read")
-        valid = min((start, *shape)) >= 0 and stop - start == math.prod(shape) * DTYPES[dtype].itemsize
-    except (KeyError, TypeError, ValueError):
-        valid = False
-    if not valid:
-        raise ValueError(f"{file} has a damaged header entry for {name}")
-    if data_start + stop > file.stat().st_size:
-        raise ValueError(f"{file} is cut short: {name} ends past its last byte. Download or copy it again")
-    return Entry(file, name, DTYPES[dtype], shape, data_start + start)
+        with safetensors.safe_open(file, "numpy") as validated:
+            metadata = validated.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file} is {_damage(text, file.stat().st_size - 8 - size) or f'damaged: {error}'}") from None
+    # The library does not tell where a tensor starts. A dtype that torch lacks is no error until it is needed.
+    header = json.loads(text)
+    entries = [
+        Entry(file, name, DTYPES.get(own["dtype"], torch.bits8), tuple(own["shape"]), 8 + size + own["data_offsets"][0])
+        for name, own in sorted(header.items())
+        if name != "__metadata__"
+    ]
+    return entries, metadata
+
+
+def _damage(header: bytes, data_bytes: int) -> str | None:
+    """Names a tensor that a short file has lost, which the library does not."""
+    try:
+        ends = {name: own["data_offsets"][1] for name, own in json.loads(header).items() if name != "__metadata__"}
+        lost = next(name for name, end in ends.items() if end > data_bytes)
+    except Exception:  # the header itself is what is damaged
+        return None
+    return f"cut short: {lost} ends past its last byte. Download or copy it again"
 
 
 class FileWriter:

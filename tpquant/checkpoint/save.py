@@ -16,7 +16,7 @@ from tpquant import _torch, modules
 from tpquant.checkpoint import files
 from tpquant.checkpoint.formats import compressed_tensors, own
 from tpquant.checkpoint.hub import model_folder
-from tpquant.checkpoint.load import with_progress
+from tpquant.checkpoint.progress import with_progress
 from tpquant.checkpoint.staging import staged
 from tpquant.comm.agreement import failing_together, wait_for_all
 from tpquant.layout import groups_of, slot_region

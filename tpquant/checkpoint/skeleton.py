@@ -1,94 +1,132 @@
-"""Builds a transformers model with no weights, and matches a checkpoint's names to it."""
+"""Has transformers load a checkpoint in all but the reading: the model has no weights, and each one has a source."""
 
+import contextlib
 import logging
-import re
-from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from tpquant.checkpoint.stored import Stacked, Stored
+from tpquant import modules
+from tpquant.checkpoint import views
+from tpquant.checkpoint.files import Entry
+from tpquant.checkpoint.model_config import import_transformers
+from tpquant.checkpoint.stored import Stored
+from tpquant.checkpoint.unread import Unread
+from tpquant.tensor.quantized import FLOAT_DTYPES
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
-_EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
-    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
-    "down_proj": [("down_proj",), ("w2",)],
-}
-
-
-def import_transformers() -> Any:
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it imports torchao if that is installed, which logs about its GPU kernels
-    try:
-        import transformers.modeling_utils
-    except ImportError as error:
-        raise ImportError(f"this needs transformers; install tpquant with its [models] extra ({error})") from error
-    finally:
-        logging.disable(before)
-    return transformers
+_LARGEST_COMPUTED_BUFFER = 8 << 30  # bytes
 
 
-def build(folder: Path, fields: Mapping[str, Any], dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
-    """Parameters are on the meta device. Buffers are real, since checkpoints leave some of them out."""
-    transformers = import_transformers()
-    fields = {key: value for key, value in fields.items() if key not in ("quantization_config", "compression_config")}
-    if trust_remote_code and "auto_map" in fields:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    elif fields.get("model_type") in transformers.CONFIG_MAPPING:
-        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    else:
-        remedy = (
-            "it needs the checkpoint's own code: pass trust_remote_code=True to run that"
-            if "auto_map" in fields
-            else "upgrade transformers, or pass your own module as model="
-        )
-        raise ValueError(f"{folder / 'config.json'} has the unknown model_type {fields.get('model_type')!r}; {remedy}")
-    config.name_or_path = str(folder)
-    dtype = dtype or config.dtype or torch.float32
-    named = getattr(transformers, (config.architectures or [""])[0] or "_", None)
-    hook = nn.modules.module.register_module_parameter_registration_hook(_on_meta)  # type: ignore[arg-type]
-    try:
-        if named is not None and not (trust_remote_code and "auto_map" in fields):
-            model = named._from_config(config, dtype=dtype)
-        else:
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=dtype, trust_remote_code=trust_remote_code
-            )
-    finally:
-        hook.remove()
-    return model.eval()
+class Skeleton(NamedTuple):
+    model: Any  # what a checkpoint holds is on the meta device, and buffers that are computed are real
+    sources: dict[str, Stored]  # by the model's names
+    unexpected: set[str]  # names, as transformers has changed them, that it has no use for and would report
+    misshapen: dict[str, tuple[int, ...]]  # the stored shapes that do not fit
+
+
+def build(model_class: Any, config: Any, weights: Mapping[str, Stored], dtype: torch.dtype | None) -> Skeleton:
+    """Names, fusions, ties, dtypes and buffers are all `from_pretrained`'s."""
+    dtype = dtype or config.dtype or _first_float_dtype(weights)
+    model, report = _from_pretrained(model_class, config, weights, dtype, computes_parameters=False)
+    is_complete = not report["missing_keys"] and not report["mismatched_keys"]
+    if is_complete and any(parameter.is_meta for parameter in model.parameters()):
+        # The model expects to compute these itself, such as a table of sines.
+        model, report = _from_pretrained(model_class, config, weights, dtype, computes_parameters=True)
+    model.name_or_path = model.config.name_or_path = config.name_or_path
+    misshapen = {name: tuple(shape) for name, shape, _ in report["mismatched_keys"]}
+    sources: dict[str, Stored] = {}
+    for slots in modules.stored_slots(model):
+        value = slots[0].get()
+        if isinstance(value, Unread):
+            sources |= {slot.fqn: value.stored for slot in slots}
+        elif not value.is_meta and slots[0].fqn not in {*report["missing_keys"], *misshapen}:
+            sources |= {slot.fqn: views.InMemory(value.detach(), slot.fqn) for slot in slots}
+        empty = torch.empty(value.shape, dtype=value.dtype, device="meta")
+        modules.replace(slots, nn.Parameter(empty, value.requires_grad) if isinstance(value, nn.Parameter) else empty)
+    return Skeleton(model, sources, set(report["unexpected_keys"]), misshapen)
+
+
+def build_like(model: Any, weights: Mapping[str, Stored]) -> Skeleton | None:
+    """For a model that exists already, however it was changed since. None if it is not one of transformers'."""
+    if not hasattr(model, "base_model_prefix"):
+        return None
+    own = [cls for cls in type(model).__mro__ if cls.__module__.startswith(("transformers.models", "transformers_mod"))]
+    if not own or own[0].__name__.endswith("PreTrainedModel"):
+        return None
+    config = type(model.config).from_dict(model.config.to_dict() | {"quantization_config": None})
+    vars(config).pop("quantization_config", None)
+    return build(own[0], config, weights, model.dtype)
 
 
 def read_generation_config(model: Any, fields: Mapping[str, Any]) -> None:
     model.generation_config = import_transformers().GenerationConfig.from_dict(dict(fields))
 
 
-def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+def _first_float_dtype(weights: Mapping[str, Stored]) -> torch.dtype:
+    floats = (entry.dtype for entry in weights.values() if isinstance(entry, Entry) and entry.dtype in FLOAT_DTYPES)
+    return next(floats, torch.float32)
 
 
-def renamed(weights: Mapping[str, Stored], model: Any) -> dict[str, Stored]:
-    """Adds each weight under today's name for it, with one tensor for each expert joined into stacks."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
+def _from_pretrained(
+    model_class: Any, config: Any, weights: Mapping[str, Stored], dtype: torch.dtype, *, computes_parameters: bool
+) -> tuple[Any, dict[str, Any]]:
+    unread = {name: Unread(stored, getattr(stored, "dtype", dtype)) for name, stored in weights.items()}
+    # In inference mode, the model's buffers could never be saved for a backward pass.
+    with _quietly() as log, _AllocatingNoWeight(computes_parameters), torch.inference_mode(False):
+        try:
+            return model_class.from_pretrained(
+                None,
+                config=config,
+                state_dict=unread,
+                dtype=dtype,
+                use_kernels=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        except RuntimeError as error:
+            # What went wrong with a conversion is only in the log.
+            causes = [line for text in log for line in text.splitlines() if "Error: " in line]
+            raise ValueError(f"{config.name_or_path} does not fit its config: {(causes or [error])[0]}") from error
 
-    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-    known = dict.fromkeys([*dict(model.named_parameters(remove_duplicate=False)), *dict(model.named_buffers())], True)
-    result = {
-        rename_source_key(name, renamings, [], model.base_model_prefix, known)[0]: w for name, w in weights.items()
-    }
-    experts: dict[str, dict[int, dict[str, Stored]]] = defaultdict(lambda: defaultdict(dict))
-    for name, weight in result.items():
-        if match := _EXPERT.fullmatch(name):
-            experts[match[1]][int(match[2])][match[3]] = weight
-    for module, by_index in experts.items():
-        for stack, choices in _EXPERT_PARTS.items():
-            for parts in choices:
-                if all(part in by_index[index] for index in range(max(by_index) + 1) for part in parts):
-                    result[f"{module}.{stack}"] = Stacked(
-                        [[by_index[i][part] for part in parts] for i in range(len(by_index))]
-                    )
-    return {**result, **weights}
+
+class _AllocatingNoWeight(TorchFunctionMode):
+    """transformers makes room for each tensor that a checkpoint lacks, to fill it at random."""
+
+    def __init__(self, computes_parameters: bool) -> None:
+        super().__init__()
+        self._computes_parameters = computes_parameters
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        like: Tensor | None = args[0] if func is torch.empty_like else None
+        if isinstance(like, nn.Parameter) and like.is_meta and not self._computes_parameters:
+            return torch.empty_like(like)
+        if like is not None and like.is_meta and like.nbytes > _LARGEST_COMPUTED_BUFFER:
+            limit = f"{_LARGEST_COMPUTED_BUFFER >> 30} GiB"
+            raise ValueError(f"the config asks for a buffer of shape {list(like.shape)}, which is more than {limit}")
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[list[str]]:
+    """Keeps back transformers' progress bar and its report on loading. We name what is wrong ourselves."""
+    transformers, log = import_transformers(), []
+    logger, had_bars = logging.getLogger("transformers.modeling_utils"), transformers.logging.is_progress_bar_enabled()
+
+    def keep_back(record: logging.LogRecord) -> bool:
+        log.append(record.getMessage())
+        return False
+
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    logger.addFilter(keep_back)
+    transformers.logging.disable_progress_bar()
+    try:
+        yield log
+    finally:
+        logger.setLevel(level)
+        logger.removeFilter(keep_back)
+        if had_bars:
+            transformers.logging.enable_progress_bar()

@@ -1,6 +1,6 @@
 """A weight as a checkpoint keeps it: in one tensor or several, but able to give any rank its part."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,7 +33,6 @@ class Quantized:
     scale: Entry
     block: tuple[int, int]
     format: Format
-    decode_scale: Callable[[Tensor], Tensor] = lambda scale: scale
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,7 +58,7 @@ class Quantized:
         )
 
     def _scales(self, counts: list[int]) -> Tensor:
-        scale = self.decode_scale(self.scale.read())
+        scale = self.scale.read()
         if [size for size in scale.shape if size != 1] != [size for size in counts if size != 1]:
             raise ValueError(
                 f"{self.scale} has shape {list(scale.shape)}, but a weight of {list(self.shape)} needs {counts}"
@@ -75,64 +74,6 @@ class Quantized:
         if not torch.equal(casts.scale_values(scale), values):
             raise ValueError(f"{self.scale} should hold powers of two")
         return scale
-
-
-@dataclass(frozen=True)
-class Transposed:
-    inner: Stored
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        *stack, rows, cols = self.inner.shape
-        return (*stack, cols, rows)
-
-    def __str__(self) -> str:
-        return str(self.inner)
-
-    def read(self, ranges: Box) -> Tensor:
-        return self.inner.read((*ranges[:-2], ranges[-1], ranges[-2])).mT.detach()
-
-
-@dataclass(frozen=True)
-class Stacked:
-    """For each expert, matrices whose rows lie end to end: gate and up, or down alone."""
-
-    experts: Sequence[Sequence[Stored]]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shapes = [(sum(part.shape[0] for part in parts), *{part.shape[1] for part in parts}) for parts in self.experts]
-        if len(set(shapes)) > 1:
-            odd = min(shapes, key=shapes.count)
-            raise ValueError(f"{self.experts[shapes.index(odd)][0]} has another shape than the other experts")
-        return (len(shapes), *shapes[0])
-
-    def __str__(self) -> str:
-        return f"the experts from {self.experts[0][0]}"
-
-    def read(self, ranges: Box) -> Tensor:
-        chosen = [self.experts[index] for edges in ranges[0] for index in range(*edges)]
-        return torch.cat(
-            [self._expert(parts, ranges[1], ranges[2]).unsqueeze(0) for parts in chosen or self.experts[:1]]
-        )[: len(chosen)].detach()
-
-    @staticmethod
-    def _expert(parts: Sequence[Stored], rows: Ranges, cols: Ranges) -> Tensor:
-        pieces = []
-        for start, stop in rows:
-            for part in parts:
-                height = part.shape[0]
-                pieces.append(part.read((((min(max(start, 0), height), min(max(stop, 0), height)),), cols)))
-                start, stop = start - height, stop - height
-        return torch.cat(pieces)
-
-
-def quantization_of(stored: Stored) -> Quantized | None:
-    if isinstance(stored, Transposed):
-        return quantization_of(stored.inner)
-    if isinstance(stored, Stacked):
-        return quantization_of(stored.experts[0][0])
-    return stored if isinstance(stored, Quantized) else None
 
 
 def companion(entries: Mapping[str, Entry], of: Entry, *names: str) -> Entry:

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from tpquant.checkpoint.files import read_json
 from tpquant.checkpoint.hub import model_folder
-from tpquant.checkpoint.skeleton import import_transformers
+from tpquant.checkpoint.model_config import import_transformers, quantization_scheme
 from tpquant.cli.devices import Device
 from tpquant.config import PRESETS, resolve
 from tpquant.kernels import native
@@ -51,7 +51,7 @@ def preset_for(folder: Path, name: str | None, default: str = "int8") -> str | N
 
 
 def is_quantized(folder: Path) -> bool:
-    return (folder / "config.json").exists() and "quantization_config" in read_json(folder / "config.json")
+    return (folder / "config.json").exists() and bool(quantization_scheme(read_json(folder / "config.json")))
 
 
 def console(*, stderr: bool = False) -> Console:

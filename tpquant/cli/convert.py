@@ -6,8 +6,8 @@ from typing import Annotated
 import torch
 import typer
 
-from tpquant.checkpoint.load import Source
 from tpquant.checkpoint.save import write_checkpoint
+from tpquant.checkpoint.source import Source
 from tpquant.cli import common
 
 

@@ -9,7 +9,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from tpquant.checkpoint import skeleton
+from tpquant.checkpoint import model_config, skeleton
 from tpquant.checkpoint.files import read_json
 from tpquant.cli import common
 from tpquant.comm.transport import Transfer
@@ -28,7 +28,8 @@ def plan(
     """Show what each rank would hold and send. Only the model's config is read."""
     common.check_preset(quant)
     folder = common.fetch(model, weights=False)
-    empty = skeleton.build(folder, read_json(folder / "config.json"), dtype.torch, trust_remote_code=False)
+    config, model_class = model_config.parse(folder, read_json(folder / "config.json"), trust_remote_code=False)
+    empty = skeleton.build(model_class, config, {}, dtype.torch).model
     costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp, (1, tokens))
     # Layers that differ only in their index are listed once.
     layouts = {(re.sub(r"\b\d+\b", "*", name), layout): None for name, layout in costs.layouts.items()}

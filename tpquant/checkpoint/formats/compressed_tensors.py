@@ -1,6 +1,7 @@
 """The compressed-tensors format, which vLLM and transformers load."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,13 @@ def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Q
         rule = "rceil" if scale.dtype in (torch.uint8, torch.float8_e8m0fnu) else "float"
         format = Format(_element(group["weights"]), rule, _element(inputs) if inputs else None, static)
         weights[prefix + "weight"] = Quantized(codes, scale, _block(group["weights"]), format)
+    # The status is no guide: published checkpoints have codes under "frozen".
+    if not weights and scheme.get("config_groups"):
+        warnings.warn(
+            "this compressed-tensors checkpoint still holds floats, so it loads as a float model and its scales go "
+            "unused; pass a config to quantize it",
+            stacklevel=2,
+        )
     return weights
 
 
@@ -70,8 +78,6 @@ def _check_supported(scheme: Mapping[str, Any]) -> None:
     def refuse(what: str) -> None:
         raise NotImplementedError(f"this compressed-tensors checkpoint has {what}, which tpquant does not read")
 
-    if (status := scheme.get("quantization_status", "compressed")) != "compressed":
-        refuse(f"the status {status!r}, so weights that are still floats")
     if scheme.get("transform_config"):
         refuse("rotations (transform_config)")
     if (sparsity := (scheme.get("sparsity_config") or {}).get("format", "dense")) != "dense":

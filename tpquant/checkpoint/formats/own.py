@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant.checkpoint.files import Entry
+from tpquant.checkpoint.files import Entry, parse_json
 from tpquant.checkpoint.formats import compressed_tensors
-from tpquant.checkpoint.stored import Quantized, Stored, Transposed, companion
+from tpquant.checkpoint.stored import Quantized, Stored, companion
+from tpquant.checkpoint.views import transposed as transposed_view
 from tpquant.config import Format
 from tpquant.modules import Slot
 from tpquant.tensor.quantized import QuantizedTensor, as_bytes, dtype_name
@@ -26,7 +27,15 @@ def is_own(metadata: Mapping[str, str]) -> bool:
 
 
 def tied_names(metadata: Mapping[str, str]) -> list[list[str]]:
-    return json.loads(metadata.get(_TIED_KEY, "[]"))
+    return parse_json(metadata.get(_TIED_KEY, "[]"), f"the metadata {_TIED_KEY}")
+
+
+def restored(config: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The fields of config.json as the model had them. For other readers, a quantized head is said not to be tied."""
+    is_untied = (config.get("quantization_config") or {}).get("quant_method") == "compressed-tensors" and any(
+        _WEIGHT_KEY + name in metadata for names in tied_names(metadata) for name in names
+    )
+    return {**config, "tie_word_embeddings": True} if is_untied else dict(config)
 
 
 def quantization_config() -> dict[str, Any]:
@@ -52,12 +61,16 @@ def read(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str,
             found := [entries[n] for n in (name, f"{name}_packed", f"{name}_qdata") if n in entries]
         ):
             continue
-        fields, entry = json.loads(text), found[0]
+        fields, entry = parse_json(text, f"the metadata {key} of {found[0].file}"), found[0]
         codes: Stored = compressed_tensors.Packed.of(entries, entry) if entry.name == f"{name}_packed" else entry
         activations = fields["activations"] and getattr(torch, fields["activations"])
         format = Format(getattr(torch, fields["element"]), fields["scale_rule"], activations, fields["static_scale"])
         weight = Quantized(codes, companion(entries, entry, f"{name}_scale"), tuple(fields["block"]), format)
-        weights[name] = Transposed(weight) if fields["transposed"] else weight
+        weights[name] = transposed_view(weight) if fields["transposed"] else weight
+    for names in tied_names(metadata):
+        # Copies, and an embedding's floats beside a head's codes, are there for other readers.
+        copies = [table[name] for table in (weights, entries) for name in names if name in table]
+        weights |= dict.fromkeys(names, copies[0]) if copies else {}
     return weights
 
 

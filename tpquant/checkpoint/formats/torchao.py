@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tpquant import from_torchao
-from tpquant.checkpoint.files import Entry
+from tpquant.checkpoint.files import Entry, parse_json
 from tpquant.checkpoint.stored import Quantized, companion, require_zero
 from tpquant.config import Format
 
@@ -19,7 +19,7 @@ def is_torchao(metadata: Mapping[str, str]) -> bool:
 def read(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str, Quantized]:
     weights = {}
     for name, text in metadata.items():
-        description = json.loads(text) if text.startswith("{") else {}
+        description = parse_json(text, f"the metadata {name}") if text.startswith("{") else {}
         if description.get("_type", "Tensor") != "Tensor":
             weights[name] = _weight(entries, name, description["_type"], description["_data"])
     return weights

@@ -1,0 +1,115 @@
+"""A tensor that stands for a stored one, and records what is done to it instead of reading it.
+
+transformers renames, splits, fuses and transposes weights as it loads them. Given these, it leaves each parameter as a
+description from which a rank can read its own slice.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant import _torch
+from tpquant.checkpoint import views
+from tpquant.checkpoint.stored import Stored
+
+aten = torch.ops.aten
+
+
+class Unread(Tensor):
+    stored: Stored
+    __torch_function__ = _torch.no_torch_function
+
+    @staticmethod
+    def __new__(cls: type, stored: Stored, dtype: torch.dtype) -> "Unread":
+        unread = _torch.make_hollow(cls, stored.shape, dtype)
+        unread.stored = stored
+        return unread
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Unread({self.stored})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        result = _RECORDERS[func](*args, **kwargs) if func in _RECORDERS else func.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if _torch.writes_to_first_argument(func) and isinstance(args[0], Unread):
+            raise NotImplementedError(f"this model changes {args[0].stored} in place as it loads, with {func}")
+        # Arithmetic has no description, so it is done now, on whole tensors.
+        args, kwargs = _torch.map_tensors(Unread, _read_whole, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _read_whole(x: Unread) -> Tensor:
+    if views.quantization_of(x.stored):
+        raise NotImplementedError(f"this model computes with {x.stored} as it loads, which needs a float checkpoint")
+    return x.stored.read(views.everything(x.stored)).to(x.dtype).contiguous()
+
+
+def _same(x: Unread, dtype: torch.dtype | None = None, **placement: Any) -> Unread:
+    return Unread(x.stored, dtype or x.dtype)
+
+
+def _permute(x: Unread, dims: Sequence[int]) -> Unread:
+    return Unread(views.Permuted([x.stored], [dim % x.ndim for dim in dims]), x.dtype)
+
+
+def _transpose(x: Unread, one: int = 0, other: int = -1) -> Unread:
+    order = list(range(x.ndim))
+    order[one], order[other] = order[other], order[one]
+    return _permute(x, order)
+
+
+def _reshaping(op: Any) -> Callable[..., Unread]:
+    def record(x: Unread, *arguments: Any) -> Unread:
+        shape = op(torch.empty(x.shape, device="meta"), *arguments).shape
+        return Unread(views.Reshaped([x.stored], tuple(shape)), x.dtype)
+
+    return record
+
+
+def _slice(x: Unread, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1) -> Any:
+    if step != 1:
+        return NotImplemented
+    kept = range(x.shape[dim])[start:stop]
+    return Unread(views.Sliced([x.stored], dim % x.ndim, kept.start, len(kept)), x.dtype)
+
+
+def _split(x: Unread, sizes: int | Sequence[int], dim: int = 0) -> list[Unread]:
+    pieces = torch.empty(x.shape, device="meta").split(sizes, dim)
+    edges = [0, *itertools.accumulate(piece.shape[dim] for piece in pieces)]
+    return [_slice(x, dim, start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
+    if not all(isinstance(x, Unread) for x in tensors):
+        return NotImplemented
+    return Unread(views.Joined([x.stored for x in tensors], dim % tensors[0].ndim), tensors[0].dtype)
+
+
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    return _cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+def _equal(one: Tensor, other: Tensor) -> Any:
+    if not (isinstance(one, Unread) and isinstance(other, Unread)):
+        return NotImplemented
+    return views.have_equal_values(one.stored, other.stored)
+
+
+_RESHAPING = [aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim]
+_RECORDERS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([aten.alias.default, aten.detach.default, aten.clone.default, aten._to_copy.default], _same),
+    **{op: _reshaping(op) for op in _RESHAPING},
+    **dict.fromkeys([aten.transpose.int, aten.t.default], _transpose),
+    **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
+    aten.permute.default: _permute,
+    aten.slice.Tensor: _slice,
+    aten.cat.default: _cat,
+    aten.stack.default: _stack,
+    aten.equal.default: _equal,
+}
