@@ -1,6 +1,7 @@
 """Checkpoints that other libraries quantized. They write the files, and their dequantizers are the oracle."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -203,3 +204,41 @@ def test_reordered_groups_are_refused(tmp_path):
     )
     with pytest.raises(NotImplementedError, match="reordered groups"):
         tpquant.load(tmp_path)
+
+
+@pytest.mark.parametrize("place", ["frozen", "compression_config", "text_config"])
+def test_compressed_tensors_wherever_its_config_stands(place, tmp_path):
+    write_compressed_tensors(tmp_path, "FP8_DYNAMIC")
+    expected, fields = tpquant.load(tmp_path).state_dict(), json.loads((tmp_path / "config.json").read_text())
+    scheme = fields.pop("quantization_config")
+    fields |= {
+        "frozen": {"quantization_config": scheme | {"quantization_status": "frozen"}},
+        "compression_config": {"compression_config": scheme},
+        "text_config": {"text_config": {"quantization_config": scheme}},
+    }[place]
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    assert_same_state(tpquant.load(tmp_path, model=source()).state_dict(), expected)
+    if place != "text_config":  # which a Llama does not have
+        assert_same_state(tpquant.load(tmp_path).state_dict(), expected)
+
+
+@on_ranks(2)
+def test_static_experts_share_the_largest_input_scale(mesh, tmp_path):
+    folder = tmp_path / str(mesh.get_local_rank())
+    with mock.patch("torch.distributed.is_initialized", lambda: False):  # or only rank 0 would write
+        source("mixtral").save_pretrained(folder)
+    tensors, expected = load_file(folder / "model.safetensors"), {}
+    for number, name in enumerate(sorted(name for name in tensors if ".experts." in name), 1):
+        scale = tensors[name].abs().max() / 448
+        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+        tensors |= {f"{name}_scale": scale, name.replace("weight", "input_scale"): torch.tensor(number / 64)}
+        expected[name.partition(".experts.")[2]] = tensors[name].float() * scale
+    save_file(tensors, folder / "model.safetensors")
+    fields = json.loads((folder / "config.json").read_text())
+    fields["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "static"}
+    (folder / "config.json").write_text(json.dumps(fields))
+    model = tpquant.load(folder, mesh)
+    gate_up = full_state_dict(model)["model.layers.0.mlp.experts.gate_up_proj"]
+    assert gate_up.format.static_scale == 12 / 64
+    assert_equal(gate_up.dequantize()[2], torch.cat([expected["2.w1.weight"], expected["2.w3.weight"]]))
+    assert_close(model(TOKENS).logits, tpquant.load(folder)(TOKENS).logits, 0.05)

@@ -107,6 +107,25 @@ def only_a_pickle(folder):
     torch.save({}, folder / "pytorch_model.bin")
 
 
+def repeat_bytes(folder):
+    content = file_of(folder, NAME).read_bytes()
+    file_of(folder, NAME).write_bytes(content[:20_000] + content[20_000 - 4096 :])
+
+
+def overlap_two_tensors(folder):
+    content = file_of(folder, NAME).read_bytes()
+    size = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + size])
+    header["twin"] = header[NAME]
+    text = json.dumps(header).encode()
+    file_of(folder, NAME).write_bytes(len(text).to_bytes(8, "little") + text + content[8 + size :])
+
+
+def dangle(path):
+    path.unlink()
+    path.symlink_to("gone")
+
+
 DAMAGE = {
     "truncated": (lambda f: os.truncate(file_of(f, NAME), 5000), r"safetensors is cut short: model\.\S+ ends past"),
     "no header": (lambda f: os.truncate(file_of(f, NAME), 20), "cut short within its header"),
@@ -130,6 +149,28 @@ DAMAGE = {
     "remote code": (
         lambda f: edit_json(f / "config.json", lambda c: c.update(model_type="x", auto_map={})),
         "trust_remote_code",
+    ),
+    "repeated bytes": (repeat_bytes, r"safetensors is damaged: .*not fully covered"),
+    "overlap": (overlap_two_tensors, r"safetensors is damaged: .*offset"),
+    "dangling link": (lambda f: dangle(file_of(f, NAME)), r"safetensors is a link to gone, which does not exist"),
+    "dangling config": (lambda f: dangle(f / "config.json"), r"config\.json is a link to gone"),
+    "deep JSON": (lambda f: (f / "config.json").write_text("[" * 100_000), r"config\.json is nested more than 64"),
+    "huge JSON": (lambda f: os.truncate(f / "config.json", 1 << 30), r"config\.json is larger than 128 MiB"),
+    "list of files": (
+        lambda f: edit_json(f / "model.safetensors.index.json", lambda index: index.update(weight_map=["a"])),
+        r"index\.json needs a weight_map",
+    ),
+    "endless layers": (
+        lambda f: edit_json(f / "config.json", lambda c: c.update(num_hidden_layers=10**9)),
+        "num_hidden_layers of 1,000,000,000, but tpquant takes at most 2,048",
+    ),
+    "vast layers": (
+        lambda f: edit_json(f / "config.json", lambda c: c.update(intermediate_size=10**12)),
+        r"gate_proj\.weight in \S+ has shape \[384, 96\]",
+    ),
+    "wrong type": (
+        lambda f: edit_json(f / "config.json", lambda c: c.update(hidden_size="wide")),
+        r"(?s)cannot read \S+config\.json.*hidden_size",
     ),
     "4-bit": (
         lambda f: edit_json(f / "config.json", lambda c: c.update(quantization_config={"quant_method": "awq"})),

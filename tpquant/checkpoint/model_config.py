@@ -58,7 +58,7 @@ def parse(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> t
         if runs_own_code:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
         else:
-            config = config_from(fields)
+            config = _config_from(fields)
     except ImportError:
         raise
     except Exception as error:
@@ -76,7 +76,7 @@ def parse(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> t
     return model.config, type(model)
 
 
-def config_from(fields: Mapping[str, Any]) -> Any:
+def _config_from(fields: Mapping[str, Any]) -> Any:
     # Only from a file does transformers decode infinities and map old model types. The original may have a BOM.
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(fields))

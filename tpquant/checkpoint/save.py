@@ -3,8 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,34 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from tpquant import _torch, modules
-from tpquant.checkpoint import files
-from tpquant.checkpoint.formats import compressed_tensors, own
-from tpquant.checkpoint.hub import model_folder
+from tpquant.checkpoint import files, model_files, other_readers, ownership
+from tpquant.checkpoint.formats import own
 from tpquant.checkpoint.progress import with_progress
-from tpquant.checkpoint.staging import staged
+from tpquant.checkpoint.staging import Stage, staged
 from tpquant.comm.agreement import failing_together, wait_for_all
-from tpquant.layout import groups_of, slot_region
+from tpquant.layout import groups_of
 from tpquant.modules import Slot
 from tpquant.parallel.state import gather_slot
+from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
-from tpquant.tensor.quantized import QuantizedTensor, dtype_name
 
 MAX_FILE_BYTES = 5_000_000_000
-_TOKENIZER_FILES = (
-    "*token*.json",
-    "*.model",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "chat_template.*",
-    "*processor_config.json",
-)
 
 
 def save(model: nn.Module, path: str | os.PathLike, *, timeout: float = 30) -> None:
     """Saves a model, sharded or not. Every rank calls it; rank 0 writes, and holds one whole tensor at a time.
 
-    A checkpoint already at `path` is replaced only once the new one is complete.
+    A checkpoint already at `path` is replaced only once the new one is complete. No other file is lost.
 
     Args:
         timeout: Seconds to wait for the other ranks to call `save` too.
@@ -61,51 +49,34 @@ def write_checkpoint(model: nn.Module, path: Path, whole: Callable[[list[Slot]],
     """`whole` gives each tensor in turn. The model itself only has to say what there is."""
     groups = groups_of(model)
     holders = modules.stored_slots(model)
-    schemes = _compressed_tensors_groups(holders)
     with contextlib.ExitStack() as cleanup:
-        writer = None
+        writer, schemes = None, {}
         with failing_together(*groups):
             if not any(group.rank for group in groups):
-                folder = cleanup.enter_context(staged(path))
-                writer = _Writer(folder, [slot.fqn for slots in holders for slot in slots], own.file_metadata(holders))
+                schemes = other_readers.compressed_tensors_groups(model, holders)
+                stage = cleanup.enter_context(staged(path))
+                beside = _write_model_files(model, stage, other_readers.config_changes(model, holders, schemes))
+                metadata = own.file_metadata(holders) | ownership.metadata_for(beside)
+                writer = _Writer(stage.folder, [slot.fqn for slots in holders for slot in slots], metadata)
                 cleanup.callback(writer.abandon)
         for slots in with_progress(holders, "Saving", groups):
             tensor = adopted(whole(slots), slots[0].fqn)
             with failing_together(*groups):
                 if tensor.is_meta:
                     raise ValueError(f"{slots[0].fqn} is on the meta device, so it has no values to save")
-                # Other readers cannot tie quantized layers, so each of those gets a copy.
-                for slot in (slots if schemes else slots[:1]) if writer else ():
-                    writer.add(slot.fqn, tensor, schemes.get(slot.fqn))  # type: ignore[union-attr]
+                if writer:
+                    _write_weight(writer, slots, tensor, schemes)
         with failing_together(*groups):
             if writer:
                 writer.finish()
-                _write_model_files(model, folder, schemes, any(_quantized(slots) is not None for slots in holders))
             cleanup.close()
 
 
-def _quantized(slots: list[Slot]) -> QuantizedTensor | None:
-    local = adopted(_torch.stored_local(slots[0].get()), slots[0].fqn)
-    return local if isinstance(local, QuantizedTensor) else None
-
-
-def _compressed_tensors_groups(holders: list[list[Slot]]) -> dict[str, dict[str, Any]]:
-    """Each quantized weight's scheme. Empty unless that format can hold them all."""
-    schemes = {}
-    for slots in holders:
-        if (weight := _quantized(slots)) is None:
-            continue
-        for slot in slots:
-            is_linear = isinstance(slot.module, nn.Linear)
-            format = weight.format if is_linear else weight.format._replace(activations=None, static_scale=None)
-            group = compressed_tensors.describe(format, own.layout_of(weight)[0], slot_region(slot).shape)
-            if group is None or not (is_linear or isinstance(slot.module, nn.Embedding)):
-                return {}
-            # transformers cannot build an embedding whose weight is packed.
-            schemes[slot.fqn] = (
-                group if is_linear or group["format"] != "pack-quantized" else group | {"format": "naive-quantized"}
-            )
-    return schemes
+def _write_weight(writer: "_Writer", slots: list[Slot], tensor: Tensor, schemes: other_readers.Groups) -> None:
+    # Other readers cannot tie quantized layers, so each of those gets a copy, and an embedding gets floats.
+    for slot in slots if schemes else slots[:1]:
+        as_floats = bool(schemes) and slot.fqn not in schemes and isinstance(tensor, QuantizedTensor)
+        writer.add(slot.fqn, tensor.dequantize() if as_floats else tensor, schemes.get(slot.fqn))
 
 
 class _Writer:
@@ -147,29 +118,17 @@ class _Writer:
         self._metadata = dict(self._common)
 
 
-def _write_model_files(model: Any, folder: Path, schemes: dict[str, dict[str, Any]], is_quantized: bool) -> None:
-    """The config, the generation config and the tokenizer, for a transformers model."""
+def _write_model_files(model: Any, stage: Stage, config_changes: dict[str, Any]) -> dict[str, bytes]:
+    """Returns what it wrote. Of the files that the user has put there, only the config has to make way."""
     if not hasattr(model, "base_model_prefix"):
-        return
-    fields = json.loads(model.config.to_json_string())
-    fields |= {
-        "architectures": [type(model).__name__.removeprefix("FSDP")],
-        "dtype": dtype_name(model.dtype),
+        return {}
+    contents = model_files.configs(model, config_changes)
+    # Files from two tokenizers must not mix.
+    contents |= model_files.from_origin(model, with_tokenizer=not stage.has_users_file(model_files.TOKENIZER_CONFIG))
+    contents = {
+        name: contents[name] for name in contents if name == model_files.CONFIG or not stage.has_users_file(name)
     }
-    if schemes:
-        by_module = {name.removesuffix(".weight"): group for name, group in schemes.items()}
-        fields |= {"quantization_config": compressed_tensors.scheme_of(by_module), "tie_word_embeddings": False}
-    elif is_quantized:
-        fields["quantization_config"] = own.quantization_config()
-    (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
-    if getattr(model, "generation_config", None) is not None:
-        model.generation_config.to_json_file(folder / "generation_config.json")
-    if not model.config.name_or_path:
-        return
-    try:
-        origin = model_folder(model.config.name_or_path, weights=False)
-    except OSError as error:
-        warnings.warn(f"saving without a tokenizer: {error}", stacklevel=2)
-        return
-    for file in {file for pattern in _TOKENIZER_FILES for file in origin.glob(pattern)}:
-        shutil.copyfile(file, folder / file.name)
+    for name, content in contents.items():
+        (stage.folder / name).parent.mkdir(exist_ok=True)
+        (stage.folder / name).write_bytes(content)
+    return contents

@@ -1,6 +1,7 @@
 """Has transformers load a checkpoint in all but the reading: the model has no weights, and each one has a source."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -51,14 +52,27 @@ def build(model_class: Any, config: Any, weights: Mapping[str, Stored], dtype: t
 
 def build_like(model: Any, weights: Mapping[str, Stored]) -> Skeleton | None:
     """For a model that exists already, however it was changed since. None if it is not one of transformers'."""
+    model_class = class_of(model)
+    if model_class is None:
+        return None
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    return build(model_class, config, weights, model.dtype)
+
+
+def class_of(model: Any) -> Any:
+    """The class of transformers' own, or of a checkpoint's code, that the model's is or derives from."""
     if not hasattr(model, "base_model_prefix"):
         return None
     own = [cls for cls in type(model).__mro__ if cls.__module__.startswith(("transformers.models", "transformers_mod"))]
-    if not own or own[0].__name__.endswith("PreTrainedModel"):
-        return None
-    config = type(model.config).from_dict(model.config.to_dict() | {"quantization_config": None})
-    vars(config).pop("quantization_config", None)
-    return build(own[0], config, weights, model.dtype)
+    return own[0] if own and not own[0].__name__.endswith("PreTrainedModel") else None
+
+
+def initialize_again(model: Any) -> None:
+    """Runs the model's own initialization, as transformers does after loading. On the meta device it does no work."""
+    for module in model.modules():
+        module._is_hf_initialized = False
+    model.initialize_weights()
 
 
 def read_generation_config(model: Any, fields: Mapping[str, Any]) -> None:
@@ -120,7 +134,7 @@ def _quietly() -> Iterator[list[str]]:
         return False
 
     level = logger.level
-    logger.setLevel(logging.WARNING)
+    logger.setLevel(logging.INFO)
     logger.addFilter(keep_back)
     transformers.logging.disable_progress_bar()
     try:

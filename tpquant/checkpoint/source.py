@@ -48,7 +48,7 @@ class Source:
         entries, metadata = files.read_headers(self.path)
         self._on_disk = formats.read_weights(entries, metadata, model_config.quantization_scheme(fields))
         if model is None:
-            config, model_class = model_config.parse(self.path, own.restored(fields, metadata), trust_remote_code)
+            config, model_class = model_config.parse(self.path, own.retied(fields, metadata), trust_remote_code)
             matched: skeleton.Skeleton | None = skeleton.build(model_class, config, self._on_disk, dtype)
         else:
             matched = None if own.is_own(metadata) else skeleton.build_like(model, self._on_disk)
@@ -137,10 +137,11 @@ class Source:
         raise ValueError(f"{self.path} has no tensor {slots[0].fqn}, which the model needs")
 
     def _tie(self, groups: list[list[str]]) -> None:
-        names = dict(self.model.named_parameters(remove_duplicate=False))
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
         for group in groups:
-            if slots := [modules.slot_named(self.model, name) for name in group if name in names]:
-                modules.replace(slots, slots[0].get())
+            names = [name for name in group if name in parameters]
+            for name in names[1:]:
+                modules.replace([modules.slot_named(self.model, name)], parameters[names[0]])
 
     def _untie_where_stored_apart(self) -> None:
         """Each holder of a tied weight gets the values that are stored under its name."""

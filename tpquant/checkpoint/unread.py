@@ -37,6 +37,8 @@ class Unread(Tensor):
         result = _RECORDERS[func](*args, **kwargs) if func in _RECORDERS else func.decompose(*args, **kwargs)
         if result is not NotImplemented:
             return result
+        if func.overloadpacket.__name__.endswith("_like"):  # a model's initialization, which needs no values
+            return func(torch.empty(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
         if _torch.writes_to_first_argument(func) and isinstance(args[0], Unread):
             raise NotImplementedError(f"this model changes {args[0].stored} in place as it loads, with {func}")
         # Arithmetic has no description, so it is done now, on whole tensors.

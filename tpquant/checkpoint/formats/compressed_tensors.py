@@ -168,8 +168,8 @@ def describe(format: Format, block: tuple[int, int], shape: tuple[int, ...]) -> 
     return {"weights": weights, "input_activations": inputs, "format": f"{layout}-quantized"}
 
 
-def scheme_of(groups: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-    """The `quantization_config` for these groups, by module name."""
+def scheme_of(groups: Mapping[str, dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
+    """The `quantization_config` for these groups, by module name. vLLM wants the float layers listed too."""
     distinct = [group for index, group in enumerate(groups.values()) if group not in list(groups.values())[:index]]
     layouts = {group["format"] for group in distinct}
     return {
@@ -180,5 +180,5 @@ def scheme_of(groups: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
             f"group_{index}": {"targets": [name for name in groups if groups[name] == group], **group}
             for index, group in enumerate(distinct)
         },
-        "ignore": [],
+        "ignore": ignored,
     }

@@ -30,10 +30,12 @@ def tied_names(metadata: Mapping[str, str]) -> list[list[str]]:
     return parse_json(metadata.get(_TIED_KEY, "[]"), f"the metadata {_TIED_KEY}")
 
 
-def restored(config: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, Any]:
-    """The fields of config.json as the model had them. For other readers, a quantized head is said not to be tied."""
+def retied(config: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The fields of config.json as the model had them. Other readers are told that a quantized head is not tied."""
     is_untied = (config.get("quantization_config") or {}).get("quant_method") == "compressed-tensors" and any(
-        _WEIGHT_KEY + name in metadata for names in tied_names(metadata) for name in names
+        # Only a head and an embedding differ in their last names. Layers that share a weight do not.
+        len({name.split(".")[-2:][0] for name in names}) > 1
+        for names in tied_names(metadata)
     )
     return {**config, "tie_word_embeddings": True} if is_untied else dict(config)
 

@@ -131,7 +131,7 @@ def _many_token_tiles(problem: Problem, operand: Operand, rows: int, capability:
     chunk = 128 // operand.dtype.itemsize
     if not problem.has_aligned_rows or operand.dtype == torch.float32:
         # Loads of single bytes, and float32's three dots, need many more registers.
-        return Tiles(64, min(rows, 64), 32, warps=4, stages=3, tma=tma)
+        return Tiles(64, 64 if rows > 16 else 16, 32, warps=4, stages=3, tma=tma)
     if results >= 256 * 128 * 128 and rows >= 128:
         return Tiles(128, 128, chunk, warps=8, stages=3, tma=tma)
     height = next((height for height in (128, 64, 32) if rows >= height and results >= 128 * 64 * height), 16)
@@ -143,7 +143,7 @@ def _fitted(tiles: Tiles, problem: Problem, operand: Operand) -> Tiles:
     """Adapts tiles to scale blocks, to loads of single bytes, and to the range of an int32."""
     block = problem.spec.col_block
     if not problem.has_aligned_rows or operand.dtype == torch.float32:
-        tiles = tiles._replace(chunk=min(tiles.chunk, 64))
+        tiles = tiles._replace(chunk=min(tiles.chunk, 64 if problem.has_aligned_rows else 32))
     if block and not operand.has_scales and block <= 16 and block == next_power_of_2(block):
         tiles = tiles._replace(scales_elements=True, chunk=min(tiles.chunk, 64))
     elif block:

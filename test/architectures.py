@@ -1,0 +1,95 @@
+"""A tiny random model of any architecture that transformers has, made by shrinking its default config."""
+
+import re
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+OTHERS = {
+    "t5": "T5ForConditionalGeneration",
+    "bart": "BartForConditionalGeneration",
+    "marian": "MarianMTModel",
+    "whisper": "WhisperForConditionalGeneration",
+    "switch_transformers": "SwitchTransformersForConditionalGeneration",
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "llama4": "Llama4ForConditionalGeneration",
+    "llava": "LlavaForConditionalGeneration",
+    "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
+    "ernie4_5_vl_moe": "Ernie4_5_VLMoeForConditionalGeneration",
+}
+ARCHITECTURES = sorted({name: kind for table in (CAUSAL, OTHERS) for kind, name in table.items()}.items())
+_LIMITS = {
+    r"(.*_)?(layers|layer|depth)": 4,
+    r".*vocab_size.*": 128,
+    r".*(attention_heads|n_heads?|num_heads|key_value_heads|kv_heads|query_groups)": 4,
+    r".*(head_dim|d_kv|d_head|rotary_dim|kv_channels)": 16,
+    r".*(hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_size|embedding_dim|hidden_dim|lru_width)": 64,
+    r".*(intermediate_size.*|ffn_dim|ffn_hidden_size|d_ff|dff|n_inner|d_inner|lora_rank)": 32,
+    r".*(experts_per_tok.*|top_?k|moe_k)": 2,
+    r"(n_group|topk_group|n_groups)": 1,
+    r".*(num|n)_(\w+_)?experts": 4,
+    r".*(max_position_embeddings|n_positions|n_ctx|max_seq_len)": 64,
+}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128, "mamba_n_groups": 1}
+_HEADS = {"head_dim": 16, "num_key_value_heads": 2}
+# What has no default, or must fit the other sizes.
+_ALSO = {
+    **dict.fromkeys(["bamba", "falcon_h1", "granitemoehybrid"], _MAMBA),
+    **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral", "nemotron"], _HEADS),
+    "mamba2": {"num_heads": 8},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 0},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "qwen4_exp_text": _HEADS,
+}
+_MOST_PARAMETERS = 30_000_000
+
+
+def _shrunk(config):
+    """Arguments for the config's class. Only the sizes are given, so that what follows from them is worked out anew."""
+    arguments = {}
+    for key, value in config.to_dict().items():
+        limit = next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key)), None)
+        if isinstance(inner := vars(config).get(key), transformers.PreTrainedConfig):
+            arguments[key] = {"model_type": inner.model_type, **_shrunk(inner)}
+        elif type(value) is int and key.endswith(("token_id", "token_index")) and value >= 128:
+            arguments[key] = 3
+        elif type(value) is int and limit and value > limit:
+            arguments[key] = limit
+    return arguments | _ALSO.get(config.model_type, {})
+
+
+def tiny_model(class_name, model_type):
+    """Skips the test for the few whose config does not take this shrinking."""
+    torch.manual_seed(0)
+    try:
+        model_class, config_class = getattr(transformers, class_name), transformers.CONFIG_MAPPING[model_type]
+        config = config_class(**_shrunk(config_class()))
+        if not isinstance(config, model_class.config_class):
+            config = config.get_text_config()
+        with torch.device("meta"):
+            count = model_class._from_config(config).num_parameters()
+        assert count <= _MOST_PARAMETERS, f"{count} parameters"
+        model = model_class._from_config(config).eval()
+    except Exception as error:
+        pytest.skip(f"no tiny {class_name}: {error!r:.150}")
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.05 if parameter.is_floating_point() else 0
+    return model
+
+
+def every_architecture(*quick):
+    """Only those named run in `make test`."""
+    assert set(quick) <= dict(ARCHITECTURES).keys()
+    cases = [
+        pytest.param(*pair, id=pair[0], marks=() if pair[0] in quick else pytest.mark.slow) for pair in ARCHITECTURES
+    ]
+    return pytest.mark.parametrize(("class_name", "model_type"), cases)

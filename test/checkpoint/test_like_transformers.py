@@ -1,0 +1,153 @@
+"""`load` against `from_pretrained` on the same folder."""
+
+import json
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from architectures import every_architecture, tiny_model
+from helpers import assert_equal, assert_same_state
+from models import TOKENS, tiny
+from safetensors.torch import load_file, save_file
+
+import tpquant
+from tpquant import modules
+from tpquant.checkpoint import files
+from tpquant.checkpoint.source import Source
+from tpquant.layout import Region
+
+
+def tensors_of(model):
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
+def ties_of(model):
+    return {frozenset(slot.fqn for slot in slots) for slots in modules.slots_by_parameter(model)}
+
+
+def assert_same_model(actual, expected):
+    assert type(actual) is type(expected) and ties_of(actual) == ties_of(expected)
+    assert {type(value) for value in tensors_of(actual).values()} <= {torch.Tensor, torch.nn.Parameter}
+    assert_equal(tensors_of(actual), tensors_of(expected))  # dtypes too
+
+
+def assert_loads_like_transformers(folder, model_class=transformers.AutoModelForCausalLM, dtype=None):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*does not use")
+        loaded = tpquant.load(folder, dtype=dtype)
+    assert_same_model(loaded, expected := model_class.from_pretrained(folder, dtype=dtype))
+    return expected
+
+
+def edit_config(folder, **changes):
+    fields = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in fields.items() if value != "absent"}))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: value.clone() for name, value in load_file(folder / files.SINGLE).items()}
+    save_file(change(tensors), folder / files.SINGLE)
+
+
+@every_architecture(
+    "T5ForConditionalGeneration", "Mamba2ForCausalLM", "OlmoHybridForCausalLM", "Qwen3VLMoeForConditionalGeneration"
+)
+def test_every_architecture(class_name, model_type, tmp_path):
+    model = tiny_model(class_name, model_type)
+    try:
+        model.save_pretrained(tmp_path)
+        _, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+    except Exception as error:
+        pytest.skip(f"transformers does not read back its own tiny {class_name}: {error!r:.150}")
+    expected = assert_loads_like_transformers(tmp_path, type(model), torch.float16)
+    for name, stored in Source(tmp_path, torch.float16, None, False).weights.items():
+        if (whole := tensors_of(expected).get(name)) is not None and whole.ndim:
+            box = tuple(
+                ((size // 3, size // 2), (size // 2 + 1, size)) if size > 1 else ((0, size),) for size in whole.shape
+            )
+            assert_equal(stored.read(box).to(whole.dtype), Region(whole.shape, box, ()).take(whole.detach()))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "olmo_hybrid"])
+def test_fused_weights_are_still_read_a_slice_at_a_time(family, tmp_path):
+    model = tiny("mixtral") if family == "mixtral" else tiny_model("OlmoHybridForCausalLM", family)
+    model.save_pretrained(tmp_path)
+    with mock.patch.object(files.Entry, "read", autospec=True, side_effect=files.Entry.read) as read:
+        source = Source(tmp_path, None, None, False)
+        assert not read.called
+        name = next(
+            name for name in tensors_of(model) if name not in load_file(tmp_path / files.SINGLE) and "head" not in name
+        )
+        stored = source.weights[name]
+        part = stored.read((((1, 2),), *(((0, size),) for size in stored.shape[1:])))
+    assert sum(files.Entry.read(*call.args).numel() for call in read.call_args_list) == part.numel()
+
+
+def test_a_stored_head_wins_over_a_config_that_says_tied(tmp_path):
+    tiny("llama", tie_word_embeddings=False).save_pretrained(tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    expected = assert_loads_like_transformers(tmp_path)
+    assert expected.lm_head.weight is not expected.model.embed_tokens.weight
+    assert_same_model(tpquant.load(tmp_path, model=tiny("llama")), expected)
+    edit_tensors(tmp_path, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
+    expected = assert_loads_like_transformers(tmp_path)
+    assert expected.lm_head.weight is expected.model.embed_tokens.weight
+
+
+@pytest.mark.slow
+def test_flan_t5_answers():
+    loaded = tpquant.load("google/flan-t5-small")
+    assert_same_model(loaded, transformers.AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google/flan-t5-small")
+    prompt = tokenizer("Translate to German: My name is Arthur", return_tensors="pt")
+    assert "Arthur" in tokenizer.decode(tpquant.quantize_(loaded).generate(**prompt)[0])
+
+
+def test_with_no_dtype_in_the_config_the_weights_decide(tmp_path):
+    tiny("llama").bfloat16().save_pretrained(tmp_path)
+    edit_config(tmp_path, dtype="absent")
+    assert assert_loads_like_transformers(tmp_path).dtype == torch.bfloat16
+
+
+def test_a_model_that_was_built_beforehand_gets_the_same_conversions(tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path)
+    blank = tiny("mixtral", initializer_range=0.5)
+    assert_same_state(tpquant.load(tmp_path, model=blank).state_dict(), tiny("mixtral").state_dict())
+
+
+def test_what_goes_unused_is_named(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    extras = {
+        "step": torch.ones(2, 2, dtype=torch.uint32),
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8),
+    }
+    edit_tensors(tmp_path, lambda tensors: tensors | extras)
+    assert_loads_like_transformers(tmp_path)
+    edit_config(tmp_path, num_hidden_layers=1)
+    with pytest.warns(UserWarning, match=r"does not use: model\.layers\.1\..* and 6 more"):
+        tpquant.load(tmp_path)
+    with pytest.warns(UserWarning, match=r"Linear does not use: lora\.weight\."):
+        save_file({"weight": torch.ones(2, 2), "lora.weight": torch.ones(2, 2)}, tmp_path / "own.safetensors")
+        tpquant.load(tmp_path / "own.safetensors", model=torch.nn.Linear(2, 2, bias=False))
+
+
+def test_an_adapter_in_the_folder_is_named(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileNotFoundError, match="holds a peft adapter and no model"):
+        tpquant.load(tmp_path)
+    tiny("llama").save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"adapter_config\.json is a peft adapter, and is not applied"):
+        tpquant.load(tmp_path)
+
+
+@pytest.mark.parametrize("config", [None, "int8", "fp8-block"])
+def test_layers_that_share_a_weight_share_it_again(config, tmp_path):
+    model = tiny("llama", tie_word_embeddings=False)
+    model.model.layers[1].mlp.up_proj.weight = model.model.layers[0].mlp.up_proj.weight
+    tpquant.save(tpquant.quantize_(model, config) if config else model, tmp_path)
+    loaded = tpquant.load(tmp_path)
+    assert ties_of(loaded) == ties_of(model) and not loaded.config.tie_word_embeddings
+    assert_equal(loaded(TOKENS).logits, model(TOKENS).logits)

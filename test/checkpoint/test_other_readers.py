@@ -1,0 +1,66 @@
+"""What `save` labels as another library's format, opened by that library."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from architectures import every_architecture, tiny_model
+from helpers import assert_close, assert_equal, assert_same_state
+from models import tiny
+from safetensors.torch import load_file
+
+import tpquant
+from tpquant import QuantizedTensor
+
+TOKENS = torch.tensor([[5, 100, 17, 4, 64]])
+
+
+@torch.no_grad()
+def logits_of(model):
+    """None for a model that needs more than text, or whose tiny config does not run."""
+    inputs = {"input_ids": TOKENS} | ({"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {})
+    torch.manual_seed(0)
+    try:
+        return model(**inputs, use_cache=False).logits
+    except Exception:
+        return None
+
+
+@pytest.mark.parametrize("config", [None, "int8", "fp8"])
+@every_architecture("T5ForConditionalGeneration", "Llama4ForCausalLM", "FalconForCausalLM")
+def test_every_architecture(class_name, model_type, config, tmp_path):
+    model = tiny_model(class_name, model_type)
+    tpquant.save(tpquant.quantize_(model, config) if config else model, tmp_path)
+    loaded = tpquant.load(tmp_path)
+    assert_same_state(loaded.state_dict(), model.state_dict())
+    if (expected := logits_of(model)) is not None:
+        assert_equal(logits_of(loaded), expected)
+    scheme = json.loads((tmp_path / "config.json").read_text()).get("quantization_config", {})
+    if scheme.get("quant_method") == "tpquant":
+        return
+    opened, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()), report
+    if expected is not None:
+        assert_close(logits_of(opened), expected, 1e-3)
+    floats = {name: value for name, value in model.state_dict().items() if not isinstance(value, QuantizedTensor)}
+    assert_equal({name: opened.state_dict()[name] for name in floats}, floats)
+
+
+@pytest.mark.parametrize("preset", ["int8", "int8-exact", "fp8-dynamic"])
+def test_a_tied_model_keeps_to_what_vllm_accepts(preset, tmp_path):
+    """vLLM has no FP8 embedding, takes int8 weights with float inputs only if packed, and must find each layer."""
+    model = tpquant.quantize_(tiny("llama"), preset, lambda module, name: name.endswith(("lm_head", "up_proj")))
+    tpquant.save(model, tmp_path)
+    scheme = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    (group,) = scheme["config_groups"].values()
+    assert group["format"] == ("pack-quantized" if "int8" in preset else "float-quantized")
+    layers = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    assert {*group["targets"], *scheme["ignore"]} == layers and "lm_head" in group["targets"]
+    assert_equal(
+        load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"], model.lm_head.weight.dequantize()
+    )
+    loaded = tpquant.load(tmp_path)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight and loaded.config.tie_word_embeddings
+    assert_same_state(loaded.state_dict(), model.state_dict())
+    assert transformers.AutoConfig.from_pretrained(tmp_path).tie_word_embeddings is False

@@ -1,0 +1,92 @@
+"""Decides whether a model can be written as compressed-tensors, so that transformers and vLLM open it rightly."""
+
+import copy
+import inspect
+from typing import Any
+
+from torch import nn
+
+from tpquant import _torch, modules
+from tpquant.checkpoint import skeleton
+from tpquant.checkpoint.formats import compressed_tensors, own
+from tpquant.layout import slot_region
+from tpquant.modules import Slot
+from tpquant.tensor import QuantizedTensor
+from tpquant.tensor.from_torchao import adopted
+
+Groups = dict[str, dict[str, Any]]  # each weight's compressed-tensors config group, by the weight's name
+
+
+def quantized_weight(slots: list[Slot]) -> QuantizedTensor | None:
+    local = adopted(_torch.stored_local(slots[0].get()), slots[0].fqn)
+    return local if isinstance(local, QuantizedTensor) else None
+
+
+def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> Groups:
+    """Empty unless that format can hold every quantized weight. An embedding that is tied to a head gets no group."""
+    groups = {}
+    for slots in holders:
+        if (weight := quantized_weight(slots)) is None:
+            continue
+        if not all(modules.is_plain_linear(s.module) or isinstance(s.module, nn.Embedding) for s in slots):
+            return {}
+        layers = [slot for slot in slots if not isinstance(slot.module, nn.Embedding)]
+        format = weight.format if layers else weight.format._replace(activations=None, static_scale=None)
+        group = compressed_tensors.describe(format, own.layout_of(weight)[0], slot_region(slots[0]).shape)
+        if group is None or any(modules.is_conv1d(slot.module) for slot in slots):
+            return {}
+        if not layers and group["format"] == "pack-quantized":
+            group |= {"format": "naive-quantized"}  # transformers cannot build an embedding whose weight is packed
+        groups |= {slot.fqn: group for slot in layers or slots}
+    is_transformers = hasattr(model, "base_model_prefix")
+    return groups if not (groups and is_transformers) or _transformers_opens(model, holders, groups) else {}
+
+
+def config_changes(model: nn.Module, holders: list[list[Slot]], groups: Groups) -> dict[str, Any]:
+    if not groups:
+        is_quantized = any(quantized_weight(slots) is not None for slots in holders)
+        return {"quantization_config": own.quantization_config()} if is_quantized else {}
+    by_module = {name.removesuffix(".weight"): group for name, group in groups.items()}
+    layers = [modules.plain_name(name) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    scheme = compressed_tensors.scheme_of(by_module, ignored=[name for name in layers if name not in by_module])
+    return {"quantization_config": scheme} | _untying(holders, groups)
+
+
+def _untying(holders: list[list[Slot]], groups: Groups) -> dict[str, Any]:
+    """Other readers cannot tie a quantized head."""
+    for slots in holders:
+        if any(slot.fqn in groups for slot in slots) and len(slots) > 1 and any(map(_is_embedding, slots)):
+            return {"tie_word_embeddings": False}
+    return {}
+
+
+def _is_embedding(slot: Slot) -> bool:
+    return isinstance(slot.module, nn.Embedding)
+
+
+def _transformers_opens(model: Any, holders: list[list[Slot]], groups: Groups) -> bool:
+    """Tries on a model with no weights what transformers will do with these layers."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    if any(type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for module in model.modules()):
+        return False  # it would swap these for modules with other parameters
+    model_class = skeleton.class_of(model)
+    if model_class is None:
+        return True
+    config = copy.deepcopy(model.config)
+    if _untying(holders, groups):
+        if "tie_word_embeddings" in inspect.getsource(model_class.forward):
+            return False  # some models scale their logits only if they are tied
+        config = type(config).from_dict(config.to_dict() | _untying(holders, groups))
+    vars(config).pop("quantization_config", None)
+    twin = skeleton.build(model_class, config, {}, model.dtype).model
+    if any(name in groups for pair in twin.all_tied_weights_keys.items() for name in pair):
+        return False
+    for name, group in groups.items():
+        if group["format"] == "pack-quantized":
+            _torch.own_parameters(twin.get_submodule(name.removesuffix(".weight"))).pop("weight", None)
+    try:
+        skeleton.initialize_again(twin)
+    except AttributeError:
+        return False  # the model's own code looks for a weight that packing has taken away
+    return True
