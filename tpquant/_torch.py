@@ -40,12 +40,13 @@ def make_wrapper(cls: type, like: Tensor, dtype: torch.dtype, shape: Any = None,
         storage_offset=like.storage_offset(),
         dtype=dtype,
         device=like.device,
+        storage_size=0,  # or torch would read that many bytes from a null pointer
     )
 
 
 def make_hollow(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """A contiguous CPU tensor of a subclass, with no data."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"), storage_size=0)
 
 
 def is_observed() -> bool:
@@ -54,10 +55,36 @@ def is_observed() -> bool:
     return bool(
         C._len_torch_dispatch_stack()
         or C._is_any_autocast_enabled()
-        or C._are_functorch_transforms_active()
+        or is_transformed()
         or C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or is_differentiating_forward()
+
+
+def is_differentiating_forward() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return is_differentiating_forward() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_under_dispatch_mode() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def address(tensor: Tensor) -> int:
+    """0 for a tensor that has no memory."""
+    return tensor.data_ptr() if type(tensor) is Tensor else 0
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -155,6 +182,17 @@ def extend_compile_cache_key(cls: type[Tensor], describe: Callable[[Any], str]) 
             return outer_key(self) + (key(local) if isinstance(local, cls) else "")
 
         DTensor._stable_hash_for_caching = nested_key  # type: ignore[method-assign]
+
+
+def let_dtensors_share_memory() -> None:
+    """`Module.share_memory` otherwise copies a DTensor's wrapper, which has no memory, and crashes."""
+
+    def share_memory_(self: DTensor) -> DTensor:
+        self._local_tensor.share_memory_()
+        return self
+
+    if DTensor.share_memory_ is Tensor.share_memory_:
+        DTensor.share_memory_ = share_memory_  # type: ignore[method-assign]
 
 
 def trace(function: Callable[..., Any], *inputs: Tensor) -> torch.fx.GraphModule:

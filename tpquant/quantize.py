@@ -1,7 +1,7 @@
 """Quantizes a model's weights in place, whole or already sharded."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,15 @@ from tpquant.modules import Slot
 from tpquant.siblings import share_inputs_
 from tpquant.tensor import grid as grids
 from tpquant.tensor.grid import Grid, weight_grid
-from tpquant.tensor.quantized import QuantizedTensor, as_bytes, check_quantizable, encode
+from tpquant.tensor.quantized import (
+    QuantizedTensor,
+    as_bytes,
+    check_quantizable,
+    encode,
+    nonzero_rows,
+    rows_share_scales,
+    warn_of_lost_rows,
+)
 
 M = TypeVar("M", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
@@ -110,7 +118,7 @@ def _replace(slots: list[Slot], region: Region, config: Config) -> None:
 
 def quantized_part(local: Tensor, slot: Slot, region: Region, config: Config) -> Tensor:
     """Floats for this rank's part of the weight in `slot`, quantized. Every rank calls it."""
-    return quantize_region(local, region, _grid_for(slot, config), format_of(config))
+    return quantize_region(local, region, _grid_for(slot, config), format_of(config), slot.fqn)
 
 
 def converted_like(local: Tensor, region: Region, like: Tensor, name: str) -> Tensor:
@@ -121,15 +129,15 @@ def converted_like(local: Tensor, region: Region, like: Tensor, name: str) -> Te
         check_quantizable(local, name)
         local = local.to(local.device if like.is_meta else like.device, like.dtype)
         check_finite(local, name)
-    return quantize_region(local, region, like.grid.home(), like.format)
+    return quantize_region(local, region, like.grid.home(), like.format, name)
 
 
-def quantize_region(local: Tensor, region: Region, grid: Grid, format: Format) -> Tensor:
+def quantize_region(local: Tensor, region: Region, grid: Grid, format: Format, name: str) -> Tensor:
     """This rank's part of the quantized whole, whose grid is `grid`. Ranks exchange only block maxima."""
     if not grid.axes[-1].is_input and grid.axes[-2].is_input:
         # Inputs go last in memory, where the kernels want them.
         *stack, cols, rows = grid.axes
-        return quantize_region(local.mT, region.transposed(), Grid((*stack, rows, cols)), format).mT.detach()
+        return quantize_region(local.mT, region.transposed(), Grid((*stack, rows, cols)), format, name).mT.detach()
     absmax = local.new_zeros(grid.counts(region.shape), dtype=torch.float32)
     for box, piece in region.boxes(local):
         piece_grid, touched = _cut(grid, region.shape, box)
@@ -137,7 +145,20 @@ def quantize_region(local: Tensor, region: Region, grid: Grid, format: Format) -
     for group in () if local.is_meta else region.groups:
         absmax = all_max(absmax, group)
     scale = casts.scale_for(absmax, format.element, format.scale_rule)
-    return build_region(local, region, grid, scale, lambda piece, own, own_grid: encode(piece, own, own_grid, format))
+    part = build_region(local, region, grid, scale, lambda piece, own, own_grid: encode(piece, own, own_grid, format))
+    if rows_share_scales(grid) and not local.is_meta:
+        warn_of_lost_rows(_whole_nonzero_rows(local, part, region), name)
+    return part
+
+
+def _whole_nonzero_rows(floats: Tensor, quantized: Any, region: Region) -> Tensor:
+    whole = floats.new_zeros((2, *region.shape[:-1]), dtype=torch.int32)
+    rows = Region(tuple(whole.shape), (((0, 2),), *region.ranges[:-1]), ())
+    for box, own in rows.boxes(nonzero_rows(floats, quantized)):
+        whole[tuple(slice(*edges) for edges in box)] = own
+    for group in region.groups:
+        whole = all_max(whole, group)
+    return whole.bool()
 
 
 def build_region(

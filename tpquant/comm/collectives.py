@@ -35,7 +35,8 @@ _reduce_scatter = oplib.define(
 
 
 def needs_grad(x: Tensor) -> bool:
-    return torch.is_grad_enabled() and x.requires_grad
+    """A tangent does not show in `requires_grad`. An op would drop it, where an autograd Function raises."""
+    return (torch.is_grad_enabled() and x.requires_grad) or _torch.has_tangent(x)
 
 
 def all_sum(x: Tensor, group: Group) -> Tensor:
@@ -98,14 +99,20 @@ def chunk_sizes(size: int, parts: int) -> list[int]:
     return [stops[part + 1] - stops[part] for part in range(parts)]
 
 
+def _spread_out(grad: Tensor, name: str) -> Tensor:
+    """A gradient that all ranks hold, and that each goes on to use in its own way. It matters to second derivatives."""
+    return with_summed_gradient(grad, name) if needs_grad(grad) else grad
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, op: str, name: str) -> Tensor:
+        ctx.group_name = name
         return _all_reduce(x, op, name)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad, None, None
+        return _spread_out(grad, ctx.group_name), None, None
 
 
 class _FanOut(torch.autograd.Function):
@@ -116,26 +123,27 @@ class _FanOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _all_reduce(grad, "sum", ctx.group_name), None
+        return (_Sum.apply if needs_grad(grad) else _all_reduce)(grad, "sum", ctx.group_name), None
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], rank: int, name: str) -> Tensor:
-        ctx.own = dim, sizes, rank
+        ctx.own, ctx.group_name = (dim, sizes, rank), name
         return _all_gather(x, dim, sizes, name)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return own_slice(grad, *ctx.own), None, None, None, None
+        return own_slice(_spread_out(grad, ctx.group_name), *ctx.own), None, None, None, None
 
 
 class _ReduceScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], rank: int, name: str) -> Tensor:
-        ctx.gather = dim, sizes, name
+        ctx.gather = dim, sizes, Group(name, rank, len(sizes))
         return _reduce_scatter(x, dim, sizes, rank, name)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _all_gather(grad, *ctx.gather), None, None, None, None
+        dim, sizes, group = ctx.gather
+        return _spread_out(all_gather(grad, dim, sizes, group), group.name), None, None, None, None

@@ -1,4 +1,4 @@
-"""What depends on transformers or torchao. tpquant itself imports neither."""
+"""What depends on transformers, torchao or peft. tpquant itself imports none of them."""
 
 import functools
 import importlib
@@ -7,10 +7,16 @@ from types import ModuleType
 
 import wrapt
 
+_INTEGRATIONS = {
+    "transformers.quantizers.auto": "hf_quantizer",
+    "torchao.quantization": "torchao_handler",
+    "peft": "peft_support",
+}
+
 
 def register_when_imported() -> None:
     """Makes tpquant known to each library as soon as the program imports that, before or after tpquant."""
-    for theirs, ours in [("transformers.quantizers.auto", "hf_quantizer"), ("torchao.quantization", "torchao_handler")]:
+    for theirs, ours in _INTEGRATIONS.items():
         wrapt.register_post_import_hook(functools.partial(_import, ours), theirs)
 
 

@@ -62,14 +62,15 @@ def linear(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: L
 
 
 class Direct:
-    """`linear` for one weight, with all that does not change between calls packed ahead.
+    """`linear` for one weight at one address, with all that does not change between calls packed ahead.
 
     In eager mode a small layer's time is all Python, and this is a third of the way through the dispatcher.
     """
 
     def __init__(self, codes: Tensor, scale: Tensor, spec: LinearSpec, dtype: torch.dtype) -> None:
         fields = weight_fields(codes, scale, None)
-        self._codes, self._scale, self._dtype, self._dtype_id = codes, scale, dtype, DTYPE_IDS[dtype]
+        self._codes, self._scale = codes.data_ptr(), scale.data_ptr()
+        self._dtype, self._dtype_id = dtype, DTYPE_IDS[dtype]
         self._outputs, self._inputs = codes.shape
         self._fixed = struct.pack("4q", *fields[1:5]), struct.pack("3q", *fields[6:9]), struct.pack("9q", *spec)
         self._kernel = native.library().tpq_linear  # type: ignore[union-attr]
@@ -88,14 +89,13 @@ class Direct:
         ):
             return None
         shape = [*x.shape]
-        # FSDP frees a weight's memory between uses, so addresses are read afresh.
-        if not shape or shape.pop() != inputs or not (codes := self._codes.data_ptr()):
+        if not shape or shape.pop() != inputs:
             return None
         out = torch.empty(*shape, self._outputs, dtype=dtype, device=_CPU)
         matrix, scales, spec = self._fixed
         # fmt: off
         call = _pack_direct_call(
-            codes, matrix, self._scale.data_ptr(), scales, 0 if bias is None else bias.data_ptr(), dtype_id, spec,
+            self._codes, matrix, self._scale, scales, 0 if bias is None else bias.data_ptr(), dtype_id, spec,
             x.data_ptr(), dtype_id, math.prod(shape), inputs, inputs, 0, out.data_ptr(), dtype_id,
             torch.get_num_threads(),
         )

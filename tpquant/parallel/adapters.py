@@ -4,6 +4,7 @@ An adapter stays whole on every rank, so peft saves and loads it as ever, at any
 with its part of it, and the ranks add up their gradients.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +66,37 @@ def pending(model: nn.Module) -> Iterator[tuple[str, Any, Site]]:
                 yield name, wrapper, site
 
 
+def follow_at_first_use(model: nn.Module) -> None:
+    """For adapters that are added to a sharded model. Following takes all ranks, which only a forward pass ensures."""
+    for name, wrapper, _ in pending(model):
+        hook = functools.partial(_follow_now, name)
+        wrapper.__dict__.setdefault("_tpquant_waiting", []).append(wrapper.register_forward_pre_hook(hook))
+
+
+def _follow_now(name: str, wrapper: Any, inputs: Any) -> None:
+    if torch.compiler.is_compiling():
+        if not _looks_whole(wrapper.base_layer._tpquant_site.style):
+            raise RuntimeError(f"{name} has a new adapter; call tpquant.parallelize(model, mesh) before compiling")
+        return
+    for _, _, base in pending(wrapper):
+        if hasattr(wrapper, "lora_A") or not _looks_whole(base.style):
+            check(name, wrapper, base.style, base.shares["weight"].layout)
+            follow(name, wrapper, base)
+    _stop_waiting(wrapper)
+
+
+def _looks_whole(style: Any) -> bool:
+    """Any kind of adapter works beside a layer whose input and output are both replicated."""
+    return style.input_dim is None and style.output_dim is None
+
+
+def _stop_waiting(wrapper: nn.Module) -> None:
+    for handle in wrapper.__dict__.pop("_tpquant_waiting", ()):
+        handle.remove()
+
+
 def follow(name: str, wrapper: Any, base: Site) -> None:
+    _stop_waiting(wrapper)
     style: Any = base.style
     layout = base.shares["weight"].layout
     # The unsplit matrix sees different data on each rank if tokens are split or sums are left partial.

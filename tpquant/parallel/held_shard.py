@@ -8,11 +8,12 @@ from torch.distributed.tensor import DTensor
 
 from tpquant import _torch
 from tpquant.layout import Region, region_of
+from tpquant.tensor.hollow import HollowTensor
 
 aten = torch.ops.aten
 
 
-class HeldShard(Tensor):
+class HeldShard(HollowTensor):
     """Has the whole tensor's shape, and speaks `torch.distributed.checkpoint`'s protocol for its boxes.
 
     Attributes:
@@ -21,6 +22,7 @@ class HeldShard(Tensor):
 
     local: Tensor
     region: Region
+    remedy = "this state dict entry holds one rank's shard; use tpquant.save or tpquant.full_state_dict"
 
     def __new__(cls, local: Tensor, region: Region) -> Any:
         stride = torch.empty(region.shape, device="meta").stride()
@@ -32,9 +34,8 @@ class HeldShard(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"HeldShard(shape={list(self.shape)}, ranges={self.region.ranges}, local={self.local})"
 
-    def storage(self) -> Any:
-        # Where safetensors and `save_pretrained` end up.
-        raise TypeError("this state dict entry holds one rank's shard; use tpquant.save or tpquant.full_state_dict")
+    def parts(self) -> list[Tensor]:
+        return [self.local]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return restore, (self.local, self.region.shape, self.region.ranges)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tpquant import _torch, kernels, oplib
-from tpquant.comm.collectives import needs_grad
+from tpquant.comm.collectives import needs_grad, with_summed_gradient
 from tpquant.comm.group import Group
 from tpquant.kernels import experts
 from tpquant.kernels.spec import LinearSpec
@@ -69,10 +69,13 @@ class _FrozenExpertLinear(torch.autograd.Function):
         name: str,
     ) -> Tensor:
         ctx.save_for_backward(codes, scale, ends)
-        ctx.blocks, ctx.spec = blocks, spec
+        ctx.blocks, ctx.spec, ctx.group_name = blocks, spec, name
         return _op(x, codes, scale, ends, blocks, spec, where, name)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         codes, scale, ends = ctx.saved_tensors
-        return _op(grad, codes.mT, scale.mT, ends, ctx.blocks, transposed_spec(ctx.spec), [], ""), *[None] * 7
+        if needs_grad(grad) and ctx.group_name:  # for a second derivative
+            grad = with_summed_gradient(grad, ctx.group_name)
+        operands = grad, codes.mT, scale.mT, ends, ctx.blocks, transposed_spec(ctx.spec), [], ""
+        return _FrozenExpertLinear.apply(*operands) if needs_grad(grad) else _op(*operands), *[None] * 7

@@ -1,5 +1,6 @@
 """`x @ weight.T + bias` with a quantized weight, on one rank."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from tpquant.tensor import sibling_linears
 from tpquant.tensor.quantized import TORCH_FUNCTIONS, QuantizedTensor
 
 
-def _run(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: list[int]) -> Tensor:
+def _run(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, fields: list[int]) -> Tensor:
     check_operands(x, codes, scale, bias)
-    return kernels.backend(x, codes, bias).linear(x, codes, scale, bias, LinearSpec(*spec))
+    kernels.check_weight(codes, scale, spec := LinearSpec(*fields))
+    return kernels.backend(x, codes, bias).linear(x, codes, scale, bias, spec)
 
 
 def _fake(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: list[int]) -> Tensor:
@@ -60,9 +62,15 @@ def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Te
     """Gradients reach the input and the bias as if the input were not quantized."""
     with _torch.without_subclass_functions():
         x = matched(x, weight.dtype)
+    return differentiable_linear(x, weight.qdata, weight.scale, bias, weight.spec)
+
+
+def differentiable_linear(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: Any) -> Tensor:
+    if not torch.compiler.is_compiling() and _torch.is_transformed():
+        return _TransformedLinear.apply(x, codes, scale, bias, _Unflattened(spec))
     if needs_grad(x) or (bias is not None and needs_grad(bias)):
-        return _FrozenLinear.apply(x, weight.qdata, weight.scale, bias, weight.spec)
-    return linear_op(x, weight.qdata, weight.scale, bias, weight.spec)
+        return _FrozenLinear.apply(x, codes, scale, bias, spec)
+    return linear_op(x, codes, scale, bias, spec)
 
 
 def transposed_spec(spec: LinearSpec) -> list[int]:
@@ -70,13 +78,12 @@ def transposed_spec(spec: LinearSpec) -> list[int]:
     return [spec[2], spec[3], spec[0], spec[1]]
 
 
-def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, Tensor | None]:
-    """For the arguments `(x, codes, scale, bias)` of a function that saved its codes, scale and spec."""
-    codes, scale = ctx.saved_tensors
-    transposed = transposed_spec(ctx.spec)
-    x_grad = linear_op(grad, codes.t(), scale.t(), None, transposed) if ctx.needs_input_grad[0] else None
-    bias_grad = as_matrix(grad).sum(0) if ctx.needs_input_grad[3] else None
-    return x_grad, None, None, bias_grad
+def input_gradient(ctx: Any, grad: Tensor) -> Tensor | None:
+    """For a function whose first argument is the input, and that saved its codes, scale and spec."""
+    codes, scale = ctx.saved_tensors[:2]
+    if not ctx.needs_input_grad[0]:
+        return None
+    return differentiable_linear(grad, codes.t(), scale.t(), None, transposed_spec(ctx.spec))
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -88,7 +95,38 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *gradients(ctx, grad), None
+        bias_grad = as_matrix(grad).sum(0) if ctx.needs_input_grad[3] else None
+        return input_gradient(ctx, grad), None, None, bias_grad, None
+
+
+@dataclass
+class _Unflattened:
+    """`torch.func` would take a tuple apart."""
+
+    spec: Any
+
+
+class _TransformedLinear(_FrozenLinear):
+    """For `torch.func` and forward mode. It costs more on each call, and torch.compile cannot trace it."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, held: _Unflattened) -> Tensor:  # type: ignore[override]
+        return linear_op(x, codes, scale, bias, held.spec)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, codes, scale, _, held = inputs
+        ctx.save_for_backward(codes, scale)
+        ctx.save_for_forward(codes, scale)
+        ctx.spec = held.spec
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        x_tangent, _, _, bias_tangent, _ = tangents
+        codes, scale = ctx.saved_tensors
+        return differentiable_linear(x_tangent, codes, scale, bias_tangent, list(ctx.spec[:4]))
 
 
 def functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,7 +1,7 @@
 """The tensor subclass. Its aten ops are in the `ops_*` modules, which fill the tables here."""
 
-import functools
 import struct
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +13,7 @@ from tpquant.config import Config, Format, block_of, format_of, resolve
 from tpquant.kernels import casts
 from tpquant.kernels.spec import DTYPE_IDS, SCALE_RULES, LinearSpec
 from tpquant.tensor.grid import REFILLING, Axis, Grid, cut, weight_grid
+from tpquant.tensor.hollow import HollowTensor
 
 Handler = Callable[..., Any]
 _ATEN_OPS: dict[Any, Handler] = {}
@@ -39,7 +40,7 @@ def implements(*ops: Any, folded: bool = False) -> Callable[[Handler], Handler]:
     return register
 
 
-class QuantizedTensor(Tensor):
+class QuantizedTensor(HollowTensor):
     """8-bit codes and block scales that stand for a float tensor. Make one with `from_float`.
 
     Attributes:
@@ -52,18 +53,48 @@ class QuantizedTensor(Tensor):
     grid: Grid
     format: Format
     spec: LinearSpec | None  # for the kernels, if this is a matrix or a stack of them
+    _direct: tuple[tuple[int, int], kernels.Direct | None] | None
 
-    def __new__(cls, qdata: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: torch.dtype) -> Any:
-        return _torch.make_wrapper(cls, qdata, dtype)
+    remedy = (
+        "a QuantizedTensor has its data in .qdata and .scale. Call .dequantize() for its values, and save a quantized "
+        "model with tpquant.save"
+    )
 
-    def __init__(self, qdata: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: torch.dtype) -> None:
-        self.qdata, self.scale, self.grid, self.format = qdata, scale, grid, format
-        self.spec = linear_spec(grid, format) if qdata.ndim >= 2 and not grid.folded_from else None
-        self.__dict__.pop("direct", None)
+    def __new__(cls, qdata: Tensor, *description: Any, requires_grad: bool = False, **named: Any) -> Any:
+        if isinstance(qdata, QuantizedTensor):
+            # Libraries such as accelerate make a parameter anew as `type(old)(value, requires_grad=...)`.
+            return torch.nn.Parameter(qdata, *description or [requires_grad])
+        return _torch.make_wrapper(cls, qdata, named["dtype"] if named else description[-1])
 
-    @functools.cached_property
+    def __init__(
+        self, qdata: Tensor, scale: Any = None, grid: Any = None, format: Any = None, dtype: Any = None, **unused: Any
+    ) -> None:
+        if not isinstance(qdata, QuantizedTensor):
+            spec = linear_spec(grid, format) if qdata.ndim >= 2 and not grid.folded_from else None
+            self.__dict__.update(qdata=qdata, scale=scale, grid=grid, format=format, spec=spec, _direct=None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("qdata", "scale"):
+            old = getattr(self, name)
+            if not isinstance(value, Tensor) or (value.dtype, value.shape) != (old.dtype, old.shape):
+                given = f"{value.dtype} of {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+                raise ValueError(f"this tensor's .{name} must stay {old.dtype} of {list(old.shape)}; got {given}")
+            self._direct = None
+        super().__setattr__(name, value)
+
+    def parts(self) -> list[Tensor]:
+        return [self.qdata, self.scale]
+
+    @property
     def direct(self) -> kernels.Direct | None:
-        return self.spec and kernels.direct(self.qdata, self.scale, self.spec, self.dtype)
+        """It is prepared anew whenever the codes or scales have moved, as under FSDP or after a swap of `.data`."""
+        addresses, kept = (_torch.address(self.qdata), _torch.address(self.scale)), self._direct
+        if kept is None or kept[0] != addresses:
+            direct = None
+            if self.spec is not None and all(addresses):
+                direct = kernels.direct(self.qdata, self.scale, self.spec, self.dtype)
+            kept = self._direct = addresses, direct
+        return kept[1]
 
     @classmethod
     def from_float(cls, tensor: Tensor, config: str | Config = "int8") -> "QuantizedTensor":
@@ -96,10 +127,6 @@ class QuantizedTensor(Tensor):
             raise TypeError("cannot assign floats to a QuantizedTensor's .data; .copy_() requantizes them")
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         QuantizedTensor.__init__(self, value.qdata, value.scale, value.grid, value.format, value.dtype)
-
-    def storage(self) -> Any:
-        # Where safetensors and `save_pretrained` end up.
-        raise TypeError("a QuantizedTensor has its data in .qdata and .scale; save a quantized model with tpquant.save")
 
     def rebuilt(self, qdata: Tensor, scale: Tensor, grid: Grid) -> "QuantizedTensor":
         return QuantizedTensor(qdata, scale, grid, self.format, self.dtype)
@@ -193,7 +220,31 @@ def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
     absmax = casts.block_absmax(tensor, grid.blocking)
     if not torch.compiler.is_compiling() and _torch.has_values(absmax) and not absmax.isfinite().all():
         raise ValueError(f"cannot quantize a tensor of shape {list(tensor.shape)} that holds NaN or infinity")
-    return encode(tensor, casts.scale_for(absmax, format.element, format.scale_rule), grid, format)
+    quantized = encode(tensor, casts.scale_for(absmax, format.element, format.scale_rule), grid, format)
+    if rows_share_scales(grid) and not torch.compiler.is_compiling() and _torch.has_values(absmax):
+        warn_of_lost_rows(nonzero_rows(tensor, quantized), f"a tensor of shape {list(tensor.shape)}")
+    return quantized
+
+
+def rows_share_scales(grid: Grid) -> bool:
+    return len(grid.axes) >= 2 and grid.axes[-1].is_input and grid.axes[-2].home != 1
+
+
+def nonzero_rows(floats: Tensor, quantized: QuantizedTensor) -> Tensor:
+    """`[2, ..., rows]`: whether each row has any value but zero, before and after quantizing."""
+    codes = as_bytes(quantized.qdata)
+    magnitudes = codes & 0x7F if quantized.format.element.is_floating_point else codes
+    return torch.stack([floats.any(-1), magnitudes.any(-1).bool()])
+
+
+def warn_of_lost_rows(nonzero: Tensor, name: str) -> None:
+    before, after = nonzero
+    if lost := int((before & ~after).sum()):
+        warnings.warn(
+            f"quantizing {name} turns {lost} of its {before.numel()} rows into zeros, because they share a scale with "
+            "far larger rows. Use a format with a scale for each row",
+            stacklevel=2,
+        )
 
 
 def encode(tensor: Tensor, scale: Tensor, grid: Grid, format: Format) -> QuantizedTensor:

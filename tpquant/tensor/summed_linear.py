@@ -17,9 +17,9 @@ from tpquant.comm.collectives import chunk_sizes, needs_grad
 from tpquant.comm.group import Group
 from tpquant.comm.transport import Transfer
 from tpquant.kernels.casts import block_count
-from tpquant.kernels.spec import LinearSpec
+from tpquant.kernels.spec import LinearSpec, as_matrix
 from tpquant.tensor.grid import Axis
-from tpquant.tensor.linear import check_operands, gradients, matched
+from tpquant.tensor.linear import check_operands, input_gradient, matched
 from tpquant.tensor.quantized import QuantizedTensor
 
 EXACT_AND_COMPRESSED = "compress=True rounds the ranks' sums, which an exact format forbids; use a preset such as int8"
@@ -78,8 +78,9 @@ def summed_linear(
     with _torch.without_subclass_functions():
         x = matched(x, weight.dtype)
     where = split.packed(group, scatter_dim)
-    if needs_grad(x) or (bias is not None and needs_grad(bias)):
-        return _FrozenSummedLinear.apply(x, weight.qdata, weight.scale, bias, weight.spec, where, group.name)
+    trained = weight if needs_grad(weight) else None
+    if needs_grad(x) or trained is not None or (bias is not None and needs_grad(bias)):
+        return _SummedLinear.apply(x, weight.qdata, weight.scale, bias, trained, weight.spec, where, group.name)
     return summed_linear_op(x, weight.qdata, weight.scale, bias, weight.spec, where, group.name)
 
 
@@ -137,6 +138,7 @@ def run_stages(
     name: str,
 ) -> Tensor:
     """With no `where`, this rank has the whole layer."""
+    kernels.check_weight(codes, scale, spec)
     if not where:
         return backend.linear(x, codes, scale, bias, spec)
     group, split, scatter_dim = Split.unpacked(where, name)
@@ -229,7 +231,7 @@ summed_linear_op = oplib.define(
 )
 
 
-class _FrozenSummedLinear(torch.autograd.Function):
+class _SummedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -237,18 +239,23 @@ class _FrozenSummedLinear(torch.autograd.Function):
         codes: Tensor,
         scale: Tensor,
         bias: Any,
+        trained: Any,
         spec: Any,
         where: Sequence[int],
         name: str,
     ) -> Tensor:
-        ctx.save_for_backward(codes, scale)
+        """`trained` is the weight, if it wants a gradient."""
+        ctx.save_for_backward(codes, scale, None if trained is None else x)
         ctx.spec, ctx.where, ctx.group_name, ctx.scattered_size = spec, where, name, x.shape[where[2]]
         return summed_linear_op(x, codes, scale, bias, spec, where, name)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         rank, size, scatter_dim = ctx.where[:3]
+        group, x = Group(ctx.group_name, rank, size), ctx.saved_tensors[2]
         if scatter_dim >= 0:
-            sizes = chunk_sizes(ctx.scattered_size, size)
-            grad = collectives.all_gather(grad, scatter_dim, sizes, Group(ctx.group_name, rank, size))
-        return *gradients(ctx, grad), None, None, None
+            grad = collectives.all_gather(grad, scatter_dim, chunk_sizes(ctx.scattered_size, size), group)
+        bias_grad = as_matrix(grad).sum(0) if ctx.needs_input_grad[3] else None
+        grad = collectives.fan_out(grad, group)  # for a second derivative
+        weight_grad = None if x is None else as_matrix(grad).t() @ as_matrix(x)
+        return input_gradient(ctx, grad), None, None, bias_grad, weight_grad, None, None, None

@@ -80,7 +80,7 @@ def _finisher_for(problem: Problem, device: torch.device) -> Finisher:
 
 
 class Direct:
-    """`linear` for one weight. It keeps a route for each bucket of token counts, and skips the dispatcher."""
+    """`linear` for one weight at one address, with a route kept for each bucket of token counts."""
 
     def __init__(self, codes: Tensor, scale: Tensor, spec: LinearSpec, dtype: torch.dtype) -> None:
         self._codes, self._scale, self._spec, self._dtype, self._device = codes, scale, spec, dtype, codes.device
@@ -97,7 +97,7 @@ class Direct:
         ):
             return None
         tokens = x.numel() // self._inputs
-        if not tokens or not self._codes.data_ptr():  # FSDP frees a weight's memory between uses
+        if not tokens:
             return None
         key = bucket_of(tokens), bias is None
         if key not in self._routes:

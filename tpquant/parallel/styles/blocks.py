@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from tpquant import _torch, modules
-from tpquant.comm.collectives import all_sum, fan_out
+from tpquant.comm.collectives import all_sum, fan_out, needs_grad
 from tpquant.parallel.styles import activations
 from tpquant.parallel.styles.activations import Placements, split_dim
 from tpquant.parallel.styles.base import Site, Style
@@ -50,7 +50,7 @@ class Experts(Gather):
         if not (len(args) == 3 and share and share.dim == 2 and modules.is_gated_experts(module)):
             return super().forward(site, *args, **kwargs)
         gate_up, down = site.local("gate_up_proj"), site.local("down_proj")
-        if not isinstance(gate_up, QuantizedTensor) or not isinstance(down, QuantizedTensor):
+        if not all(isinstance(stack, QuantizedTensor) and not needs_grad(stack) for stack in (gate_up, down)):
             return super().forward(site, *args, **kwargs)
         # The ranks have to meet inside the down projection, to agree on scales and add before rounding.
         tokens, chosen, weights = args

@@ -1,0 +1,57 @@
+"""Has peft treat a quantized or sharded base model as it treats a float one."""
+
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor, nn
+
+from tpquant import _torch
+from tpquant.parallel import adapters
+from tpquant.tensor import QuantizedTensor
+
+
+def _as_floats(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+
+
+@wrapt.patch_function_wrapper("peft.tuners.tuners_utils", "BaseTuner.inject_adapter")
+def _inject_adapter(inject: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
+    result = inject(*args, **kwargs)
+    adapters.follow_at_first_use(tuner.model)
+    return result
+
+
+@wrapt.patch_function_wrapper("peft.utils.other", "ModulesToSaveWrapper.update")
+def _copy_a_module_to_train(update: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
+    """The copy is there to be trained, which takes floats."""
+    update(*args, **kwargs)
+    for module in wrapper.modules_to_save.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if isinstance(_torch.stored_local(weight), QuantizedTensor):
+                if not isinstance(weight, QuantizedTensor):
+                    raise NotImplementedError(
+                        "modules_to_save has a quantized, split layer; leave it out of quantize_ or the plan"
+                    )
+                setattr(module, name, nn.Parameter(weight.detach().dequantize(), weight.requires_grad))
+
+
+@wrapt.patch_function_wrapper("peft.peft_model", "get_peft_model_state_dict")
+def _adapter_state(get_state: Any, instance: None, args: Any, kwargs: Any) -> dict[str, Any]:
+    """peft stores the base weight of a head or an embedding beside its adapter."""
+    return {name: _as_floats(value) for name, value in get_state(*args, **kwargs).items()}
+
+
+@wrapt.patch_function_wrapper("peft.tuners.lora.layer", "ParamWrapper.forward")
+def _forward_with_a_changed_parameter(forward: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
+    """peft adapts a stack of experts by adding to it, so the stack is floats for the length of the call."""
+    table, name = _torch.own_parameters(wrapper.get_base_layer()), wrapper.parameter_name
+    stack = table.get(name)
+    if not isinstance(stack, QuantizedTensor) or wrapper.disable_adapters:
+        return forward(*args, **kwargs)
+    with torch.no_grad():
+        table[name] = nn.Parameter(stack.dequantize(), requires_grad=False)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        table[name] = stack
