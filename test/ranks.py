@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tpquant import cli
+from tpquant.comm import transport
 
 POOL_SIZE = 4
 TIMEOUT = datetime.timedelta(seconds=240)
@@ -41,7 +42,7 @@ def on_ranks(*shapes, slow=()):
     def decorate(test):
         @functools.wraps(test)
         def dispatch(pool, world, **arguments):
-            pool.run(inspect.getfile(test), test.__name__, world, arguments)
+            pool.run(inspect.getfile(inspect.unwrap(test)), test.__name__, world, arguments)
 
         signature = inspect.signature(test)
         extra = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("pool", "world")]
@@ -55,7 +56,16 @@ class Pool:
     def __init__(self):
         self.workers = []
 
-    def run(self, path, name, world, arguments):
+    def run(self, *job):
+        try:
+            failures, hung = self._run(*job)
+        except BaseException:  # such as pytest's timeout, which would leave the next test busy ranks
+            self.stop()
+            raise
+        if failures or hung:
+            pytest.fail(failures[0] if failures else f"ranks {hung} hung", pytrace=False)
+
+    def _run(self, path, name, world, arguments):
         if not self.workers:
             self._start()
         pending = {pipe: rank for rank, (_, pipe) in enumerate(self.workers)}
@@ -74,8 +84,7 @@ class Pool:
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if pending or len(failures) not in (0, world if isinstance(world, int) else POOL_SIZE):
             self.stop()  # the ranks may be out of step
-        if failures or pending:
-            pytest.fail(failures[0] if failures else f"ranks {list(pending.values())} hung", pytrace=False)
+        return failures, list(pending.values())
 
     def stop(self):
         for process, _ in self.workers:
@@ -117,7 +126,8 @@ def _serve(rank, directory, pipe):
             if world in meshes:
                 torch.manual_seed(0)
                 torch.compiler.reset()
-                inspect.unwrap(getattr(_load(path), name))(meshes[world], **arguments)
+                transport._steps.clear()  # which remember the threads of earlier tests
+                getattr(_load(path), name).__wrapped__(meshes[world], **arguments)
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import wrapt
 from torch import Tensor, nn
 from torch._library.effects import EffectType
 from torch.distributed.tensor import DTensor
@@ -92,6 +93,10 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts in-place writes, except to a tensor made under inference mode."""
     return 0 if tensor.is_inference() else tensor._version
@@ -140,6 +145,15 @@ def writes_to_first_argument(op: Any) -> bool:
 
 def process_group(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def device_types(group: dist.ProcessGroup) -> list[str]:
+    return [device.type for device in group._device_types]
+
+
+def has_cpu_backend(group: dist.ProcessGroup) -> bool:
+    """One that moves real data."""
+    return "cpu" in device_types(group) and dist.get_backend(group) != "fake"
 
 
 def unbox_process_group(boxed: Any) -> dist.ProcessGroup:
@@ -193,6 +207,21 @@ def let_dtensors_share_memory() -> None:
 
     if DTensor.share_memory_ is Tensor.share_memory_:
         DTensor.share_memory_ = share_memory_  # type: ignore[method-assign]
+
+
+def wrap_gradient_unscaling(wrapper: Callable[..., Any]) -> None:
+    """It gets the optimizer first, and returns whether each device has seen an overflow."""
+    wrapt.wrap_function_wrapper(torch.amp.GradScaler, "_unscale_grads_", wrapper)
+
+
+def wrap_total_norm(wrapper: Callable[..., Any]) -> None:
+    """The first half of `clip_grad_norm_`. A compiled graph is left as it is."""
+    total_norm = torch.nn.utils.clip_grad._get_total_norm
+
+    def wrapped(*args: Any, **kwargs: Any) -> Tensor:
+        return total_norm(*args, **kwargs) if torch.compiler.is_compiling() else wrapper(total_norm, None, args, kwargs)
+
+    torch.nn.utils.clip_grad._get_total_norm = wrapped
 
 
 def trace(function: Callable[..., Any], *inputs: Tensor) -> torch.fx.GraphModule:

@@ -3,8 +3,11 @@ import torch
 from helpers import MLP, assert_equal, assert_same_state, varied
 from models import prefill_and_decode, tiny
 from ranks import on_ranks
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from transformers.core_model_loading import revert_weight_conversion
 
-from tpquant import full_state_dict, parallelize, quantize_, update_weights_
+from tpquant import Int8Config, full_state_dict, parallelize, quantize_, update_weights_
 from tpquant._torch import local_tensor
 
 PLAN = {"up": "colwise", "down": "rowwise"}
@@ -57,3 +60,54 @@ def test_a_bad_update_changes_nothing(mesh):
         with pytest.raises(ValueError, match=message):
             update_weights_(model, good | bad)
         assert_same_state(full_state_dict(model), quantize_(MLP(8, 40)).state_dict())
+
+
+def on_disk(model):
+    return revert_weight_conversion(model, {name: weight.detach() for name, weight in model.named_parameters()})
+
+
+def through_one_buffer(tensors):
+    buffer = torch.empty(max(tensor.numel() for tensor in tensors.values()))
+    for name, tensor in tensors.items():
+        yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("config", ["int8-exact", Int8Config("tensor"), None], ids=str)
+def test_takes_the_names_on_disk_an_expert_at_a_time(mesh, config):
+    model, cold = (
+        parallelize(quantize_(m, config) if config else m, mesh) for m in (zeroed(tiny("mixtral")), tiny("mixtral"))
+    )
+    tensors = on_disk(tiny("mixtral"))
+    assert "model.layers.0.block_sparse_moe.experts.3.w1.weight" in tensors
+    update_weights_(model, through_one_buffer(tensors))
+    assert_same_state(full_state_dict(model), full_state_dict(cold))
+
+
+@pytest.mark.parametrize("preset", ["int8", "fp8"])
+def test_half_of_a_fused_weight_leaves_the_rest_as_it_was(preset):
+    model, changed = quantize_(tiny("mixtral"), preset), tiny("mixtral")
+    changed.model.layers[1].mlp.experts.gate_up_proj.data[2, :384] = varied(384, 96)
+    update_weights_(model, {"model.layers.1.block_sparse_moe.experts.2.w1.weight": varied(384, 96)})
+    assert_same_state(model.state_dict(), quantize_(changed, preset).state_dict())
+    with pytest.raises(ValueError, match=r"no parameter or buffer named .*experts\.4\.w1"):
+        update_weights_(model, {"model.layers.1.block_sparse_moe.experts.4.w1.weight": varied(384, 96)})
+
+
+@on_ranks((2, 2))
+@pytest.mark.parametrize("trainer", ["ddp", "fsdp", "tensor parallel"])
+def test_takes_a_trainers_state_dict(mesh, trainer):
+    everyone, trained = DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu"), tiny("phi3")
+    if trainer == "ddp":
+        trained = torch.compile(torch.nn.parallel.DistributedDataParallel(trained))
+    else:
+        trained = fully_shard(trained, mesh=everyone) if trainer == "fsdp" else parallelize(trained, everyone)
+    for sampler_mesh in (mesh["tp"], None):
+        model = quantize_(zeroed(tiny("phi3")), "int8-exact")
+        update_weights_(parallelize(model, sampler_mesh) if sampler_mesh else model, trained.state_dict())
+        assert_same_state(full_state_dict(model), quantize_(tiny("phi3"), "int8-exact").state_dict())
+
+
+def test_tied_weights_cannot_be_given_two_values():
+    with pytest.raises(ValueError, match="tied in the model, but were given different values"):
+        update_weights_(tiny("llama"), tiny("llama", tie_word_embeddings=False).state_dict())

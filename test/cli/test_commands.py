@@ -1,17 +1,22 @@
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from helpers import assert_same_state
 from models import SMOLLM_135M, tiny
 from ranks import run_command as tpquant
 
 from tpquant import load
-from tpquant.cli import verify
+from tpquant.cli import launcher, verify
+from tpquant.cli.convert import convert
 
 
 def report(*arguments, run=tpquant):
@@ -122,3 +127,48 @@ def test_convert_writes_what_generate_then_runs(folder, tmp_path):
 
 def test_version():
     assert re.fullmatch(r"tpquant \S+, (avx2|neon) kernels, torch \S+\n", tpquant("--version").stdout)
+
+
+def copy_of(folder, tmp_path, *left_out):
+    return shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns(*left_out))
+
+
+def test_a_folder_with_no_tokenizer(folder, tmp_path):
+    result = tpquant("generate", copy_of(folder, tmp_path, "tok*", "*.jinja"))
+    assert result.returncode == 1 and "has no tokenizer" in result.stderr
+
+
+def test_logits_that_are_not_numbers(folder, tmp_path):
+    model = tiny("llama", vocab_size=49152, num_hidden_layers=1)
+    model.model.norm.weight.data[0] = torch.nan
+    model.save_pretrained(copy := copy_of(folder, tmp_path, "model*"))
+    result = tpquant("generate", copy)
+    assert result.returncode == 1 and "logits hold NaN" in result.stderr
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "nan", "1e30"])
+def test_a_bad_timeout_is_named(text, monkeypatch):
+    monkeypatch.setenv("TPQUANT_TIMEOUT", text)
+    with pytest.raises(ValueError, match=f"TPQUANT_TIMEOUT must be .*{text}"):
+        launcher.launch(print, 2)
+
+
+def test_convert_into_the_home_folder(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    convert(str(folder), Path("~/out"))
+    assert f"wrote {(tmp_path / 'out/model.safetensors').stat().st_size / 1e6:.1f} MB" in capsys.readouterr().out
+
+
+def test_an_ascii_locale_and_a_closed_pipe(folder):
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    script = """
+import sys, transformers, tpquant.cli
+stream = transformers.TextStreamer.on_finalized_text
+transformers.TextStreamer.on_finalized_text = lambda self, text, **end: stream(self, "\\u00e9\\n" * 50_000, **end)
+tpquant.cli.main()
+"""
+    command = [sys.executable, "-c", script, "generate", folder, "--prompt", "caf\u00e9", "--tp", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=ascii_only) as process:
+        assert process.stdout.readline() == b"\\xe9\n"
+        process.stdout.close()
+        assert process.communicate(timeout=120)[1] == b""

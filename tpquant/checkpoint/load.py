@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant.checkpoint.source import Source
 from tpquant.comm.agreement import failing_together
-from tpquant.comm.group import group_of
+from tpquant.comm.group import Ranks, as_mesh, group_of
 from tpquant.config import Config
 from tpquant.parallel.apply import parallelize
 from tpquant.parallel.plan import Plan
@@ -19,7 +18,7 @@ from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED
 
 def load(
     path_or_hub_id: str | os.PathLike,
-    mesh: DeviceMesh | None = None,
+    mesh: Ranks = None,
     config: str | Config | None = None,
     dtype: torch.dtype | None = None,
     *,
@@ -33,7 +32,7 @@ def load(
     """Returns the model in a safetensors checkpoint, sharded and quantized. Every rank calls it.
 
     Args:
-        mesh: Shards the model over this 1-D mesh, as `parallelize` would.
+        mesh: Shards the model over this 1-D mesh or process group, as `parallelize` would.
         config: Quantizes a float checkpoint, as `quantize_` would. A quantized one loads as it is.
         dtype: By default the checkpoint's, or that of `model`.
         model: A module of your own to fill, best built on the meta device. By default transformers builds one.
@@ -44,6 +43,7 @@ def load(
     """
     if isinstance(mesh, str | Config):
         raise TypeError(f"load's second argument is the mesh; pass config={mesh!r}")
+    mesh = None if mesh is None else as_mesh(mesh)
     with failing_together(*([] if mesh is None else [group_of(mesh)])):
         source = Source(path_or_hub_id, dtype, model, trust_remote_code, revision)
         if compress and source.is_exact:

@@ -4,45 +4,169 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from tpquant import _torch, modules
+from tpquant.checkpoint.disk_names import Piece, disk_names
 from tpquant.comm.agreement import failing_together
-from tpquant.comm.group import Group, exchange
-from tpquant.layout import groups_of, slot_region
+from tpquant.comm.collectives import all_max
+from tpquant.comm.group import exchange
+from tpquant.layout import Range, Region, groups_of, held_of, slot_region, with_local_starts
 from tpquant.modules import Slot
-from tpquant.parallel.held_shard import local_part
+from tpquant.parallel.held_shard import HeldShard, local_part
 from tpquant.quantize import check_finite, converted_like
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
+
+_DDP_PREFIX = "module."
 
 
 @torch.no_grad()
 def update_weights_(model: nn.Module, named_tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
-    """Shards and requantizes whole float tensors into the memory that the model has, so nothing recompiles.
+    """Shards and requantizes float tensors into the memory that the model has, so nothing recompiles.
 
     Every rank passes the same tensors in the same order. A dict or list is checked before anything changes.
     An iterator is taken a tensor at a time, so only one has to exist, and an error leaves the earlier ones applied.
+
+    Names are the model's, also with what DDP or `torch.compile` add, or those of its checkpoint on disk. A tensor is
+    whole, or sharded in any way: it is then gathered when its turn comes.
     """
     _torch.reshard_fsdp(model)
-    holders = modules.stored_slots(model)
-    slots, groups = {slot.fqn: slot for tied in holders for slot in tied}, groups_of(model)
+    update = _Update(modules.unwrapped(model))
     pairs = list(named_tensors.items()) if isinstance(named_tensors, Mapping) else named_tensors
-    for batch in [pairs] if isinstance(pairs, list | tuple) else ([pair] for pair in pairs):
-        batch = [(modules.plain_name(name), tensor) for name, tensor in batch]
-        _check(batch, slots, groups)
-        for name, tensor in batch:
-            target, region = _torch.local_tensor(slots[name].get()), slot_region(slots[name])
-            target.copy_(converted_like(local_part(tensor, region, name), region, target, name))
+    try:
+        for batch in [pairs] if isinstance(pairs, list | tuple) else ([pair] for pair in pairs):
+            for target, tensor in update.checked(batch):
+                update.write(target, tensor)
+        update.write_incomplete()
+    finally:
+        update.forget_pieces()
 
 
-def _check(batch: Iterable[tuple[str, Tensor]], slots: dict[str, Slot], groups: list[Group]) -> None:
-    with failing_together(*groups):
-        for name, tensor in batch:
-            if name not in slots:
-                raise ValueError(f"the model has no parameter or buffer named {name}")
-            target, local = _torch.local_tensor(slots[name].get()), local_part(tensor, slot_region(slots[name]), name)
-            if isinstance(target, QuantizedTensor):
-                check_quantizable(local, name)
-                check_finite(local.to(target.dtype), name)
-    names = [name for name, _ in batch]
-    if any(other != names for group in groups for other in exchange(names, group)):
-        raise ValueError("ranks passed update_weights_ different names, or the same ones in another order")
+class _Update:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._groups = model, groups_of(model)
+        self._slots = {slot.fqn: slot for tied in modules.stored_slots(model) for slot in tied}
+        # Parts of fused weights that wait for their other pieces, in the order they came.
+        self._waiting: dict[tuple[str, Range | None], list[Piece]] = {}
+
+    def checked(self, batch: Iterable[tuple[str, Tensor]]) -> list[tuple[Slot | Piece, Tensor]]:
+        with failing_together(*self._groups):
+            found = [(self._target_of(name, tensor), tensor) for name, tensor in batch]
+            for target, tensor in found:
+                self._check_values(target, tensor)
+            _check_ties([(target, tensor) for target, tensor in found if isinstance(target, Slot)])
+        names = [target.fqn if isinstance(target, Slot) else target.name for target, _ in found]
+        if any(other != names for group in self._groups for other in exchange(names, group)):
+            raise ValueError("ranks passed update_weights_ different names, or the same ones in another order")
+        return found
+
+    def write(self, target: Slot | Piece, tensor: Tensor) -> None:
+        if isinstance(target, Slot):
+            region, own = slot_region(target), _torch.local_tensor(target.get())
+            local = local_part(tensor if _is_split_like(tensor, target) else _whole(tensor), region, target.fqn)
+            own.copy_(converted_like(local, region, own, target.fqn))
+            return
+        names = disk_names(self._model)
+        assert names is not None
+        target.tensor = _whole(tensor).detach()
+        self._waiting |= {use: names.pieces_of[use] for use in target.uses}
+        for use in target.uses:
+            if all(piece.tensor is not None for piece in names.pieces_of[use]):
+                self._write_fused(*use)
+        if target.tensor is not None:  # it has to wait, and the caller may use its memory again
+            target.tensor = target.tensor.to("cpu", copy=True)
+
+    def write_incomplete(self) -> None:
+        for use in list(self._waiting):
+            self._write_fused(*use)
+
+    def forget_pieces(self) -> None:
+        for piece in (piece for pieces in self._waiting.values() for piece in pieces):
+            piece.tensor = None
+
+    def _write_fused(self, name: str, expert: Range | None) -> None:
+        names, slot = disk_names(self._model), self._slots[name]
+        assert names is not None
+        own, region = _torch.local_tensor(slot.get()), slot_region(slot)
+        ranges = region.ranges
+        if expert is not None:
+            index = expert[0]
+            places = [at + index - start for (start, stop), at in with_local_starts(ranges[0]) if start <= index < stop]
+            count = len(places[:1])  # this rank may not hold the expert, and still has to take part
+            own, ranges = own.narrow(0, sum(places[:1]), count), (((index, index + count),), *ranges[1:])
+            region = Region((1, *region.shape[1:]), (((0, count),), *ranges[1:]), region.groups)
+        new, pieces = names.weights[name].read(ranges).to(own.device, own.dtype), self._waiting.pop((name, expert))
+        if any(piece.tensor is None for piece in pieces):
+            new = torch.where(new.isnan(), own.dequantize() if isinstance(own, QuantizedTensor) else own, new)
+        own.copy_(converted_like(new, region, own, name))
+        for piece in pieces:
+            if not any(use in self._waiting for use in piece.uses):
+                piece.tensor = None
+
+    def _target_of(self, given: str, tensor: Tensor) -> Slot | Piece:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{given} must be a tensor; got {type(tensor).__name__}")
+        plain = modules.plain_name(given)
+        spellings = [plain, plain.removeprefix(_DDP_PREFIX), _DDP_PREFIX + plain]
+        slot = next((self._slots[name] for name in spellings if name in self._slots), None)
+        if slot is not None and slot_region(slot).shape == tensor.shape:
+            return slot
+        names = disk_names(self._model)
+        if names and (piece := names.piece(spellings[1])) and piece.uses:
+            return piece
+        if slot is None and names:
+            slot = self._slots.get(names.renamed(spellings[1]) or "")
+        if slot is None:
+            raise ValueError(f"the model has no parameter or buffer named {plain}")
+        return slot
+
+    def _check_values(self, target: Slot | Piece, tensor: Tensor) -> None:
+        slot = target if isinstance(target, Slot) else self._slots[target.uses[0][0]]
+        name, shape = (slot.fqn, slot_region(slot).shape) if isinstance(target, Slot) else (target.name, target.shape)
+        if tensor.shape != shape:
+            raise ValueError(f"{name} has shape {list(shape)} unsharded, but was given {list(tensor.shape)}")
+        if isinstance(tensor, HeldShard) and not tensor.region.groups:
+            local_part(tensor, slot_region(slot), name)  # raises unless it fits, since it cannot be gathered
+        local = tensor.local if isinstance(tensor, HeldShard) else _torch.stored_local(tensor)
+        if local.is_meta:
+            raise ValueError(f"{name} is on the meta device, so it has no values")
+        own = _torch.stored_local(slot.get())
+        if isinstance(own, QuantizedTensor) or isinstance(target, Piece):
+            check_quantizable(local, name)
+            check_finite(local.to(own.dtype), name)
+
+
+def _check_ties(found: list[tuple[Slot, Tensor]]) -> None:
+    first: dict[int, tuple[Slot, Tensor]] = {}
+    for slot, tensor in found:
+        other_slot, other = first.setdefault(id(slot.get()), (slot, tensor))
+        are_plain = all(type(x) in (Tensor, nn.Parameter) for x in (tensor, other))
+        if are_plain and slot.fqn != other_slot.fqn and not torch.equal(tensor, other.to(tensor)):
+            raise ValueError(f"{other_slot.fqn} and {slot.fqn} are tied in the model, but were given different values")
+
+
+def _is_split_like(tensor: Tensor, slot: Slot) -> bool:
+    """All ranks give the same answer, since they would have to gather together."""
+    target = slot.get()
+    if isinstance(tensor, HeldShard):
+        fits = tensor.region.ranges == slot_region(slot).ranges
+        for group in tensor.region.groups:
+            fits = all(exchange(fits, group))
+        return fits
+    if not (isinstance(tensor, DTensor) and isinstance(target, DTensor)) or held_of(slot):
+        return False
+    return (tensor.device_mesh, tensor.placements) == (target.device_mesh, target.placements)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor):
+        return torch.cat([tensor.full_tensor().unsqueeze(0)])[0]  # a finished copy
+    if not isinstance(tensor, HeldShard):
+        return tensor
+    # Ranks that repeat a part hold the same values for it.
+    whole = tensor.local.new_full(tensor.shape, -torch.inf)
+    for box, own in tensor.region.boxes(tensor.local):
+        whole[tuple(slice(*edges) for edges in box)] = own
+    for group in tensor.region.groups:
+        whole = all_max(whole, group)
+    return whole

@@ -37,8 +37,14 @@ def _options(
 
 
 def main() -> None:
+    rank.tolerate_any_locale()
     try:
-        app(prog_name="tpquant")
+        try:
+            app(prog_name="tpquant")
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader has all that it wants, as `head` has
+        os._exit(1)
     except Exception as error:
         if os.environ.get("TPQUANT_TRACEBACK"):
             raise

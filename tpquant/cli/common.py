@@ -35,6 +35,7 @@ Quant = Annotated[
 DtypeOption = Annotated[Dtype, typer.Option(help="The dtype of activations and unquantized weights.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads per rank.", show_default="its share of the cores")]
 DeviceOption = Annotated[Device, typer.Option(help="auto takes GPUs if every rank can have one.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub id.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 
 
@@ -68,12 +69,34 @@ def quiet_transformers() -> Any:
     return transformers
 
 
-def fetch(model: str, *, weights: bool = True) -> Path:
+def fetch(model: str, revision: str | None, *, weights: bool = True) -> Path:
     """The model's folder, downloaded once before any rank starts. They inherit transformers too."""
-    folder = model_folder(model, weights=weights)
+    folder = model_folder(model, weights=weights, revision=revision)
     quiet_transformers()
     native.library()  # if it is missing, says so here and not on every rank
     return folder
+
+
+def load_tokenizer(folder: Path) -> Any:
+    lacking = f"{folder} has no tokenizer that works; save one there with save_pretrained"
+    try:
+        tokenizer = quiet_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ValueError(f"{lacking} ({str(error).strip().splitlines()[0]})") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # given no files, transformers makes an empty one
+        raise ValueError(lacking)
+    return tokenizer
+
+
+def as_typed(text: str) -> str:
+    """Under an ASCII locale, an argument's other bytes arrive undecoded."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
+def check_logits(logits: torch.Tensor, dtype: Dtype) -> None:
+    if not logits.max().isfinite():
+        remedy = "float16 may overflow; try --dtype bfloat16" if dtype is Dtype.float16 else "check its weights"
+        raise ValueError(f"the model's logits hold NaN or infinity: {remedy}")
 
 
 def megabytes(count: int) -> str:

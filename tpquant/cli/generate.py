@@ -46,10 +46,11 @@ def generate(
     ] = False,
     compress: Annotated[bool, typer.Option("--compress", help="Send sums as int8, for slow links.")] = False,
     as_json: common.Json = False,
+    revision: common.Revision = None,
 ) -> None:
     """Answer a prompt with greedy decoding, and report the speed and the memory of each rank."""
     common.check_preset(quant)
-    folder = common.fetch(model)
+    folder = common.fetch(model, revision)
     request = Request(
         folder, common.preset_for(folder, quant), dtype, prompt, max_new_tokens, compile, compress, not as_json
     )
@@ -66,11 +67,10 @@ def generate(
 
 
 def _answer(request: Request, mesh: DeviceMesh) -> dict[str, Any]:
-    transformers = common.quiet_transformers()
+    tokenizer = common.load_tokenizer(request.folder)
     from tpquant.integrations.decoder import Decoder
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(request.folder)
-    prompt = _encode(tokenizer, request.prompt)
+    prompt = _encode(tokenizer, common.as_typed(request.prompt))
     model = load(request.folder, mesh, request.quant, request.dtype.torch, compress=request.compress)
     limit = getattr(model.config, "max_position_embeddings", None) or float("inf")
     if len(prompt) >= limit:
@@ -92,7 +92,9 @@ def _decode(request: Request, mesh: DeviceMesh, decoder: Any, tokenizer: Any, pr
     tokens: list[int] = []
     times = [time.perf_counter()]
     while not tokens or (tokens[-1] not in stops and len(prompt) + len(tokens) < decoder.capacity):
-        best = (decoder.step(tokens[-1]) if tokens else decoder.prefill(prompt)).argmax()
+        logits = decoder.step(tokens[-1]) if tokens else decoder.prefill(prompt)
+        best = logits.argmax()
+        common.check_logits(logits[best], request.dtype)  # argmax picks a NaN if there is one
         tokens.append(int(best))
         times.append(time.perf_counter())
         if streamer:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from tpquant.cli import torchrun
 from tpquant.cli.devices import Device, choose
-from tpquant.cli.rank import Place, RankError, T, Work, failure, joined, timeout
+from tpquant.cli.rank import Place, RankError, T, Work, failure, joined, timeout, tolerate_any_locale
 
 _PR_SET_PDEATHSIG = 1
 
@@ -31,6 +31,7 @@ def run(work: Work[T], ranks: int | None, threads: int | None = None, device: De
 def launch(work: Work[T], ranks: int, threads: int | None = None, device: Device = Device.cpu) -> T:
     """If any rank fails, ends them all and raises the first failure."""
     kind = choose(device, ranks)
+    timeout()  # a bad setting is named once, here
     # Forked ranks skip seconds of imports. That is safe because this process never runs a torch op.
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" and kind == "cpu" else "spawn")
     processes = {}
@@ -81,6 +82,7 @@ def _rank_main(work: Work, place: Place, directory: str, pipe: Any, parent: int)
     if os.getppid() != parent:
         return
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    tolerate_any_locale()
     report: tuple[float | None, Any]
     with contextlib.ExitStack() as stack:  # the group stays up until the report is sent, so the cause comes first
         try:
@@ -88,8 +90,11 @@ def _rank_main(work: Work, place: Place, directory: str, pipe: Any, parent: int)
             store.set_timeout(timeout())
             result = work(stack.enter_context(joined(store, place)))
             report = None, result if place.rank == 0 else None
+        except BrokenPipeError as error:
+            report = time.monotonic(), error
         except Exception as error:
             report = time.monotonic(), RankError(failure(error, place))
-        sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):
+            sys.stdout.flush()
         pipe.send_bytes(pickle.dumps(report))
         signal.pause()  # until the launcher has heard from every rank

@@ -24,10 +24,11 @@ def plan(
     dtype: common.DtypeOption = common.Dtype.float32,
     as_json: common.Json = False,
     tokens: Annotated[int, typer.Option(min=1, help="Also show the traffic of a pass over this many tokens.")] = 1024,
+    revision: common.Revision = None,
 ) -> None:
     """Show what each rank would hold and send. Only the model's config is read."""
     common.check_preset(quant)
-    folder = common.fetch(model, weights=False)
+    folder = common.fetch(model, revision, weights=False)
     config, model_class = model_config.parse(folder, read_json(folder / "config.json"), trust_remote_code=False)
     empty = skeleton.build(model_class, config, {}, dtype.torch).model
     costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp, (1, tokens))

@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import io
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -16,6 +18,7 @@ from tpquant.cli.devices import BACKENDS
 
 T = TypeVar("T")
 Work = Callable[[DeviceMesh], T]
+_LONGEST_TIMEOUT = 10**9
 
 
 class Place(NamedTuple):
@@ -49,7 +52,17 @@ def joined(store: dist.Store, place: Place) -> Iterator[DeviceMesh]:
 
 def timeout() -> datetime.timedelta:
     # By default, long enough for one rank to wait while another compiles.
-    return datetime.timedelta(seconds=float(os.environ.get("TPQUANT_TIMEOUT", 600)))
+    text = os.environ.get("TPQUANT_TIMEOUT") or "600"
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= _LONGEST_TIMEOUT:
+            return datetime.timedelta(seconds=float(text))
+    raise ValueError(f"TPQUANT_TIMEOUT must be a number of seconds, above 0 and up to {_LONGEST_TIMEOUT}; got {text!r}")
+
+
+def tolerate_any_locale() -> None:
+    """A character that the terminal's encoding lacks is printed as an escape."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def failure(error: Exception, place: Place) -> str:

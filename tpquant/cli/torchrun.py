@@ -45,9 +45,10 @@ def join(work: Work[T], size: int, ranks: int | None, threads: int | None, devic
             _check_same_device(store, place)
             result = work(stack.enter_context(joined(store, place)))
         except Exception as error:
-            if _is_first_failure(store):
+            if _is_first_failure(store) and not isinstance(error, BrokenPipeError):
                 print(f"error: {failure(error, place)}", file=sys.stderr, flush=True)
-            sys.stdout.flush()
+            with contextlib.suppress(BrokenPipeError):
+                sys.stdout.flush()
             os._exit(1)  # tearing the group down could wait for a rank that is stuck
         _linger(store, size)
     return result if rank == 0 else None

@@ -50,6 +50,7 @@ def verify(
     device: common.DeviceOption = Device.auto,
     threads: common.Threads = None,
     as_json: common.Json = False,
+    revision: common.Revision = None,
 ) -> None:
     """Compare sharded runs with the unsharded quantized model and the float one. Exits 1 on a broken promise."""
     common.check_preset(quant)
@@ -59,7 +60,7 @@ def verify(
     sizes = [given] if given else [int(size) for size in tp.split(",")]
     # Equal bits are promised on one kind of device, so every run gets the kind that the largest can have.
     device = Device(choose(device, torchrun.ranks_here(max(sizes))))
-    folder = common.fetch(model)
+    folder = common.fetch(model, revision)
     preset = common.preset_for(folder, quant, "int8-exact")
     observe = functools.partial(_observe, folder, prompt, dtype, preset)
     if torchrun.gets_results():
@@ -131,7 +132,7 @@ def _show(rows: list[dict[str, Any]]) -> None:
 
 
 def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, variant: str, mesh: DeviceMesh) -> Run:
-    tokens = common.quiet_transformers().AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    tokens = common.load_tokenizer(folder)(common.as_typed(text), return_tensors="pt").input_ids
     if tokens.shape[1] <= _DECODED:
         raise ValueError(f"the prompt needs more than {_DECODED} tokens")
     model = load(folder, mesh if variant == "sharded" else None, None if variant == "float" else quant, dtype.torch)
@@ -151,9 +152,11 @@ def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, va
         hook.remove()
     for token in tokens[0, -_DECODED:]:
         steps.append(model(token.view(1, 1), cache=steps[-1].cache, use_cache=True))
+    logits = torch.cat([step.logits[0] for step in steps])
+    common.check_logits(logits, dtype)
     state = full_state_dict(model)
     return Run(
-        torch.cat([step.logits[0] for step in steps]).float().numpy(force=True),
+        logits.float().numpy(force=True),
         outputs,
         {name: _digest(value) for name, value in state.items()},
         any(map(is_exact, state.values())),

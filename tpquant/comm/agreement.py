@@ -1,8 +1,10 @@
 """Keeps ranks from going separate ways when one of them fails or stays away."""
 
 import contextlib
+import json
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,6 +25,18 @@ def wait_for_all(group: Group, what: str, seconds: float) -> None:
             store.add(what, -1)
             raise RuntimeError(f"every rank must call {what}, but not all {group.size} did within {seconds:g} s")
         time.sleep(0.005)
+
+
+def post_and_collect(group: Group, what: str, value: Any, seconds: float) -> list[Any]:
+    """The JSON values of the ranks that get here in time, this one included. No rank has to come."""
+    store = _torch.process_group(group.name).get_group_store()
+    turn = store.add(f"{what}/{group.rank}", 1)
+    keys = [f"{what}/{rank}/{turn}" for rank in range(group.size)]
+    store.set(keys[group.rank], json.dumps(value))
+    deadline = time.monotonic() + seconds
+    while not store.check(keys) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return [json.loads(store.get(key)) for key in keys if store.check([key])]
 
 
 @contextlib.contextmanager

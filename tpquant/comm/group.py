@@ -7,6 +7,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant import _torch
 
+Ranks = DeviceMesh | dist.ProcessGroup | None
+
 
 class Group(NamedTuple):
     """A process group as plain values, which can be copied and can sit in a compiled graph."""
@@ -21,7 +23,22 @@ class Group(NamedTuple):
         return "compressed_sum" if self.compress else "sum"
 
 
-def group_of(mesh: DeviceMesh) -> Group:
+def as_mesh(ranks: Ranks, device_type: str = "cpu") -> DeviceMesh:
+    """A mesh stays as it is. A process group, or None for all ranks, is on `device_type` if it can be."""
+    if isinstance(ranks, DeviceMesh):
+        return ranks
+    if ranks is None and not dist.is_initialized():
+        raise RuntimeError("there are no ranks to shard over; call torch.distributed.init_process_group first")
+    group = dist.group.WORLD if ranks is None else ranks
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"expected a DeviceMesh or a process group; got {type(ranks).__name__}")
+    offered = _torch.device_types(group)
+    return DeviceMesh.from_group(group, device_type if device_type in offered else offered[0])
+
+
+def group_of(mesh: DeviceMesh | dist.ProcessGroup) -> Group:
+    if isinstance(mesh, dist.ProcessGroup):
+        return Group(mesh.group_name, mesh.rank(), mesh.size())
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"expected a DeviceMesh, such as init_device_mesh('cpu', (2,)); got {type(mesh).__name__}")
     if mesh.ndim != 1:

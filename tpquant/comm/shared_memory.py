@@ -83,6 +83,8 @@ class SharedMemoryTransport(ProcessGroupTransport):
             native.call("tpq_collective", call)
         except RuntimeError as error:
             message = f"{error} (this rank ran {kind} of {x.dtype} {list(x.shape)})"
+            if not isinstance(error, native.GroupFailure):
+                message += ". If a rank has caught an error that the others did not have, they are out of step"
             # Every rank sees a mismatch in the same round, so that alone leaves the group usable.
             self._failure = message if isinstance(error, native.GroupFailure) else None
             raise type(error)(message) from None

@@ -12,6 +12,7 @@ from torch import Tensor
 from tpquant import _torch
 from tpquant.comm import compressed, shared_memory
 from tpquant.comm.process_group import ProcessGroupTransport
+from tpquant.comm.steps import Steps
 
 
 class Transfer(NamedTuple):
@@ -33,13 +34,26 @@ class Transfer(NamedTuple):
 
 # Keyed on the group itself: names are used again after destroy_process_group.
 _cpu_transports: "weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroupTransport]" = weakref.WeakKeyDictionary()
+_steps: "weakref.WeakKeyDictionary[dist.ProcessGroup, Steps]" = weakref.WeakKeyDictionary()
 _logs: list[list[Transfer]] = []
 
 
-def transport_for(x: Tensor, name: str) -> ProcessGroupTransport:
-    if not x.is_cpu:
-        return ProcessGroupTransport(name)
+def steps_of(name: str) -> Steps:
     group = _torch.process_group(name)
+    if group not in _steps:
+        _steps[group] = Steps()
+    return _steps[group]
+
+
+def transport_for(x: Tensor, name: str) -> ProcessGroupTransport:
+    """For a collective that follows at once."""
+    group = _torch.process_group(name)
+    if (steps := _steps.get(group)) and steps.unchecked and _torch.has_cpu_backend(group):
+        steps.check(_cpu_transport(group, name).all_gather)
+    return _cpu_transport(group, name) if x.is_cpu else ProcessGroupTransport(name)
+
+
+def _cpu_transport(group: dist.ProcessGroup, name: str) -> ProcessGroupTransport:
     transport = _cpu_transports.get(group)
     if transport is None:
         real = group.size() > 1 and dist.get_backend(group) != "fake"

@@ -9,15 +9,16 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpquant import modules
 from tpquant.comm.agreement import failing_together
-from tpquant.comm.group import Group, exchange, group_of
+from tpquant.comm.group import Group, Ranks, as_mesh, exchange, group_of
 from tpquant.layout import Held, as_dtensor, mark_held, take
 from tpquant.modules import Slot
-from tpquant.parallel import adapters, generation, optimizers, state
+from tpquant.parallel import adapters, calls, generation, optimizers, replicas, state
 from tpquant.parallel.plan import Plan, Resolved, Shapes, resolve
 from tpquant.parallel.shard import shard
 from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise, Style
 from tpquant.parallel.styles.base import Context, Site, install
+from tpquant.parallel.styles.stock import PrepareAny
 from tpquant.tensor.from_torchao import adopted
 from tpquant.tensor.quantized import is_exact
 from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED
@@ -25,17 +26,19 @@ from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED
 M = TypeVar("M", bound=nn.Module)
 
 
-def parallelize(model: M, mesh: DeviceMesh, plan: Plan | None = None, *, compress: bool = False) -> M:
+def parallelize(model: M, mesh: Ranks = None, plan: Plan | None = None, *, compress: bool = False) -> M:
     """Shards a model in place, quantized or not, and returns it. Every rank calls this with the same model.
 
     The whole plan is checked first. If it is refused, every rank raises and the model is unchanged.
-    After adding LoRA adapters to a sharded model, call this again with no plan.
+    After adding LoRA adapters to a sharded model, call this again with no plan before compiling it.
 
     Args:
-        mesh: A 1-D device mesh, of any size.
-        plan: Maps module or parameter names, with `*` for an index, to styles. By default, the model's own.
+        mesh: A 1-D device mesh or a process group, of any size. By default, all ranks.
+        plan: Maps module or parameter names, with `*` for an index, to styles, which can be torch's own. By
+            default, the model's plan.
         compress: Sends the layers' sums as int8, for slow links. Exact formats refuse it.
     """
+    mesh = _mesh_for(model, mesh)
     group, inner = group_of(mesh), adapters.unwrapped(model)
     shapes = exchange({name: tuple(p.shape) for name, p in inner.named_parameters(remove_duplicate=False)}, group)
     with failing_together(group):
@@ -45,22 +48,30 @@ def parallelize(model: M, mesh: DeviceMesh, plan: Plan | None = None, *, compres
             raise ValueError(EXACT_AND_COMPRESSED)
     if resolved.styles:  # with none, only adapters are left to do, and the ranks hold different shards already
         _check_agreement(resolved, shapes, group)
+        replicas.warn_of_different_weights(inner, group, skipped=resolved.presharded)
     _apply(inner, mesh, resolved)
+    calls.watch(inner, group)
     generation.synchronize(inner, group)
     return model
 
 
-def colwise_shard(module: M, mesh: DeviceMesh) -> M:
+def colwise_shard(module: M, mesh: Ranks = None) -> M:
     """Splits the outputs of a linear layer, or of every one in `module`, in place. Returns the module."""
     return _shard_linears(module, mesh, Colwise())
 
 
-def rowwise_shard(module: M, mesh: DeviceMesh) -> M:
+def rowwise_shard(module: M, mesh: Ranks = None) -> M:
     """Splits the inputs of a linear layer, or of every one in `module`, in place. Returns the module."""
     return _shard_linears(module, mesh, Rowwise())
 
 
-def _shard_linears(module: M, mesh: DeviceMesh, style: Style) -> M:
+def _mesh_for(model: nn.Module, ranks: Ranks) -> DeviceMesh:
+    first = next(model.parameters(), None)
+    return as_mesh(ranks, "cpu" if first is None else first.device.type.replace("meta", "cpu"))
+
+
+def _shard_linears(module: M, ranks: Ranks, style: Style) -> M:
+    mesh = _mesh_for(module, ranks)
     splitter = ChunkSplitter(group_of(mesh).size)
     plan = {
         name: style
@@ -130,6 +141,7 @@ def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) ->
         shape = [layout.size if dim == layout.dim else size for dim, size in enumerate(whole.shape)]
         local = as_dtensor(local, mesh, [Shard(layout.dim)], shape)
     parameter = nn.Parameter(local, whole.requires_grad)
+    optimizers.note_replaced(whole, slots[0].fqn)
     for slot in slots:
         setattr(slot.module, slot.attribute, parameter)
         if not wrap:
@@ -138,5 +150,6 @@ def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) ->
 
 def _lacks_sequence_gather(resolved: Resolved) -> bool:
     styles = resolved.styles.values()
-    entries = [style for style in styles if isinstance(style, Colwise | PrepareInput)]
-    return bool(entries) and all(style.input_dim is None for style in entries)
+    dims = [style.input_dim for style in styles if isinstance(style, Colwise | PrepareInput)]
+    dims += [dim for style in styles if isinstance(style, PrepareAny) for dim in style.input_dims]
+    return bool(dims) and all(dim is None for dim in dims)

@@ -1,10 +1,12 @@
-"""Makes torch's optimizers safe for shards that are not DTensors.
+"""Makes torch's optimizers, and its scaling and clipping of gradients, safe for shards that are not DTensors.
 
 An optimizer takes such a shard for a whole tensor, so a checkpoint of its state would give every rank the
 moments of one. It therefore gets hooks at its first step, which mark that state as the model's is marked.
 """
 
 import functools
+import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,23 +14,33 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from tpquant import _torch
-from tpquant.layout import Region, held_by, region_of, with_local
+from tpquant.comm.collectives import all_max
+from tpquant.layout import Held, Region, groups_holding, held_by, region_of, with_local
 from tpquant.parallel.held_shard import HeldShard, local_part
 from tpquant.parallel.styles.base import LIVE_SITES
 
 # Their update of an element depends on other elements, which another rank may hold.
 _NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+_replaced_parameters = WeakTensorKeyDictionary()  # to their names
 
 
 @functools.cache
 def watch() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    _torch.wrap_gradient_unscaling(_unscale_together)
+    _torch.wrap_total_norm(_warn_of_plain_shards)
+
+
+def note_replaced(parameter: Tensor, name: str) -> None:
+    _replaced_parameters[parameter] = name
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if "_tpquant_prepared" not in optimizer.__dict__:
+    # A group can be added at any time.
+    if optimizer.__dict__.get("_tpquant_prepared_groups") != len(optimizer.param_groups):
         (torch.compiler.disable(_prepare) if torch.compiler.is_compiling() else _prepare)(optimizer)
 
 
@@ -39,24 +51,73 @@ def _prepare(optimizer: Optimizer) -> None:
             f"{type(optimizer).__name__} would take uneven, repeated or packed shards for whole weights; "
             "use an elementwise optimizer such as AdamW"
         )
-    optimizer.__dict__["_tpquant_prepared"] = True
+    optimizer.__dict__["_tpquant_prepared_groups"] = len(optimizer.param_groups)
+    if stale := [_replaced_parameters[p] for p in _parameters(optimizer) if p in _replaced_parameters]:
+        warnings.warn(
+            f"this optimizer holds {stale[0]} as it was before it was sharded, so it will not update the model; "
+            "build the optimizer after parallelize",
+            stacklevel=2,
+        )
     ours = {id(parameter) for site in LIVE_SITES for parameter in site.module.parameters(recurse=False)}
     for group in optimizer.param_groups:
         kinds = {isinstance(parameter, DTensor) for parameter in group["params"]}
         if len(kinds) > 1 and not ours.isdisjoint(map(id, group["params"])):
             # The multi-tensor kernels, which are the default on a GPU, cannot mix the two kinds.
             group.update({option: False for option in ("foreach", "fused") if option in group})
-    if has_shards:
+    if ours and "_tpquant_hooks" not in optimizer.__dict__:
+        optimizer.__dict__["_tpquant_hooks"] = True
         optimizer.register_state_dict_post_hook(_mark_shards)
         optimizer.register_load_state_dict_post_hook(_localize)
-        _localize(optimizer)  # what was loaded before this first step
+    _localize(optimizer)  # what was loaded before this step
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _held_shards() -> dict[int, tuple[Tensor, Held]]:
+    """By the parameter's id."""
+    found = [(getattr(site.module, name), held) for site in LIVE_SITES for name, held in held_by(site.module).items()]
+    return {id(parameter): (parameter, held) for parameter, held in found}
+
+
+def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict[torch.device, Tensor]:
+    """`GradScaler` must skip the step on all ranks if one overflows. It also cannot mix DTensors with others."""
+    (optimizer, *others), held = args, _held_shards()
+    parameters = _parameters(optimizer)
+    split = {id(parameter) for site in LIVE_SITES if site.shares for parameter in site.module.parameters(False)}
+    if split.isdisjoint(map(id, parameters)):
+        return unscale(*args, **kwargs)
+    stand_ins = []
+    for parameter in (parameter for parameter in parameters if parameter.grad is not None):
+        grad = _torch.stored_local(parameter.grad)
+        stand_ins.append(grad.detach())
+        stand_ins[-1].grad = grad
+    overflows = unscale(SimpleNamespace(param_groups=[{"params": stand_ins}]), *others, **kwargs)
+    marks = [held[id(parameter)][1] if id(parameter) in held else None for parameter in parameters]
+    for group in dict.fromkeys(g for pair in zip(parameters, marks) for g in groups_holding(*pair)):
+        for overflow in overflows.values():
+            overflow.copy_(all_max(overflow, group))
+    return overflows
+
+
+def _warn_of_plain_shards(total_norm: Any, instance: None, args: Any, kwargs: Any) -> Tensor:
+    tensors, *others = args
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    shard_grads = {id(parameter.grad) for parameter, held in _held_shards().values() if held.mesh.size() > 1}
+    if not shard_grads.isdisjoint(map(id, tensors)):
+        warnings.warn(
+            "torch's clip_grad_norm_ takes this model's uneven, repeated or packed shards for whole weights, so each "
+            "rank gets another, wrong norm; use tpquant.clip_grad_norm_(model, max_norm)",
+            stacklevel=2,
+        )
+    return total_norm(tensors, *others, **kwargs)
 
 
 def _regions(optimizer: Optimizer) -> dict[int, tuple[Tensor, Region]]:
     """The shards among its parameters, by their position in its state dict."""
-    held = {id(getattr(site.module, name)): mark for site in LIVE_SITES for name, mark in held_by(site.module).items()}
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    return {index: (p, region_of(p, held[id(p)])) for index, p in enumerate(parameters) if id(p) in held}
+    held = _held_shards()
+    return {i: (p, region_of(*held[id(p)])) for i, p in enumerate(_parameters(optimizer)) if id(p) in held}
 
 
 def _mark_shards(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:

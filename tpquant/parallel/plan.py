@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ParallelStyle
 
 from tpquant import _torch, modules
 from tpquant.layout import Layout, held_by
@@ -20,7 +21,7 @@ from tpquant.parallel.styles.base import Style, site_of
 from tpquant.parallel.styles.layers import Colwise, ColwiseSharded, LayerStyle, Rowwise
 from tpquant.tensor.from_torchao import adopted
 
-Plan = Mapping[str, str | Style]
+Plan = Mapping[str, str | Style | ParallelStyle] | ParallelStyle
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -74,6 +75,8 @@ def resolve(model: nn.Module, plan: Plan | None, splitter: Splitter, shapes: Seq
 
 
 def _match(model: nn.Module, plan: Plan | None) -> tuple[dict[str, Style], dict[str, LayerStyle]]:
+    if isinstance(plan, ParallelStyle):  # as `parallelize_module` takes one for the module itself
+        plan = {"": plan}
     if plan is not None and not isinstance(plan, Mapping):
         raise TypeError(f"a plan is a dict from names to styles; got {type(plan).__name__}")
     entries = own_plan(model) if plan is None else plan

@@ -1,7 +1,7 @@
 """The style that casts a block's input before it is gathered."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,9 +33,18 @@ class PrepareFloat8Input(PrepareInput):
 
     Args:
         child: The name of the layer whose recipe decides. By default, all colwise layers must be tensorwise.
+        fwd_config_submodule_fqn: torchao's name for `child`.
     """
 
     child: str | None = None
+    fwd_config_submodule_fqn: str | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.child is None:
+            object.__setattr__(self, "child", self.fwd_config_submodule_fqn)
+        elif self.fwd_config_submodule_fqn not in (None, self.child):
+            raise TypeError("fwd_config_submodule_fqn is another name for child; pass one of them")
 
     def layouts(self, module: nn.Module, splitter: Splitter) -> dict[str, Layout]:
         layers = [name for name, layer in module.named_modules() if modules.is_linear(layer)]

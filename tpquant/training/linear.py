@@ -1,15 +1,17 @@
 """A linear layer's product and both of its gradients, each from FP8 operands."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from tpquant import _torch
-from tpquant.comm.group import Group
+from tpquant.comm.collectives import chunk_sizes
+from tpquant.comm.group import Group, group_of
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.scaled_mm import Scaled
 from tpquant.kernels.spec import as_matrix
@@ -32,9 +34,31 @@ class LowPrecisionProduct:
     def __call__(
         self, x: Tensor, weight: Tensor, dim: int = 0, split: Split | None = None, group: Group | None = None
     ) -> Tensor:
+        if isinstance(x, DTensor) and isinstance(weight, DTensor):
+            return self._under_a_stock_style(x, weight)
         if isinstance(x, DTensor) or isinstance(weight, DTensor):
-            raise TypeError("a layer that trains in low precision got a DTensor; shard it with tpquant.parallelize")
+            raise TypeError("a layer that trains in low precision got a DTensor beside a plain tensor; give it a style")
         return product(x, weight, self.recipe, self.emulate, dim, *where_and_name(split, group))
+
+    def _under_a_stock_style(self, x: DTensor, weight: DTensor) -> DTensor:
+        """What DTensor's own `linear` gives: split outputs if the weight's rows are split, or else partial sums."""
+        mesh, placement = weight.device_mesh, weight.placements[0]
+        group = group_of(mesh)
+        out_placement: Placement
+        if isinstance(placement, Shard):
+            dim, sizes = placement.dim, chunk_sizes(weight.shape[placement.dim], group.size)
+            start = sum(sizes[: group.rank])
+            split = Split(weight.shape[dim], sizes[0], (start, start + sizes[group.rank]))
+            x = x.redistribute(placements=[Shard(x.ndim - 1) if dim else Replicate()])
+            local_x = x.to_local(grad_placements=None if dim else [Partial()])
+            local = self(local_x, weight.to_local(), dim, split, group)
+            out_placement = Partial() if dim else Shard(x.ndim - 1)
+        else:
+            local = self(x.redistribute(placements=[Replicate()]).to_local(), weight.to_local())
+            out_placement = Replicate()
+        shape = torch.Size((*x.shape[:-1], weight.shape[0]))
+        stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return DTensor.from_local(local, mesh, [out_placement], run_check=False, shape=shape, stride=stride)
 
 
 def product(x: Tensor, weight: Tensor, recipe: str, emulate: bool, dim: int, where: Sequence[int], name: str) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tpquant.config import MX_BLOCK
+from tpquant.config import MX_BLOCK, MXConfig
 
 
 class Recipe(NamedTuple):
@@ -28,8 +28,14 @@ def resolve(recipe: Any) -> tuple[str, bool]:
         if recipe not in RECIPES:
             raise ValueError(f"unknown recipe {recipe!r}; choose from {', '.join(RECIPES)}")
         return recipe, False
+    if isinstance(recipe, MXConfig):
+        if recipe != MXConfig():
+            raise NotImplementedError(f"the mxfp8 recipe is {MXConfig()}, and there is none for {recipe}")
+        return "mxfp8", False
     if not any(cls.__name__ == "Float8LinearConfig" for cls in type(recipe).__mro__):
-        raise TypeError(f"recipe must be one of {', '.join(RECIPES)}, or torchao's Float8LinearConfig; got {recipe!r}")
+        raise TypeError(
+            f"recipe must be one of {', '.join(RECIPES)}, an MXConfig or torchao's Float8LinearConfig; got {recipe!r}"
+        )
     if recipe.enable_fsdp_float8_all_gather:
         raise NotImplementedError("enable_fsdp_float8_all_gather has no equivalent: FSDP gathers the float weights")
     rounding = [f.name for f in dataclasses.fields(recipe) if f.name.startswith(("cast_config", "round_scales"))]

@@ -1,8 +1,9 @@
 """Styles say how one module is split. A plan gives each module one, as an object or by name."""
 
 from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ParallelStyle
 
-from tpquant.parallel.styles import blocks
+from tpquant.parallel.styles import blocks, stock
 from tpquant.parallel.styles.base import Style
 from tpquant.parallel.styles.blocks import PrepareInput, SequenceParallel
 from tpquant.parallel.styles.layers import Colwise, ColwiseSharded, Rowwise
@@ -42,11 +43,13 @@ def register(name: str, style: Style) -> None:
     _NAMED[name] = style
 
 
-def lookup(style: str | Style) -> Style:
+def lookup(style: str | Style | ParallelStyle) -> Style:
+    if isinstance(style, ParallelStyle):
+        return stock.equivalent(style)
     if isinstance(style, Style):
         return style
     if not isinstance(style, str):
-        raise TypeError(f"expected a style name or a tpquant.styles.Style; got {style!r}")
+        raise TypeError(f"expected a style name, a tpquant.styles.Style or one of torch's styles; got {style!r}")
     if style in _NAMED:
         return _NAMED[style]
     if style.startswith("ep_") or style == "grouped_gemm":

@@ -14,7 +14,7 @@ from tpquant import _torch, modules
 from tpquant.comm.collectives import all_sum, fan_out
 from tpquant.layout import Layout
 from tpquant.parallel.splitter import ChunkSplitter, Splitter
-from tpquant.parallel.styles import activations
+from tpquant.parallel.styles import activations, randomness
 from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.products import product_of, with_bias
@@ -125,6 +125,8 @@ class Colwise(LayerStyle):
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         product = product_of(site.module)
+        if site.module.training and self.output_dim == -1:
+            randomness.enter_split_region(site.shares["weight"], x.device)
         if type(x) is Tensor and self.is_default and not product and not (torch.is_grad_enabled() and x.requires_grad):
             return functional_linear(x, weight, bias)
         whole, share = fan_out(activations.replicated(site, x, self.input_dim), site.group), site.shares["weight"]
@@ -165,6 +167,8 @@ class Rowwise(LayerStyle):
     splits_outputs: ClassVar[bool] = False
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if site.module.training:
+            randomness.leave_split_region()
         local, dim, split = self._input(site, x), self.output_dim, site.shares["weight"].split
         product = product_of(site.module)
         share = product(local, weight, 1, split, site.group) if product else None

@@ -1,0 +1,139 @@
+"""Ranks stay in step, or the run says that they have not."""
+
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from helpers import MLP, assert_close, assert_equal, varied
+from models import TOKENS, tiny
+from ranks import on_ranks
+
+from tpquant import comm, parallelize
+from tpquant.comm.group import exchange, group_of
+
+PLAN = {"up": "colwise", "down": "rowwise"}
+
+
+def assert_ranks_agree(value, mesh):
+    first, *others = exchange(value, group_of(mesh))
+    assert all(other == first for other in others), (first, others)
+
+
+def sharded_llama(mesh):
+    return parallelize(tiny("llama", num_hidden_layers=1), mesh)
+
+
+@on_ranks(2)
+def test_sampling_leaves_equal_seeds_equal_and_others_apart(mesh):
+    model = sharded_llama(mesh)
+    model.generate(TOKENS[:1], do_sample=True, max_new_tokens=3)
+    assert_ranks_agree(torch.randperm(20).tolist(), mesh)
+    torch.manual_seed(mesh.get_local_rank())
+    assert_ranks_agree(model.generate(TOKENS[:1], do_sample=True, max_new_tokens=3).tolist(), mesh)
+    assert len(set(exchange(torch.rand(1).item(), group_of(mesh)))) == 2
+
+
+@on_ranks(2)
+def test_all_stop_when_one_ranks_time_is_up(mesh):
+    model, is_late = sharded_llama(mesh), mesh.get_local_rank() == 1
+    clock = mock.Mock(time=mock.Mock(side_effect=range(0, 10**6, 10 if is_late else 1)))
+    with mock.patch("transformers.generation.stopping_criteria.time", clock):
+        assert model.generate(TOKENS[:1], max_time=25, max_new_tokens=20).shape == (1, 10)
+    own = [lambda ids, scores: torch.tensor([ids.shape[1] >= 9])] * is_late
+    assert model.generate(TOKENS[:1], stopping_criteria=own, max_new_tokens=20).shape == (1, 9)
+
+
+@on_ranks(2)
+def test_generate_refuses_different_requests(mesh):
+    model, rank = sharded_llama(mesh), mesh.get_local_rank()
+    with pytest.raises(ValueError, match="the same inputs, but rank 1's"):
+        model.generate(TOKENS[rank : rank + 1], max_new_tokens=2)
+    with pytest.raises(ValueError, match="the same max_new_tokens"):
+        model.generate(TOKENS, max_new_tokens=2 + rank)
+    with pytest.raises(ValueError, match="the same inputs"):
+        model.generate_batch([[5, 6 + rank]])
+    model.generate(input_ids=TOKENS[:1], max_new_tokens=2, streamer=mock.Mock() if rank == 0 else None)
+    with pytest.warns(UserWarning, match="different token ids"):
+        model(TOKENS[rank : rank + 1])
+
+
+@on_ranks(2)
+def test_generate_batch_samples_the_same_tokens_everywhere(mesh):
+    model = sharded_llama(mesh)
+    torch.manual_seed(mesh.get_local_rank())
+    sampling = transformers.GenerationConfig(do_sample=True, max_new_tokens=6, eos_token_id=-1)
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    results = model.generate_batch(TOKENS.tolist(), sampling, sizes, progress_bar=False)
+    tokens = [result.generated_tokens for result in results.values()]
+    assert [len(own) for own in tokens] == [6, 6]
+    assert_ranks_agree(tokens, mesh)
+
+
+@on_ranks(2)
+@torch.no_grad()
+def test_a_second_thread_is_refused(mesh):
+    model, inside, done = parallelize(MLP(8, 40), mesh, PLAN), threading.Event(), threading.Event()
+
+    def pause(*unused):
+        inside.set()
+        done.wait(20)
+
+    hook = model.up.register_forward_hook(pause)
+    results = []
+    thread = threading.Thread(target=lambda: results.append(model(varied(3, 8))))
+    thread.start()
+    inside.wait(20)
+    with pytest.raises(RuntimeError, match="two threads"):
+        model(varied(3, 8, seed=1))
+    done.set(), thread.join(), hook.remove()
+    assert_close(results[0].detach(), MLP(8, 40)(varied(3, 8)))
+    # As if threads took turns under a lock, and another one came first on each rank.
+    rank = mesh.get_local_rank()
+    with ThreadPoolExecutor(1, f"request {rank}") as pool, pytest.raises(RuntimeError, match="another order"):
+        pool.submit(model, varied(3, 8, seed=rank)).result()
+
+
+@on_ranks(2)
+@torch.no_grad()
+@pytest.mark.parametrize("failing", ["model.embed_tokens", "model.layers.0.mlp"])
+def test_after_a_caught_error_calls_raise_until_the_inputs_agree(mesh, failing):
+    model, reference, rank = sharded_llama(mesh), tiny("llama", num_hidden_layers=1), mesh.get_local_rank()
+    if rank == 1:
+        hook = model.get_submodule(failing).register_forward_pre_hook(lambda *unused: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model(TOKENS)
+        hook.remove()
+    for batch in range(3):
+        with pytest.raises(RuntimeError, match="out of step"):
+            model((TOKENS + batch + rank) % 101)
+    for tokens in (TOKENS, TOKENS[:1]):
+        assert_close(model(tokens).logits, reference(tokens).logits)
+
+
+@on_ranks(2)
+def test_a_rank_may_call_a_model_that_makes_no_collective(mesh):
+    model = parallelize(torch.nn.Sequential(MLP(8, 40).up), mesh, {"0": "colwise"})
+    if mesh.get_local_rank() == 0:
+        with torch.no_grad():
+            assert model(varied(3, 8)).shape == (3, 20)
+    assert_equal(comm.all_reduce(torch.ones(1), mesh), torch.tensor([2.0]))
+
+
+@on_ranks(2)
+def test_ranks_built_from_different_seeds_are_told(mesh):
+    torch.manual_seed(mesh.get_local_rank())
+    with pytest.warns(UserWarning, match=r"different values for 0\.weight, 0\.bias"):
+        parallelize(torch.nn.Sequential(torch.nn.Linear(4, 4)), mesh, {"0": "colwise"})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        parallelize(MLP(8, 40), mesh, PLAN)
+
+
+@on_ranks(2)
+def test_reduce_scatter_refuses_different_lengths(mesh):
+    with pytest.raises(RuntimeError, match=r"lengths \[3, 4\]"):
+        comm.reduce_scatter(torch.ones(3 + mesh.get_local_rank()), mesh)

@@ -1,0 +1,51 @@
+"""Keeps the ranks' random states equal across a colwise layer and the rowwise one after it.
+
+Dropout between the two draws a number for each element, so ranks with unequal shares would end up in different states,
+and then drop different elements of what they hold in common. They need not talk: all derive a new state from the last
+one that they shared.
+"""
+
+import threading
+import zlib
+
+import torch
+
+from tpquant.parallel.styles.base import Share
+
+
+class _Region(threading.local):
+    generator: torch.Generator | None = None  # set only while shares are unequal
+    state = b""
+    has_empty_share = False
+
+
+_region = _Region()
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]
+
+
+def enter_split_region(share: Share, device: torch.device) -> None:
+    if torch.compiler.is_compiling() or (_region.generator is None and len(set(share.sizes)) == 1):
+        return
+    if device.type == "meta" or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        return
+    _region.generator = default_generator(device)
+    _region.state, _region.has_empty_share = _state_of(_region.generator), 0 in share.sizes
+
+
+def leave_split_region() -> None:
+    if torch.compiler.is_compiling() or _region.generator is None:
+        return
+    generator, _region.generator = _region.generator, None
+    # A rank with no share draws nothing, and so cannot tell whether the others did.
+    if _region.has_empty_share or _state_of(generator) != _region.state:
+        generator.manual_seed(zlib.crc32(_region.state))
+
+
+def _state_of(generator: torch.Generator) -> bytes:
+
+    return generator.get_state().numpy().tobytes()
