@@ -206,7 +206,7 @@ def let_dtensors_share_memory() -> None:
         return self
 
     if DTensor.share_memory_ is Tensor.share_memory_:
-        DTensor.share_memory_ = share_memory_  # type: ignore[method-assign]
+        DTensor.share_memory_ = share_memory_  # type: ignore[method-assign, assignment]
 
 
 def wrap_gradient_unscaling(wrapper: Callable[..., Any]) -> None:

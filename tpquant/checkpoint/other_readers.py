@@ -24,7 +24,7 @@ def quantized_weight(slots: list[Slot]) -> QuantizedTensor | None:
 
 def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> Groups:
     """Empty unless that format can hold every quantized weight. An embedding that is tied to a head gets no group."""
-    groups = {}
+    groups: Groups = {}
     for slots in holders:
         if (weight := quantized_weight(slots)) is None:
             continue

@@ -103,7 +103,7 @@ def _from_pretrained(
         except RuntimeError as error:
             # What went wrong with a conversion is only in the log.
             causes = [line for text in log for line in text.splitlines() if "Error: " in line]
-            raise ValueError(f"{config.name_or_path} does not fit its config: {(causes or [error])[0]}") from error
+            raise ValueError(f"{config.name_or_path} does not fit its config: {causes[0] if causes else error}") from error
 
 
 class _AllocatingNoWeight(TorchFunctionMode):

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 class Unread(Tensor):
     stored: Stored
-    __torch_function__ = _torch.no_torch_function
+    __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type, stored: Stored, dtype: torch.dtype) -> "Unread":

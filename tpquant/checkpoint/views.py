@@ -161,8 +161,9 @@ def have_equal_values(one: Stored, other: Stored) -> bool:
     if one.shape != other.shape or (quantization_of(one) is None) != (quantization_of(other) is None):
         return False
     boxes = [everything(one)]
-    if one.shape and math.prod(one.shape):
-        rows, height = one.shape[0], max(1, _COMPARED_AT_ONCE // math.prod(one.shape[1:]))
+    if one.shape and 0 not in one.shape:
+        rows, *row_shape = one.shape
+        height = max(1, _COMPARED_AT_ONCE // math.prod(row_shape))
         boxes = [_replaced(boxes[0], 0, ((top, min(rows, top + height)),)) for top in range(0, rows, height)]
     return all(torch.equal(_values(one.read(box)), _values(other.read(box))) for box in boxes)
 

@@ -89,8 +89,7 @@ def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict
     if split.isdisjoint(map(id, parameters)):
         return unscale(*args, **kwargs)
     stand_ins = []
-    for parameter in (parameter for parameter in parameters if parameter.grad is not None):
-        grad = _torch.stored_local(parameter.grad)
+    for grad in (_torch.stored_local(parameter.grad) for parameter in parameters if parameter.grad is not None):
         stand_ins.append(grad.detach())
         stand_ins[-1].grad = grad
     overflows = unscale(SimpleNamespace(param_groups=[{"params": stand_ins}]), *others, **kwargs)

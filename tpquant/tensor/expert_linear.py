@@ -77,5 +77,5 @@ class _FrozenExpertLinear(torch.autograd.Function):
         codes, scale, ends = ctx.saved_tensors
         if needs_grad(grad) and ctx.group_name:  # for a second derivative
             grad = with_summed_gradient(grad, ctx.group_name)
-        operands = grad, codes.mT, scale.mT, ends, ctx.blocks, transposed_spec(ctx.spec), [], ""
+        operands: tuple[Any, ...] = grad, codes.mT, scale.mT, ends, ctx.blocks, transposed_spec(ctx.spec), [], ""
         return _FrozenExpertLinear.apply(*operands) if needs_grad(grad) else _op(*operands), *[None] * 7
