@@ -102,9 +102,9 @@ def check_unusual_inputs(device, config):
 
 
 def check_sums_past_int32(device, tokens):
-    weight = quantized(3, 140_000, config="int8-exact")
+    weight = quantized(3, 70_000, config="int8-exact")
     weight.qdata[0], weight.qdata[1] = -128, 127
-    x = torch.randint(-32767, 32768, (tokens, 140_000))
+    x = torch.randint(-32767, 32768, (tokens, 70_000))
     x[0], x[1] = -32767, 32767
     operands = x.float(), weight.qdata, weight.scale, weight.spec, torch.ones(tokens, 1)
     assert_equal(backend.accumulate(*moved(device, *operands)).cpu(), x @ weight.qdata.long().T)

@@ -34,7 +34,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 def make_wrapper(cls: type, like: Tensor, dtype: torch.dtype, shape: Any = None, stride: Any = None) -> Any:
     """A tensor of a subclass with no data of its own, laid out as `like` unless told otherwise."""
-    return Tensor._make_wrapper_subclass(
+    wrapper = Tensor._make_wrapper_subclass(
         cls,
         like.shape if shape is None else shape,
         strides=like.stride() if stride is None else stride,
@@ -43,6 +43,8 @@ def make_wrapper(cls: type, like: Tensor, dtype: torch.dtype, shape: Any = None,
         device=like.device,
         storage_size=0,  # or torch would read that many bytes from a null pointer
     )
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)  # or all wrappers would seem to share the address 0
+    return wrapper
 
 
 def make_hollow(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:

@@ -118,6 +118,19 @@ def test_a_model_that_was_built_beforehand_gets_the_same_conversions(tmp_path):
     assert_same_state(tpquant.load(tmp_path, model=blank).state_dict(), tiny("mixtral").state_dict())
 
 
+def test_so_does_a_class_of_the_users_own(tmp_path):
+    class Encoder(transformers.MixtralPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model = transformers.MixtralModel(config)
+            self.post_init()
+
+    tiny("mixtral").save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"does not use: lm_head\.weight"):
+        loaded = tpquant.load(tmp_path, model=Encoder(tiny("mixtral").config))
+    assert_same_state(loaded.model.state_dict(), tiny("mixtral").model.state_dict())
+
+
 def test_what_goes_unused_is_named(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     extras = {

@@ -15,6 +15,7 @@ from models import SMOLLM_135M, tiny
 from ranks import run_command as tpquant
 
 from tpquant import load
+from tpquant.checkpoint import skeleton
 from tpquant.cli import launcher, verify
 from tpquant.cli.convert import convert
 
@@ -94,6 +95,13 @@ def test_plan_needs_only_a_config(tmp_path):
     transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8).save_pretrained(tmp_path)
     shown = tpquant("plan", tmp_path, "--tp", 64, "--quant", "fp8-block").stdout
     assert "0-63: 448 wide" in shown and "Imbalance" in shown and "Traffic per token" in shown
+
+
+def test_a_skeleton_allocates_no_weight():
+    """No machine could even reserve these four petabytes."""
+    config = transformers.LlamaConfig(hidden_size=1 << 20, vocab_size=1 << 30, num_hidden_layers=1, head_dim=64)
+    model = skeleton.build(transformers.LlamaForCausalLM, config, {}, None).model
+    assert all(parameter.is_meta for parameter in model.parameters())
 
 
 @pytest.mark.parametrize(

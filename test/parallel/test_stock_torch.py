@@ -68,9 +68,9 @@ def test_weights_cross_the_wire_as_bytes(mesh):
                 sent.extend(x for x in torch.utils._pytree.tree_leaves(args) if isinstance(x, torch.Tensor))
             return func(*args, **(kwargs or {}))
 
-    sent = []
+    sent, weight = [], quantized(384, 384, config="fp8-block")
     with Watch():
-        distribute_tensor(quantized(384, 384, config="fp8-block"), mesh, [Shard(1)]).full_tensor()
+        distribute_tensor(weight, mesh, [Shard(1)]).full_tensor()
     assert {x.dtype for x in sent if x.numel() > 100} == {torch.uint8}
     assert max(x.numel() for x in sent) <= 384 * 384
 

@@ -9,6 +9,7 @@ import warnings
 import accelerate
 import peft
 import pytest
+import safetensors.torch
 import torch
 import torch.autograd.forward_ad as forward_ad
 from helpers import MLP, assert_close, assert_equal, linear_layer, quantized, varied
@@ -28,6 +29,8 @@ ASKING_FOR_MEMORY = [
     lambda x: torch.save(x.untyped_storage(), io.BytesIO()),
     lambda x: torch.empty(0).set_(x.untyped_storage()).sum(),
     lambda x: torch.from_dlpack(x).sum(),
+    lambda x: torch.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(x)).sum(),
+    lambda x: safetensors.torch.save({"x": x}),
     lambda x: torch.Tensor.share_memory_(x),
     lambda x: x.as_subclass(torch.Tensor).sum(),
     lambda x: x.numpy().sum(),

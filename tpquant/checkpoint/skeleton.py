@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -52,12 +53,24 @@ def build(model_class: Any, config: Any, weights: Mapping[str, Stored], dtype: t
 
 def build_like(model: Any, weights: Mapping[str, Stored]) -> Skeleton | None:
     """For a model that exists already, however it was changed since. None if it is not one of transformers'."""
-    model_class = class_of(model)
-    if model_class is None:
+    if not hasattr(model, "base_model_prefix"):
         return None
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
-    return build(model_class, config, weights, model.dtype)
+    # FSDP gives a model a class of its own making.
+    own_class = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+    for model_class in (own_class, class_of(model)):
+        if hasattr(model_class, "config_class") and _takes_only_a_config(model_class):
+            return build(model_class, config, weights, model.dtype)
+    return None
+
+
+def _takes_only_a_config(model_class: type) -> bool:
+    try:
+        inspect.signature(model_class).bind("config")
+    except TypeError:
+        return False
+    return True
 
 
 def class_of(model: Any) -> Any:
@@ -103,7 +116,9 @@ def _from_pretrained(
         except RuntimeError as error:
             # What went wrong with a conversion is only in the log.
             causes = [line for text in log for line in text.splitlines() if "Error: " in line]
-            raise ValueError(f"{config.name_or_path} does not fit its config: {causes[0] if causes else error}") from error
+            raise ValueError(
+                f"{config.name_or_path} does not fit its config: {causes[0] if causes else error}"
+            ) from error
 
 
 class _AllocatingNoWeight(TorchFunctionMode):

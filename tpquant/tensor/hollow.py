@@ -23,6 +23,9 @@ class HollowTensor(Tensor):
     def is_shared(self) -> bool:
         return all(part.is_shared() for part in self.parts())
 
+    def data_ptr(self) -> int:
+        return 0
+
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(self.remedy)
 

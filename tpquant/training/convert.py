@@ -16,22 +16,23 @@ from tpquant.training import gather, linear, recipes
 M = TypeVar("M", bound=nn.Module)
 
 
-def quantize_for_training_(model: M, recipe: Any = None, filter_fn: Filter | None = None, *, config: Any = None) -> M:
+def quantize_for_training_(
+    model: M, recipe: Any = "tensorwise", filter_fn: Filter | None = None, *, config: Any = None
+) -> M:
     """Has linear layers compute their output and both gradients from FP8 operands. Returns the model.
 
     The parameters, and so the state dict and any optimizer, stay as they are. Call it before or after
     `parallelize`. A later call replaces the recipe.
 
     Args:
-        recipe: "tensorwise", the default, "rowwise" or "mxfp8". Or torchao's `Float8LinearConfig` for one of the
+        recipe: "tensorwise", "rowwise" or "mxfp8". Or torchao's `Float8LinearConfig` for one of the
             first two, or `MXConfig()` for the last.
         filter_fn: `filter_fn(module, fqn)` chooses among the linear layers. By default it takes all.
         config: Another name for `recipe`, as torchao and `quantize_` have it.
     """
-    if recipe is not None and config is not None:
+    if config is not None and recipe != "tensorwise":
         raise TypeError("config is another name for recipe; pass one of them")
-    chosen = config if recipe is None else recipe
-    product = linear.LowPrecisionProduct(*recipes.resolve("tensorwise" if chosen is None else chosen))
+    product = linear.LowPrecisionProduct(*recipes.resolve(recipe if config is None else config))
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_for_training_ takes an nn.Module; got {type(model).__name__}")
     layers: dict[str, Any] = {
