@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# Each worker keeps a pool of four ranks of its own.
+IN_PARALLEL := --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test test-all test-cuda check-cuda test-torch lint bench bench-peers clean
 
@@ -16,10 +18,10 @@ demo: install
 	$(BIN)/tpquant generate HuggingFaceTB/SmolLM2-135M-Instruct --tp 2 --quant int8
 
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(IN_PARALLEL)
 
 test-all: install
-	$(BIN)/pytest -q -m ""
+	$(BIN)/pytest -q $(IN_PARALLEL) -m ""
 
 test-cuda: install
 	$(BIN)/pytest -q -rs --numprocesses auto --maxprocesses 8 --dist worksteal test/gpu

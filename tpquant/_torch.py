@@ -77,8 +77,9 @@ def has_tangent(tensor: Tensor) -> bool:
     return is_differentiating_forward() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def is_under_dispatch_mode() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack())
+def is_plain_eager() -> bool:
+    """Whether tensors have their values, and nothing traces or transforms what is done with them."""
+    return not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or is_transformed())
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -154,8 +155,12 @@ def device_types(group: dist.ProcessGroup) -> list[str]:
 
 
 def has_cpu_backend(group: dist.ProcessGroup) -> bool:
-    """One that moves real data."""
-    return "cpu" in device_types(group) and dist.get_backend(group) != "fake"
+    return "cpu" in device_types(group) and not is_fake(group)
+
+
+def is_fake(group: dist.ProcessGroup) -> bool:
+    """Such a group has no other ranks, and moves no data."""
+    return dist.get_backend(group) == "fake"
 
 
 def unbox_process_group(boxed: Any) -> dist.ProcessGroup:

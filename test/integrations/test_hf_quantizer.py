@@ -77,6 +77,15 @@ def test_their_tensor_parallelism_changes_no_weight(mesh, family, config, tmp_pa
             assert_close(each(TOKENS).logits, expected(TOKENS).logits, None if config == "int8" else 0.15)
 
 
+def test_a_tied_weight_that_was_left_in_float_can_still_be_trained(tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "float")
+    config = tpquant.TransformersConfig(modules_to_not_convert=["lm_head"])
+    AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=config).save_pretrained(
+        tmp_path / "own"
+    )
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "own").lm_head.weight.requires_grad
+
+
 def test_save_pretrained_without_the_quantizer_names_the_remedy(tmp_path):
     with pytest.raises(TypeError, match=r"tpquant\.save"):
         quantize_(tiny("llama")).save_pretrained(tmp_path)

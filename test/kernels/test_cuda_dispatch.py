@@ -61,6 +61,7 @@ def test_few_tokens_take_two_launches_at_most_and_no_copy(preset, capability):
     [
         ("int8", ["decode_rows", "mm"]),
         ("mxfp8", ["quantize_tokens", "decode_rows", "mm"]),
+        ("int8-exact", ["quantize_tokens", "sum_rows", "many_tokens"]),
         ("int8-dynamic", ["quantize_tokens", "many_tokens"]),
         ("fp8-dynamic", ["quantize_tokens", "_scaled_mm"]),
         ("fp8-block", ["quantize_tokens", "_scaled_mm"]),

@@ -81,7 +81,7 @@ def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
     choose, chosen = routes.choose, set()
 
     def as_if_large(problem, capability):
-        choice = choose(problem._replace(tokens=4096), capability)
+        choice = choose(problem._replace(tokens=4096, layout=problem.layout._replace(outputs=1024)), capability)
         chosen.add(choice.product)
         return choice
 

@@ -25,12 +25,13 @@ def model_folder(
     if not isinstance(source, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}")
     folder = _download(name, revision, _SMALL_FILES + ["*.py"] * code + [files.SINGLE] * weights, ["*/*"])
-    patterns = [f"{CHAT_TEMPLATES}/*.jinja"]
+    commit, patterns = folder.name, [f"{CHAT_TEMPLATES}/*.jinja"]  # a branch may have moved on by now
     if weights and not (folder / files.SINGLE).exists():
-        has_index = (folder / files.INDEX).exists()
-        patterns += map(glob.escape, set(files.read_index(folder).values())) if has_index else ["*.safetensors"]
-    # The folder is named after its commit, which a branch may have left by now.
-    return _download(name, folder.name, patterns, [])
+        if (folder / files.INDEX).exists():
+            patterns += map(glob.escape, set(files.read_index(folder).values()))
+        else:
+            _download(name, commit, ["*.safetensors"], ["*/*"])
+    return _download(name, commit, patterns, [])
 
 
 def _download(name: str, revision: str | None, wanted: list[str], unwanted: list[str]) -> Path:

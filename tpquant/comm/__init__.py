@@ -5,11 +5,11 @@ CPU ranks on one host meet in shared memory; all others use the mesh's process g
 
 from typing import Literal
 
-import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant.comm import collectives
+from tpquant.comm.agreement import check_same_length
 from tpquant.comm.group import group_of
 
 __all__ = ["all_gather", "all_reduce", "fan_out", "reduce_scatter"]
@@ -44,7 +44,6 @@ def all_gather(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
 def reduce_scatter(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
     """This rank's `torch.chunk` of the sum of `x` over the ranks."""
     group = group_of(mesh)
-    if not torch.compiler.is_compiling() and len(set(sizes := collectives.sizes_along(x, dim, group))) > 1:
-        raise RuntimeError(f"ranks disagree on a collective's shape: reduce_scatter got the lengths {sizes}")
+    check_same_length(x.shape[dim], group, "reduce_scatter")  # padding could make different ones look alike
     out = collectives.reduce_scatter(x, dim, collectives.chunk_sizes(x.shape[dim], group.size), group)
     return out if group.size > 1 else out.clone()

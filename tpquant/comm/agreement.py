@@ -27,8 +27,19 @@ def wait_for_all(group: Group, what: str, seconds: float) -> None:
         time.sleep(0.005)
 
 
+def check_same_length(length: int, group: Group, what: str) -> None:
+    """It goes through the hosts, so that none waits for its device. A group with no CPU backend goes unchecked."""
+    if group.size > 1 and _torch.is_plain_eager() and _torch.has_cpu_backend(_torch.process_group(group.name)):
+        own = torch.tensor([length], device="cpu")
+        lengths = transport_for(own, group.name).all_gather(own).flatten().tolist()
+        if len(set(lengths)) > 1:
+            raise RuntimeError(f"ranks disagree on a collective's shape: {what} got the lengths {lengths}")
+
+
 def post_and_collect(group: Group, what: str, value: Any, seconds: float) -> list[Any]:
     """The JSON values of the ranks that get here in time, this one included. No rank has to come."""
+    if _torch.is_fake(_torch.process_group(group.name)):
+        return [value]
     store = _torch.process_group(group.name).get_group_store()
     turn = store.add(f"{what}/{group.rank}", 1)
     keys = [f"{what}/{rank}/{turn}" for rank in range(group.size)]

@@ -30,32 +30,40 @@ class Steps:
 
     def __init__(self) -> None:
         self.unchecked: Call | None = None
-        self._count, self._depth = 0, 0
+        self._count = 0
+        self._running: list[int] = []  # the ids of models inside one another, the outermost first
         self._thread: int | None = None
         self._is_threaded = False
         self._lock = threading.Lock()
 
-    def begin(self, first_input: Any) -> None:
+    def begin(self, model: object, first_input: Any) -> None:
         with self._lock:
             thread = threading.get_ident()
             self._is_threaded |= self._thread not in (None, thread)
-            if self._depth and self._thread != thread:
+            if self._running and self._thread != thread:
                 raise RuntimeError(
                     "two threads are running a sharded model at once, which would mix up their collectives. "
                     "Have one thread make all calls, in the same order on every rank"
                 )
-            self._thread, self._depth = thread, self._depth + 1
-        if self._depth == 1:
+            if id(model) in self._running:  # a KeyboardInterrupt skips `end`
+                self._running.clear()
+            self._thread = thread
+            self._running.append(id(model))
+        if len(self._running) == 1:
             self._count += 1
             has_token_ids = isinstance(first_input, Tensor) and not first_input.is_floating_point()
             name = zlib.crc32(threading.current_thread().name.encode())
             self.unchecked = Call(self._count, _digest(first_input), has_token_ids, self._is_threaded, name)
 
-    def end(self) -> None:
+    def end(self, model: object) -> bool:
+        """Whether that was the outermost model."""
         with self._lock:
-            if self._depth and self._thread == threading.get_ident():
-                self._depth -= 1
-                self.unchecked = self.unchecked if self._depth else None
+            if self._thread != threading.get_ident() or self._running[-1:] != [id(model)]:
+                return False
+            self._running.pop()
+            if not self._running:
+                self.unchecked = None
+            return not self._running
 
     def check(self, all_gather: Callable[[Tensor], Tensor]) -> None:
         own, self.unchecked = self.unchecked, None

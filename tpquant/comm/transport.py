@@ -56,7 +56,7 @@ def transport_for(x: Tensor, name: str) -> ProcessGroupTransport:
 def _cpu_transport(group: dist.ProcessGroup, name: str) -> ProcessGroupTransport:
     transport = _cpu_transports.get(group)
     if transport is None:
-        real = group.size() > 1 and dist.get_backend(group) != "fake"
+        real = group.size() > 1 and not _torch.is_fake(group)
         transport = (shared_memory.connect(group) if real else None) or ProcessGroupTransport(name)
         _cpu_transports[group] = transport
     return transport

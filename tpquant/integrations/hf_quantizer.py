@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from tpquant import _torch, modules
 from tpquant.checkpoint import files
 from tpquant.checkpoint.formats import own
+from tpquant.checkpoint.views import quantization_of
 from tpquant.comm.agreement import failing_together
 from tpquant.config import Config, resolve
 from tpquant.layout import groups_of, slot_region, with_local
@@ -80,7 +81,7 @@ class Quantizer(HfQuantizer):
         metadata = {key: value for _, found in headers for key, value in found.items()}
         if not own.is_own(metadata):
             raise ValueError(f"the config says tpquant, but tpquant did not write {checkpoint_files[0]}")
-        self._stored = own.read(entries, metadata)
+        self._stored = {name: found for name, found in own.read(entries, metadata).items() if quantization_of(found)}
         self._names = set(self._stored)
         shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters(remove_duplicate=False)}
         for name, stored in self._stored.items():

@@ -23,20 +23,15 @@ def watch(model: nn.Module, group: Group) -> None:
         module.register_forward_hook(_end, always_call=True)
 
 
-def _is_eager() -> bool:
-    return not (torch.compiler.is_compiling() or _torch.is_under_dispatch_mode() or _torch.is_transformed())
-
-
 def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _is_eager():
+    if _torch.is_plain_eager():
         first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        steps_of(module._tpquant_group.name).begin(first)
+        steps_of(module._tpquant_group.name).begin(module, first)
 
 
 def _end(module: Any, args: tuple[Any, ...], output: Any) -> None:
-    if not _is_eager():
+    if not (_torch.is_plain_eager() and steps_of(module._tpquant_group.name).end(module)):
         return
-    steps_of(module._tpquant_group.name).end()
     if torch.is_grad_enabled() and module._tpquant_compared < replicas.COMPARED_BACKWARD_PASSES:
         tracked = [x for x in _torch.tensors_in(output) if x.grad_fn is not None]
         if tracked:
@@ -44,5 +39,7 @@ def _end(module: Any, args: tuple[Any, ...], output: Any) -> None:
 
 
 def _compare(module: Any, grad: Tensor) -> None:
+    if grad.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
     module.__dict__["_tpquant_compared"] += 1
     _torch.after_this_backward(functools.partial(replicas.warn_of_different_gradients, module, module._tpquant_group))

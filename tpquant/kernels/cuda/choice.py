@@ -133,7 +133,9 @@ def _many_token_tiles(problem: Problem, operand: Operand, rows: int, capability:
         # Loads of single bytes, and float32's three dots, need many more registers.
         return Tiles(64, 64 if rows > 16 else 16, 32, warps=4, stages=3, tma=tma)
     if results >= 256 * 128 * 128 and rows >= 128:
-        return Tiles(128, 128, chunk, warps=8, stages=3, tma=tma)
+        # Reading the weight once more then costs less than a second dot in every tile.
+        sums_rows_first = operand.limbs == 2 and problem.tokens >= 1024 and not problem.is_stack
+        return Tiles(128, 128, chunk, warps=8, stages=3, tma=tma, sums_rows_first=sums_rows_first)
     height = next((height for height in (128, 64, 32) if rows >= height and results >= 128 * 64 * height), 16)
     chunk *= 2 if height <= 64 else 1
     return Tiles(64, height, chunk, warps=4, stages=4 if is_large_gpu else 3, tma=tma)

@@ -126,7 +126,7 @@ class Colwise(LayerStyle):
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         product = product_of(site.module)
         if site.module.training and self.output_dim == -1:
-            randomness.enter_split_region(site.shares["weight"], x.device)
+            randomness.enter_split_region(site.shares["weight"], x)
         if type(x) is Tensor and self.is_default and not product and not (torch.is_grad_enabled() and x.requires_grad):
             return functional_linear(x, weight, bias)
         whole, share = fan_out(activations.replicated(site, x, self.input_dim), site.group), site.shares["weight"]

@@ -9,7 +9,9 @@ import threading
 import zlib
 
 import torch
+from torch import Tensor
 
+from tpquant import _torch
 from tpquant.parallel.styles.base import Share
 
 
@@ -28,12 +30,12 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.get_device_module(device).default_generators[device.index]
 
 
-def enter_split_region(share: Share, device: torch.device) -> None:
+def enter_split_region(share: Share, x: Tensor) -> None:
     if torch.compiler.is_compiling() or (_region.generator is None and len(set(share.sizes)) == 1):
         return
-    if device.type == "meta" or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if not _torch.has_values(x) or _torch.is_transformed() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
-    _region.generator = default_generator(device)
+    _region.generator = default_generator(x.device)
     _region.state, _region.has_empty_share = _state_of(_region.generator), 0 in share.sizes
 
 
