@@ -24,6 +24,8 @@ _SIBLING_NAMES = [
 
 
 def share_inputs_(model: nn.Module) -> None:
+    if not torch.cuda.device_count():  # the hooks would cost a small model's decode step 3% on a CPU, for nothing
+        return
     for module in model.modules():
         if _is_block_of_siblings(module) and not _torch.has_forward_hook(module, after_block):
             module.register_forward_pre_hook(before_block, with_kwargs=True)

@@ -172,6 +172,10 @@ DAMAGE = {
         lambda f: edit_json(f / "config.json", lambda c: c.update(hidden_size="wide")),
         r"(?s)cannot read \S+config\.json.*hidden_size",
     ),
+    "unknown activation": (
+        lambda f: edit_json(f / "config.json", lambda c: c.update(hidden_act="SILU")),
+        r"cannot build a LlamaForCausalLM from \S+config\.json: KeyError\('SILU'\)",
+    ),
     "4-bit": (
         lambda f: edit_json(f / "config.json", lambda c: c.update(quantization_config={"quant_method": "awq"})),
         "'awq'",

@@ -92,6 +92,11 @@ def test_a_route_is_chosen_once_for_a_bucket():
     assert choose.call_count == 1 and len({launch.launcher for launch in launches}) == 2
 
 
+def quantize_on_a_gpu_host(model, preset):
+    with mock.patch("torch.cuda.device_count", return_value=1):
+        return quantize_(quantize_(model, preset), preset)  # the second call must add nothing
+
+
 def quantizations(model, *inputs, **options):
     with fake_gpu(HOPPER) as launches:
         model(*inputs, **options)
@@ -101,7 +106,7 @@ def quantizations(model, *inputs, **options):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("preset", ["int8-exact", "fp8-block"])
 def test_siblings_quantize_their_input_once(preset, mode):
-    model = quantize_(quantize_(tiny("llama", num_hidden_layers=1), preset), preset)
+    model = quantize_on_a_gpu_host(tiny("llama", num_hidden_layers=1), preset)
     block = model.model.layers[0]
     with mode():
         x, rotation = torch.zeros(1, 3, 96), torch.zeros(1, 3, 16)
@@ -120,7 +125,7 @@ def test_siblings_share_nothing_across_a_write():
             return self.up_proj(x.add_(self.gate_proj(x)))
 
     with torch.no_grad():
-        assert quantizations(quantize_(Overwriting(), "int8-exact"), torch.zeros(2, 16)) == 2
+        assert quantizations(quantize_on_a_gpu_host(Overwriting(), "int8-exact"), torch.zeros(2, 16)) == 2
 
 
 def test_older_gpus_get_the_reference():

@@ -5,6 +5,7 @@ import copy
 import inspect
 import logging
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -113,6 +114,11 @@ def _from_pretrained(
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
+        except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError) as error:
+            file = Path(config.name_or_path, "config.json")
+            raise ValueError(f"transformers cannot build a {model_class.__name__} from {file}: {error!r}") from error
+        except NotImplementedError:
+            raise
         except RuntimeError as error:
             # What went wrong with a conversion is only in the log.
             causes = [line for text in log for line in text.splitlines() if "Error: " in line]
