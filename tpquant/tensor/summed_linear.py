@@ -81,7 +81,10 @@ def summed_linear(
     trained = weight if needs_grad(weight) else None
     if needs_grad(x) or trained is not None or (bias is not None and needs_grad(bias)):
         return _SummedLinear.apply(x, weight.qdata, weight.scale, bias, trained, weight.spec, where, group.name)
-    return summed_linear_op(x, weight.qdata, weight.scale, bias, weight.spec, where, group.name)
+    # The op is for whoever traces or watches. Going through the dispatcher costs a small model's decode step 3%.
+    is_traced = torch.compiler.is_compiling() or _torch.is_observed() or not _torch.address(x)
+    run = summed_linear_op if is_traced or not _torch.address(weight.qdata) else _run
+    return run(x, weight.qdata, weight.scale, bias, weight.spec, where, group.name)
 
 
 def transfers_of(weight: Tensor, split: Split, tokens: int, ranks: int) -> list[Transfer]:
@@ -119,7 +122,7 @@ def _run(
     codes: Tensor,
     scale: Tensor,
     bias: Tensor | None,
-    fields: list[int],
+    fields: Any,
     where: list[int],
     name: str,
 ) -> Tensor:
