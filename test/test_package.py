@@ -10,6 +10,7 @@ import tpquant
 LAYERS = [
     "heap",
     "_torch",
+    "_patches",
     "oplib",
     "from_torchao",
     "config",

@@ -16,15 +16,13 @@ from tpquant.layout import Ranges, Region, groups_of, slot_region, with_local
 from tpquant.modules import Slot
 from tpquant.siblings import share_inputs_
 from tpquant.tensor import grid as grids
+from tpquant.tensor import lost_rows
 from tpquant.tensor.grid import Grid, weight_grid
 from tpquant.tensor.quantized import (
     QuantizedTensor,
     as_bytes,
     check_quantizable,
     encode,
-    nonzero_rows,
-    rows_share_scales,
-    warn_of_lost_rows,
 )
 
 M = TypeVar("M", bound=nn.Module)
@@ -146,15 +144,15 @@ def quantize_region(local: Tensor, region: Region, grid: Grid, format: Format, n
         absmax = all_max(absmax, group)
     scale = casts.scale_for(absmax, format.element, format.scale_rule)
     part = build_region(local, region, grid, scale, lambda piece, own, own_grid: encode(piece, own, own_grid, format))
-    if rows_share_scales(grid) and not local.is_meta:
-        warn_of_lost_rows(_whole_nonzero_rows(local, part, region), name)
+    if lost_rows.are_possible(grid) and not local.is_meta:
+        lost_rows.warn_of(_whole_nonzero_rows(local, part, region), name)
     return part
 
 
 def _whole_nonzero_rows(floats: Tensor, quantized: Any, region: Region) -> Tensor:
     whole = floats.new_zeros((2, *region.shape[:-1]), dtype=torch.int32)
     rows = Region(tuple(whole.shape), (((0, 2),), *region.ranges[:-1]), ())
-    for box, own in rows.boxes(nonzero_rows(floats, quantized)):
+    for box, own in rows.boxes(lost_rows.nonzero_rows(floats, quantized.qdata)):
         whole[tuple(slice(*edges) for edges in box)] = own
     for group in region.groups:
         whole = all_max(whole, group)

@@ -60,6 +60,14 @@ def test_with_no_arguments_it_is_the_float_model(saved):
     assert_equal(loaded(TOKENS).logits, tiny("llama")(TOKENS).logits)
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_whatever_mode_torch_is_in(saved, mode):
+    with mode():
+        loaded = tpquant.load(saved / "mixtral")
+    with torch.no_grad():
+        assert_equal(loaded(TOKENS).logits, tiny("mixtral")(TOKENS).logits)
+
+
 def own_module():
     return nn.Sequential(MLP(8, 40), nn.BatchNorm1d(8)).eval()
 

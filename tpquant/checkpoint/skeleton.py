@@ -30,6 +30,7 @@ class Skeleton(NamedTuple):
     misshapen: dict[str, tuple[int, ...]]  # the stored shapes that do not fit
 
 
+@torch.inference_mode(False)  # in which a tensor subclass cannot be detached
 def build(model_class: Any, config: Any, weights: Mapping[str, Stored], dtype: torch.dtype | None) -> Skeleton:
     """Names, fusions, ties, dtypes and buffers are all `from_pretrained`'s."""
     dtype = dtype or config.dtype or _first_float_dtype(weights)
@@ -102,8 +103,8 @@ def _from_pretrained(
     model_class: Any, config: Any, weights: Mapping[str, Stored], dtype: torch.dtype, *, computes_parameters: bool
 ) -> tuple[Any, dict[str, Any]]:
     unread = {name: Unread(stored, getattr(stored, "dtype", dtype)) for name, stored in weights.items()}
-    # In inference mode, the model's buffers could never be saved for a backward pass.
-    with _quietly() as log, _AllocatingNoWeight(computes_parameters), torch.inference_mode(False):
+    # Given another default device, transformers would reserve the whole model's memory there.
+    with _quietly() as log, torch.device("cpu"), _AllocatingNoWeight(computes_parameters):
         try:
             return model_class.from_pretrained(
                 None,

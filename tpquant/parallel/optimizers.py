@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tpquant import _torch
+from tpquant import _patches, _torch
 from tpquant.comm.collectives import all_max
 from tpquant.layout import Held, Region, groups_holding, held_by, region_of, with_local
 from tpquant.parallel.held_shard import HeldShard, local_part
@@ -30,8 +30,8 @@ _replaced_parameters = WeakTensorKeyDictionary()  # to their names
 @functools.cache
 def watch() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    _torch.wrap_gradient_unscaling(_unscale_together)
-    _torch.wrap_total_norm(_warn_of_plain_shards)
+    _patches.wrap_gradient_unscaling(_unscale_together)
+    _patches.wrap_total_norm(_warn_of_plain_shards)
 
 
 def note_replaced(parameter: Tensor, name: str) -> None:
@@ -100,8 +100,7 @@ def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict
     return overflows
 
 
-def _warn_of_plain_shards(total_norm: Any, instance: None, args: Any, kwargs: Any) -> Tensor:
-    tensors, *others = args
+def _warn_of_plain_shards(total_norm: Any, tensors: Any, *others: Any, **kwargs: Any) -> Tensor:
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     shard_grads = {id(parameter.grad) for parameter, held in _held_shards().values() if held.mesh.size() > 1}
     if not shard_grads.isdisjoint(map(id, tensors)):

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant import _patches
 
 
 class HollowTensor(Tensor):
@@ -33,4 +33,4 @@ class HollowTensor(Tensor):
     storage = numpy = tolist = __array__ = __dlpack__ = _refuse
 
 
-_torch.let_dtensors_share_memory()
+_patches.let_dtensors_share_memory()

@@ -1,17 +1,17 @@
 """The tensor subclass. Its aten ops are in the `ops_*` modules, which fill the tables here."""
 
 import struct
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpquant import _torch, from_torchao, kernels
+from tpquant import _patches, _torch, from_torchao, kernels
 from tpquant.config import Config, Format, block_of, format_of, resolve
 from tpquant.kernels import casts
 from tpquant.kernels.spec import DTYPE_IDS, SCALE_RULES, LinearSpec
+from tpquant.tensor import lost_rows
 from tpquant.tensor.grid import REFILLING, Axis, Grid, cut, weight_grid
 from tpquant.tensor.hollow import HollowTensor
 
@@ -221,30 +221,9 @@ def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
     if not torch.compiler.is_compiling() and _torch.has_values(absmax) and not absmax.isfinite().all():
         raise ValueError(f"cannot quantize a tensor of shape {list(tensor.shape)} that holds NaN or infinity")
     quantized = encode(tensor, casts.scale_for(absmax, format.element, format.scale_rule), grid, format)
-    if rows_share_scales(grid) and not torch.compiler.is_compiling() and _torch.has_values(absmax):
-        warn_of_lost_rows(nonzero_rows(tensor, quantized), f"a tensor of shape {list(tensor.shape)}")
+    if lost_rows.are_possible(grid) and not torch.compiler.is_compiling() and _torch.has_values(absmax):
+        lost_rows.warn_of(lost_rows.nonzero_rows(tensor, quantized.qdata), f"a tensor of shape {list(tensor.shape)}")
     return quantized
-
-
-def rows_share_scales(grid: Grid) -> bool:
-    return len(grid.axes) >= 2 and grid.axes[-1].is_input and grid.axes[-2].home != 1
-
-
-def nonzero_rows(floats: Tensor, quantized: QuantizedTensor) -> Tensor:
-    """`[2, ..., rows]`: whether each row has any value but zero, before and after quantizing."""
-    codes = as_bytes(quantized.qdata)
-    magnitudes = codes & 0x7F if quantized.format.element.is_floating_point else codes
-    return torch.stack([floats.any(-1), magnitudes.any(-1).bool()])
-
-
-def warn_of_lost_rows(nonzero: Tensor, name: str) -> None:
-    before, after = nonzero
-    if lost := int((before & ~after).sum()):
-        warnings.warn(
-            f"quantizing {name} turns {lost} of its {before.numel()} rows into zeros, because they share a scale with "
-            "far larger rows. Use a format with a scale for each row",
-            stacklevel=2,
-        )
 
 
 def encode(tensor: Tensor, scale: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
@@ -334,4 +313,4 @@ def _compile_key(tensor: QuantizedTensor) -> str:
 
 
 torch.serialization.add_safe_globals([restore])
-_torch.extend_compile_cache_key(QuantizedTensor, _compile_key)
+_patches.extend_compile_cache_key(QuantizedTensor, _compile_key)
