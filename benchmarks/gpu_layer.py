@@ -90,7 +90,7 @@ def torchao_timers(layers: nn.ModuleList, x: Tensor, expected: Tensor) -> dict[s
     product = torch.compile(nn.functional.linear, dynamic=False)
     contenders = {
         "torchao eager": list(layers),
-        "torchao compiled": [functools.partial(product, weight=layer.weight) for layer in layers],
+        "torchao compiled": [lambda x, weight=layer.weight: product(x, weight) for layer in layers],
     }
     timers = {}
     for name, calls in contenders.items():
