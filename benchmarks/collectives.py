@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from tpquant import colwise_shard, comm, quantize_
-from tpquant.cli import launcher
+from tpquant.launch import launcher
 
 
 def timer(function: Callable[[], object], calls: int) -> Callable[[], float]:

@@ -22,8 +22,9 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpquant
-from tpquant.cli import common, launcher
+from tpquant.cli import common
 from tpquant.comm.group import exchange, group_of
+from tpquant.launch import launcher
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROMPT, STEPS, ROUNDS = 256, 48, 9
@@ -32,7 +33,7 @@ transformers = common.quiet_transformers()
 
 
 def ours(preset: str, folder: Path, mesh: DeviceMesh) -> Any:
-    from tpquant.integrations.decoder import Decoder
+    from tpquant.engine.decoder import Decoder
 
     decoder = Decoder(tpquant.load(folder, mesh, preset, torch.float32), PROMPT + STEPS)
     decoder.compile()

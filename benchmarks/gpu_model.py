@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import tpquant
-from tpquant.integrations.decoder import Decoder
+from tpquant.engine.decoder import Decoder
+from tpquant.formats.configs import PRESETS
 
 SHAPES = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 SHAPES |= {"num_attention_heads": 32, "num_key_value_heads": 8}
@@ -42,7 +43,7 @@ def measure() -> list[dict]:
     with torch.device("cuda"):
         floats = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SHAPES), dtype=torch.bfloat16)
     baseline, results = compiled_decoder(floats.eval()), []
-    for preset in tpquant.config.PRESETS:
+    for preset in PRESETS:
         decoders = {"bf16": baseline, preset: compiled_decoder(tpquant.quantize_(copy.deepcopy(floats), preset))}
         steps = {name: functools.partial(seconds_per_step, decoder) for name, decoder in decoders.items()}
         prefills = {

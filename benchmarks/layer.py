@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tpquant import quantize_
-from tpquant.config import PRESETS
+from tpquant.formats.configs import PRESETS
 
 SIZE, THREADS = 4096, 2
 COPIES = 16  # 268 MB of int8

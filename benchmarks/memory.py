@@ -16,8 +16,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpquant
-from tpquant.cli import common, launcher
+from tpquant.cli import common
 from tpquant.comm.group import exchange, group_of
+from tpquant.launch import launcher
 from tpquant.tensor.quantized import stored_bytes
 
 transformers = common.quiet_transformers()

@@ -9,7 +9,7 @@ import torch
 
 from tpquant import quantize_
 from tpquant.cli import common
-from tpquant.config import PRESETS
+from tpquant.formats.configs import PRESETS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, LENGTH = 4, 512

@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tpquant
 from tpquant.checkpoint.hub import model_folder
-from tpquant.cli import common, launcher, torchrun
+from tpquant.cli import common
+from tpquant.launch import launcher, torchrun
 
 RATE, PROMPT = "100mbit", 256
 

@@ -14,9 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tpquant
 from tpquant import comm
-from tpquant.cli import common, launcher
+from tpquant.cli import common
 from tpquant.comm.collectives import chunk_sizes
 from tpquant.comm.group import exchange, group_of
+from tpquant.launch import launcher
 
 COLLECTIVES, TOKENS, WARM_UP = 100_000, 5_000, 500
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64]
@@ -47,7 +48,7 @@ def collectives(mesh: DeviceMesh) -> dict:
 
 
 def decoding(folder: Path, mesh: DeviceMesh) -> dict:
-    from tpquant.integrations.decoder import Decoder
+    from tpquant.engine.decoder import Decoder
 
     decoder = Decoder(tpquant.load(folder, mesh, "int8-exact", torch.float32), TOKENS + 1)
     decoder.compile()

@@ -22,8 +22,8 @@ from torchao.prototype.mx_formats import config as mx
 from torchao.quantization.quantize_.common import KernelPreference
 
 import tpquant
-from tpquant.cli import launcher
 from tpquant.comm.transport import recording
+from tpquant.launch import launcher
 
 TUTORIAL = runpy.run_path(str(Path(__file__).parent.parent / "tutorials/training.py"))
 RECIPES = ["tensorwise", "rowwise", "mxfp8"]

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpquant import Float8Config, Int8Config, MXConfig
-from tpquant.config import PRESETS
+from tpquant.formats.configs import PRESETS
 from tpquant.kernels.cuda import backend
 from tpquant.kernels.cuda.problem import LARGEST_BUCKET, Experts
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tpquant import Float8Config, Int8Config, MXConfig, QuantizedTensor, quantize_
-from tpquant.config import PRESETS
-from tpquant.layout import held_by
+from tpquant.formats.configs import PRESETS
 from tpquant.parallel.state import gather
+from tpquant.sharding.layout import held_by
 
 ALL_PRESETS = list(PRESETS)
 EXACT_PRESETS = ["int8-exact", "int8-dynamic"]

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.kernels import cpu, scaled_mm
 from tpquant.kernels.cuda import routes
 
@@ -65,7 +65,7 @@ def interpreted_gpu(capability):
         mock.patch.multiple(interpreter.InterpreterBuilder, **arithmetic),
         mock.patch.object(scaled_mm, "capability", lambda device: capability),
         mock.patch.object(cpu, "supports", lambda *operands: False),
-        mock.patch.object(_torch, "scaled_mm", scaled_product),
+        mock.patch.object(torch_private, "scaled_mm", scaled_product),
         mock.patch.object(torch, "mm", mm),
         np.errstate(all="ignore"),
     ):

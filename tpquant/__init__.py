@@ -6,7 +6,7 @@ from tpquant import comm, integrations, styles
 from tpquant.checkpoint.load import load
 from tpquant.checkpoint.save import save
 from tpquant.checkpoint.update import update_weights_
-from tpquant.config import Float8Config, Int8Config, MXConfig
+from tpquant.formats.configs import Float8Config, Int8Config, MXConfig
 from tpquant.parallel.apply import colwise_shard, parallelize, rowwise_shard
 from tpquant.parallel.clip import clip_grad_norm_
 from tpquant.parallel.shard import shard

@@ -6,18 +6,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
+from tpquant._support.heap import Trimmer
+from tpquant._support.modules import Slot
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
-from tpquant.config import Config, Format, block_of, format_of, resolve
-from tpquant.heap import Trimmer
-from tpquant.kernels import casts
-from tpquant.layout import Ranges, Region, groups_of, slot_region, with_local
-from tpquant.modules import Slot
+from tpquant.formats import casts
+from tpquant.formats import grid as grids
+from tpquant.formats.configs import Config, Format, block_of, format_of, resolve
+from tpquant.formats.grid import Grid, weight_grid
+from tpquant.sharding.layout import Ranges, Region, groups_of, slot_region, with_local
 from tpquant.siblings import share_inputs_
-from tpquant.tensor import grid as grids
 from tpquant.tensor import lost_rows
-from tpquant.tensor.grid import Grid, weight_grid
 from tpquant.tensor.quantized import (
     QuantizedTensor,
     as_bytes,
@@ -44,7 +44,7 @@ def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None 
     config = resolve(config)
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_ takes an nn.Module; for a {type(model).__name__} see QuantizedTensor.from_float")
-    _torch.reshard_fsdp(model)
+    torch_private.reshard_fsdp(model)
     quantize_weights_(model, chosen_weights(model, filter_fn), config)
     return model
 
@@ -58,7 +58,7 @@ def quantize_weights_(model: nn.Module, chosen: list[list[Slot]], config: Config
         _replace(slots, region, config)
         trimmer.passed(region.numel)
     share_inputs_(model)
-    _torch.refresh_fsdp(model)
+    torch_private.refresh_fsdp(model)
 
 
 def is_chosen_by_default(module: nn.Module, fqn: str) -> bool:
@@ -91,7 +91,7 @@ def _grid_for(slot: Slot, config: Config) -> Grid:
 
 @torch.no_grad()
 def _needs_quantizing(slot: Slot, config: Config) -> bool:
-    local = _torch.local_tensor(slot.get())
+    local = torch_private.local_tensor(slot.get())
     if isinstance(local, QuantizedTensor) and (local.format, local.grid.home()) == (
         format_of(config),
         _grid_for(slot, config),
@@ -110,7 +110,7 @@ def check_finite(tensor: Tensor, name: str) -> None:
 @torch.no_grad()
 def _replace(slots: list[Slot], region: Region, config: Config) -> None:
     old = slots[0].get()
-    local = quantized_part(_torch.local_tensor(old).detach(), slots[0], region, config)
+    local = quantized_part(torch_private.local_tensor(old).detach(), slots[0], region, config)
     modules.replace(slots, nn.Parameter(with_local(old, local), requires_grad=False))
 
 

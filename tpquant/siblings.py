@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.kernels.cuda import siblings
 from tpquant.tensor import QuantizedTensor
 
@@ -27,7 +27,7 @@ def share_inputs_(model: nn.Module) -> None:
     if not torch.cuda.device_count():  # the hooks would cost a small model's decode step 3% on a CPU, for nothing
         return
     for module in model.modules():
-        if _is_block_of_siblings(module) and not _torch.has_forward_hook(module, after_block):
+        if _is_block_of_siblings(module) and not torch_private.has_forward_hook(module, after_block):
             module.register_forward_pre_hook(before_block, with_kwargs=True)
             module.register_forward_hook(after_block, always_call=True)
 
@@ -49,5 +49,5 @@ def _is_block_of_siblings(module: nn.Module) -> bool:
 
 
 def _quantizes_its_input(module: nn.Module) -> bool:
-    weight = _torch.stored_local(_torch.own_parameters(module).get("weight"))  # type: ignore[arg-type]
+    weight = torch_private.stored_local(torch_private.own_parameters(module).get("weight"))  # type: ignore[arg-type]
     return isinstance(weight, QuantizedTensor) and weight.format.activations is not None

@@ -13,10 +13,10 @@ from models import TOKENS, tiny
 from safetensors.torch import load_file, save_file
 
 import tpquant
-from tpquant import modules
+from tpquant._support import modules
 from tpquant.checkpoint import files
 from tpquant.checkpoint.source import Source
-from tpquant.layout import Region
+from tpquant.sharding.layout import Region
 
 
 def tensors_of(model):

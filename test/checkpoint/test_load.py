@@ -13,7 +13,7 @@ from torch import nn
 
 import tpquant
 from tpquant import full_state_dict, parallelize, quantize_
-from tpquant._torch import local_tensor
+from tpquant._support.torch_private import local_tensor
 
 
 @pytest.fixture(scope="module")

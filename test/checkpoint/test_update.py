@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers.core_model_loading import revert_weight_conversion
 
 from tpquant import Int8Config, full_state_dict, parallelize, quantize_, update_weights_
-from tpquant._torch import local_tensor
+from tpquant._support.torch_private import local_tensor
 
 PLAN = {"up": "colwise", "down": "rowwise"}
 

@@ -16,8 +16,9 @@ from ranks import run_command as tpquant
 
 from tpquant import load
 from tpquant.checkpoint import skeleton
-from tpquant.cli import launcher, verify
+from tpquant.cli import verify
 from tpquant.cli.convert import convert
+from tpquant.launch import launcher
 
 
 def report(*arguments, run=tpquant):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import tpquant
-from tpquant.cli import launcher
 from tpquant.comm.group import exchange, group_of
 from tpquant.comm.transport import transport_for
+from tpquant.launch import launcher
 
 TOKENS = torch.tensor([[5, 100, 17, 3, 64]])
 

@@ -18,7 +18,7 @@ from hypothesis import given, seed, settings
 from models import TOKENS, tiny
 
 from tpquant import QuantizedTensor, quantize_, quantize_for_training_
-from tpquant.integrations.cuda_graph import CapturedStep
+from tpquant.engine.cuda_graph import CapturedStep
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.cuda import routes
 from tpquant.training.recipes import RECIPES

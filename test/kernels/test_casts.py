@@ -5,7 +5,7 @@ import torch
 from helpers import CONFIGS, assert_equal, varied
 
 from tpquant import Float8Config, Int8Config, MXConfig, QuantizedTensor
-from tpquant.kernels import casts
+from tpquant.formats import casts
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 

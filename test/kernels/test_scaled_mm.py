@@ -7,7 +7,8 @@ import torch
 from helpers import assert_close, assert_equal, varied
 from torchao.prototype.mx_formats.utils import to_blocked
 
-from tpquant import _torch, quantize_for_training_
+from tpquant import quantize_for_training_
+from tpquant._support import torch_private
 from tpquant.kernels import scaled_mm
 from tpquant.training.casts import cast
 from tpquant.training.recipes import RECIPES
@@ -22,7 +23,7 @@ def test_scaled_mm_with_padding_matches_emulation(recipe):
         layer, x = quantize_for_training_(torch.nn.Linear(21, 5), recipe), varied(7, 21).requires_grad_()
         with (
             mock.patch.object(scaled_mm, "is_supported", return_value=supported),
-            mock.patch.object(_torch, "scaled_mm", wraps=_torch.scaled_mm) as calls,
+            mock.patch.object(torch_private, "scaled_mm", wraps=torch_private.scaled_mm) as calls,
         ):
             (out := layer(x)).backward(varied(7, 5))
         assert calls.call_count == 3 * supported
@@ -33,7 +34,7 @@ def test_scaled_mm_with_padding_matches_emulation(recipe):
 
 def test_mx_scales_are_laid_out_as_torchao_lays_them_out():
     operand = cast(varied(130, 170), torch.float8_e4m3fn, 32, None)
-    with mock.patch.object(_torch, "scaled_mm", return_value=torch.zeros(130, 144)) as call:
+    with mock.patch.object(torch_private, "scaled_mm", return_value=torch.zeros(130, 144)) as call:
         scaled_mm.on_device(operand, operand, torch.float32, 32)
     expected = to_blocked(operand.scale.to(torch.float8_e8m0fnu).view(torch.uint8))
     assert_equal(call.call_args.args[2].view(torch.uint8), expected)

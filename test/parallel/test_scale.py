@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from typer.testing import CliRunner
 
-from tpquant import QuantizedTensor, _torch, cli, modules, parallelize, quantize_
-from tpquant.layout import slot_region
+from tpquant import QuantizedTensor, cli, parallelize, quantize_
+from tpquant._support import modules, torch_private
+from tpquant.sharding.layout import slot_region
 
 SHAPES = {
     "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80},
@@ -42,7 +43,7 @@ def sharded(config, preset, rank, world):
 
 
 def held_bytes(model):
-    tensors = [_torch.stored_local(parameter) for parameter in model.parameters()]
+    tensors = [torch_private.stored_local(parameter) for parameter in model.parameters()]
     return sum(x.qdata.nbytes + x.scale.nbytes if isinstance(x, QuantizedTensor) else x.nbytes for x in tensors)
 
 
@@ -60,7 +61,7 @@ def test_every_element_is_held_and_the_plan_has_the_true_bytes(size, preset, wor
         with sharded(config, preset, rank, world) as model:
             actual.append(held_bytes(model))
             for slot, *_ in modules.slots_by_parameter(model):
-                region, local = slot_region(slot), _torch.stored_local(slot.get())
+                region, local = slot_region(slot), torch_private.stored_local(slot.get())
                 assert local.shape == tuple(sum(stop - start for start, stop in own) for own in region.ranges)
                 for dim, own in enumerate(region.ranges):
                     counts = holders.setdefault((slot.fqn, dim), torch.zeros(region.shape[dim]))

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tpquant import QuantizedTensor
-from tpquant.config import format_of, resolve
+from tpquant.formats.configs import format_of, resolve
 
 weight_only = st.sampled_from([config for config in CONFIGS if resolve(config).activations is None])
 # Each takes a weight [n, k], and a function that makes plain operands.

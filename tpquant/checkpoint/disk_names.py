@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tpquant.checkpoint import skeleton, views
 from tpquant.checkpoint.stored import Box, Stored
-from tpquant.layout import Range, Region, length
+from tpquant.sharding.layout import Range, Region, length
 
 
 @dataclass(eq=False)

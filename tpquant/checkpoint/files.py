@@ -13,7 +13,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from tpquant.layout import Ranges, length, with_local_starts
+from tpquant.sharding.layout import Ranges, length, with_local_starts
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -9,7 +9,7 @@ from torch import nn
 from tpquant.checkpoint.source import Source
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Ranks, as_mesh, group_of
-from tpquant.config import Config
+from tpquant.formats.configs import Config
 from tpquant.parallel.apply import parallelize
 from tpquant.parallel.plan import Plan
 from tpquant.quantize import Filter

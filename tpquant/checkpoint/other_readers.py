@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
+from tpquant._support.modules import Slot
 from tpquant.checkpoint import skeleton
 from tpquant.checkpoint.formats import compressed_tensors, own
-from tpquant.layout import slot_region
-from tpquant.modules import Slot
+from tpquant.sharding.layout import slot_region
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
 
@@ -18,7 +18,7 @@ Groups = dict[str, dict[str, Any]]  # each weight's compressed-tensors config gr
 
 
 def quantized_weight(slots: list[Slot]) -> QuantizedTensor | None:
-    local = adopted(_torch.stored_local(slots[0].get()), slots[0].fqn)
+    local = adopted(torch_private.stored_local(slots[0].get()), slots[0].fqn)
     return local if isinstance(local, QuantizedTensor) else None
 
 
@@ -84,7 +84,7 @@ def _transformers_opens(model: Any, holders: list[list[Slot]], groups: Groups) -
         return False
     for name, group in groups.items():
         if group["format"] == "pack-quantized":
-            _torch.own_parameters(twin.get_submodule(name.removesuffix(".weight"))).pop("weight", None)
+            torch_private.own_parameters(twin.get_submodule(name.removesuffix(".weight"))).pop("weight", None)
     try:
         skeleton.initialize_again(twin)
     except AttributeError:

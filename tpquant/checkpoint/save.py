@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
+from tpquant._support.modules import Slot
 from tpquant.checkpoint import files, model_files, other_readers, ownership
 from tpquant.checkpoint.formats import own
 from tpquant.checkpoint.progress import with_progress
 from tpquant.checkpoint.staging import Stage, staged
 from tpquant.comm.agreement import failing_together, wait_for_all
-from tpquant.layout import groups_of
-from tpquant.modules import Slot
 from tpquant.parallel.state import gather_slot
+from tpquant.sharding.layout import groups_of
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
 
@@ -38,7 +38,7 @@ def save(model: nn.Module, path: str | os.PathLike, *, timeout: float = 30) -> N
         raise ValueError(
             "this model has LoRA adapters; save those with save_pretrained, and the base before adding them"
         )
-    _torch.reshard_fsdp(model)
+    torch_private.reshard_fsdp(model)
     for group in groups_of(model):
         wait_for_all(group, "tpquant.save", timeout)
     write_checkpoint(model, Path(path), lambda slots: gather_slot(slots[0]))

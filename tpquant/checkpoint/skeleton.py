@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tpquant import modules
+from tpquant._support import modules
 from tpquant.checkpoint import views
 from tpquant.checkpoint.files import Entry
 from tpquant.checkpoint.model_config import import_transformers

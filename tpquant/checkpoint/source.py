@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
+from tpquant._support.heap import Trimmer
+from tpquant._support.modules import Slot
 from tpquant.checkpoint import files, formats, model_config, skeleton, views
 from tpquant.checkpoint.formats import own
 from tpquant.checkpoint.hub import model_folder
 from tpquant.checkpoint.progress import with_progress
 from tpquant.checkpoint.stored import Quantized, Stored
 from tpquant.comm.agreement import failing_together
-from tpquant.config import Config, block_of, format_of, resolve
-from tpquant.heap import Trimmer
-from tpquant.layout import groups_of, slot_region, with_local
-from tpquant.modules import Slot
+from tpquant.formats.configs import Config, block_of, format_of, resolve
+from tpquant.formats.grid import weight_grid
 from tpquant.quantize import Filter, converted_like, quantize_
+from tpquant.sharding.layout import groups_of, slot_region, with_local
 from tpquant.siblings import share_inputs_
-from tpquant.tensor.grid import weight_grid
 from tpquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor, linear_spec
 
 _ADAPTER = "adapter_config.json"
@@ -93,7 +93,7 @@ class Source:
 
     @torch.no_grad()
     def fill(self, device: torch.device) -> Any:
-        _torch.reshard_fsdp(self.model)
+        torch_private.reshard_fsdp(self.model)
         # Largest first: the floats of a large weight then pass through while little else is held.
         holders = sorted(modules.stored_slots(self.model), key=lambda slots: -slot_region(slots[0]).numel)
         values = [self.read(slots, device) for slots in with_progress(holders, "Loading", groups_of(self.model))]
@@ -104,12 +104,12 @@ class Source:
                 new = nn.Parameter(new, old.requires_grad and not isinstance(local, QuantizedTensor))
             modules.replace(slots, new)
         share_inputs_(self.model)
-        _torch.refresh_fsdp(self.model)
+        torch_private.refresh_fsdp(self.model)
         return self.model.to(device) if device.type != "cpu" else self.model
 
     def read(self, slots: list[Slot], device: torch.device) -> Tensor:
         """This rank's part of one tensor, in the form that the model wants it."""
-        like, region, stored = _torch.local_tensor(slots[0].get()), slot_region(slots[0]), self._stored(slots)
+        like, region, stored = torch_private.local_tensor(slots[0].get()), slot_region(slots[0]), self._stored(slots)
         self._trimmer.passed(region.numel)
         with failing_together(*region.groups):
             local = stored.read(region.ranges).to(device if like.is_meta else like.device, like.dtype)

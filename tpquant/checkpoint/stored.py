@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tpquant.checkpoint.files import Entry
-from tpquant.config import Format
-from tpquant.kernels import casts
-from tpquant.layout import Ranges, Region
+from tpquant.formats import casts
+from tpquant.formats.configs import Format
+from tpquant.formats.grid import weight_grid
 from tpquant.quantize import build_region
-from tpquant.tensor.grid import weight_grid
+from tpquant.sharding.layout import Ranges, Region
 from tpquant.tensor.quantized import QuantizedTensor, as_bytes
 
 Box = tuple[Ranges, ...]

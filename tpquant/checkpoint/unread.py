@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.checkpoint import views
 from tpquant.checkpoint.stored import Stored
 
@@ -20,11 +20,11 @@ aten = torch.ops.aten
 
 class Unread(Tensor):
     stored: Stored
-    __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type, stored: Stored, dtype: torch.dtype) -> "Unread":
-        unread = _torch.make_hollow(cls, stored.shape, dtype)
+        unread = torch_private.make_hollow(cls, stored.shape, dtype)
         unread.stored = stored
         return unread
 
@@ -39,10 +39,10 @@ class Unread(Tensor):
             return result
         if func.overloadpacket.__name__.endswith("_like"):  # a model's initialization, which needs no values
             return func(torch.empty(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
-        if _torch.writes_to_first_argument(func) and isinstance(args[0], Unread):
+        if torch_private.writes_to_first_argument(func) and isinstance(args[0], Unread):
             raise NotImplementedError(f"this model changes {args[0].stored} in place as it loads, with {func}")
         # Arithmetic has no description, so it is done now, on whole tensors.
-        args, kwargs = _torch.map_tensors(Unread, _read_whole, (args, kwargs))
+        args, kwargs = torch_private.map_tensors(Unread, _read_whole, (args, kwargs))
         return func(*args, **kwargs)
 
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
+from tpquant._support.modules import Slot
 from tpquant.checkpoint.disk_names import Piece, disk_names
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
 from tpquant.comm.group import exchange
-from tpquant.layout import Range, Region, groups_of, held_of, slot_region, with_local_starts
-from tpquant.modules import Slot
 from tpquant.parallel.held_shard import HeldShard, local_part
 from tpquant.quantize import check_finite, converted_like
+from tpquant.sharding.layout import Range, Region, groups_of, held_of, slot_region, with_local_starts
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
 
 _DDP_PREFIX = "module."
@@ -30,7 +30,7 @@ def update_weights_(model: nn.Module, named_tensors: Mapping[str, Tensor] | Iter
     Names are the model's, also with what DDP or `torch.compile` add, or those of its checkpoint on disk. A tensor is
     whole, or sharded in any way: it is then gathered when its turn comes.
     """
-    _torch.reshard_fsdp(model)
+    torch_private.reshard_fsdp(model)
     update = _Update(modules.unwrapped(model))
     pairs = list(named_tensors.items()) if isinstance(named_tensors, Mapping) else named_tensors
     try:
@@ -62,7 +62,7 @@ class _Update:
 
     def write(self, target: Slot | Piece, tensor: Tensor) -> None:
         if isinstance(target, Slot):
-            region, own = slot_region(target), _torch.local_tensor(target.get())
+            region, own = slot_region(target), torch_private.local_tensor(target.get())
             local = local_part(tensor if _is_split_like(tensor, target) else _whole(tensor), region, target.fqn)
             own.copy_(converted_like(local, region, own, target.fqn))
             return
@@ -87,7 +87,7 @@ class _Update:
     def _write_fused(self, name: str, expert: Range | None) -> None:
         names, slot = disk_names(self._model), self._slots[name]
         assert names is not None
-        own, region = _torch.local_tensor(slot.get()), slot_region(slot)
+        own, region = torch_private.local_tensor(slot.get()), slot_region(slot)
         ranges = region.ranges
         if expert is not None:
             index = expert[0]
@@ -127,10 +127,10 @@ class _Update:
             raise ValueError(f"{name} has shape {list(shape)} unsharded, but was given {list(tensor.shape)}")
         if isinstance(tensor, HeldShard) and not tensor.region.groups:
             local_part(tensor, slot_region(slot), name)  # raises unless it fits, since it cannot be gathered
-        local = tensor.local if isinstance(tensor, HeldShard) else _torch.stored_local(tensor)
+        local = tensor.local if isinstance(tensor, HeldShard) else torch_private.stored_local(tensor)
         if local.is_meta:
             raise ValueError(f"{name} is on the meta device, so it has no values")
-        own = _torch.stored_local(slot.get())
+        own = torch_private.stored_local(slot.get())
         if isinstance(own, QuantizedTensor) or isinstance(target, Piece):
             check_quantizable(local, name)
             check_finite(local.to(own.dtype), name)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tpquant.checkpoint.stored import Box, Quantized, Stored
-from tpquant.layout import Range, Ranges, Region, length
+from tpquant.sharding.layout import Range, Ranges, Region, length
 from tpquant.tensor import QuantizedTensor
 
 _COMPARED_AT_ONCE = 1 << 20  # elements

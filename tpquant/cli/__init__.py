@@ -8,8 +8,9 @@ from typing import Annotated
 import torch
 import typer
 
-from tpquant.cli import convert, generate, plan, rank, verify
+from tpquant.cli import convert, generate, plan, verify
 from tpquant.kernels import native
+from tpquant.launch import rank
 
 app = typer.Typer(
     help="Run a quantized model across several ranks.",

@@ -12,9 +12,9 @@ from rich.console import Console
 from tpquant.checkpoint.files import read_json
 from tpquant.checkpoint.hub import model_folder
 from tpquant.checkpoint.model_config import import_transformers, quantization_scheme
-from tpquant.cli.devices import Device
-from tpquant.config import PRESETS, resolve
+from tpquant.formats.configs import PRESETS, resolve
 from tpquant.kernels import native
+from tpquant.launch.devices import Device
 
 
 class Dtype(str, enum.Enum):

@@ -12,9 +12,10 @@ import typer
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant.checkpoint.load import load
-from tpquant.cli import common, launcher
-from tpquant.cli.devices import Device
+from tpquant.cli import common
 from tpquant.comm.group import exchange, group_of
+from tpquant.launch import launcher
+from tpquant.launch.devices import Device
 from tpquant.tensor.quantized import stored_bytes
 
 
@@ -68,7 +69,7 @@ def generate(
 
 def _answer(request: Request, mesh: DeviceMesh) -> dict[str, Any]:
     tokenizer = common.load_tokenizer(request.folder)
-    from tpquant.integrations.decoder import Decoder
+    from tpquant.engine.decoder import Decoder
 
     prompt = _encode(tokenizer, common.as_typed(request.prompt))
     model = load(request.folder, mesh, request.quant, request.dtype.torch, compress=request.compress)

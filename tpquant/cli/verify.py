@@ -14,9 +14,11 @@ from rich.table import Table
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant import QuantizedTensor, full_state_dict, load, modules
-from tpquant.cli import common, launcher, torchrun
-from tpquant.cli.devices import Device, choose
+from tpquant import QuantizedTensor, full_state_dict, load
+from tpquant._support import modules
+from tpquant.cli import common
+from tpquant.launch import launcher, torchrun
+from tpquant.launch.devices import Device, choose
 from tpquant.parallel.styles import Colwise, activations
 from tpquant.parallel.styles.base import site_of
 from tpquant.tensor.quantized import is_exact

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.comm.group import Group, exchange
 from tpquant.comm.shared_memory import SharedMemoryTransport
 from tpquant.comm.transport import transport_for
@@ -17,7 +17,7 @@ from tpquant.comm.transport import transport_for
 
 def wait_for_all(group: Group, what: str, seconds: float) -> None:
     """Raises unless every rank gets here in time. It goes through the store, so the group stays usable."""
-    store = _torch.process_group(group.name).get_group_store()
+    store = torch_private.process_group(group.name).get_group_store()
     everyone = -(-store.add(what, 1) // group.size) * group.size
     deadline = time.monotonic() + seconds
     while store.add(what, 0) < everyone:
@@ -29,7 +29,11 @@ def wait_for_all(group: Group, what: str, seconds: float) -> None:
 
 def check_same_length(length: int, group: Group, what: str) -> None:
     """It goes through the hosts, so that none waits for its device. A group with no CPU backend goes unchecked."""
-    if group.size > 1 and _torch.is_plain_eager() and _torch.has_cpu_backend(_torch.process_group(group.name)):
+    if (
+        group.size > 1
+        and torch_private.is_plain_eager()
+        and torch_private.has_cpu_backend(torch_private.process_group(group.name))
+    ):
         own = torch.tensor([length], device="cpu")
         lengths = transport_for(own, group.name).all_gather(own).flatten().tolist()
         if len(set(lengths)) > 1:
@@ -38,9 +42,9 @@ def check_same_length(length: int, group: Group, what: str) -> None:
 
 def post_and_collect(group: Group, what: str, value: Any, seconds: float) -> list[Any]:
     """The JSON values of the ranks that get here in time, this one included. No rank has to come."""
-    if _torch.is_fake(_torch.process_group(group.name)):
+    if torch_private.is_fake(torch_private.process_group(group.name)):
         return [value]
-    store = _torch.process_group(group.name).get_group_store()
+    store = torch_private.process_group(group.name).get_group_store()
     turn = store.add(f"{what}/{group.rank}", 1)
     keys = [f"{what}/{rank}/{turn}" for rank in range(group.size)]
     store.set(keys[group.rank], json.dumps(value))

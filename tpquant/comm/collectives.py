@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant import _torch, oplib
+from tpquant._support import oplib, torch_private
 from tpquant.comm import transport
 from tpquant.comm.group import Group
 from tpquant.comm.transport import resized
@@ -36,7 +36,7 @@ _reduce_scatter = oplib.define(
 
 def needs_grad(x: Tensor) -> bool:
     """A tangent does not show in `requires_grad`. An op would drop it, where an autograd Function raises."""
-    return (torch.is_grad_enabled() and x.requires_grad) or _torch.has_tangent(x)
+    return (torch.is_grad_enabled() and x.requires_grad) or torch_private.has_tangent(x)
 
 
 def all_sum(x: Tensor, group: Group) -> Tensor:
@@ -86,7 +86,7 @@ def sizes_along(x: Tensor, dim: int, group: Group) -> list[int]:
     own = torch.full((1,), x.shape[dim], dtype=torch.int64, device=x.device)
     sizes = all_gather(own, 0, [1] * group.size, group).tolist()
     for size in sizes:
-        _torch.assume(size >= 0)
+        torch_private.assume(size >= 0)
     sizes[group.rank] = x.shape[dim]
     return sizes
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpquant.comm.process_group import ProcessGroupTransport
-from tpquant.kernels import casts
+from tpquant.formats import casts
 
 BLOCK = 32
 _PACKED = BLOCK + 2

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant import _torch
+from tpquant._support import torch_private
 
 Ranks = DeviceMesh | dist.ProcessGroup | None
 
@@ -32,7 +32,7 @@ def as_mesh(ranks: Ranks, device_type: str = "cpu") -> DeviceMesh:
     group = dist.group.WORLD if ranks is None else ranks
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"expected a DeviceMesh or a process group; got {type(ranks).__name__}")
-    offered = _torch.device_types(group)
+    offered = torch_private.device_types(group)
     return DeviceMesh.from_group(group, device_type if device_type in offered else offered[0])
 
 
@@ -52,7 +52,7 @@ def group_along(mesh: DeviceMesh, dim: int) -> Group:
 
 def exchange(value: Any, group: Group | dist.ProcessGroup) -> list[Any]:
     """Every rank's small Python value, in rank order."""
-    process_group = _torch.process_group(group.name) if isinstance(group, Group) else group
+    process_group = torch_private.process_group(group.name) if isinstance(group, Group) else group
     values = [value] * process_group.size()
     if len(values) > 1:
         dist.all_gather_object(values, value, group=process_group)

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 
@@ -17,22 +17,22 @@ class ProcessGroupTransport:
 
     def all_reduce(self, x: Tensor, op: str) -> Tensor:
         out = x.clone()
-        dist.all_reduce(out, _OPS[op], group=_torch.process_group(self._name))
+        dist.all_reduce(out, _OPS[op], group=torch_private.process_group(self._name))
         return out
 
     def all_gather(self, x: Tensor) -> Tensor:
         """`[ranks, *x.shape]`"""
-        group = _torch.process_group(self._name)
+        group = torch_private.process_group(self._name)
         out = x.new_empty((group.size(), *x.shape))
         if x.numel():
             # As bytes, since gloo has neither FP8 nor int16.
-            _torch.all_gather_single(out.view(-1).view(torch.uint8), x.view(-1).view(torch.uint8), group=group)
+            torch_private.all_gather_single(out.view(-1).view(torch.uint8), x.view(-1).view(torch.uint8), group=group)
         return out
 
     def all_to_all(self, x: Tensor) -> Tensor:
         """Every rank's `x[this rank]`."""
         out = torch.empty_like(x)
-        dist.all_to_all_single(out, x, group=_torch.process_group(self._name))
+        dist.all_to_all_single(out, x, group=torch_private.process_group(self._name))
         return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
@@ -40,5 +40,5 @@ class ProcessGroupTransport:
         if x.is_cpu:  # gloo's own reduce-scatter is an all-reduce, which sends twice as much
             return self.all_to_all(x).sum(0, dtype=x.dtype)
         out = torch.empty_like(x[0])
-        _torch.reduce_scatter_single(out.view(-1), x.view(-1), group=_torch.process_group(self._name))
+        torch_private.reduce_scatter_single(out.view(-1), x.view(-1), group=torch_private.process_group(self._name))
         return out

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.comm.group import exchange
 from tpquant.comm.process_group import ProcessGroupTransport
 from tpquant.kernels import native
@@ -46,7 +46,7 @@ class SharedMemoryTransport(ProcessGroupTransport):
         super().__init__(group.group_name)
         self._memory = memory
         self._size = group.size()
-        timeout = _torch.group_timeout(group).total_seconds()
+        timeout = torch_private.group_timeout(group).total_seconds()
         self._failure: str | None = None
         # `Channel` of abi.h
         self._channel = (

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.comm import compressed, shared_memory
 from tpquant.comm.process_group import ProcessGroupTransport
 from tpquant.comm.steps import Steps
@@ -39,7 +39,7 @@ _logs: list[list[Transfer]] = []
 
 
 def steps_of(name: str) -> Steps:
-    group = _torch.process_group(name)
+    group = torch_private.process_group(name)
     if group not in _steps:
         _steps[group] = Steps()
     return _steps[group]
@@ -47,8 +47,8 @@ def steps_of(name: str) -> Steps:
 
 def transport_for(x: Tensor, name: str) -> ProcessGroupTransport:
     """For a collective that follows at once."""
-    group = _torch.process_group(name)
-    if (steps := _steps.get(group)) and steps.unchecked and _torch.has_cpu_backend(group):
+    group = torch_private.process_group(name)
+    if (steps := _steps.get(group)) and steps.unchecked and torch_private.has_cpu_backend(group):
         steps.check(_cpu_transport(group, name).all_gather)
     return _cpu_transport(group, name) if x.is_cpu else ProcessGroupTransport(name)
 
@@ -56,7 +56,7 @@ def transport_for(x: Tensor, name: str) -> ProcessGroupTransport:
 def _cpu_transport(group: dist.ProcessGroup, name: str) -> ProcessGroupTransport:
     transport = _cpu_transports.get(group)
     if transport is None:
-        real = group.size() > 1 and not _torch.is_fake(group)
+        real = group.size() > 1 and not torch_private.is_fake(group)
         transport = (shared_memory.connect(group) if real else None) or ProcessGroupTransport(name)
         _cpu_transports[group] = transport
     return transport
@@ -80,7 +80,7 @@ def record(kind: str, dtype: torch.dtype, numel: int) -> None:
 def all_reduce(x: Tensor, op: str, name: str) -> Tensor:
     if op == "compressed_sum":
         record(op, torch.int8, compressed.packed_bytes(x.numel()))
-        return compressed.all_sum(x, _torch.process_group(name).size(), transport_for(x, name))
+        return compressed.all_sum(x, torch_private.process_group(name).size(), transport_for(x, name))
     if _logs:
         record(op, x.dtype, x.numel())
     return transport_for(x, name).all_reduce(x.contiguous(), op)

@@ -11,15 +11,15 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
 from tpquant.checkpoint import files
 from tpquant.checkpoint.formats import own
 from tpquant.checkpoint.views import quantization_of
 from tpquant.comm.agreement import failing_together
-from tpquant.config import Config, resolve
-from tpquant.layout import groups_of, slot_region, with_local
+from tpquant.formats.configs import Config, resolve
 from tpquant.parallel.state import gather_slot
 from tpquant.quantize import check_finite, chosen_weights, is_chosen_by_default, quantize_weights_, quantized_part
+from tpquant.sharding.layout import groups_of, slot_region, with_local
 from tpquant.siblings import share_inputs_
 from tpquant.tensor import QuantizedTensor
 
@@ -124,7 +124,7 @@ class Quantizer(HfQuantizer):
                 slot = modules.slot_named(model, name)
                 region = slot_region(slot)
                 with failing_together(*region.groups):
-                    if local.shape != _torch.stored_local(slot.get()).shape:
+                    if local.shape != torch_private.stored_local(slot.get()).shape:
                         raise ValueError(f"{name} has shape {list(local.shape)}, which does not fit the model")
                     check_finite(local, name)
                 local = quantized_part(local, slot, region, self.quantization_config.config)
@@ -161,7 +161,7 @@ class Quantizer(HfQuantizer):
         wanted = [slots for slots in tied if not any(self._is_skipped(slot.fqn) for slot in slots)]
         quantize_weights_(model, wanted, self.quantization_config.config)
         for weight in model.parameters():
-            if isinstance(_torch.stored_local(weight), QuantizedTensor):
+            if isinstance(torch_private.stored_local(weight), QuantizedTensor):
                 weight.requires_grad_(False)
 
     @torch.no_grad()

@@ -6,7 +6,7 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.parallel import adapters
 from tpquant.tensor import QuantizedTensor
 
@@ -28,7 +28,7 @@ def _copy_a_module_to_train(update: Any, wrapper: Any, args: Any, kwargs: Any) -
     update(*args, **kwargs)
     for module in wrapper.modules_to_save.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
-            if isinstance(_torch.stored_local(weight), QuantizedTensor):
+            if isinstance(torch_private.stored_local(weight), QuantizedTensor):
                 if not isinstance(weight, QuantizedTensor):
                     raise NotImplementedError(
                         "modules_to_save has a quantized, split layer; leave it out of quantize_ or the plan"
@@ -45,7 +45,7 @@ def _adapter_state(get_state: Any, instance: None, args: Any, kwargs: Any) -> di
 @wrapt.patch_function_wrapper("peft.tuners.lora.layer", "ParamWrapper.forward")
 def _forward_with_a_changed_parameter(forward: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
     """peft adapts a stack of experts by adding to it, so the stack is floats for the length of the call."""
-    table, name = _torch.own_parameters(wrapper.get_base_layer()), wrapper.parameter_name
+    table, name = torch_private.own_parameters(wrapper.get_base_layer()), wrapper.parameter_name
     stack = table.get(name)
     if not isinstance(stack, QuantizedTensor) or wrapper.disable_adapters:
         return forward(*args, **kwargs)

@@ -6,8 +6,8 @@ from torch import nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization.transform_module import register_quantize_module_handler
 
-from tpquant import modules
-from tpquant.config import Config
+from tpquant._support import modules
+from tpquant.formats.configs import Config
 from tpquant.quantize import quantize_weights_
 
 

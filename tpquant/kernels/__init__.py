@@ -6,8 +6,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from tpquant.formats.casts import block_count
 from tpquant.kernels import cpu, cuda, reference
-from tpquant.kernels.casts import block_count
 from tpquant.kernels.spec import LinearSpec
 
 _CODE_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)

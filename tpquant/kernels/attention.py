@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant import oplib
+from tpquant._support import oplib
 from tpquant.kernels import cpu, native
 from tpquant.kernels.spec import DTYPE_IDS
 

@@ -6,7 +6,8 @@ import struct
 import torch
 from torch import Tensor
 
-from tpquant.kernels import casts, native
+from tpquant.formats import casts
+from tpquant.kernels import native
 from tpquant.kernels.spec import DTYPE_IDS, LinearSpec
 
 _pack_linear_call = struct.Struct("29q").pack

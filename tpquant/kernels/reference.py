@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tpquant.kernels import casts
+from tpquant.formats import casts
 from tpquant.kernels.spec import DTYPES, SCALE_RULES, LinearSpec
 
 # The weight is widened this many elements at a time, never as a whole.

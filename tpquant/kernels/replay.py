@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant import _torch, oplib
+from tpquant._support import oplib, torch_private
 from tpquant.kernels import native
 
 aten = torch.ops.aten
@@ -49,7 +49,7 @@ class Program:
         weakref.finalize(self, _programs.pop, self.number)
 
 
-class _OnlyAllocations(_torch.TorchDispatchMode):
+class _OnlyAllocations(torch_private.TorchDispatchMode):
     """Keeps alive all that is allocated, and notices work that torch does, which a replay would skip."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
 
 _ALIGNMENT = 16  # of the inputs and outputs, for cuBLASLt
 
@@ -40,22 +40,22 @@ def emulated(left: Scaled, right: Scaled, dtype: torch.dtype, block: int = 0) ->
 def on_device(left: Scaled, right: Scaled, dtype: torch.dtype, block: int = 0) -> Tensor:
     """`left @ right.T`, for any shapes. At most one of them is e5m2."""
     (rows, inputs), outputs = left.codes.shape, right.codes.shape[0]
-    if _torch.is_known(rows * inputs * outputs == 0):
+    if torch_private.is_known(rows * inputs * outputs == 0):
         return left.scale.new_zeros((rows, outputs), dtype=dtype)
     width, height = round_up(inputs, _ALIGNMENT), round_up(outputs, _ALIGNMENT)
     a, b = padded(left.codes, rows, width), padded(right.codes, height, width).t()
     if block:
         scales = _swizzled(left.scale), _swizzled(right.scale)
-    elif _torch.is_known(left.scale.numel() * right.scale.numel() == 1):
+    elif torch_private.is_known(left.scale.numel() * right.scale.numel() == 1):
         scales = left.scale.reshape(()), right.scale.reshape(())
     elif dtype == torch.bfloat16 and right.codes.dtype == torch.float8_e4m3fn and capability(a.device) >= (9, 0):
         scales = left.scale.expand(rows, 1).contiguous(), padded(right.scale.expand(outputs, 1), height, 1).view(1, -1)
     else:  # the kernel with a scale for each row has only those types
         one = left.scale.new_ones(())
-        unscaled = _torch.scaled_mm(a, b, one, one, out_dtype=torch.float32)[:, :outputs]
+        unscaled = torch_private.scaled_mm(a, b, one, one, out_dtype=torch.float32)[:, :outputs]
         return (unscaled * left.scale * right.scale.t()).to(dtype)
     computed_as = torch.float32 if dtype == torch.float64 else dtype
-    return _torch.scaled_mm(a, b, *scales, out_dtype=computed_as)[:, :outputs].to(dtype).contiguous()
+    return torch_private.scaled_mm(a, b, *scales, out_dtype=computed_as)[:, :outputs].to(dtype).contiguous()
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -64,7 +64,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def padded(matrix: Tensor, rows: int, cols: int) -> Tensor:
     """A row-major matrix of this size, with zeros added. It is the same one if that already fits."""
-    fits = _torch.is_known(matrix.shape[0] == rows) and _torch.is_known(matrix.shape[1] == cols)
+    fits = torch_private.is_known(matrix.shape[0] == rows) and torch_private.is_known(matrix.shape[1] == cols)
     if fits and matrix.storage_offset() % _ALIGNMENT == 0:
         return matrix.contiguous().view(-1).view(rows, cols)  # a dim of size 1 can have any stride
     plain = matrix.view(torch.uint8) if matrix.itemsize == 1 else matrix

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tpquant import _torch, modules
-from tpquant.layout import Layout
+from tpquant._support import modules, torch_private
 from tpquant.parallel.styles import activations
 from tpquant.parallel.styles.base import Share, Site, Style, install, site_of
 from tpquant.parallel.styles.blocks import SummedGradients
 from tpquant.parallel.styles.layers import LayerStyle
+from tpquant.sharding.layout import Layout
 
 BASE = "base_layer"
 
@@ -123,7 +123,7 @@ def _take_from_first_rank(parameter: Tensor, site: Site) -> None:
     """peft draws a new adapter from each rank's own random state."""
     if not parameter.is_meta and not isinstance(parameter, DTensor):
         value = parameter.detach().to(site.mesh.device_type)
-        dist.broadcast(value, group=_torch.process_group(site.group.name), group_src=0)
+        dist.broadcast(value, group=torch_private.process_group(site.group.name), group_src=0)
         parameter.detach().copy_(value)
 
 

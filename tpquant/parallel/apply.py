@@ -7,11 +7,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from tpquant import modules
+from tpquant._support import modules
+from tpquant._support.modules import Slot
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, Ranks, as_mesh, exchange, group_of
-from tpquant.layout import Held, as_dtensor, mark_held, take
-from tpquant.modules import Slot
 from tpquant.parallel import adapters, calls, generation, optimizers, replicas, state
 from tpquant.parallel.plan import Plan, Resolved, Shapes, resolve
 from tpquant.parallel.shard import shard
@@ -19,6 +18,7 @@ from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise, Style
 from tpquant.parallel.styles.base import Context, Site, install
 from tpquant.parallel.styles.stock import PrepareAny
+from tpquant.sharding.layout import Held, as_dtensor, mark_held, take
 from tpquant.tensor.from_torchao import adopted
 from tpquant.tensor.quantized import is_exact
 from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.comm.group import Group
 from tpquant.comm.transport import steps_of
 from tpquant.parallel import replicas
@@ -24,16 +24,16 @@ def watch(model: nn.Module, group: Group) -> None:
 
 
 def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _torch.is_plain_eager():
+    if torch_private.is_plain_eager():
         first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
         steps_of(module._tpquant_group.name).begin(module, first)
 
 
 def _end(module: Any, args: tuple[Any, ...], output: Any) -> None:
-    if not (_torch.is_plain_eager() and steps_of(module._tpquant_group.name).end(module)):
+    if not (torch_private.is_plain_eager() and steps_of(module._tpquant_group.name).end(module)):
         return
     if torch.is_grad_enabled() and module._tpquant_compared < replicas.COMPARED_BACKWARD_PASSES:
-        tracked = [x for x in _torch.tensors_in(output) if x.grad_fn is not None]
+        tracked = [x for x in torch_private.tensors_in(output) if x.grad_fn is not None]
         if tracked:
             torch.autograd.graph.register_multi_grad_hook(tracked, functools.partial(_compare, module), mode="any")
 
@@ -42,4 +42,6 @@ def _compare(module: Any, grad: Tensor) -> None:
     if grad.is_cuda and torch.cuda.is_current_stream_capturing():
         return
     module.__dict__["_tpquant_compared"] += 1
-    _torch.after_this_backward(functools.partial(replicas.warn_of_different_gradients, module, module._tpquant_group))
+    torch_private.after_this_backward(
+        functools.partial(replicas.warn_of_different_gradients, module, module._tpquant_group)
+    )

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
 from tpquant.comm.collectives import all_sum
 from tpquant.comm.group import Group
-from tpquant.layout import Held, groups_holding, held_of, indices, region_of
+from tpquant.sharding.layout import Held, groups_holding, held_of, indices, region_of
 
 
 @torch.no_grad()
@@ -23,7 +23,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     grads, squares = [], defaultdict[tuple[Group, ...], list[Tensor]](list)
     for slot, *_ in modules.slots_by_parameter(model):
         if (grad := slot.get().grad) is not None:
-            grads.append(_torch.local_tensor(grad))
+            grads.append(torch_private.local_tensor(grad))
             squares[groups_holding(grad, held_of(slot))].append(_sum_of_squares(_finished(grad), held_of(slot)))
     total = torch.zeros(())
     for groups, parts in squares.items():
@@ -46,7 +46,7 @@ def _finished(grad: Tensor) -> Tensor:
 
 
 def _sum_of_squares(grad: Tensor, held: Held | None) -> Tensor:
-    local = _torch.local_tensor(grad)
+    local = torch_private.local_tensor(grad)
     if held is None or not held.layout.overlaps:
         return torch.linalg.vector_norm(local, dtype=torch.promote_types(local.dtype, torch.float32)).square()
     # A head that several ranks repeat counts once.

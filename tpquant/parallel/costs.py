@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tpquant import modules
+from tpquant._support import modules
 from tpquant.comm.transport import Transfer
-from tpquant.layout import Layout, take
 from tpquant.parallel.plan import resolve
 from tpquant.parallel.splitter import Splitter
 from tpquant.parallel.styles import Colwise, Rowwise, Style
 from tpquant.parallel.styles.base import Share
 from tpquant.parallel.styles.blocks import Gather
+from tpquant.sharding.layout import Layout, take
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.quantized import stored_bytes
 from tpquant.tensor.summed_linear import transfers_of

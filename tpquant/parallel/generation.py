@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.comm.collectives import all_max
 from tpquant.comm.group import Group, exchange
 from tpquant.parallel.styles.randomness import default_generator
@@ -64,13 +64,13 @@ def _generate_batch(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
 def _start_batching(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
     """Tells transformers of the group, so that it has one rank schedule for all, and seeds them alike."""
     manager = type(model).init_continuous_batching(model, *args, **kwargs)
-    ranks, helper = _torch.process_group(group.name), manager.distributed_helper
+    ranks, helper = torch_private.process_group(group.name), manager.distributed_helper
     if helper.tp_size == 1:
         first = dist.get_global_rank(ranks, 0)
         helper.tp_size, helper.tp_local_rank, helper.tp_group = group.size, group.rank, ranks
         helper.tp_root_global_rank = helper.dp_rank = first
         manager.is_tp_driver = helper.is_tp_driver = group.rank == 0
-        if _torch.has_cpu_backend(ranks):
+        if torch_private.has_cpu_backend(ranks):
             helper.cpu_comm_group, helper.destroy_cpu_comm_group = ranks, lambda: None
         else:
             members = dist.get_process_group_ranks(ranks)

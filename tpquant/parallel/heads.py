@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from tpquant.layout import Layout, Range, Ranges, end_to_end
 from tpquant.parallel.splitter import Splitter, balanced
+from tpquant.sharding.layout import Layout, Range, Ranges, end_to_end
 
 # What attention modules call these numbers. Each is read before the split and rewritten after it.
 _HEAD_DIM = ("head_dim", "head_size", "attention_head_size", "d_head")

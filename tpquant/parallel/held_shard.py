@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tpquant import _torch
-from tpquant.layout import Region, region_of
+from tpquant._support import torch_private
+from tpquant.sharding.layout import Region, region_of
 from tpquant.tensor.hollow import HollowTensor
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ class HeldShard(HollowTensor):
 
     def __new__(cls, local: Tensor, region: Region) -> Any:
         stride = torch.empty(region.shape, device="meta").stride()
-        return _torch.make_wrapper(cls, local, local.dtype, region.shape, stride)
+        return torch_private.make_wrapper(cls, local, local.dtype, region.shape, stride)
 
     def __init__(self, local: Tensor, region: Region) -> None:
         self.local, self.region = local, region
@@ -43,7 +43,7 @@ class HeldShard(HollowTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
-    __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -100,7 +100,7 @@ def local_part(value: Tensor, region: Region, name: str) -> Tensor:
             f"{name} was sharded differently: this rank needs {region.ranges} but was given {given.ranges}. "
             "Load whole tensors, or reshard with torch.distributed.checkpoint"
         )
-    return value.local if isinstance(value, HeldShard) else _torch.local_tensor(value)
+    return value.local if isinstance(value, HeldShard) else torch_private.local_tensor(value)
 
 
 def restore(local: Tensor, shape: tuple[int, ...], ranges: Any) -> HeldShard:

@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tpquant import _patches, _torch
+from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_max
-from tpquant.layout import Held, Region, groups_holding, held_by, region_of, with_local
 from tpquant.parallel.held_shard import HeldShard, local_part
 from tpquant.parallel.styles.base import LIVE_SITES
+from tpquant.sharding.layout import Held, Region, groups_holding, held_by, region_of, with_local
 
 # Their update of an element depends on other elements, which another rank may hold.
 _NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
@@ -30,8 +30,8 @@ _replaced_parameters = WeakTensorKeyDictionary()  # to their names
 @functools.cache
 def watch() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    _patches.wrap_gradient_unscaling(_unscale_together)
-    _patches.wrap_total_norm(_warn_of_plain_shards)
+    patches.wrap_gradient_unscaling(_unscale_together)
+    patches.wrap_total_norm(_warn_of_plain_shards)
 
 
 def note_replaced(parameter: Tensor, name: str) -> None:
@@ -89,7 +89,7 @@ def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict
     if split.isdisjoint(map(id, parameters)):
         return unscale(*args, **kwargs)
     stand_ins = []
-    for grad in (_torch.stored_local(parameter.grad) for parameter in parameters if parameter.grad is not None):
+    for grad in (torch_private.stored_local(parameter.grad) for parameter in parameters if parameter.grad is not None):
         stand_ins.append(grad.detach())
         stand_ins[-1].grad = grad
     overflows = unscale(SimpleNamespace(param_groups=[{"params": stand_ins}]), *others, **kwargs)
@@ -123,7 +123,9 @@ def _mark_shards(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     for index, (parameter, region) in _regions(optimizer).items():
         if index in states:
             states[index] = {
-                key: HeldShard(_torch.local_tensor(value), region) if _has_shape(value, parameter.shape) else value
+                key: HeldShard(torch_private.local_tensor(value), region)
+                if _has_shape(value, parameter.shape)
+                else value
                 for key, value in states[index].items()
             }
 

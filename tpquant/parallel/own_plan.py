@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from tpquant import modules
+from tpquant._support import modules
 
 # For transformers models that have no plan, or one that gathers where it could split. By class name.
 _PLANS: dict[str, dict[str, str]] = {

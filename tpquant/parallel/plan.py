@@ -11,14 +11,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from tpquant import _torch, modules
-from tpquant.layout import Layout, held_by
+from tpquant._support import modules, torch_private
 from tpquant.parallel import adapters, styles
 from tpquant.parallel.heads import HeadSplitter, head_splitter
 from tpquant.parallel.own_plan import own_plan
 from tpquant.parallel.splitter import GivenSplitter, Splitter
 from tpquant.parallel.styles.base import Style, site_of
 from tpquant.parallel.styles.layers import Colwise, ColwiseSharded, LayerStyle, Rowwise
+from tpquant.sharding.layout import Layout, held_by
 from tpquant.tensor.from_torchao import adopted
 
 Plan = Mapping[str, str | Style | ParallelStyle] | ParallelStyle
@@ -201,7 +201,7 @@ def _is_layer(module: nn.Module | None) -> bool:
 def _block(name: str) -> str:
     """The module that a layer belongs to, past any wrappers around the layer itself."""
     parent, _, last = name.rpartition(".")
-    return _block(parent) if last in (adapters.BASE, *_torch.WRAPPED_MODULE_NAMES) else parent
+    return _block(parent) if last in (adapters.BASE, *torch_private.WRAPPED_MODULE_NAMES) else parent
 
 
 def _parent(name: str) -> str:

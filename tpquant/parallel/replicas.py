@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tpquant import modules
+from tpquant._support import modules
 from tpquant.comm.agreement import post_and_collect
 from tpquant.comm.group import Group, exchange
-from tpquant.layout import held_of
+from tpquant.sharding.layout import held_of
 from tpquant.tensor import QuantizedTensor
 
 # Two, since a new adapter passes no gradient on in the first.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tpquant.comm.collectives import chunk_sizes
-from tpquant.layout import Layout, Ranges, end_to_end
+from tpquant.sharding.layout import Layout, Ranges, end_to_end
 
 # Vector loops may round their ragged tail differently, so cuts at these multiples keep the bits the same.
 _UNITS = (64, 32, 16)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from tpquant import _torch, modules
-from tpquant.layout import Held, as_dtensor, held_by, held_of, region_of, with_local
+from tpquant._support import modules, torch_private
 from tpquant.parallel.held_shard import HeldShard, local_part
 from tpquant.quantize import converted_like
+from tpquant.sharding.layout import Held, as_dtensor, held_by, held_of, region_of, with_local
 from tpquant.tensor.regrid import as_whole
 
 
@@ -51,7 +51,7 @@ def install_hooks(module: nn.Module) -> None:
 def _mark_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for attribute, held in held_by(module).items():
         value = state[prefix + attribute].detach()
-        state[prefix + attribute] = HeldShard(_torch.local_tensor(value), region_of(value, held))
+        state[prefix + attribute] = HeldShard(torch_private.local_tensor(value), region_of(value, held))
 
 
 @torch.no_grad()
@@ -62,4 +62,6 @@ def _localize(module: nn.Module, state: dict[str, Any], prefix: str, *unused: An
         if isinstance(state.get(name), Tensor) and (held or isinstance(parameter, DTensor)):
             region = region_of(parameter, held)
             local = local_part(state[name], region, name)
-            state[name] = with_local(parameter, converted_like(local, region, _torch.local_tensor(parameter), name))
+            state[name] = with_local(
+                parameter, converted_like(local, region, torch_private.local_tensor(parameter), name)
+            )

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant import _torch, kernels, oplib
+from tpquant import kernels
+from tpquant._support import oplib, torch_private
 from tpquant.comm.collectives import needs_grad, with_summed_gradient
 from tpquant.comm.group import Group
 from tpquant.kernels import experts
@@ -23,7 +24,7 @@ def expert_linear(
     group: Group | None = None,
 ) -> Tensor:
     """`ends` has the end of each expert's run of tokens. With `split`, all experts share one `summed_linear`."""
-    with _torch.without_subclass_functions():
+    with torch_private.without_subclass_functions():
         x = matched(x, stack.dtype)
     where, name = where_and_name(split, group)
     blocks = stack.grid.axes[0]

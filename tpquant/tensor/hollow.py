@@ -4,7 +4,7 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
-from tpquant import _patches
+from tpquant._support import patches
 
 
 class HollowTensor(Tensor):
@@ -33,4 +33,4 @@ class HollowTensor(Tensor):
     storage = numpy = tolist = __array__ = __dlpack__ = _refuse
 
 
-_patches.let_dtensors_share_memory()
+patches.let_dtensors_share_memory()

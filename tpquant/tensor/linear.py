@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tpquant import _torch, kernels, oplib
+from tpquant import kernels
+from tpquant._support import oplib, torch_private
 from tpquant.comm.collectives import needs_grad
 from tpquant.kernels.spec import LinearSpec, as_matrix
 from tpquant.tensor import sibling_linears
@@ -49,7 +50,7 @@ def check_operands(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None)
 
 def matched(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The input in the dtype that the layer computes in."""
-    if x.dtype == dtype and not _torch.is_any_autocast_enabled():
+    if x.dtype == dtype and not torch_private.is_any_autocast_enabled():
         return x
     if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type))
@@ -60,13 +61,13 @@ def matched(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """Gradients reach the input and the bias as if the input were not quantized."""
-    with _torch.without_subclass_functions():
+    with torch_private.without_subclass_functions():
         x = matched(x, weight.dtype)
     return differentiable_linear(x, weight.qdata, weight.scale, bias, weight.spec)
 
 
 def differentiable_linear(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: Any) -> Tensor:
-    if not torch.compiler.is_compiling() and _torch.is_transformed():
+    if not torch.compiler.is_compiling() and torch_private.is_transformed():
         return _TransformedLinear.apply(x, codes, scale, bias, _Unflattened(spec))
     if needs_grad(x) or (bias is not None and needs_grad(bias)):
         return _FrozenLinear.apply(x, codes, scale, bias, spec)
@@ -131,7 +132,7 @@ class _TransformedLinear(_FrozenLinear):
 
 def functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for any weight. It is taken whole: torch would split it into ops that round before the bias."""
-    if type(weight) is QuantizedTensor and not (torch.compiler.is_compiling() or _torch.is_observed()):
+    if type(weight) is QuantizedTensor and not (torch.compiler.is_compiling() or torch_private.is_observed()):
         tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias))
         if not tracked and (direct := weight.direct) and (out := direct(input, bias)) is not None:
             return out
@@ -141,7 +142,7 @@ def functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None)
         and not isinstance(bias, QuantizedTensor)
     ):
         return F.linear(input, weight, bias)
-    with _torch.without_subclass_functions():
+    with torch_private.without_subclass_functions():
         ordinary = (
             isinstance(weight, QuantizedTensor)
             and weight.ndim == 2

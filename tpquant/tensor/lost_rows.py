@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from tpquant.tensor.grid import Grid
+from tpquant.formats.grid import Grid
 
 
 def are_possible(grid: Grid) -> bool:

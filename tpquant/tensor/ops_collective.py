@@ -11,13 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.comm.group import exchange
+from tpquant.formats.grid import Grid
 from tpquant.tensor import ops_copy, regrid
-from tpquant.tensor.grid import Grid
 from tpquant.tensor.quantized import QuantizedTensor, as_bytes, implements, unsupported
 
-functional = _torch.functional_collectives
+functional = torch_private.functional_collectives
 
 
 class Scales(NamedTuple):
@@ -43,8 +43,8 @@ def all_gather(x: QuantizedTensor, size: int, group: Any) -> Tensor:
     def gather(part: Tensor) -> Tensor:
         return functional.wait_tensor(functional.all_gather_into_tensor(as_bytes(part).contiguous(), size, group))
 
-    if _torch.has_values(x.scale):
-        shards = exchange(Scales.of(x), _torch.process_group(group) if isinstance(group, str) else group)
+    if torch_private.has_values(x.scale):
+        shards = exchange(Scales.of(x), torch_private.process_group(group) if isinstance(group, str) else group)
     elif x.is_meta or all(axis.block == axis.home <= 1 for axis in x.grid.axes):
         shards = [Scales(raw, x.grid, tuple(x.shape)) for raw in gather(x.scale).chunk(size)]
     else:
@@ -63,32 +63,32 @@ def already_waited(x: QuantizedTensor) -> Tensor:
 
 @implements("_dtensor.shard_dim_alltoall.default")
 def move_shard_dim(x: QuantizedTensor, gather_dim: int, shard_dim: int, name: Any) -> Tensor:
-    group = _torch.process_group(name) if isinstance(name, str) else name
+    group = torch_private.process_group(name) if isinstance(name, str) else name
     whole = ops_copy.cat(all_gather(x, group.size(), name).chunk(group.size()), gather_dim)
     return whole.chunk(group.size(), shard_dim)[group.rank()].clone(memory_format=torch.contiguous_format)
 
 
 @implements(torch.ops.c10d.broadcast_.default)
 def broadcast(tensors: list[QuantizedTensor], boxed: Any, root: int, *options: Any) -> Any:
-    (x,), group = tensors, _torch.unbox_process_group(boxed)
+    (x,), group = tensors, torch_private.unbox_process_group(boxed)
     scales: list[Any] = [Scales.of(x) if group.rank() == root else None]
     dist.broadcast_object_list(scales, group=group, group_src=root)
     codes = as_bytes(x.qdata).contiguous()
     dist.broadcast(codes, group=group, group_src=root)
     _receive(x, codes, scales[0])
-    return tensors, _torch.finished_work()
+    return tensors, torch_private.finished_work()
 
 
 @implements(torch.ops.c10d.scatter_.default)
 def scatter(outputs: list[QuantizedTensor], inputs: list[list[Any]], boxed: Any, root: int, *options: Any) -> Any:
-    (x,), group = outputs, _torch.unbox_process_group(boxed)
+    (x,), group = outputs, torch_private.unbox_process_group(boxed)
     shards = inputs[0] if group.rank() == root else None
     scales: list[Any] = [None]
     dist.scatter_object_list(scales, shards and [Scales.of(s) for s in shards], group=group, group_src=root)
     codes = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
     dist.scatter(codes, shards and [as_bytes(s.qdata).contiguous() for s in shards], group=group, group_src=root)
     _receive(x, codes, scales[0])
-    return outputs, _torch.finished_work()
+    return outputs, torch_private.finished_work()
 
 
 def _receive(x: QuantizedTensor, codes: Tensor, scales: Scales) -> None:
@@ -128,7 +128,7 @@ def fsdp_post_all_gather(
     whole = regrid.coarsened(gathered(self, codes, shards, dim))
     if out is None:
         return QuantizedTensor(whole.qdata, whole.scale, whole.grid, whole.format, dtype), ()
-    held: Any = _torch.local_tensor(out)  # its codes are FSDP's own buffer, which is already filled
+    held: Any = torch_private.local_tensor(out)  # its codes are FSDP's own buffer, which is already filled
     QuantizedTensor.__init__(held, held.qdata, whole.scale, whole.grid, whole.format, dtype)
     return None
 

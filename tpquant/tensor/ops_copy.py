@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant import _torch
-from tpquant.kernels import casts
+from tpquant._support import torch_private
+from tpquant.formats import casts
+from tpquant.formats.grid import CUT, SHARED, SPANNING, WHOLE, Grid, may_reunite, picked
 from tpquant.tensor import regrid
-from tpquant.tensor.grid import CUT, SHARED, SPANNING, WHOLE, Grid, may_reunite, picked
 from tpquant.tensor.quantized import (
     FLOAT_DTYPES,
     QuantizedTensor,
@@ -130,7 +130,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     scale = as_bytes(scale).to(target.device)
     if target.grid.hold != SHARED:
         as_bytes(target.scale).copy_(scale)
-    elif target.numel() and not (_torch.has_values(scale) and torch.equal(scale, as_bytes(target.scale))):
+    elif target.numel() and not (torch_private.has_values(scale) and torch.equal(scale, as_bytes(target.scale))):
         raise ValueError(
             f"cannot copy into this slice, {target}: it shares scales with elements outside it, which would "
             "change too. Copy whole blocks, or the whole tensor."

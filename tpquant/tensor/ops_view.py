@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tpquant.tensor import grid as grids
-from tpquant.tensor.grid import SEPARATE, SPANNING, Grid
+from tpquant.formats import grid as grids
+from tpquant.formats.grid import SEPARATE, SPANNING, Grid
 from tpquant.tensor.quantized import QuantizedTensor, implements, unsupported
 
 aten = torch.ops.aten

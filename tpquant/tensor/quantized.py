@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant import _patches, _torch, from_torchao, kernels
-from tpquant.config import Config, Format, block_of, format_of, resolve
-from tpquant.kernels import casts
+from tpquant import kernels
+from tpquant._support import patches, torch_private
+from tpquant.formats import casts, torchao_names
+from tpquant.formats.configs import Config, Format, block_of, format_of, resolve
+from tpquant.formats.grid import REFILLING, Axis, Grid, cut, weight_grid
 from tpquant.kernels.spec import DTYPE_IDS, SCALE_RULES, LinearSpec
 from tpquant.tensor import lost_rows
-from tpquant.tensor.grid import REFILLING, Axis, Grid, cut, weight_grid
 from tpquant.tensor.hollow import HollowTensor
 
 Handler = Callable[..., Any]
@@ -64,7 +65,7 @@ class QuantizedTensor(HollowTensor):
         if isinstance(qdata, QuantizedTensor):
             # Libraries such as accelerate make a parameter anew as `type(old)(value, requires_grad=...)`.
             return torch.nn.Parameter(qdata, *description or [requires_grad])
-        return _torch.make_wrapper(cls, qdata, named["dtype"] if named else description[-1])
+        return torch_private.make_wrapper(cls, qdata, named["dtype"] if named else description[-1])
 
     def __init__(
         self, qdata: Tensor, scale: Any = None, grid: Any = None, format: Any = None, dtype: Any = None, **unused: Any
@@ -88,7 +89,7 @@ class QuantizedTensor(HollowTensor):
     @property
     def direct(self) -> kernels.Direct | None:
         """It is prepared anew whenever the codes or scales have moved, as under FSDP or after a swap of `.data`."""
-        addresses, kept = (_torch.address(self.qdata), _torch.address(self.scale)), self._direct
+        addresses, kept = (torch_private.address(self.qdata), torch_private.address(self.scale)), self._direct
         if kept is None or kept[0] != addresses:
             direct = None
             if self.spec is not None and all(addresses):
@@ -175,7 +176,7 @@ class QuantizedTensor(HollowTensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in TORCH_FUNCTIONS:
             return TORCH_FUNCTIONS[func](*args, **(kwargs or {}))
-        with _torch.without_subclass_functions():
+        with torch_private.without_subclass_functions():
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -193,11 +194,11 @@ class QuantizedTensor(HollowTensor):
             return result
         if key not in _FOLDED_OPS and any(_is_folded(arg) for arg in args):
             raise unsupported(f"{func} on a view that runs across its scale blocks")
-        if not _torch.is_view_op(func):
+        if not torch_private.is_view_op(func):
             return handler(*args, **kwargs)
         # A view is an inference tensor exactly when its base is, whatever mode is on now.
         with torch.inference_mode(args[0].is_inference()), torch.no_grad():
-            return _torch.return_and_correct_aliasing(func, args, kwargs, handler(*args, **kwargs))
+            return torch_private.return_and_correct_aliasing(func, args, kwargs, handler(*args, **kwargs))
 
 
 def unsupported(what: str) -> NotImplementedError:
@@ -207,7 +208,7 @@ def unsupported(what: str) -> NotImplementedError:
 
 
 def check_quantizable(tensor: Tensor, name: str) -> None:
-    if isinstance(tensor, QuantizedTensor) or from_torchao.is_torchao(tensor):
+    if isinstance(tensor, QuantizedTensor) or torchao_names.is_torchao(tensor):
         raise ValueError(f"{name} is already quantized; a second rounding would lose accuracy")
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
         kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
@@ -218,10 +219,10 @@ def check_quantizable(tensor: Tensor, name: str) -> None:
 
 def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
     absmax = casts.block_absmax(tensor, grid.blocking)
-    if not torch.compiler.is_compiling() and _torch.has_values(absmax) and not absmax.isfinite().all():
+    if not torch.compiler.is_compiling() and torch_private.has_values(absmax) and not absmax.isfinite().all():
         raise ValueError(f"cannot quantize a tensor of shape {list(tensor.shape)} that holds NaN or infinity")
     quantized = encode(tensor, casts.scale_for(absmax, format.element, format.scale_rule), grid, format)
-    if lost_rows.are_possible(grid) and not torch.compiler.is_compiling() and _torch.has_values(absmax):
+    if lost_rows.are_possible(grid) and not torch.compiler.is_compiling() and torch_private.has_values(absmax):
         lost_rows.warn_of(lost_rows.nonzero_rows(tensor, quantized.qdata), f"a tensor of shape {list(tensor.shape)}")
     return quantized
 
@@ -256,13 +257,13 @@ def linear_spec(grid: Grid, format: Format) -> LinearSpec:
 
 def is_exact(tensor: Tensor) -> bool:
     """Whether a layer with this weight gives the same bits at every world size."""
-    local = _torch.stored_local(tensor)
+    local = torch_private.stored_local(tensor)
     return isinstance(local, QuantizedTensor) and local.spec is not None and local.spec.exact
 
 
 def stored_bytes(tensor: Tensor) -> int:
     """The memory that this rank's part of a tensor takes."""
-    local = _torch.stored_local(tensor)
+    local = torch_private.stored_local(tensor)
     return local.qdata.nbytes + local.scale.nbytes if isinstance(local, QuantizedTensor) else local.nbytes
 
 
@@ -313,4 +314,4 @@ def _compile_key(tensor: QuantizedTensor) -> str:
 
 
 torch.serialization.add_safe_globals([restore])
-_patches.extend_compile_cache_key(QuantizedTensor, _compile_key)
+patches.extend_compile_cache_key(QuantizedTensor, _compile_key)

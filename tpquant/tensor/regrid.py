@@ -6,9 +6,9 @@ from collections.abc import Container, Sequence
 import torch
 from torch import Tensor
 
-from tpquant import _torch
-from tpquant.kernels import casts
-from tpquant.tensor.grid import CUT, WHOLE, Axis, Grid, joined, overlaid
+from tpquant._support import torch_private
+from tpquant.formats import casts
+from tpquant.formats.grid import CUT, WHOLE, Axis, Grid, joined, overlaid
 from tpquant.tensor.quantized import QuantizedTensor, as_bytes
 
 
@@ -34,7 +34,7 @@ def moved(x: QuantizedTensor, target: Grid) -> Tensor | None:
     candidate = sampled(fine, x.shape, common, target)
     if common.blocking == target.blocking or x.numel() == 0:
         return candidate
-    if not _torch.has_values(x.scale):
+    if not torch_private.has_values(x.scale):
         return candidate if x.is_meta else None
     differs = as_bytes(sampled(candidate, x.shape, target, common)) != as_bytes(fine)
     # Padding has scales of its own, but zero codes are zero under any scale.

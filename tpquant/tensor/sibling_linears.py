@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from tpquant import _patches, oplib
+from tpquant._support import oplib, patches
 from tpquant.kernels import cuda
 from tpquant.kernels.cuda import siblings
 from tpquant.kernels.spec import LinearSpec
@@ -21,7 +21,7 @@ def gains_from_merging(x: Tensor, spec: list[int]) -> bool:
 @functools.cache
 def merge_when_compiling(linear_op: Any) -> None:
     """Importing Inductor takes seconds, so this waits until a graph has a layer that gains."""
-    _patches.rewrite_in_inductor(linear_op, _merge_siblings)
+    patches.rewrite_in_inductor(linear_op, _merge_siblings)
 
 
 def _merge_siblings(layer: fx.Node) -> None:

@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant import _torch, kernels, oplib
+from tpquant import kernels
+from tpquant._support import oplib, torch_private
 from tpquant.comm import collectives, transport
 from tpquant.comm.collectives import chunk_sizes, needs_grad
 from tpquant.comm.group import Group
 from tpquant.comm.transport import Transfer
-from tpquant.kernels.casts import block_count
+from tpquant.formats.casts import block_count
+from tpquant.formats.grid import Axis
 from tpquant.kernels.spec import LinearSpec, as_matrix
-from tpquant.tensor.grid import Axis
 from tpquant.tensor.linear import check_operands, input_gradient, matched
 from tpquant.tensor.quantized import QuantizedTensor
 
@@ -75,15 +76,15 @@ def summed_linear(
         return F.linear(x, weight, bias)
     if not isinstance(weight, QuantizedTensor):
         return sum_shares(F.linear(x, weight), bias, group, scatter_dim)
-    with _torch.without_subclass_functions():
+    with torch_private.without_subclass_functions():
         x = matched(x, weight.dtype)
     where = split.packed(group, scatter_dim)
     trained = weight if needs_grad(weight) else None
     if needs_grad(x) or trained is not None or (bias is not None and needs_grad(bias)):
         return _SummedLinear.apply(x, weight.qdata, weight.scale, bias, trained, weight.spec, where, group.name)
     # The op is for whoever traces or watches. Going through the dispatcher costs a small model's decode step 3%.
-    is_traced = torch.compiler.is_compiling() or _torch.is_observed() or not _torch.address(x)
-    run = summed_linear_op if is_traced or not _torch.address(weight.qdata) else _run
+    is_traced = torch.compiler.is_compiling() or torch_private.is_observed() or not torch_private.address(x)
+    run = summed_linear_op if is_traced or not torch_private.address(weight.qdata) else _run
     return run(x, weight.qdata, weight.scale, bias, weight.spec, where, group.name)
 
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.comm.collectives import all_max
 from tpquant.comm.group import Group
-from tpquant.kernels import casts
+from tpquant.formats import casts
 from tpquant.kernels.scaled_mm import Scaled, round_up
 from tpquant.tensor.summed_linear import Split
 
@@ -54,7 +54,7 @@ def cast_whole(x: Tensor, element: torch.dtype, group: Group | None) -> Scaled:
 
 
 def _absmax(x: Tensor, dims: list[int]) -> Tensor:
-    if _torch.is_known(x.numel() == 0):
+    if torch_private.is_known(x.numel() == 0):
         return x.new_zeros([1 if dim in dims else size for dim, size in enumerate(x.shape)], dtype=torch.float32)
     # Unlike NaN, infinity survives every backend's max.
     return x.abs().amax(dims, keepdim=True).float().nan_to_num(torch.inf, torch.inf)
@@ -70,7 +70,7 @@ def _whole_blocks(x: Tensor, block: int, ranges: list[tuple[int, int]]) -> Tenso
     pieces = []
     for piece, (start, stop) in zip(x.split([stop - start for start, stop in ranges], 1), ranges):
         before, after = start % block, round_up(stop, block) - stop
-        pieces.append(piece if _torch.is_known(before + after == 0) else F.pad(piece, (before, after)))
+        pieces.append(piece if torch_private.is_known(before + after == 0) else F.pad(piece, (before, after)))
     joined = torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
     return joined.unflatten(1, (joined.shape[1] // block, block))
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
 from tpquant.comm import collectives
 from tpquant.parallel.styles import products
 from tpquant.parallel.styles.base import site_of
@@ -44,7 +44,7 @@ def quantize_for_training_(
         among = "filter_fn chose no linear layer" if filter_fn else "it has no linear layer"
         raise ValueError(f"nothing to train in low precision in this {type(model).__name__}: {among}")
     for name, layer in layers.items():
-        if isinstance(_torch.stored_local(layer.weight), QuantizedTensor):
+        if isinstance(torch_private.stored_local(layer.weight), QuantizedTensor):
             raise ValueError(f"{name} is quantized and frozen, but training needs float weights; filter it out")
         site = site_of(layer)
         if not modules.is_plain_linear(layer) or (site.patched_forward if site else products.patched_forward(layer)):

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant import modules
+from tpquant._support import modules
 from tpquant.comm.collectives import all_gather, own_slice
 from tpquant.comm.group import Group
-from tpquant.config import Float8Config, format_of
-from tpquant.layout import Layout
+from tpquant.formats.configs import Float8Config, format_of
+from tpquant.formats.grid import SPANNING, Grid
 from tpquant.parallel.splitter import Splitter
 from tpquant.parallel.styles import Colwise, PrepareInput, activations
 from tpquant.parallel.styles.base import Site, site_of
 from tpquant.parallel.styles.products import product_of
+from tpquant.sharding.layout import Layout
 from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.grid import SPANNING, Grid
 from tpquant.tensor.linear import matched
 from tpquant.training.casts import cast_whole
 from tpquant.training.linear import ELEMENT

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.comm.collectives import chunk_sizes
 from tpquant.comm.group import Group, group_of
 from tpquant.kernels import scaled_mm
@@ -70,7 +70,7 @@ def product(x: Tensor, weight: Tensor, recipe: str, emulate: bool, dim: int, whe
         part = Part(dim, split, group)
     if isinstance(x, QuantizedTensor) and recipe != "tensorwise":
         raise RuntimeError(f"a {recipe} layer got an input that was already cast for a tensorwise one")
-    with _torch.without_subclass_functions():
+    with torch_private.without_subclass_functions():
         x = matched(x, weight.dtype)
     return _Product.apply(x, weight, recipe, emulate, part)
 

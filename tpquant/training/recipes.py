@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tpquant.config import MX_BLOCK, MXConfig
+from tpquant.formats.configs import MX_BLOCK, MXConfig
 
 
 class Recipe(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tpquant.checkpoint.files import Entry
 from tpquant.checkpoint.stored import Box, Quantized, Stored, companion, require_zero
-from tpquant.config import MX_BLOCK, Format
+from tpquant.formats.configs import MX_BLOCK, Format
 
 E4M3 = torch.float8_e4m3fn
 

@@ -7,7 +7,7 @@ import torch
 
 from tpquant.checkpoint.files import Entry
 from tpquant.checkpoint.stored import Quantized, companion
-from tpquant.config import FP8_DTYPES, MX_BLOCK, Format
+from tpquant.formats.configs import FP8_DTYPES, MX_BLOCK, Format
 
 
 def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Quantized]:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpquant._support.modules import Slot
 from tpquant.checkpoint.files import Entry, parse_json
 from tpquant.checkpoint.formats import compressed_tensors
 from tpquant.checkpoint.stored import Quantized, Stored, companion
 from tpquant.checkpoint.views import transposed as transposed_view
-from tpquant.config import Format
-from tpquant.modules import Slot
+from tpquant.formats.configs import Format
 from tpquant.tensor.quantized import QuantizedTensor, as_bytes, dtype_name
 
 VERSION = 1

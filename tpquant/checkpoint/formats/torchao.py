@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from tpquant import from_torchao
 from tpquant.checkpoint.files import Entry, parse_json
 from tpquant.checkpoint.stored import Quantized, companion, require_zero
-from tpquant.config import Format
+from tpquant.formats import torchao_names
+from tpquant.formats.configs import Format
 
 
 def is_torchao(metadata: Mapping[str, str]) -> bool:
@@ -37,7 +37,7 @@ def _weight(entries: Mapping[str, Entry], name: str, kind: str, attributes: Mapp
     require_zero(entries, part + "act_quant_zero_point")
     if part + "act_pre_scale" in entries:
         raise NotImplementedError(f"{codes} scales its input first (act_pre_scale), which tpquant does not do")
-    block = from_torchao.block(attributes["block_size"], codes.shape, str(codes))
+    block = torchao_names.block(attributes["block_size"], codes.shape, str(codes))
     activations = static = None
     if options := (attributes.get("act_quant_kwargs") or {}).get("_data"):
         granularity = options["granularity"]["_type"]

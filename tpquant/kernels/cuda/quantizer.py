@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tpquant.kernels import casts
+from tpquant.formats import casts
 from tpquant.kernels.cuda.choice import Operand, next_power_of_2
 from tpquant.kernels.cuda.launch import Launcher, packed, tiles_in
 from tpquant.kernels.cuda.triton_quantize import quantize_tokens

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.cuda import siblings, triton_elements, triton_products, triton_results
 from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Product, choose, next_power_of_2
@@ -140,7 +140,7 @@ class _ScaledMM(Route):
         assert x.scales is not None
         has_blocks = self.problem.spec.col_block > 0
         scales = (x.scales.t(), scale.t()) if has_blocks else (x.scales.view(-1, 1), scale.view(1, -1))
-        out = _torch.scaled_mm(x.rows, codes.t(), *scales, bias=bias, out_dtype=self.problem.out_dtype)
+        out = torch_private.scaled_mm(x.rows, codes.t(), *scales, bias=bias, out_dtype=self.problem.out_dtype)
         return (out if x.pitch == x.tokens else out[: x.tokens]).view(shape)
 
 

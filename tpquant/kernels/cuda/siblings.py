@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def once_for(x: Tensor, quantize: Callable[[Tensor, int], T], tokens: int) -> T:
     """`quantize(x, tokens)`, or the last result if `x` is shared and that came from the same call."""
     if id(x) not in map(id, _shared.inputs):
         return quantize(x, tokens)
-    how, last = (quantize, _torch.version_of(x)), _shared.last
+    how, last = (quantize, torch_private.version_of(x)), _shared.last
     if last is None or last[0] is not x or last[1] != how:
         last = _shared.last = x, how, quantize(x, tokens)
     return last[2]

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tpquant.comm.collectives import all_gather, chunk_sizes, fan_out, needs_grad, sizes_along
-from tpquant.layout import indices
 from tpquant.parallel.styles.base import Share, Site
+from tpquant.sharding.layout import indices
 
 Placements = Placement | Sequence[Placement] | None
 

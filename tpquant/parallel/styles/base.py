@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.comm.collectives import fan_out, needs_grad
 from tpquant.comm.group import group_of
 from tpquant.comm.transport import resized
-from tpquant.layout import Layout, indices
 from tpquant.parallel.splitter import Splitter
 from tpquant.parallel.styles import products
+from tpquant.sharding.layout import Layout, indices
 from tpquant.tensor.summed_linear import Split
 
 
@@ -95,8 +95,8 @@ class Site:
 
     def local(self, attribute: str) -> Any:
         """This rank's part of a parameter, as a plain or quantized tensor. None stays None."""
-        parameter = _torch.own_parameters(self.module)[attribute]
-        local: Any = parameter if parameter is None else _torch.local_tensor(parameter)
+        parameter = torch_private.own_parameters(self.module)[attribute]
+        local: Any = parameter if parameter is None else torch_private.local_tensor(parameter)
         if attribute not in self.shared or not (self.whole or needs_grad(local)):
             return local
         # Ranks that hold the same element each see part of its gradient. Passing through the whole adds those up.
@@ -108,7 +108,7 @@ class Site:
 
     def run_module(self, args: tuple, kwargs: dict[str, Any], parameters: Mapping[str, Tensor] | None = None) -> Any:
         """Calls the module's own `forward`. It sees its split parameters as local tensors, or `parameters`."""
-        table = _torch.own_parameters(self.module)
+        table = torch_private.own_parameters(self.module)
         stand_ins = {name: self.local(name) for name in self.shares} if parameters is None else parameters
         originals = {name: table[name] for name, tensor in stand_ins.items() if tensor is not table[name]}
         for name in originals:

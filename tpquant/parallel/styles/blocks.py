@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
 from tpquant.comm.collectives import all_sum, fan_out, needs_grad
 from tpquant.parallel.styles import activations
 from tpquant.parallel.styles.activations import Placements, split_dim
@@ -66,7 +66,7 @@ class SummedGradients(Style):
     """For a replicated module that each rank runs on different data, such as a norm on each head."""
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
-        own = _torch.own_parameters(site.module)
+        own = torch_private.own_parameters(site.module)
         shared = {name: fan_out(site.local(name), site.group) for name in own if own[name] is not None}
         return site.run_module(args, kwargs, shared)
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
 from tpquant.comm.collectives import all_sum, fan_out
-from tpquant.layout import Layout
 from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import activations, randomness
 from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.products import product_of, with_bias
+from tpquant.sharding.layout import Layout
 from tpquant.tensor.linear import functional_linear
 from tpquant.tensor.summed_linear import sum_shares, summed_linear
 
@@ -207,7 +207,9 @@ class Rowwise(LayerStyle):
         # Ids have no features to be split along, so they are replicated by default.
         whole = activations.replicated(site, ids, None if self.input_dim == -1 else self.input_dim)
         share = site.shares["weight"]
-        _torch.assert_on_device(((whole >= 0) & (whole < share.size)).all(), "a token id is outside the vocabulary")
+        torch_private.assert_on_device(
+            ((whole >= 0) & (whole < share.size)).all(), "a token id is outside the vocabulary"
+        )
         ((start, stop),) = share.ranges
         if start == stop:
             rows = torch.zeros(*whole.shape, table.shape[1], dtype=table.dtype, device=whole.device)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from tpquant import _torch, modules
+from tpquant._support import modules, torch_private
 from tpquant.comm.group import Group
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.summed_linear import Split
@@ -26,7 +26,7 @@ def install(layer: nn.Module, product: Product) -> None:
 def product_of(layer: Any) -> Product | None:
     product = layer.__dict__.get("_tpquant_product")
     # A layer that was trained and then quantized for serving has no more use for it.
-    return None if product is None or isinstance(_torch.stored_local(layer.weight), QuantizedTensor) else product
+    return None if product is None or isinstance(torch_private.stored_local(layer.weight), QuantizedTensor) else product
 
 
 def patched_forward(module: nn.Module) -> Any:

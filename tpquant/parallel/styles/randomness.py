@@ -11,7 +11,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
 from tpquant.parallel.styles.base import Share
 
 
@@ -33,7 +33,11 @@ def default_generator(device: torch.device) -> torch.Generator:
 def enter_split_region(share: Share, x: Tensor) -> None:
     if torch.compiler.is_compiling() or (_region.generator is None and len(set(share.sizes)) == 1):
         return
-    if not _torch.has_values(x) or _torch.is_transformed() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if (
+        not torch_private.has_values(x)
+        or torch_private.is_transformed()
+        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
         return
     _region.generator = default_generator(x.device)
     _region.state, _region.has_empty_share = _state_of(_region.generator), 0 in share.sizes

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tpquant import _torch, oplib
+from tpquant._support import oplib, torch_private
 from tpquant.kernels import replay
 from tpquant.tensor.linear import linear_op
 
@@ -27,16 +27,16 @@ class CompiledStep:
     """
 
     def __init__(self, function: Callable[..., Tensor], *inputs: Tensor) -> None:
-        module = _torch.trace(function, *inputs)
+        module = torch_private.trace(function, *inputs)
         self.programs = [_replace(module, nodes) for nodes in _siblings(module.graph)]
         for node in list(module.graph.nodes):
             if node.op == "get_attr" and not node.users:
                 module.graph.erase_node(node)
         # Built anew, the module holds only the constants that its graph still names.
-        self._run = _torch.compile_graph(fx.GraphModule(module, module.graph), list(inputs))
+        self._run = torch_private.compile_graph(fx.GraphModule(module, module.graph), list(inputs))
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        with _torch.without_dispatcher(replay.replay, replay.run):
+        with torch_private.without_dispatcher(replay.replay, replay.run):
             return self._run(*inputs).clone()  # it may lie in a program's buffer
 
 

@@ -2,7 +2,7 @@ import os
 
 from ranks import on_ranks
 
-from tpquant.cli import cores
+from tpquant.launch import cores
 
 
 def two_sockets(root):

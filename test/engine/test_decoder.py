@@ -8,7 +8,7 @@ from ranks import on_ranks
 from torch._dynamo.utils import counters
 
 from tpquant import parallelize, quantize_
-from tpquant.integrations.decoder import Decoder
+from tpquant.engine.decoder import Decoder
 from tpquant.kernels import attention
 
 PROMPT = TOKENS.flatten().tolist()

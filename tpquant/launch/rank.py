@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant.cli import cores
-from tpquant.cli.devices import BACKENDS
+from tpquant.launch import cores
+from tpquant.launch.devices import BACKENDS
 
 T = TypeVar("T")
 Work = Callable[[DeviceMesh], T]

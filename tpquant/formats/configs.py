@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from tpquant import from_torchao
+from tpquant.formats import torchao_names
 
 Granularity = Literal["tensor", "row"] | int | tuple[int, int]
 
@@ -91,8 +91,8 @@ def _check_choice(config: Config, field: str, choices: tuple) -> None:
 
 
 def _check_granularity(config: Int8Config | Float8Config) -> None:
-    if from_torchao.is_torchao(config.granularity):
-        object.__setattr__(config, "granularity", from_torchao.granularity(config.granularity))
+    if torchao_names.is_torchao(config.granularity):
+        object.__setattr__(config, "granularity", torchao_names.granularity(config.granularity))
     value = config.granularity
     if value in ("tensor", "row"):
         return
@@ -120,8 +120,8 @@ PRESETS: dict[str, Config] = {
 def resolve(config: str | Config) -> Config:
     if isinstance(config, Config):
         return config
-    if from_torchao.is_torchao(config):
-        element, granularity, activations = from_torchao.config(config)
+    if torchao_names.is_torchao(config):
+        element, granularity, activations = torchao_names.config(config)
         if element == torch.int8:
             return Int8Config(granularity, activations)
         return Float8Config(granularity, activations, element)

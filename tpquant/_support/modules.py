@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from tpquant import _torch
+from tpquant._support import torch_private
 
 
 class Slot(NamedTuple):
@@ -43,7 +43,7 @@ def stored_slots(model: nn.Module) -> list[list[Slot]]:
 
 def plain_name(fqn: str) -> str:
     """Without the parts that `torch.compile` and activation checkpointing add by wrapping a module."""
-    return ".".join(part for part in fqn.split(".") if part not in _torch.WRAPPED_MODULE_NAMES)
+    return ".".join(part for part in fqn.split(".") if part not in torch_private.WRAPPED_MODULE_NAMES)
 
 
 def is_adapter_part(fqn: str) -> bool:
@@ -58,7 +58,7 @@ def slot_named(model: nn.Module, fqn: str) -> Slot:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """What is inside those wrappers."""
-    inner = [child for name, child in module.named_children() if name in _torch.WRAPPED_MODULE_NAMES]
+    inner = [child for name, child in module.named_children() if name in torch_private.WRAPPED_MODULE_NAMES]
     return unwrapped(inner[0]) if inner else module
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tpquant import _torch
+from tpquant._support import torch_private
 
 _LIBRARY = torch.library.Library("tpquant", "FRAGMENT")
 # The Python function behind each op.
@@ -22,5 +22,5 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, co
     op = getattr(torch.ops.tpquant, name).default
     IMPLEMENTATIONS[op] = run
     if collective:
-        _torch.keep_in_order(op, _LIBRARY)
+        torch_private.keep_in_order(op, _LIBRARY)
     return op

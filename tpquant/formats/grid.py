@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tpquant.kernels.casts import block_count
+from tpquant.formats.casts import block_count
 
 # How much of its blocks a tensor has to itself. Later ones allow fewer writes.
 WHOLE = 0  # all of them

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from tpquant import _torch
+from tpquant._support import torch_private
+from tpquant._support.modules import Slot, slots_by_parameter
 from tpquant.comm.collectives import chunk_sizes
 from tpquant.comm.group import Group, group_along, group_of
-from tpquant.modules import Slot, slots_by_parameter
 
 Range = tuple[int, int]  # start, stop
 Ranges = tuple[Range, ...]
@@ -172,8 +172,8 @@ def _local_ranges(tensor: DTensor, dim: int, ranges: Ranges) -> Ranges:
     placements = [
         Replicate()
         if getattr(p, "dim", None) != dim
-        else _torch.StridedShard(0, split_factor=p.split_factor)
-        if isinstance(p, _torch.StridedShard)
+        else torch_private.StridedShard(0, split_factor=p.split_factor)
+        if isinstance(p, torch_private.StridedShard)
         else Shard(0)
         for p in tensor.placements
     ]

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from tpquant.integrations.cuda_graph import CapturedStep
-from tpquant.integrations.step_compiler import CompiledStep
+from tpquant.engine.cuda_graph import CapturedStep
+from tpquant.engine.step_compiler import CompiledStep
 from tpquant.kernels.attention import attend
 
 # Models whose attention is plain causal attention, with at most a sliding window that they pass on.

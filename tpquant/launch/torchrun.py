@@ -8,8 +8,8 @@ import time
 
 import torch.distributed as dist
 
-from tpquant.cli.devices import Device, choose
-from tpquant.cli.rank import Place, T, Work, failure, joined, timeout
+from tpquant.launch.devices import Device, choose
+from tpquant.launch.rank import Place, T, Work, failure, joined, timeout
 
 _runs = itertools.count()
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from tpquant.cli import torchrun
-from tpquant.cli.devices import Device, choose
-from tpquant.cli.rank import Place, RankError, T, Work, failure, joined, timeout, tolerate_any_locale
+from tpquant.launch import torchrun
+from tpquant.launch.devices import Device, choose
+from tpquant.launch.rank import Place, RankError, T, Work, failure, joined, timeout, tolerate_any_locale
 
 _PR_SET_PDEATHSIG = 1
 

@@ -1,0 +1,1 @@
+"""What every other package leans on, and that knows nothing of quantizing."""

@@ -1,0 +1,1 @@
+"""Runs a language model token by token."""

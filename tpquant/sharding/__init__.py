@@ -1,0 +1,1 @@
+"""Which rank holds which part of a tensor. Nothing here knows a number format."""
