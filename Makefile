@@ -9,7 +9,7 @@ IN_PARALLEL := --numprocesses 2 --dist loadfile
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard tpquant/kernels/csrc/*)
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard tpquant/kernels/cpu/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -48,6 +48,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Builds llama.cpp for this CPU, which takes several minutes. Without it, `make bench` leaves that peer out.
 bench-peers: install
@@ -57,4 +58,4 @@ bench: install
 	for name in layer collectives decode quality memory training slow_link soak report; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
-	rm -rf $(VENV) .venv-* build dist *.egg-info tpquant/kernels/*.so
+	rm -rf $(VENV) .venv-* build dist *.egg-info tpquant/kernels/cpu/*.so

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("tpquant/kernels/csrc")
+SOURCES = Path("tpquant/kernels/cpu/csrc")
 # Fusing a multiply with an add would change the bits that exact mode promises.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 # On Linux torch has already loaded libgomp, so the kernels share its thread pool.
@@ -14,7 +14,7 @@ OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 setup(
     ext_modules=[
         Extension(
-            "tpquant.kernels._library",
+            "tpquant.kernels.cpu._library",
             sources=sorted(map(str, SOURCES.glob("*.cpp"))),
             depends=sorted(map(str, SOURCES.glob("*.h"))),
             extra_compile_args=FLAGS + OPENMP,

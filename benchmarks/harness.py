@@ -6,10 +6,11 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from tpquant.kernels import native
+from tpquant.kernels.cpu import native
 
 RESULTS = Path(__file__).parent.parent / "docs/benchmarks.json"
 Samples = dict[str, list[float]]
@@ -63,6 +64,13 @@ def machine() -> str:
     return f"{model}, {native.instruction_set()}, torch {torch.__version__}"
 
 
+def without_targets(results: Any) -> Any:
+    """A target is printed for whoever tunes. What is stored is what was measured."""
+    if isinstance(results, dict):
+        return {key: without_targets(value) for key, value in results.items() if key != "target"}
+    return [without_targets(value) for value in results] if isinstance(results, list) else results
+
+
 def publish(section: str | None, **results: object) -> None:
     """Prints one benchmark's results, and replaces its section of the results file."""
     for key, value in results.items():
@@ -71,5 +79,5 @@ def publish(section: str | None, **results: object) -> None:
     if section is None:
         return
     everything = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    everything[section] = {"machine": machine(), **results}
+    everything[section] = {"machine": machine(), **without_targets(results)}
     RESULTS.write_text(json.dumps(everything, indent=1) + "\n")

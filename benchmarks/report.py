@@ -1,7 +1,6 @@
 """Turns docs/benchmarks.json into the chart and the tables of docs/performance.md."""
 
 import json
-import math
 import re
 from pathlib import Path
 
@@ -21,18 +20,8 @@ def with_spread(values: dict, digits: int) -> str:
 
 
 def ratio_table(ratios: list[dict]) -> str:
-    rows = [
-        [
-            r["work"],
-            f"`{r['ours']}`",
-            r["peer"],
-            with_spread(r, 2),
-            r["target"],
-            "yes" if r["median"] >= r["target"] else "**no**",
-        ]
-        for r in ratios
-    ]
-    return table(["Work", "Ours", "Against", "Speed ratio", "Target", "Met"], rows)
+    rows = [[r["work"], f"`{r['ours']}`", r["peer"], with_spread(r, 2)] for r in ratios]
+    return table(["Work", "Ours", "Against", "Speed ratio"], rows)
 
 
 def chart(ratios: list[dict], path: Path) -> None:
@@ -40,8 +29,7 @@ def chart(ratios: list[dict], path: Path) -> None:
     places = range(len(ratios))
     errors = [[r["median"] - r["q1"] for r in ratios], [r["q3"] - r["median"] for r in ratios]]
     axes.errorbar([r["median"] for r in ratios], places, xerr=errors, fmt="o", label="median and quartiles")
-    targets = [r["target"] or math.nan for r in ratios]
-    axes.scatter(targets, places, marker="|", s=160, color="black", label="target")
+    axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(places, [f"{r['work']}: {r['ours']} / {r['peer']}" for r in ratios], fontsize=8)
     axes.set(xscale="log", xlabel="speed, relative to the peer", ylim=(len(ratios), -1))
     axes.xaxis.set_major_formatter("{x:g}x")

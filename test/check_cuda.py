@@ -24,7 +24,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tpquant import Float8Config, Int8Config, MXConfig
 from tpquant.formats.configs import PRESETS
 from tpquant.kernels.cuda import backend
-from tpquant.kernels.cuda.problem import LARGEST_BUCKET, Experts
+from tpquant.kernels.cuda.problem import LARGEST_BUCKET
+from tpquant.tensor.quantized import as_weight
 
 # Code for sm_80 must also fit the consumer GPUs of its family.
 SHARED_KIB = {80: 99, 90: 227}
@@ -105,17 +106,18 @@ def launches_of(case, arch):
     weight = fake_weight({**PRESETS, **OTHER_FORMATS}[case.format], *case.shape)
     weight = weight.mT if case.use == "backward" else weight
     *stack, outputs, inputs = weight.shape
-    x, codes, scale, spec = empty(case.tokens, inputs, dtype=case.dtype), weight.qdata, weight.scale, weight.spec
+    x = empty(case.tokens, inputs, dtype=case.dtype)
+    weight = as_weight(weight, empty(*stack, dtype=torch.int32) if stack else None)
     with fake_gpu(divmod(arch, 10)) as launches:
         if case.use == "split":
-            x_scales = backend.activation_scales(x, spec) if spec.activations else None
-            sums = backend.accumulate(x, codes, scale, spec, x_scales)
-            backend.finish(sums, codes, scale, None, spec, x_scales, x.dtype)
+            x_scales = backend.activation_scales(x, weight.spec) if weight.spec.activations else None
+            sums = backend.accumulate(x, weight, x_scales)
+            backend.finish(sums, weight, None, x_scales, x.dtype)
         elif stack:
-            backend.linear(x, codes, scale, None, spec, Experts(empty(*stack, dtype=torch.int32), 1, 0))
+            backend.linear(x, weight, None)
         else:
             bias = None if case.shape == SQUARE else empty(outputs, dtype=case.dtype)
-            backend.linear(x, codes, scale, bias, spec)
+            backend.linear(x, weight, bias)
     return launches
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tpquant import Float8Config, Int8Config, QuantizedTensor
 from tpquant.kernels import reference
 from tpquant.kernels.cuda import backend
-from tpquant.kernels.spec import DTYPE_IDS, LinearSpec
-from tpquant.tensor.expert_linear import expert_linear
-from tpquant.tensor.linear import transposed_spec
+from tpquant.kernels.interface import Weight
+from tpquant.tensor.linear.layer import quantized_linear
+from tpquant.tensor.quantized import as_weight
 
 # Blocks that are wider than a chunk, or no power of two, and int16 inputs that are not exact.
 MORE_CONFIGS = [Int8Config(48), Int8Config(320, torch.int8), Int8Config(64, torch.int16), Float8Config(1)]
@@ -18,15 +18,17 @@ FP8_SUMS = 2e-2  # FP8 tensor cores keep fewer bits in their sums than float32 h
 
 
 def moved(device, *values):
-    """With their strides and offsets, which `.to` would drop."""
-    return [
-        torch.empty(0, dtype=x.dtype, device=device).set_(
-            x.untyped_storage().to(device=device), x.storage_offset(), x.shape, x.stride()
-        )
-        if isinstance(x, torch.Tensor)
-        else x
-        for x in values
-    ]
+    return [_moved(device, value) for value in values]
+
+
+def _moved(device, x):
+    """With its strides and offset, which `.to` would drop."""
+    if isinstance(x, Weight):
+        return Weight(*moved(device, *x))
+    if not isinstance(x, torch.Tensor):
+        return x
+    storage = x.untyped_storage().to(device=device)
+    return torch.empty(0, dtype=x.dtype, device=device).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
 @st.composite
@@ -40,48 +42,47 @@ def layers(draw):
         draw(st.integers(0, 3)) * unit,
     )
     weight = quantized(top + rows, left + cols + right, config=draw(configs | st.sampled_from(MORE_CONFIGS)))
-    weight = weight[top:, left : left + cols]
-    codes, scale, spec = weight.qdata, weight.scale, weight.spec
+    weight = as_weight(weight[top:, left : left + cols])
     if draw(st.integers(0, 5)) == 5:
-        codes, scale, spec, rows, cols = codes.t(), scale.t(), LinearSpec(*transposed_spec(spec)), cols, rows
+        weight, rows, cols = weight.transposed(), cols, rows
     tokens, dtype = draw(st.sampled_from([1, 3, 8, 13, 37, 0])), draw(dtypes)
     x = varied(cols, tokens, seed=1, dtype=dtype).t() if draw(st.booleans()) else varied(tokens, cols, dtype=dtype)
     bias = varied(rows, 2, dtype=dtype)[:, 0] if draw(st.booleans()) else None
-    return x, codes, scale, bias, spec
+    return x, weight, bias
 
 
 def layer(config, tokens, outputs, inputs, dtype=torch.bfloat16, bias=False):
     weight = quantized(outputs, inputs, config=config)
     x = varied(tokens, inputs, seed=1, dtype=dtype)
-    return x, weight.qdata, weight.scale, varied(outputs, dtype=dtype) if bias else None, weight.spec
+    return x, as_weight(weight), varied(outputs, dtype=dtype) if bias else None
 
 
 def assert_matches(actual, expected, spec, dtype, device):
     if spec.exact:
         return assert_equal(actual.cpu(), expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    has_fp8_inputs = spec.activations in (DTYPE_IDS[torch.float8_e4m3fn], DTYPE_IDS[torch.float8_e5m2])
+    has_fp8_inputs = spec.activations and not spec.activation_element.is_integer
     tolerances = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 1e-5}
     tolerance = FP8_SUMS if has_fp8_inputs and device == "cuda" else tolerances[dtype]
     assert_equal(actual.isfinite().cpu(), expected.isfinite())
     assert_close(actual.cpu().nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), tolerance)
 
 
-def check_linear(device, x, codes, scale, bias, spec):
-    actual = backend.linear(*moved(device, x, codes, scale, bias, spec))
+def check_linear(device, x, weight, bias):
+    actual = backend.linear(*moved(device, x, weight, bias))
     assert actual.is_contiguous()
-    assert_matches(actual, reference.linear(x, codes, scale, bias, spec), spec, x.dtype, device)
+    assert_matches(actual, reference.linear(x, weight, bias), weight.spec, x.dtype, device)
 
 
-def check_stages(device, x, codes, scale, bias, spec):
-    x_scales = None
+def check_stages(device, x, weight, bias):
+    x_scales, spec = None, weight.spec
     if spec.activations:
         x_scales = reference.activation_scales(x, spec)
         assert_equal(backend.activation_scales(*moved(device, x, spec)).cpu(), x_scales)
         x_scales = x_scales * 2  # as if another rank had larger inputs
-    sums = reference.accumulate(x, codes, scale, spec, x_scales)
-    assert_matches(backend.accumulate(*moved(device, x, codes, scale, spec, x_scales)), sums, spec, x.dtype, device)
-    operands = sums, codes, scale, bias, spec, x_scales, x.dtype
+    sums = reference.accumulate(x, weight, x_scales)
+    assert_matches(backend.accumulate(*moved(device, x, weight, x_scales)), sums, spec, x.dtype, device)
+    operands = sums, weight, bias, x_scales, x.dtype
     assert_equal(backend.finish(*moved(device, *operands)).cpu(), reference.finish(*operands))
 
 
@@ -106,13 +107,13 @@ def check_sums_past_int32(device, tokens):
     weight.qdata[0], weight.qdata[1] = -128, 127
     x = torch.randint(-32767, 32768, (tokens, 70_000))
     x[0], x[1] = -32767, 32767
-    operands = x.float(), weight.qdata, weight.scale, weight.spec, torch.ones(tokens, 1)
+    operands = x.float(), as_weight(weight), torch.ones(tokens, 1)
     assert_equal(backend.accumulate(*moved(device, *operands)).cpu(), x @ weight.qdata.long().T)
-    check_linear(device, x.float(), weight.qdata, weight.scale, varied(3), weight.spec)
+    check_linear(device, x.float(), as_weight(weight), varied(3))
 
 
 def expert_cases(config, tokens):
-    """For forward and backward products: the operands of `expert_linear`."""
+    """For forward and backward products: the operands of a stack's layer."""
     stack = quantized(6, 20, 80, config=config)[1:]
     ends = torch.tensor([3, 3, tokens - 6, tokens - 1, tokens - 1], dtype=torch.int32)  # the last token has no expert
     return [(varied(tokens, 80, seed=1), stack, ends), (varied(tokens, 20, seed=1), stack.mT, ends)]
@@ -120,8 +121,8 @@ def expert_cases(config, tokens):
 
 def check_experts(device, config, tokens, as_gpu):
     for x, stack, ends in expert_cases(config, tokens):
-        expected = expert_linear(x, stack, ends)
+        expected = quantized_linear(x, stack, ends=ends)
         there = QuantizedTensor(*moved(device, stack.qdata, stack.scale), stack.grid, stack.format, stack.dtype)
         with as_gpu():
-            actual = expert_linear(x.to(device), there, ends.to(device))
+            actual = quantized_linear(x.to(device), there, ends=ends.to(device))
         assert_matches(actual, expected, stack.spec, x.dtype, device)

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tpquant import Float8Config, Int8Config, MXConfig, QuantizedTensor, quantize_
+from tpquant._support.modules import slot_named
 from tpquant.formats.configs import PRESETS
 from tpquant.parallel.state import gather
-from tpquant.sharding.layout import held_by
+from tpquant.tensor.quantized import as_weight
 
 ALL_PRESETS = list(PRESETS)
 EXACT_PRESETS = ["int8-exact", "int8-dynamic"]
@@ -121,12 +122,11 @@ def linear_problems(draw, widest=4200):
     tokens = draw(st.integers(0, 11) | st.just(37))
     x = varied(cols, tokens, seed=1, dtype=dtype).t() if draw(st.booleans()) else varied(tokens, cols, dtype=dtype)
     bias = varied(rows, 2, dtype=dtype)[:, 0] if draw(st.booleans()) else None
-    return x, weight.qdata, weight.scale, bias, weight.spec
+    return x, as_weight(weight), bias
 
 
 def assert_close_gradients(model, reference):
     for name, expected in reference.named_parameters():
         if expected.requires_grad:
-            owner, _, attribute = name.rpartition(".")
-            held = held_by(model.get_submodule(owner)).get(attribute)
-            assert_close(gather(model.get_parameter(name).grad, held), expected.grad, 1e-4)
+            slot = slot_named(model, name)
+            assert_close(gather(slot.get().grad, slot), expected.grad, 1e-4)

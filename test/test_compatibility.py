@@ -1,17 +1,20 @@
 """Programs and files from the first release. Never regenerate the fixtures: they stand for what users have."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import assert_equal
-from ranks import on_ranks
+from helpers import assert_close, assert_equal
+from ranks import PROCESSES, TIMEOUT, on_ranks
 from released import public_surface
 from torch import nn
 
 import tpquant
+from tpquant import styles
+from tpquant.launch import launcher
 
 V1 = Path(__file__).parent / "checkpoint/fixtures/v1"
 PLAN = {"0": "packed_colwise", "2": "packed_rowwise"}
@@ -63,3 +66,33 @@ def test_a_distributed_checkpoint_from_two_ranks(mesh, preset):
     dcp.load(state := model.state_dict(), checkpoint_id=V1 / "layers" / preset, process_group=mesh.get_group())
     model.load_state_dict(state)
     assert_equal(values_of(model), stored(f"{preset}.expected.pt")["values"])
+
+
+def test_pickled_configs_layouts_and_styles():
+    settings = [tpquant.Int8Config(32), tpquant.Float8Config(), tpquant.MXConfig(), styles.Splitter(2).layout(0, 8)]
+    settings += [styles.Colwise(parts=2), styles.Rowwise(), styles.SequenceParallel(), styles.PrepareInput()]
+    assert stored("settings.pt", weights_only=False) == [*settings, styles.PrepareFloat8Input()]
+
+
+def test_a_pickled_model_that_trains_in_fp8():
+    saved = stored("training.pt", weights_only=False)
+    assert_close(saved["model"](saved["input"]), saved["output"])
+
+
+def run_pickled_shards(mesh):
+    saved = stored(f"sharded.rank{mesh.get_local_rank()}.pt", weights_only=False)
+    assert_equal(saved["model"](saved["input"]), saved["output"])
+    return [list(value.shape) for value in tpquant.full_state_dict(saved["model"]).values()]
+
+
+def test_a_pickled_sharded_model():
+    """It names its process group, so it needs ranks of its own."""
+    process = PROCESSES.Process(target=runpy.run_path, args=(__file__, None, "launch"))
+    process.start()
+    process.join(TIMEOUT.total_seconds())
+    process.kill()
+    assert process.exitcode == 0
+
+
+if __name__ == "launch":
+    assert launcher.launch(run_pickled_shards, 2) == [[12, 8], [12], [8, 12], [8]]

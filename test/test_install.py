@@ -50,5 +50,5 @@ def test_installs_and_generates(built, source, compiler, tmp_path):
     answer = run(programs / "tpquant", "generate", SMOLLM_135M, *options, cwd=tmp_path)
     assert "blue" in json.loads(answer.stdout)["text"]
     is_native = compiler or source == "wheel"
-    assert bool(list(package.glob("kernels/_library*"))) == is_native
+    assert bool(list(package.glob("kernels/cpu/_library*"))) == is_native
     assert answer.stderr.count("slow plain-torch path") == (not is_native), answer.stderr

@@ -7,41 +7,22 @@ import pytest
 
 import tpquant
 
-LAYERS = [
-    "heap",
-    "_torch",
-    "_patches",
-    "oplib",
-    "from_torchao",
-    "config",
-    "kernels",
-    "comm",
-    "tensor",
-    "modules",
-    "layout",
-    "siblings",
-    "quantize",
-    "parallel",
-]
-LAYERS += ["training", "styles", "checkpoint", "integrations", "cli"]
+PATCHING = re.compile(
+    r"wrapt\.|add_safe_globals|allow_in_graph\(|register_optimizer_step|Interface\.register|register_quantiz|sys\.modules"
+)
 
 
-def test_imports_point_one_way():
+def test_only_one_file_patches_other_libraries():
     root = Path(tpquant.__file__).parent
-    for path in root.rglob("*.py"):
-        layer = path.relative_to(root).parts[0].removesuffix(".py")
-        for module, names in (
-            re.findall(r"from tpquant\.?(\w*)\S* import (.*)", path.read_text()) if layer in LAYERS else ()
-        ):
-            for imported in [module] if module else [name for name in names.split(", ") if name in LAYERS]:
-                assert LAYERS.index(imported) <= LAYERS.index(layer), f"{path} imports {imported}"
+    patching = [path.relative_to(root) for path in root.rglob("*.py") if PATCHING.search(path.read_text())]
+    assert patching == [Path("_support/patches.py")]
 
 
 def test_importing_is_silent_and_a_missing_library_is_reported_once():
     script = """
 import sys, torch, tpquant
 assert not {"torchao", "transformers"} & sys.modules.keys()
-sys.modules["tpquant.kernels._library"] = None  # as if there had been no compiler
+sys.modules["tpquant.kernels.cpu._library"] = None  # as if there had been no compiler
 layer = tpquant.quantize_(torch.nn.Linear(4, 4))
 print("imported", file=sys.stderr)
 assert torch.equal(layer(torch.zeros(4)), layer.bias) and torch.equal(layer(torch.zeros(4)), layer.bias)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tpquant import comm, integrations, styles
+from tpquant import _released, comm, integrations, styles
 from tpquant.checkpoint.load import load
 from tpquant.checkpoint.save import save
 from tpquant.checkpoint.update import update_weights_
@@ -41,6 +41,7 @@ __all__ = [
 ]
 
 integrations.register_when_imported()
+_released.keep_old_pickles_working()
 
 
 def __getattr__(name: str) -> Any:

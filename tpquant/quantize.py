@@ -12,18 +12,14 @@ from tpquant._support.modules import Slot
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
 from tpquant.formats import casts
-from tpquant.formats import grid as grids
-from tpquant.formats.configs import Config, Format, block_of, format_of, resolve
+from tpquant.formats.configs import Config, block_of, format_of, resolve
+from tpquant.formats.format import Format
 from tpquant.formats.grid import Grid, weight_grid
-from tpquant.sharding.layout import Ranges, Region, groups_of, slot_region, with_local
-from tpquant.siblings import share_inputs_
-from tpquant.tensor import lost_rows
-from tpquant.tensor.quantized import (
-    QuantizedTensor,
-    as_bytes,
-    check_quantizable,
-    encode,
-)
+from tpquant.sharding import maxima
+from tpquant.sharding.region import Region, groups_of, slot_region, with_local
+from tpquant.tensor import rounding
+from tpquant.tensor.linear.sibling_hooks import share_inputs_
+from tpquant.tensor.quantized import QuantizedTensor, check_quantizable, from_parts
 
 M = TypeVar("M", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
@@ -92,10 +88,8 @@ def _grid_for(slot: Slot, config: Config) -> Grid:
 @torch.no_grad()
 def _needs_quantizing(slot: Slot, config: Config) -> bool:
     local = torch_private.local_tensor(slot.get())
-    if isinstance(local, QuantizedTensor) and (local.format, local.grid.home()) == (
-        format_of(config),
-        _grid_for(slot, config),
-    ):
+    wanted = format_of(config), _grid_for(slot, config)
+    if isinstance(local, QuantizedTensor) and (local.format, local.grid.home()) == wanted:
         return False
     check_quantizable(local, slot.fqn)
     check_finite(local, slot.fqn)
@@ -131,48 +125,30 @@ def converted_like(local: Tensor, region: Region, like: Tensor, name: str) -> Te
 
 
 def quantize_region(local: Tensor, region: Region, grid: Grid, format: Format, name: str) -> Tensor:
-    """This rank's part of the quantized whole, whose grid is `grid`. Ranks exchange only block maxima."""
+    """This rank's part of the quantized whole, whose grid is `grid`. Ranks exchange only cut blocks' maxima."""
     if not grid.axes[-1].is_input and grid.axes[-2].is_input:
         # Inputs go last in memory, where the kernels want them.
         *stack, cols, rows = grid.axes
         return quantize_region(local.mT, region.transposed(), Grid((*stack, rows, cols)), format, name).mT.detach()
-    absmax = local.new_zeros(grid.counts(region.shape), dtype=torch.float32)
-    for box, piece in region.boxes(local):
-        piece_grid, touched = _cut(grid, region.shape, box)
-        absmax[touched] = torch.maximum(absmax[touched], casts.block_absmax(piece, piece_grid.blocking))
-    for group in () if local.is_meta else region.groups:
-        absmax = all_max(absmax, group)
-    scale = casts.scale_for(absmax, format.element, format.scale_rule)
-    part = build_region(local, region, grid, scale, lambda piece, own, own_grid: encode(piece, own, own_grid, format))
-    if lost_rows.are_possible(grid) and not local.is_meta:
-        lost_rows.warn_of(_whole_nonzero_rows(local, part, region), name)
-    return part
+    boxes, pieces = zip(*region.boxes(local))
+    grids = [grid.cut_to(region.shape, box)[0].copied() for box in boxes]
+    absmaxes = [casts.block_absmax(piece, own_grid.blocking) for piece, own_grid in zip(pieces, grids)]
+    if not local.is_meta:
+        maxima.over_region(absmaxes, list(boxes), region, grid)
+    parts = [
+        rounding.rounded(piece, absmax, own_grid, format) for piece, absmax, own_grid in zip(pieces, absmaxes, grids)
+    ]
+    quantized = region.joined([from_parts(codes, scales, format, local.dtype) for codes, scales in parts])
+    if rounding.may_lose_rows(grid) and not local.is_meta:
+        rounding.warn_of_lost_rows(_whole_nonzero_rows(local, quantized, region), name)
+    return quantized
 
 
 def _whole_nonzero_rows(floats: Tensor, quantized: Any, region: Region) -> Tensor:
     whole = floats.new_zeros((2, *region.shape[:-1]), dtype=torch.int32)
     rows = Region(tuple(whole.shape), (((0, 2),), *region.ranges[:-1]), ())
-    for box, own in rows.boxes(lost_rows.nonzero_rows(floats, quantized.qdata)):
+    for box, own in rows.boxes(rounding.nonzero_rows(floats, quantized.codes)):
         whole[tuple(slice(*edges) for edges in box)] = own
     for group in region.groups:
         whole = all_max(whole, group)
     return whole.bool()
-
-
-def build_region(
-    local: Tensor, region: Region, grid: Grid, scale: Tensor, build: Callable[[Tensor, Tensor, Grid], Tensor]
-) -> Tensor:
-    """Joins `build(piece of local, its scales, its grid)` over the boxes of a whole that has `grid` and `scale`."""
-    parts = []
-    for box, piece in region.boxes(local):
-        piece_grid, touched = _cut(grid, region.shape, box)
-        parts.append(build(piece, as_bytes(scale)[touched].clone().view(scale.dtype), piece_grid.copied()))
-    for dim in reversed(range(local.ndim)):
-        if (count := len(region.ranges[dim])) > 1:
-            parts = [torch.cat(parts[start : start + count], dim) for start in range(0, len(parts), count)]
-    return parts[0]
-
-
-def _cut(grid: Grid, shape: tuple[int, ...], box: Ranges) -> tuple[Grid, tuple[slice, ...]]:
-    axes, touched, holds = zip(*(grids.cut(axis, size, *edges) for axis, size, edges in zip(grid.axes, shape, box)))
-    return Grid(axes, max(holds)), touched

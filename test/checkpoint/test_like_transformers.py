@@ -16,7 +16,7 @@ import tpquant
 from tpquant._support import modules
 from tpquant.checkpoint import files
 from tpquant.checkpoint.source import Source
-from tpquant.sharding.layout import Region
+from tpquant.sharding.region import Region
 
 
 def tensors_of(model):

@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 from tpquant import parallelize, quantize_
 from tpquant.engine.decoder import Decoder
 from tpquant.kernels import attention
+from tpquant.kernels.reference import attention as reference
 
 PROMPT = TOKENS.flatten().tolist()
 
@@ -76,7 +77,7 @@ def test_the_attention_kernel_matches_float64(dtype, shape, position, window):
     wide, at = [x.double() for x in (*new, *cache)], torch.tensor([position])
     assert_close(
         attention.attend(*new, at, *cache, 0.2, window),
-        attention.reference(*wide[:3], at, *wide[3:], 0.2, window),
+        reference.attend(*wide[:3], at, *wide[3:], 0.2, window),
         2e-5 if dtype == torch.float32 else None,
     )
     assert_equal([x.double() for x in cache], wide[3:])

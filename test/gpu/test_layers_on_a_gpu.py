@@ -21,6 +21,7 @@ from tpquant import QuantizedTensor, quantize_, quantize_for_training_
 from tpquant.engine.cuda_graph import CapturedStep
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.cuda import routes
+from tpquant.tensor.quantized import as_weight
 from tpquant.training.recipes import RECIPES
 
 
@@ -39,12 +40,12 @@ def test_any_layer_matches_the_reference(part):
 @pytest.mark.parametrize("preset", ALL_PRESETS)
 def test_each_route_matches_the_reference(preset):
     for tokens in (1, 30, 129, 1101):
-        x, codes, scale, bias, spec = layer(preset, tokens, 1024, 1024, bias=preset != "fp8-block")
-        check_linear("cuda", x, codes, scale, bias, spec)
-    check_stages("cuda", x, codes, scale, bias, spec)
+        x, weight, bias = layer(preset, tokens, 1024, 1024, bias=preset != "fp8-block")
+        check_linear("cuda", x, weight, bias)
+    check_stages("cuda", x, weight, bias)
     check_linear("cuda", *layer(preset, 1101, 4096, 512))
     backward = quantized(1024, 1024, config=preset).t()
-    check_linear("cuda", x, backward.qdata, backward.scale, None, backward.spec)
+    check_linear("cuda", x, as_weight(backward), None)
 
 
 @pytest.mark.parametrize("preset", ["int8", "fp8", "int8-exact"])
@@ -55,7 +56,7 @@ def test_every_code_keeps_its_value(preset):
     weight.scale.fill_(1)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         x = torch.eye(1, 16, dtype=dtype, device="cuda")
-        out = torch.ops.tpquant.linear(x, weight.qdata.cuda(), weight.scale.cuda(), None, weight.spec)
+        out = torch.nn.functional.linear(x, weight.to("cuda", dtype))
         torch.testing.assert_close(out[0].float().cpu(), weight.qdata[:, 0].float(), rtol=2e-7, atol=0)
 
 

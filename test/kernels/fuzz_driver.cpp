@@ -18,10 +18,10 @@ int main() {
     void* buffers[5];
     i64 bytes;
     for (void*& buffer : buffers) buffer = read_buffer(bytes);
-    call.weight.codes.data = buffers[0];
+    call.weight.codes = buffers[0];
     call.weight.scale = buffers[1];
-    call.weight.bias = call.weight.bias ? buffers[2] : nullptr;
-    call.x.data = buffers[3];
+    call.bias = call.bias ? buffers[2] : nullptr;
+    call.x = buffers[3];
     call.out = buffers[4];
     if (tpq_linear(&call)) abort();
     fwrite(call.out, 1, bytes, stdout);

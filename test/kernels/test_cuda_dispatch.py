@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tpquant import kernels, quantize_
 from tpquant.kernels import reference
 from tpquant.kernels.cuda import backend, routes
-from tpquant.kernels.cuda.problem import Experts
+from tpquant.tensor.quantized import as_weight
 
 AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
 
@@ -38,10 +38,10 @@ class TorchKernels(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def launched(capability, weight, tokens, bias=None, experts=None):
+def launched(capability, weight, tokens, bias=None, ends=None):
     x = empty(tokens, weight.shape[-1])
     with fake_gpu(capability) as launches, TorchKernels() as torch_kernels:
-        out = backend.linear(x, weight.qdata, weight.scale, bias, weight.spec, experts)
+        out = backend.linear(x, as_weight(weight, ends), bias)
     assert (out.shape, out.dtype, out.is_contiguous()) == ((tokens, weight.shape[-2]), x.dtype, True)
     return [launch.name for launch in launches] + torch_kernels.names
 
@@ -79,8 +79,7 @@ def test_a_weight_is_never_padded_for_torchs_product(preset):
 @pytest.mark.parametrize("preset", ALL_PRESETS)
 def test_experts_take_as_many_launches_as_one_weight(preset):
     for count, tokens in [(2, 1), (128, 8), (128, 4096)]:
-        experts = Experts(empty(count, dtype=torch.int32), 1, 0)
-        names = launched(HOPPER, fake_weight(preset, count, 96, 256), tokens, experts=experts)
+        names = launched(HOPPER, fake_weight(preset, count, 96, 256), tokens, ends=empty(count, dtype=torch.int32))
         assert len(names) == (2 if preset in ("int8", "fp8") else 3) and names[-1] == "zeros"
 
 
@@ -130,7 +129,7 @@ def test_siblings_share_nothing_across_a_write():
 
 def test_older_gpus_get_the_reference():
     with fake_gpu((7, 5)):
-        assert kernels.backend(empty(4), fake_weight("int8", 4, 4).qdata) is reference
+        assert kernels.backend_for(empty(4), as_weight(fake_weight("int8", 4, 4))) is reference
 
 
 def test_some_kernels_compile_to_good_code():

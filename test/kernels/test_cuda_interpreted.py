@@ -23,6 +23,7 @@ from tpquant.kernels import experts, reference
 from tpquant.kernels.cuda import backend, routes
 from tpquant.kernels.cuda.choice import Product
 from tpquant.kernels.cuda.quantizer import Quantizer
+from tpquant.tensor.quantized import as_weight
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="test/gpu runs the real kernels")
 AMPERE, HOPPER = (8, 0), (9, 0)
@@ -45,10 +46,10 @@ def test_unusual_inputs(preset, capability):
 
 @pytest.mark.parametrize("preset", ["int8-exact", "fp8-dynamic"])
 def test_a_calibrated_scale_saturates(preset):
-    x, codes, scale, bias, spec = layer(preset, 3, 16, 64, torch.float32)
-    spec = spec._replace(static_scale_bits=torch.tensor(1e-6).view(torch.int32).item())
+    x, weight, bias = layer(preset, 3, 16, 64, torch.float32)
+    weight = weight._replace(spec=weight.spec._replace(static_scale_bits=torch.tensor(1e-6).view(torch.int32).item()))
     with interpreted_gpu(HOPPER):
-        check_linear("cpu", x, codes, scale, bias, spec)
+        check_linear("cpu", x, weight, bias)
 
 
 @pytest.mark.parametrize("tokens", [2, pytest.param(9, marks=pytest.mark.slow)])
@@ -65,13 +66,11 @@ def test_experts(config, tokens):
 
 def test_the_stages_of_split_experts():
     (x, stack, ends), _ = cuda_cases.expert_cases("int8-exact", 70)
-    weight, results = (stack.qdata, stack.scale), []
+    weight, results = as_weight(stack, ends), []
     with interpreted_gpu(HOPPER):
-        for matrices in (backend, reference):
-            stages = experts.backend(matrices, ends, 1, 0)
-            x_scales = stages.activation_scales(x, stack.spec)
-            sums = stages.accumulate(x, *weight, stack.spec, x_scales)
-            results.append(stages.finish(sums, *weight, None, stack.spec, x_scales, x.dtype))
+        for stages in (backend, experts.OneByOne(reference)):
+            x_scales = stages.activation_scales(x, weight.spec)
+            results.append(stages.finish(stages.accumulate(x, weight, x_scales), weight, None, x_scales, x.dtype))
     assert_equal(*results)
 
 
@@ -86,11 +85,11 @@ def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
         return choice
 
     with interpreted_gpu(HOPPER), mock.patch.object(routes, "choose", as_if_large):
-        x, codes, scale, bias, spec = layer(preset, 5, 128, 512, bias=preset != "fp8-block")
-        check_linear("cpu", x, codes, scale, bias, spec)
-        check_stages("cpu", x, codes, scale, None, spec)
-    expected = Product.MANY_TOKENS if spec.exact else Product.SCALED_MM if "fp8-" in preset else Product.DECODED_MM
-    assert expected in chosen
+        x, weight, bias = layer(preset, 5, 128, 512, bias=preset != "fp8-block")
+        check_linear("cpu", x, weight, bias)
+        check_stages("cpu", x, weight, None)
+    torchs_product = Product.SCALED_MM if "fp8-" in preset else Product.DECODED_MM
+    assert (Product.MANY_TOKENS if weight.spec.exact else torchs_product) in chosen
 
 
 @pytest.mark.parametrize("config", ["int8", "fp8-block", "mxfp8", cuda_cases.MORE_CONFIGS[0]], ids=str)
@@ -101,16 +100,16 @@ def test_a_backward_product_decodes_a_shard_that_starts_mid_block(config):
         interpreted_gpu(HOPPER),
         mock.patch.object(routes, "choose", lambda problem, gpu: choose(problem._replace(tokens=4096), gpu)),
     ):
-        check_linear("cpu", varied(3, 40, dtype=torch.bfloat16), weight.qdata, weight.scale, None, weight.spec)
+        check_linear("cpu", varied(3, 40, dtype=torch.bfloat16), as_weight(weight), None)
 
 
-def test_an_eager_layer_takes_the_direct_way_and_sees_updates():
+def test_an_eager_layer_is_prepared_and_sees_updates():
     linear, x = torch.nn.Linear(48, 20), varied(2, 3, 48)
     with interpreted_gpu(HOPPER), torch.no_grad():
         weight = quantized(20, 48, config="int8-exact")
-        assert isinstance(weight.direct, backend.Direct)
+        assert isinstance(weight.prepared, backend.PreparedLinear)
         for tokens, bias in [(x, linear.bias), (x[0, 0], None), (x[:, :0], linear.bias), (x, linear.bias)]:
-            expected = reference.linear(tokens, weight.qdata, weight.scale, bias, weight.spec)
+            expected = reference.linear(tokens, as_weight(weight), bias)
             assert_equal(torch.nn.functional.linear(tokens, weight, bias), expected)
             weight.copy_(torch.randn(20, 48))
 

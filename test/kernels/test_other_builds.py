@@ -11,10 +11,11 @@ import torch
 from helpers import assert_close, assert_equal, linear_problems
 from hypothesis import given, settings
 
-from tpquant.kernels import cpu, native, reference
+from tpquant.kernels import cpu, reference
+from tpquant.kernels.cpu import native
 
 HERE = Path(__file__).parent
-SOURCES = HERE.parent.parent / "tpquant/kernels/csrc"
+SOURCES = HERE.parent.parent / "tpquant/kernels/cpu/csrc"
 BUILDS = {
     "asan": (["g++", "-O1", "-fsanitize=address"], []),
     "neon": (["aarch64-linux-gnu-g++", "-O2", "-static"], ["qemu-aarch64"]),
@@ -30,11 +31,11 @@ def spanned_bytes(tensor):
 
 
 def encoded(problem):
-    x, codes, scale, bias, _ = problem
+    x, (codes, scale, *_), bias = problem
     with mock.patch.object(native, "call") as call:
         out = cpu.linear(*problem)
     buffers = map(spanned_bytes, (codes, scale, bias if bias is None else bias.contiguous(), x.contiguous(), out))
-    return call.call_args.args[1] + b"".join(struct.pack("q", len(data)) + data for data in buffers)
+    return bytes(call.call_args.args[1]) + b"".join(struct.pack("q", len(data)) + data for data in buffers)
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -54,4 +55,4 @@ def test_matches_the_reference(build, tmp_path):
     expected = [reference.linear(*problem) for problem in problems]
     for problem, wanted, raw in zip(problems, expected, outputs.split([out.nbytes for out in expected]), strict=True):
         actual = raw.clone().view(wanted.dtype).view(wanted.shape) if wanted.numel() else wanted
-        (assert_equal if problem[-1].exact else assert_close)(actual, wanted)
+        (assert_equal if problem[1].spec.exact else assert_close)(actual, wanted)

@@ -13,11 +13,11 @@ from tpquant.comm import transport
 from tpquant.comm.process_group import ProcessGroupTransport
 from tpquant.comm.transport import Transfer, recording
 from tpquant.parallel.costs import costs_of
-from tpquant.tensor import summed_linear
+from tpquant.tensor.linear import stages
 
 
 def always_scattering():
-    return mock.patch.object(summed_linear, "FEWEST_SCATTERED_SUMS", 1)
+    return mock.patch.object(stages, "FEWEST_SCATTERED_SUMS", 1)
 
 
 def sharded_mlp(mesh, config, width, dtype=torch.float32):

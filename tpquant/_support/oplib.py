@@ -10,6 +10,7 @@ from tpquant._support import torch_private
 _LIBRARY = torch.library.Library("tpquant", "FRAGMENT")
 # The Python function behind each op.
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+SCHEMAS: list[str] = []
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, collective: bool = False) -> Any:
@@ -21,6 +22,16 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, co
     torch.library.register_fake(f"tpquant::{name}", fake, lib=_LIBRARY)
     op = getattr(torch.ops.tpquant, name).default
     IMPLEMENTATIONS[op] = run
+    SCHEMAS.append(schema)
     if collective:
         torch_private.keep_in_order(op, _LIBRARY)
     return op
+
+
+def needs_dispatcher(x: torch.Tensor) -> bool:
+    """An op is for whoever traces or watches. Going through the dispatcher costs a small model's decode step 3%."""
+    return torch.compiler.is_compiling() or torch_private.is_observed() or not torch_private.address(x)
+
+
+def call(op: Any, x: torch.Tensor, *others: Any) -> Any:
+    return op(x, *others) if needs_dispatcher(x) else IMPLEMENTATIONS[op](x, *others)

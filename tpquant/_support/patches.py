@@ -1,13 +1,34 @@
-"""The changes that tpquant makes to torch's own classes and functions, for the whole process."""
+"""Every patch and hook that tpquant puts on another library for the whole process, each with its reason."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable
+import sys
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import wrapt
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+# On importing tpquant.
+
+
+def when_imported(library: str, register: Callable[[types.ModuleType], None]) -> None:
+    """tpquant imports neither transformers, torchao nor peft, so it registers with each once the program has."""
+    wrapt.register_post_import_hook(register, library)
+
+
+def allow_in_safe_pickles(function: Callable[..., Any]) -> None:
+    """`torch.load` refuses any function that it has not been told of."""
+    torch.serialization.add_safe_globals([function])
+
+
+def keep_old_names(module: str, **members: Any) -> None:
+    """Pickles name a class by the module that it was in when they were written."""
+    vars(sys.modules.setdefault(module, types.ModuleType(module))).update(members)
 
 
 def extend_compile_cache_key(cls: type[Tensor], describe: Callable[[Any], str]) -> None:
@@ -40,13 +61,21 @@ def let_dtensors_share_memory() -> None:
         DTensor.share_memory_ = share_memory_  # type: ignore[method-assign, assignment]
 
 
+# On first sharding a model, training in low precision, or compiling.
+
+
+def before_every_optimizer_step(hook: Callable[..., None]) -> None:
+    """An optimizer takes a plain shard for a whole tensor, and nothing else tells us that one exists."""
+    register_optimizer_step_pre_hook(hook)
+
+
 def wrap_gradient_unscaling(wrapper: Callable[..., Any]) -> None:
-    """It gets the optimizer first, and returns whether each device has seen an overflow."""
+    """`GradScaler` would skip a step only on the ranks that overflowed."""
     wrapt.wrap_function_wrapper(torch.amp.GradScaler, "_unscale_grads_", wrapper)
 
 
 def wrap_total_norm(wrapper: Callable[..., Any]) -> None:
-    """The first half of `clip_grad_norm_`. A compiled graph is left as it is."""
+    """torch's `clip_grad_norm_` would take plain shards for whole weights. A compiled graph is left as it is."""
     total_norm = torch.nn.utils.clip_grad._get_total_norm
 
     def wrapped(*args: Any, **kwargs: Any) -> Tensor:
@@ -56,9 +85,73 @@ def wrap_total_norm(wrapper: Callable[..., Any]) -> None:
 
 
 def rewrite_in_inductor(op: Any, rewrite: Callable[[torch.fx.Node], None]) -> None:
-    """From now on, Inductor hands each call of `op` in a functional graph to `rewrite`."""
+    """Layers that read one input can be merged only where the whole graph is known."""
     from torch._inductor.fx_passes.post_grad import pass_patterns
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 
     register = register_graph_pattern(CallFunctionVarArgs(op), pass_dict=pass_patterns[2])
     register(lambda match, *args, **kwargs: rewrite(match.output_node()))
+
+
+def keep_dynamo_out_of(*functions: Callable[..., Any]) -> None:
+    """It would take the gradient of a gathered QuantizedTensor for another one. Saying this loads the compiler."""
+    torch.compiler.allow_in_graph(list(functions))
+
+
+@contextlib.contextmanager
+def without_dispatcher(op: Any, function: Callable[..., Any]) -> Iterator[None]:
+    """A compiled decode step calls our replay op so often that the dispatcher's time shows. It lasts for one step."""
+    dispatch, op._op = op._op, function
+    try:
+        yield
+    finally:
+        op._op = dispatch
+
+
+# Once the program has imported transformers, torchao or peft.
+
+
+def register_with_transformers(name: str, config: type, quantizer: type) -> None:
+    """`from_pretrained` finds a quantizer by the name in a model's config."""
+    from transformers.quantizers.auto import register_quantization_config, register_quantizer
+
+    register_quantization_config(name)(config)
+    register_quantizer(name)(quantizer)
+
+
+def register_attention(name: str, attention: Callable[..., Any]) -> None:
+    """A transformers model finds its attention by the name in its config."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(name, attention)
+
+
+def register_with_torchao(config: type, quantize: Callable[..., nn.Module]) -> None:
+    """torchao's `quantize_` takes only the config classes that it has a handler for."""
+    from torchao.core.config import AOBaseConfig
+    from torchao.quantization.transform_module import register_quantize_module_handler
+
+    AOBaseConfig.register(config)
+    register_quantize_module_handler(config)(quantize)
+
+
+def wrap_peft(*, inject_adapter: Any, copy_module: Any, adapter_state: Any, adapted_parameter: Any) -> None:
+    """peft has no hooks, and takes every weight for a whole tensor of floats. Each argument is a `wrapt` wrapper."""
+    # An adapter that is added to a sharded model has to follow the layer that it wraps.
+    wrapt.wrap_function_wrapper("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", inject_adapter)
+    # A copy that is made to be trained, a weight that is saved, and a stack that is added to must all be floats.
+    wrapt.wrap_function_wrapper("peft.utils.other", "ModulesToSaveWrapper.update", copy_module)
+    wrapt.wrap_function_wrapper("peft.peft_model", "get_peft_model_state_dict", adapter_state)
+    wrapt.wrap_function_wrapper("peft.tuners.lora.layer", "ParamWrapper.forward", adapted_parameter)
+
+
+# On one model.
+
+
+def size_static_caches_by_their_keys(model: nn.Module) -> None:
+    """The config's head count is not a rank's. Told no shape, transformers takes it from the first keys."""
+    model.__dict__["_get_static_cache_init_shape"] = _no_shape
+
+
+def _no_shape() -> None:
+    return None

@@ -1,8 +1,7 @@
 """The private torch names that tpquant calls, so that a new torch release is dealt with in one place."""
 
-import contextlib
 import datetime
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
-def make_wrapper(cls: type, like: Tensor, dtype: torch.dtype, shape: Any = None, stride: Any = None) -> Any:
+def make_wrapper(cls: type, like: Any, dtype: torch.dtype, shape: Any = None, stride: Any = None) -> Any:
     """A tensor of a subclass with no data of its own, laid out as `like` unless told otherwise."""
     wrapper: Any = Tensor._make_wrapper_subclass(
         cls,
@@ -204,16 +203,6 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable
     }
     patches = {"config_patches": options}
     return torch._inductor.standalone_compile(graph, [*inputs], dynamic_shapes="from_example_inputs", options=patches)
-
-
-@contextlib.contextmanager
-def without_dispatcher(op: Any, function: Callable[..., Any]) -> Iterator[None]:
-    """Has calls of `op` go straight to its implementation. For running a compiled graph on plain tensors."""
-    dispatch, op._op = op._op, function
-    try:
-        yield
-    finally:
-        op._op = dispatch
 
 
 def refresh_fsdp(model: nn.Module) -> None:

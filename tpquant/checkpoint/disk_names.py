@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from tpquant.checkpoint import skeleton, views
 from tpquant.checkpoint.stored import Box, Stored
-from tpquant.sharding.layout import Range, Region, length
+from tpquant.sharding.layout import Range, length
+from tpquant.sharding.region import Region
 
 
 @dataclass(eq=False)

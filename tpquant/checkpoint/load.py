@@ -13,7 +13,7 @@ from tpquant.formats.configs import Config
 from tpquant.parallel.apply import parallelize
 from tpquant.parallel.plan import Plan
 from tpquant.quantize import Filter
-from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED
+from tpquant.tensor.linear.stages import EXACT_AND_COMPRESSED
 
 
 def load(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpquant.checkpoint.hub import CHAT_TEMPLATES, model_folder
-from tpquant.tensor.quantized import dtype_name
+from tpquant.formats.elements import dtype_name
 
 CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
 _TOKENIZER_FILES = (

@@ -10,7 +10,7 @@ from tpquant._support import modules, torch_private
 from tpquant._support.modules import Slot
 from tpquant.checkpoint import skeleton
 from tpquant.checkpoint.formats import compressed_tensors, own
-from tpquant.sharding.layout import slot_region
+from tpquant.sharding.region import slot_region
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
 

@@ -18,7 +18,7 @@ from tpquant.checkpoint.progress import with_progress
 from tpquant.checkpoint.staging import Stage, staged
 from tpquant.comm.agreement import failing_together, wait_for_all
 from tpquant.parallel.state import gather_slot
-from tpquant.sharding.layout import groups_of
+from tpquant.sharding.region import groups_of
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
 

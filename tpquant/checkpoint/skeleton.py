@@ -18,7 +18,7 @@ from tpquant.checkpoint.files import Entry
 from tpquant.checkpoint.model_config import import_transformers
 from tpquant.checkpoint.stored import Stored
 from tpquant.checkpoint.unread import Unread
-from tpquant.tensor.quantized import FLOAT_DTYPES
+from tpquant.formats.elements import FLOAT_DTYPES
 
 _LARGEST_COMPUTED_BUFFER = 8 << 30  # bytes
 

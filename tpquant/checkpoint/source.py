@@ -19,11 +19,13 @@ from tpquant.checkpoint.progress import with_progress
 from tpquant.checkpoint.stored import Quantized, Stored
 from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, block_of, format_of, resolve
+from tpquant.formats.elements import FLOAT_DTYPES
 from tpquant.formats.grid import weight_grid
+from tpquant.kernels.interface import linear_spec
 from tpquant.quantize import Filter, converted_like, quantize_
-from tpquant.sharding.layout import groups_of, slot_region, with_local
-from tpquant.siblings import share_inputs_
-from tpquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor, linear_spec
+from tpquant.sharding.region import groups_of, slot_region, with_local
+from tpquant.tensor import QuantizedTensor
+from tpquant.tensor.linear.sibling_hooks import share_inputs_
 
 _ADAPTER = "adapter_config.json"
 _PART_OF_A_QUANTIZED_WEIGHT = re.compile(r"[._](qdata|packed|shape|scale|scale_inv|zero_point|qscale_weight)$")

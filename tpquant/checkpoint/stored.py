@@ -9,11 +9,13 @@ from torch import Tensor
 
 from tpquant.checkpoint.files import Entry
 from tpquant.formats import casts
-from tpquant.formats.configs import Format
+from tpquant.formats.format import Format
 from tpquant.formats.grid import weight_grid
-from tpquant.quantize import build_region
-from tpquant.sharding.layout import Ranges, Region
-from tpquant.tensor.quantized import QuantizedTensor, as_bytes
+from tpquant.sharding.layout import Ranges
+from tpquant.sharding.region import Region
+from tpquant.tensor.codes import Codes
+from tpquant.tensor.quantized import assemble
+from tpquant.tensor.scales import as_bytes
 
 Box = tuple[Ranges, ...]
 
@@ -46,16 +48,14 @@ class Quantized:
         if codes.dtype != self.format.element:
             raise ValueError(f"{self} is {codes.dtype}, but the checkpoint's config says {self.format.element}")
         # The kernels decode FP8 by moving bits, which would turn these codes into numbers.
-        special = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}.get(codes.dtype)
-        if special and codes.numel() and (as_bytes(codes) & 0x7F).max() >= special:
+        if not Codes.of(codes).are_finite():
             raise ValueError(f"{self} holds NaN or infinity")
-        return build_region(
-            codes,
-            Region(self.shape, ranges, ()),
-            grid,
-            self._scales(grid.counts(self.shape)),
-            lambda piece, scale, own: QuantizedTensor(piece.contiguous(), scale, own, self.format, torch.float32),
-        )
+        region, scale, pieces = Region(self.shape, ranges, ()), self._scales(grid.counts(self.shape)), []
+        for box, own_codes in region.boxes(codes):
+            own_grid, touched = grid.cut_to(self.shape, box)
+            own_scale = as_bytes(scale)[touched].clone().view(scale.dtype)
+            pieces.append(assemble(own_codes.contiguous(), own_scale, own_grid.copied(), self.format, torch.float32))
+        return region.joined(pieces)
 
     def _scales(self, counts: list[int]) -> Tensor:
         scale = self.scale.read()

@@ -14,7 +14,9 @@ from tpquant.comm.collectives import all_max
 from tpquant.comm.group import exchange
 from tpquant.parallel.held_shard import HeldShard, local_part
 from tpquant.quantize import check_finite, converted_like
-from tpquant.sharding.layout import Range, Region, groups_of, held_of, slot_region, with_local_starts
+from tpquant.sharding.layout import Range, with_local_starts
+from tpquant.sharding.marks import mark_of
+from tpquant.sharding.region import Region, groups_of, slot_region
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
 
 _DDP_PREFIX = "module."
@@ -153,7 +155,7 @@ def _is_split_like(tensor: Tensor, slot: Slot) -> bool:
         for group in tensor.region.groups:
             fits = all(exchange(fits, group))
         return fits
-    if not (isinstance(tensor, DTensor) and isinstance(target, DTensor)) or held_of(slot):
+    if not (isinstance(tensor, DTensor) and isinstance(target, DTensor)) or mark_of(slot):
         return False
     return (tensor.device_mesh, tensor.placements) == (target.device_mesh, target.placements)
 

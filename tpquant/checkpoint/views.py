@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from tpquant.checkpoint.stored import Box, Quantized, Stored
-from tpquant.sharding.layout import Range, Ranges, Region, length
-from tpquant.tensor import QuantizedTensor
+from tpquant.sharding.layout import Range, Ranges, length
+from tpquant.sharding.region import Region
+from tpquant.tensor.quantized import QuantizedTensor, from_parts
 
 _COMPARED_AT_ONCE = 1 << 20  # elements
 
@@ -87,7 +88,7 @@ class Joined(View):
         if not isinstance(piece, QuantizedTensor):
             return piece
         format = piece.format._replace(static_scale=self._static_scale)
-        return QuantizedTensor(piece.qdata, piece.scale, piece.grid, format, piece.dtype)
+        return from_parts(piece.codes, piece.scales, format, piece.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import torch
 import typer
 
 from tpquant.cli import convert, generate, plan, verify
-from tpquant.kernels import native
+from tpquant.kernels.cpu import native
 from tpquant.launch import rank
 
 app = typer.Typer(

@@ -13,7 +13,7 @@ from tpquant.checkpoint.files import read_json
 from tpquant.checkpoint.hub import model_folder
 from tpquant.checkpoint.model_config import import_transformers, quantization_scheme
 from tpquant.formats.configs import PRESETS, resolve
-from tpquant.kernels import native
+from tpquant.kernels.cpu import native
 from tpquant.launch.devices import Device
 
 

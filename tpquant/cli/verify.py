@@ -14,14 +14,15 @@ from rich.table import Table
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant import QuantizedTensor, full_state_dict, load
 from tpquant._support import modules
+from tpquant.checkpoint.load import load
 from tpquant.cli import common
 from tpquant.launch import launcher, torchrun
 from tpquant.launch.devices import Device, choose
+from tpquant.parallel.state import full_state_dict
 from tpquant.parallel.styles import Colwise, activations
 from tpquant.parallel.styles.base import site_of
-from tpquant.tensor.quantized import is_exact
+from tpquant.tensor.quantized import QuantizedTensor, is_exact
 
 _TEXT = (
     "The river left the mountains as a narrow, noisy stream. By the time it reached the plain it had gathered "
@@ -168,7 +169,7 @@ def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, va
 def _keep_output(outputs: dict[str, np.ndarray], name: str, module: nn.Module, inputs: Any, out: Any) -> None:
     site = site_of(module)
     if site and isinstance(site.style, Colwise) and site.style.output_dim == -1:
-        out = activations.all_features(site, out, site.shares["weight"])
+        out = activations.all_features(site, out, site.layouts["weight"])
     if isinstance(out, Tensor):
         outputs[name] = out.to("cpu", torch.float32, copy=True).numpy()
 

@@ -42,11 +42,14 @@ def needs_grad(x: Tensor) -> bool:
 def all_sum(x: Tensor, group: Group) -> Tensor:
     if group.size == 1:
         return x
-    return _Sum.apply(x, group.sum, group.name) if needs_grad(x) else _all_reduce(x, group.sum, group.name)
+    if needs_grad(x):
+        return _Sum.apply(x, group.sum, group.name)
+    return oplib.call(_all_reduce, x, group.sum, group.name)
 
 
 def all_max(x: Tensor, group: Group) -> Tensor:
-    return x.detach() if group.size == 1 else _all_reduce(x.detach(), "max", group.name)
+    x = x.detach() if needs_grad(x) else x
+    return x if group.size == 1 else oplib.call(_all_reduce, x, "max", group.name)
 
 
 def fan_out(x: Tensor, group: Group) -> Tensor:
@@ -63,7 +66,7 @@ def all_gather(x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> Tenso
         return x
     if needs_grad(x):
         return _Gather.apply(x, dim, list(sizes), group.rank, group.name)
-    return _all_gather(x, dim, list(sizes), group.name)
+    return oplib.call(_all_gather, x, dim, list(sizes), group.name)
 
 
 def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> Tensor:
@@ -71,7 +74,7 @@ def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> T
         return x
     if needs_grad(x):
         return _ReduceScatter.apply(x, dim, list(sizes), group.rank, group.name)
-    return _reduce_scatter(x, dim, list(sizes), group.rank, group.name)
+    return oplib.call(_reduce_scatter, x, dim, list(sizes), group.rank, group.name)
 
 
 def own_slice(whole: Tensor, dim: int, sizes: Sequence[int], rank: int) -> Tensor:

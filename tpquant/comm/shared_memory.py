@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-import struct
 import sys
 import weakref
 from pathlib import Path
@@ -21,17 +20,16 @@ from torch import Tensor
 from tpquant._support import torch_private
 from tpquant.comm.group import exchange
 from tpquant.comm.process_group import ProcessGroupTransport
-from tpquant.kernels import native
-from tpquant.kernels.spec import DTYPE_IDS
+from tpquant.kernels.cpu import abi, native
+from tpquant.kernels.cpu.abi import Collective
 
 DIRECTORY = "/dev/shm"
 HEADER_BYTES = 128
 SLOT_BYTES = 128 << 10  # two ranks' slots stay in a core's L2 cache
-KINDS = {"sum": 0, "max": 1, "all_gather": 2, "reduce_scatter": 3}
 
 _REDUCIBLE = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64}
 _SPIN_NS = 5_000_000
-_pack_call = struct.Struct("13q").pack
+_REDUCTIONS = {"sum": Collective.SUM, "max": Collective.MAX}
 
 
 class _Address(NamedTuple):
@@ -48,41 +46,40 @@ class SharedMemoryTransport(ProcessGroupTransport):
         self._size = group.size()
         timeout = torch_private.group_timeout(group).total_seconds()
         self._failure: str | None = None
-        # `Channel` of abi.h
-        self._channel = (
-            ctypes.addressof(ctypes.c_char.from_buffer(memory)),
-            group.rank(),
-            group.size(),
-            SLOT_BYTES,
-            fd,
-            _SPIN_NS if group.size() <= cores else 0,
-            int(min(timeout, 1e9) * 1e9),
+        self._channel = abi.Channel(
+            base=ctypes.addressof(ctypes.c_char.from_buffer(memory)),
+            rank=group.rank(),
+            size=group.size(),
+            slot_bytes=SLOT_BYTES,
+            fd=fd,
+            spin_ns=_SPIN_NS if group.size() <= cores else 0,
+            timeout_ns=int(min(timeout, 1e9) * 1e9),
         )
         weakref.finalize(self, os.close, fd)
 
     def all_reduce(self, x: Tensor, op: str) -> Tensor:
         if x.dtype not in _REDUCIBLE:
             return super().all_reduce(x, op)
-        return self._run(op, x, torch.empty_like(x), x.nbytes)
+        return self._run(_REDUCTIONS[op], x, torch.empty_like(x), x.nbytes)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return self._run("all_gather", x, x.new_empty((self._size, *x.shape)), x.nbytes)
+        return self._run(Collective.ALL_GATHER, x, x.new_empty((self._size, *x.shape)), x.nbytes)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         if x.dtype not in _REDUCIBLE:
             return super().reduce_scatter(x)
-        return self._run("reduce_scatter", x, x.new_empty(x.shape[1:]), x.nbytes // self._size)
+        return self._run(Collective.REDUCE_SCATTER, x, x.new_empty(x.shape[1:]), x.nbytes // self._size)
 
-    def _run(self, kind: str, x: Tensor, out: Tensor, part_bytes: int) -> Tensor:
+    def _run(self, kind: Collective, x: Tensor, out: Tensor, part_bytes: int) -> Tensor:
         if self._failure:
             raise native.GroupFailure(f"this group is out of step after an earlier failure: {self._failure}")
-        ids = KINDS[kind], DTYPE_IDS.get(x.dtype, 0)
-        signature = hash((ids, part_bytes, x.shape))
-        call = _pack_call(*self._channel, ids[0], x.data_ptr(), out.data_ptr(), ids[1], part_bytes, signature)
+        dtype = abi.DTYPE_IDS.get(x.dtype, 0)
+        signature = hash((int(kind), dtype, part_bytes, x.shape))
+        call = abi.CollectiveCall(self._channel, kind, x.data_ptr(), out.data_ptr(), dtype, part_bytes, signature)
         try:
             native.call("tpq_collective", call)
         except RuntimeError as error:
-            message = f"{error} (this rank ran {kind} of {x.dtype} {list(x.shape)})"
+            message = f"{error} (this rank ran {kind.name.lower()} of {x.dtype} {list(x.shape)})"
             if not isinstance(error, native.GroupFailure):
                 message += ". If a rank has caught an error that the others did not have, they are out of step"
             # Every rank sees a mismatch in the same round, so that alone leaves the group usable.

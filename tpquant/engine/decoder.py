@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from tpquant._support import patches
 from tpquant.engine.cuda_graph import CapturedStep
 from tpquant.engine.step_compiler import CompiledStep
 from tpquant.kernels.attention import attend
@@ -127,4 +128,4 @@ def _our_attention(config: Any) -> Iterator[None]:
         config._attn_implementation = before
 
 
-transformers.AttentionInterface.register("tpquant", _attention)
+patches.register_attention("tpquant", _attention)

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tpquant._support import oplib, torch_private
-from tpquant.kernels import replay
-from tpquant.tensor.linear import linear_op
+from tpquant._support import oplib, patches, torch_private
+from tpquant.kernels.cpu import replay
+from tpquant.tensor.linear.ops import linear_op
 
 aten = torch.ops.aten
 
@@ -36,7 +36,7 @@ class CompiledStep:
         self._run = torch_private.compile_graph(fx.GraphModule(module, module.graph), list(inputs))
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        with torch_private.without_dispatcher(replay.replay, replay.run):
+        with patches.without_dispatcher(replay.replay, replay.run):
             return self._run(*inputs).clone()  # it may lie in a program's buffer
 
 

@@ -6,17 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpquant.formats.elements import element_of
+from tpquant.formats.grid import block_count
+
 # For each dim: the block size (0 spans the dim), and how far into its first block the tensor starts.
 Blocking = Sequence[tuple[int, int]]
 
-LARGEST = {torch.int8: 127.0, torch.int16: 32767.0, torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0}
-_MAX_EXPONENT = {torch.float8_e4m3fn: 8, torch.float8_e5m2: 15}
-
-
-def block_count(size: int, block: int, offset: int) -> int:
-    if not block:
-        return 1
-    return (offset + size + block - 1) // block if size else 0
+# The bits of a float32. An E8M0 scale is its exponent alone.
+_MANTISSA_BITS = 23
+_MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
+_SMALLEST_E8M0_BITS = 1 << 22  # byte 0 stands for 2^-127, a subnormal
 
 
 def block_absmax(x: Tensor, blocking: Blocking) -> Tensor:
@@ -40,14 +39,15 @@ def block_absmax(x: Tensor, blocking: Blocking) -> Tensor:
 def scale_for(absmax: Tensor, element: torch.dtype, rule: str) -> Tensor:
     """The scale of each block: float32, or E8M0 under the rules "floor" and "rceil"."""
     if rule == "floor":
-        exponent = (absmax.view(torch.int32) >> 23) - _MAX_EXPONENT[element]
+        exponent = (absmax.view(torch.int32) >> _MANTISSA_BITS) - element_of(element).max_exponent
     else:
         # Compilers multiply by a constant's reciprocal. In float64 that still rounds to the true quotient.
-        scale = (absmax.double() / LARGEST[element]).float()
+        scale = (absmax.double() / element_of(element).largest).float()
         if rule == "float":
             return scale.clamp(min=2.0**-126)
         bits = scale.view(torch.int32)
-        exponent = torch.where(bits <= 0x400000, 0, (bits + 0x7FFFFF) >> 23)
+        rounded_up = (bits + _MANTISSA_MASK) >> _MANTISSA_BITS
+        exponent = torch.where(bits <= _SMALLEST_E8M0_BITS, 0, rounded_up)
     return exponent.clamp(0, 254).to(torch.uint8).view(torch.float8_e8m0fnu)
 
 
@@ -55,8 +55,8 @@ def scale_values(scale: Tensor) -> Tensor:
     """Scales as float32."""
     if scale.dtype != torch.float8_e8m0fnu:
         return scale
-    bits = scale.view(torch.uint8).to(torch.int32) << 23
-    return bits.clamp(min=1 << 22).view(torch.float32)  # byte 0 is 2^-127, a subnormal
+    bits = scale.view(torch.uint8).to(torch.int32) << _MANTISSA_BITS
+    return bits.clamp(min=_SMALLEST_E8M0_BITS).view(torch.float32)
 
 
 def spread(scale: Tensor, shape: Sequence[int], blocking: Blocking) -> Tensor:
@@ -76,7 +76,8 @@ def encode(x: Tensor, scale: Tensor, blocking: Blocking, element: torch.dtype) -
 
 def round_to(scaled: Tensor, element: torch.dtype) -> Tensor:
     """The last step of `encode`. It overwrites `scaled`."""
-    scaled.nan_to_num_(0.0).clamp_(-LARGEST[element], LARGEST[element])
+    largest = element_of(element).largest
+    scaled.nan_to_num_(0.0).clamp_(-largest, largest)
     return (scaled if element.is_floating_point else scaled.round_()).to(element)
 
 

@@ -1,25 +1,17 @@
-"""Number formats: the config classes, and the presets that name the common ones."""
+"""How users ask for a format: the config classes, and the presets that name the common ones."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 
 from tpquant.formats import torchao_names
+from tpquant.formats.elements import fp8_dtypes, integer_dtypes
+from tpquant.formats.format import Format
 
 Granularity = Literal["tensor", "row"] | int | tuple[int, int]
 
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 MX_BLOCK = 32
-
-
-class Format(NamedTuple):
-    """What a quantized tensor's codes mean, and what its layer does to its input."""
-
-    element: torch.dtype
-    scale_rule: str  # "float", or how an E8M0 scale is rounded: "floor" or "rceil"
-    activations: torch.dtype | None
-    static_scale: float | None = None  # a checkpoint's calibrated activation scale
 
 
 @dataclass(frozen=True)
@@ -37,7 +29,7 @@ class Int8Config:
 
     def __post_init__(self) -> None:
         _check_granularity(self)
-        _check_choice(self, "activations", (None, torch.int8, torch.int16))
+        _check_choice(self, "activations", [None, *integer_dtypes()])
 
 
 @dataclass(frozen=True)
@@ -56,8 +48,8 @@ class Float8Config:
 
     def __post_init__(self) -> None:
         _check_granularity(self)
-        _check_choice(self, "activations", (None, *FP8_DTYPES))
-        _check_choice(self, "dtype", FP8_DTYPES)
+        _check_choice(self, "activations", [None, *fp8_dtypes()])
+        _check_choice(self, "dtype", fp8_dtypes())
 
 
 @dataclass(frozen=True)
@@ -75,15 +67,15 @@ class MXConfig:
     scale_rounding: Literal["rceil", "floor"] = "rceil"
 
     def __post_init__(self) -> None:
-        _check_choice(self, "activations", (None, *FP8_DTYPES))
-        _check_choice(self, "dtype", FP8_DTYPES)
-        _check_choice(self, "scale_rounding", ("rceil", "floor"))
+        _check_choice(self, "activations", [None, *fp8_dtypes()])
+        _check_choice(self, "dtype", fp8_dtypes())
+        _check_choice(self, "scale_rounding", ["rceil", "floor"])
 
 
 Config = Int8Config | Float8Config | MXConfig
 
 
-def _check_choice(config: Config, field: str, choices: tuple) -> None:
+def _check_choice(config: Config, field: str, choices: list) -> None:
     value = getattr(config, field)
     if value not in choices:
         options = ", ".join(map(repr, choices))

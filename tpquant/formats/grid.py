@@ -3,18 +3,38 @@
 Integer arithmetic only: nothing here touches a tensor.
 """
 
+import enum
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tpquant.formats.casts import block_count
 
-# How much of its blocks a tensor has to itself. Later ones allow fewer writes.
-WHOLE = 0  # all of them
-CUT = 1  # it has its own scales, but they also cover elements that it does not hold
-SHARED = 2  # a view whose scales are in use by neighbours in the same memory
-REFILLING = -1  # a checkpoint is about to overwrite every element, neighbours too
+class Hold(enum.Enum):
+    """How much of its blocks a tensor has to itself, which decides what may be written to it."""
+
+    WHOLE = enum.auto()  # all of them
+    CUT = enum.auto()  # it has its own scales, but they also cover elements that it does not hold
+    SHARED = enum.auto()  # a view whose scales are in use by neighbours in the same memory
+    REFILLING = enum.auto()  # a checkpoint is about to overwrite every element, neighbours too
+
+    def copied(self) -> "Hold":
+        """A copy has no neighbours in its memory, but its blocks are as incomplete as before."""
+        return Hold.WHOLE if self is Hold.WHOLE else Hold.CUT
+
+
+def narrowest(*holds: Hold) -> Hold:
+    """The hold of a view that was cut in all these ways."""
+    for hold in (Hold.REFILLING, Hold.SHARED, Hold.CUT):
+        if hold in holds:
+            return hold
+    return Hold.WHOLE
+
+
+def block_count(size: int, block: int, offset: int) -> int:
+    if not block:
+        return 1
+    return (offset + size + block - 1) // block if size else 0
 
 
 class Axis(NamedTuple):
@@ -55,7 +75,7 @@ SEPARATE = Axis(1, 1)
 
 class Grid(NamedTuple):
     axes: tuple[Axis, ...]
-    hold: int = WHOLE
+    hold: Hold = Hold.WHOLE
     # Set on a view that no grid can express, such as 2-D blocks flattened: the shape that `axes` describe.
     folded_from: tuple[int, ...] | None = None
 
@@ -66,17 +86,23 @@ class Grid(NamedTuple):
     def counts(self, shape: Sequence[int]) -> list[int]:
         return [axis.count(size) for axis, size in zip(self.axes, shape)]
 
-    def with_axis(self, dim: int, axis: Axis | None, hold: int = WHOLE) -> "Grid":
+    def with_axis(self, dim: int, axis: Axis | None, hold: Hold = Hold.WHOLE) -> "Grid":
         """Replaces one axis, or drops it."""
-        axes = (*self.axes[:dim], *([axis] if axis else []), *self.axes[dim + 1 :])
-        return Grid(axes, self.hold if self.hold == REFILLING else max(self.hold, hold))
+        replacement = () if axis is None else (axis,)
+        return Grid((*self.axes[:dim], *replacement, *self.axes[dim + 1 :]), narrowest(self.hold, hold))
 
     def home(self) -> "Grid":
         """The grid of the whole tensor that this one was cut from."""
         return Grid(tuple(Axis(axis.home, axis.home, 0, axis.is_input) for axis in self.axes))
 
     def copied(self) -> "Grid":
-        return self._replace(hold=min(abs(self.hold), CUT))
+        return self._replace(hold=self.hold.copied())
+
+    def cut_to(self, shape: Sequence[int], box: Sequence[tuple[int, int]]) -> tuple["Grid", tuple[slice, ...]]:
+        """For a box, which is a start and a stop on each dim: its grid, and the scales that it touches."""
+        cuts = [cut(axis, size, start, stop) for axis, size, (start, stop) in zip(self.axes, shape, box)]
+        axes, touched, holds = zip(*cuts)
+        return Grid(axes, narrowest(*holds)), touched
 
 
 def weight_grid(ndim: int, block: tuple[int, int]) -> Grid:
@@ -86,17 +112,21 @@ def weight_grid(ndim: int, block: tuple[int, int]) -> Grid:
     return Grid(axes[-ndim:])
 
 
-def cut(axis: Axis, size: int, start: int, stop: int, step: int = 1) -> tuple[Axis, slice, int]:
+def cut(axis: Axis, size: int, start: int, stop: int, step: int = 1) -> tuple[Axis, slice, Hold]:
     """For the elements `start:stop:step`: their axis, the scales they touch, and their hold on those."""
     length = len(range(start, stop, step))
     if length == size:
-        return axis, slice(None), WHOLE
+        return axis, slice(None), Hold.WHOLE
     edges = [edge for edge in (start, stop) if 0 < edge < size] if length else []
 
     def splits(block: int) -> bool:
         return block != 1 and (not block or step > 1 or any((axis.phase + edge) % block for edge in edges))
 
-    hold = SHARED if splits(axis.block) else CUT if splits(axis.home) else WHOLE
+    hold = Hold.WHOLE
+    if splits(axis.block):
+        hold = Hold.SHARED
+    elif splits(axis.home):
+        hold = Hold.CUT
     if not axis.block:
         return axis, slice(None), hold
     first = axis.block_of(start)
@@ -176,7 +206,12 @@ def reshaped(axes: Sequence[Axis], old: Sequence[int], new: Sequence[int]) -> tu
         result.append(merged)
     # Dims of size 1 keep their axes, counted from the right, so that a one-row weight stays a weight.
     singles = [axis for axis, size in zip(axes, old) if size == 1]
-    kept = [result.pop(0) if size != 1 else singles.pop() if singles else SEPARATE for size in reversed(new)]
+    kept = []
+    for size in reversed(new):
+        if size != 1:
+            kept.append(result.pop(0))
+        else:
+            kept.append(singles.pop() if singles else SEPARATE)
     return tuple(reversed(kept))
 
 

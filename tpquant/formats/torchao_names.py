@@ -1,10 +1,13 @@
-"""Reads torchao's configs and granularities as plain values. They are known by name, so torchao is not imported."""
+"""Reads torchao's configs, granularities and tensors as plain values. They are known by name, with no import."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from tpquant.formats.format import Format
 
 # Options that choose a kernel, and change no value.
 _HARMLESS = {"set_inductor_config", "version", "mm_config", "kernel_preference", "alg_id"}
@@ -61,3 +64,21 @@ def block(block_size: Sequence[int], shape: Sequence[int], name: str) -> tuple[i
     if any(size != 1 for size in stack):
         raise NotImplementedError(f"{name} shares scales between the matrices of a stack")
     return 1 if rows == 1 else rows % shape[-2], cols % shape[-1]
+
+
+def check_tensor_kind(kind: str, name: str) -> None:
+    if kind not in ("Int8Tensor", "Float8Tensor"):
+        raise NotImplementedError(f"{name} is a torchao {kind}; tpquant takes Int8Tensor and Float8Tensor")
+
+
+def tensor_format(
+    element: torch.dtype, activations: torch.dtype | None, part: Callable[[str], Tensor | None], name: str
+) -> Format:
+    """For a tensor in memory or in a file. `part` gives what it stores beside its codes, by torchao's name."""
+    for unsupported in ("zero_point", "act_quant_zero_point", "act_pre_scale"):
+        if (value := part(unsupported)) is not None and (value.is_meta or value.any()):
+            raise NotImplementedError(f"{name} has torchao's {unsupported}, which has no equivalent")
+    calibrated = None if activations is None else part("act_quant_scale")
+    if calibrated is not None and calibrated.numel() != 1:
+        raise NotImplementedError(f"{name} has several static activation scales; tpquant takes one for a layer")
+    return Format(element, "float", activations, None if calibrated is None else calibrated.item())

@@ -5,7 +5,7 @@ import importlib
 import warnings
 from types import ModuleType
 
-import wrapt
+from tpquant._support import patches
 
 _INTEGRATIONS = {
     "transformers.quantizers.auto": "hf_quantizer",
@@ -17,7 +17,7 @@ _INTEGRATIONS = {
 def register_when_imported() -> None:
     """Makes tpquant known to each library as soon as the program imports that, before or after tpquant."""
     for theirs, ours in _INTEGRATIONS.items():
-        wrapt.register_post_import_hook(functools.partial(_import, ours), theirs)
+        patches.when_imported(theirs, functools.partial(_import, ours))
 
 
 def _import(name: str, imported: ModuleType) -> None:

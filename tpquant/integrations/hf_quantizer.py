@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tpquant._support import modules, torch_private
+from tpquant._support import modules, patches, torch_private
 from tpquant.checkpoint import files
 from tpquant.checkpoint.formats import own
 from tpquant.checkpoint.views import quantization_of
@@ -19,12 +18,11 @@ from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, resolve
 from tpquant.parallel.state import gather_slot
 from tpquant.quantize import check_finite, chosen_weights, is_chosen_by_default, quantize_weights_, quantized_part
-from tpquant.sharding.layout import groups_of, slot_region, with_local
-from tpquant.siblings import share_inputs_
+from tpquant.sharding.region import groups_of, slot_region, with_local
 from tpquant.tensor import QuantizedTensor
+from tpquant.tensor.linear.sibling_hooks import share_inputs_
 
 
-@register_quantization_config("tpquant")
 class TransformersConfig(QuantizationConfigMixin):
     """A `quantization_config` for transformers.
 
@@ -57,7 +55,6 @@ class TransformersConfig(QuantizationConfigMixin):
         return f"TransformersConfig({self.config}, {self.modules_to_not_convert})"
 
 
-@register_quantizer("tpquant")
 class Quantizer(HfQuantizer):
     is_trainable = is_compileable = True  # adapters train
     quantized_element_size = 1
@@ -179,3 +176,6 @@ class Quantizer(HfQuantizer):
             metadata |= described
         model._weight_conversions = []  # the names stay the model's own, which the metadata refers to
         return state, metadata
+
+
+patches.register_with_transformers("tpquant", TransformersConfig, Quantizer)

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor, nn
 
-from tpquant._support import torch_private
+from tpquant._support import patches, torch_private
 from tpquant.parallel import adapters
 from tpquant.tensor import QuantizedTensor
 
@@ -15,14 +14,12 @@ def _as_floats(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
-@wrapt.patch_function_wrapper("peft.tuners.tuners_utils", "BaseTuner.inject_adapter")
 def _inject_adapter(inject: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
     result = inject(*args, **kwargs)
     adapters.follow_at_first_use(tuner.model)
     return result
 
 
-@wrapt.patch_function_wrapper("peft.utils.other", "ModulesToSaveWrapper.update")
 def _copy_a_module_to_train(update: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
     """The copy is there to be trained, which takes floats."""
     update(*args, **kwargs)
@@ -36,13 +33,11 @@ def _copy_a_module_to_train(update: Any, wrapper: Any, args: Any, kwargs: Any) -
                 setattr(module, name, nn.Parameter(weight.detach().dequantize(), weight.requires_grad))
 
 
-@wrapt.patch_function_wrapper("peft.peft_model", "get_peft_model_state_dict")
 def _adapter_state(get_state: Any, instance: None, args: Any, kwargs: Any) -> dict[str, Any]:
     """peft stores the base weight of a head or an embedding beside its adapter."""
     return {name: _as_floats(value) for name, value in get_state(*args, **kwargs).items()}
 
 
-@wrapt.patch_function_wrapper("peft.tuners.lora.layer", "ParamWrapper.forward")
 def _forward_with_a_changed_parameter(forward: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
     """peft adapts a stack of experts by adding to it, so the stack is floats for the length of the call."""
     table, name = torch_private.own_parameters(wrapper.get_base_layer()), wrapper.parameter_name
@@ -55,3 +50,11 @@ def _forward_with_a_changed_parameter(forward: Any, wrapper: Any, args: Any, kwa
         return forward(*args, **kwargs)
     finally:
         table[name] = stack
+
+
+patches.wrap_peft(
+    inject_adapter=_inject_adapter,
+    copy_module=_copy_a_module_to_train,
+    adapter_state=_adapter_state,
+    adapted_parameter=_forward_with_a_changed_parameter,
+)

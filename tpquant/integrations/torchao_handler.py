@@ -3,10 +3,8 @@
 import typing
 
 from torch import nn
-from torchao.core.config import AOBaseConfig
-from torchao.quantization.transform_module import register_quantize_module_handler
 
-from tpquant._support import modules
+from tpquant._support import modules, patches
 from tpquant.formats.configs import Config
 from tpquant.quantize import quantize_weights_
 
@@ -21,5 +19,4 @@ def _quantize(module: nn.Module, config: Config, *, parameter_name: str = "weigh
 
 
 for _class in typing.get_args(Config):
-    AOBaseConfig.register(_class)
-    register_quantize_module_handler(_class)(_quantize)
+    patches.register_with_torchao(_class, _quantize)

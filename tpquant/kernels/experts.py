@@ -1,72 +1,54 @@
-"""The stages of reference.py for a stack of weights, and tokens that are sorted by expert."""
+"""Runs a stack of weights on a backend that only knows matrices."""
 
-import functools
 import itertools
-from types import ModuleType, SimpleNamespace
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from tpquant.kernels import cpu, reference
-from tpquant.kernels.cuda.problem import Experts
-from tpquant.kernels.spec import LinearSpec
+from tpquant.kernels.interface import Backend, LinearSpec, Weight
 
 
-def backend(matrices: ModuleType, ends: Tensor, block: int, offset: int) -> Any:
-    """`ends` has the end of each expert's run of tokens. `block` and `offset` are the stack dim's."""
-    if matrices in (cpu, reference):
-        return _OneByOne(matrices, ends, block, offset)
-    # The GPU's kernels read `ends` themselves, so that the host does not wait for it.
-    experts = Experts(ends, block, offset)
-    return SimpleNamespace(
-        activation_scales=matrices.activation_scales,
-        accumulate=functools.partial(matrices.accumulate, experts=experts),
-        finish=functools.partial(matrices.finish, experts=experts),
-        linear=functools.partial(matrices.linear, experts=experts),
-    )
+class OneByOne:
+    """A `Backend` that calls another once for each expert in use. A token with no expert gets zeros."""
 
+    def __init__(self, matrices: Backend) -> None:
+        self._matrices = matrices
 
-class _OneByOne:
-    """Calls a backend for matrices once for each expert in use."""
+    def activation_scales(self, x: Tensor, spec: LinearSpec) -> Tensor:
+        return self._matrices.activation_scales(x, spec)
 
-    def __init__(self, backend: Any, ends: Tensor, block: int, offset: int) -> None:
-        self._backend = backend
-        self.activation_scales = backend.activation_scales
-        runs = enumerate(itertools.pairwise([0, *ends.tolist()]))
-        # For each expert in use: its tokens, its codes and its scales.
-        self._runs = [
-            (slice(*run), expert, (expert + offset) // block if block else 0) for expert, run in runs if run[1] > run[0]
-        ]
-
-    def accumulate(self, x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, x_scales: Any) -> Tensor:
-        sums = x.new_zeros((len(x), codes.shape[1]), dtype=torch.int64 if spec.exact else torch.float32)
-        for run, expert, scales in self._runs:
-            sums[run] = self._backend.accumulate(x[run], codes[expert], scale[scales], spec, _of(x_scales, run))
+    def accumulate(self, x: Tensor, weight: Weight, x_scales: Tensor | None) -> Tensor:
+        sums = x.new_zeros((len(x), weight.outputs), dtype=weight.spec.sums_dtype)
+        for run, expert in _runs(weight):
+            sums[run] = self._matrices.accumulate(x[run], expert, _part(x_scales, run))
         return sums
 
     def finish(
-        self,
-        sums: Tensor,
-        codes: Tensor,
-        scale: Tensor,
-        bias: None,
-        spec: LinearSpec,
-        x_scales: Any,
-        dtype: torch.dtype,
+        self, sums: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         out = torch.zeros_like(sums, dtype=dtype)
-        for run, expert, scales in self._runs:
-            out[run] = self._backend.finish(
-                sums[run], codes[expert], scale[scales], bias, spec, _of(x_scales, run), dtype
-            )
+        for run, expert in _runs(weight):
+            out[run] = self._matrices.finish(sums[run], expert, bias, _part(x_scales, run), dtype)
         return out
 
-    def linear(self, x: Tensor, codes: Tensor, scale: Tensor, bias: None, spec: LinearSpec) -> Tensor:
-        x_scales = self.activation_scales(x, spec) if spec.activations else None
-        sums = self.accumulate(x, codes, scale, spec, x_scales)
-        return self.finish(sums, codes, scale, bias, spec, x_scales, x.dtype)
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        out = x.new_zeros((len(x), weight.outputs))
+        for run, expert in _runs(weight):
+            out[run] = self._matrices.linear(x[run], expert, bias)
+        return out
+
+    def prepare(self, weight: Weight, dtype: torch.dtype) -> None:
+        return None
 
 
-def _of(x_scales: Tensor | None, run: slice) -> Tensor | None:
+def _runs(stack: Weight) -> Iterator[tuple[slice, Weight]]:
+    """Each expert in use, after its tokens."""
+    assert stack.ends is not None
+    for index, (start, stop) in enumerate(itertools.pairwise([0, *stack.ends.tolist()])):
+        if stop > start:
+            yield slice(start, stop), stack.expert(index)
+
+
+def _part(x_scales: Tensor | None, run: slice) -> Tensor | None:
     return None if x_scales is None else x_scales[run]

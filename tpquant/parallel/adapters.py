@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from tpquant._support import modules, torch_private
 from tpquant.parallel.styles import activations
-from tpquant.parallel.styles.base import Share, Site, Style, install, site_of
+from tpquant.parallel.styles.base import Site, Style, install, site_of
 from tpquant.parallel.styles.blocks import SummedGradients
 from tpquant.parallel.styles.layers import LayerStyle
 from tpquant.sharding.layout import Layout
@@ -80,7 +80,7 @@ def _follow_now(name: str, wrapper: Any, inputs: Any) -> None:
         return
     for _, _, base in pending(wrapper):
         if hasattr(wrapper, "lora_A") or not _looks_whole(base.style):
-            check(name, wrapper, base.style, base.shares["weight"].layout)
+            check(name, wrapper, base.style, base.layouts["weight"])
             follow(name, wrapper, base)
     _stop_waiting(wrapper)
 
@@ -98,7 +98,7 @@ def _stop_waiting(wrapper: nn.Module) -> None:
 def follow(name: str, wrapper: Any, base: Site) -> None:
     _stop_waiting(wrapper)
     style: Any = base.style
-    layout = base.shares["weight"].layout
+    layout = base.layouts["weight"]
     # The unsplit matrix sees different data on each rank if tokens are split or sums are left partial.
     differs = style.input_dim is not None if style.splits_outputs else style.output_dim is not None or style.local
 
@@ -116,7 +116,7 @@ def follow(name: str, wrapper: Any, base: Site) -> None:
         apply(split, style, {attribute: own for attribute, _ in split.named_parameters()})
         apply(unsplit, SummedGradients() if differs else Style(), {})
         if not style.splits_outputs and isinstance(dropout, nn.Dropout):
-            apply(dropout, _SplitDropout(base.shares["weight"]), {})
+            apply(dropout, _SplitDropout(layout), {})
 
 
 def _take_from_first_rank(parameter: Tensor, site: Site) -> None:
@@ -131,12 +131,15 @@ def _take_from_first_rank(parameter: Tensor, site: Site) -> None:
 class _SplitDropout(Style):
     """Draws the whole width's mask, so that ranks with unequal shares keep equal random states."""
 
-    share: Share
+    layout: Layout
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__["layout"] = state["share"].layout if "share" in state else state["layout"]  # see _released.py
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         (x,) = args
-        if not site.module.training or x.shape[-1] == self.share.size:
+        if not site.module.training or x.shape[-1] == self.layout.size:
             return site.run_module(args, kwargs)
-        mask = site.run_module((torch.ones(*x.shape[:-1], self.share.size, dtype=x.dtype, device=x.device),), kwargs)
-        own = activations.own_features(site, mask, self.share)
+        mask = site.run_module((torch.ones(*x.shape[:-1], self.layout.size, dtype=x.dtype, device=x.device),), kwargs)
+        own = activations.own_features(site, mask, self.layout)
         return x * own if own.shape[-1] else x  # a rank with no share only repeats another's head

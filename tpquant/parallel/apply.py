@@ -18,10 +18,12 @@ from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise, Style
 from tpquant.parallel.styles.base import Context, Site, install
 from tpquant.parallel.styles.stock import PrepareAny
-from tpquant.sharding.layout import Held, as_dtensor, mark_held, take
+from tpquant.sharding.layout import take
+from tpquant.sharding.marks import mark_shard
+from tpquant.sharding.region import as_dtensor
 from tpquant.tensor.from_torchao import adopted
+from tpquant.tensor.linear.stages import EXACT_AND_COMPRESSED
 from tpquant.tensor.quantized import is_exact
-from tpquant.tensor.summed_linear import EXACT_AND_COMPRESSED
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -115,7 +117,7 @@ def _apply(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None:
     for name, style in resolved.styles.items():
         module = model.get_submodule(name)
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
-        layouts = {key: resolved.layouts[fqn] for key in own if (fqn := modules.join(name, key)) in resolved.layouts}
+        layouts = resolved.layouts_of(name, module)
         if isinstance(own.get("weight"), DTensor) and "bias" in own and "bias" not in layouts and layouts:
             module.bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
         install(Site(name, module, style, mesh, layouts, context))
@@ -145,7 +147,7 @@ def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) ->
     for slot in slots:
         setattr(slot.module, slot.attribute, parameter)
         if not wrap:
-            mark_held(slot.module, slot.attribute, Held(layout, mesh))
+            mark_shard(slot, layout, mesh)
 
 
 def _lacks_sequence_gather(resolved: Resolved) -> bool:

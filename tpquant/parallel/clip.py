@@ -9,7 +9,9 @@ from torch.distributed.tensor import DTensor, Replicate
 from tpquant._support import modules, torch_private
 from tpquant.comm.collectives import all_sum
 from tpquant.comm.group import Group
-from tpquant.sharding.layout import Held, groups_holding, held_of, indices, region_of
+from tpquant.sharding.layout import indices
+from tpquant.sharding.marks import mark_of
+from tpquant.sharding.region import groups_holding, region_of
 
 
 @torch.no_grad()
@@ -24,7 +26,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     for slot, *_ in modules.slots_by_parameter(model):
         if (grad := slot.get().grad) is not None:
             grads.append(torch_private.local_tensor(grad))
-            squares[groups_holding(grad, held_of(slot))].append(_sum_of_squares(_finished(grad), held_of(slot)))
+            squares[groups_holding(grad, slot)].append(_sum_of_squares(_finished(grad), slot))
     total = torch.zeros(())
     for groups, parts in squares.items():
         subtotal = torch.stack(parts).sum()
@@ -45,12 +47,13 @@ def _finished(grad: Tensor) -> Tensor:
     return grad.redistribute(placements=[Replicate() if p.is_partial() else p for p in grad.placements])
 
 
-def _sum_of_squares(grad: Tensor, held: Held | None) -> Tensor:
+def _sum_of_squares(grad: Tensor, slot: modules.Slot) -> Tensor:
     local = torch_private.local_tensor(grad)
-    if held is None or not held.layout.overlaps:
+    layout, _ = mark_of(slot) or (None, None)
+    if layout is None or not layout.overlaps:
         return torch.linalg.vector_norm(local, dtype=torch.promote_types(local.dtype, torch.float32)).square()
     # A head that several ranks repeat counts once.
-    dim = held.layout.dim
-    holders = torch.cat([indices(own, local.device) for own in held.layout.ranges]).bincount()
-    own_holders = holders[indices(region_of(grad, held).ranges[dim], local.device)]
+    dim = layout.dim
+    holders = torch.cat([indices(own, local.device) for own in layout.ranges]).bincount()
+    own_holders = holders[indices(region_of(grad, slot).ranges[dim], local.device)]
     return (local.float().square().movedim(dim, -1) / own_holders).sum()

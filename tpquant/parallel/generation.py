@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tpquant._support import torch_private
+from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_max
 from tpquant.comm.group import Group, exchange
 from tpquant.parallel.styles.randomness import default_generator
@@ -34,8 +34,7 @@ def synchronize(model: nn.Module, group: Group) -> None:
     for name, override in overrides.items():
         if hasattr(type(model), name):
             model.__dict__[name] = functools.partial(override, model, group)
-    # The config's head count is not this rank's, so a static cache must take its shape from the first keys.
-    model.__dict__["_get_static_cache_init_shape"] = type(None)
+    patches.size_static_caches_by_their_keys(model)
 
 
 def _generate(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tpquant._support import torch_private
-from tpquant.sharding.layout import Region, region_of
+from tpquant._support import patches, torch_private
+from tpquant.sharding.region import Region, region_of
 from tpquant.tensor.hollow import HollowTensor
 
 aten = torch.ops.aten
@@ -108,4 +108,4 @@ def restore(local: Tensor, shape: tuple[int, ...], ranges: Any) -> HeldShard:
     return HeldShard(local, Region(shape, ranges, ()))
 
 
-torch.serialization.add_safe_globals([restore])
+patches.allow_in_safe_pickles(restore)

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tpquant._support import patches, torch_private
+from tpquant._support.modules import Slot
 from tpquant.comm.collectives import all_max
 from tpquant.parallel.held_shard import HeldShard, local_part
 from tpquant.parallel.styles.base import LIVE_SITES
-from tpquant.sharding.layout import Held, Region, groups_holding, held_by, region_of, with_local
+from tpquant.sharding.marks import marked_slots
+from tpquant.sharding.region import Region, groups_holding, region_of, with_local
 
 # Their update of an element depends on other elements, which another rank may hold.
 _NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
@@ -29,7 +30,7 @@ _replaced_parameters = WeakTensorKeyDictionary()  # to their names
 
 @functools.cache
 def watch() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+    patches.before_every_optimizer_step(_before_step)
     patches.wrap_gradient_unscaling(_unscale_together)
     patches.wrap_total_norm(_warn_of_plain_shards)
 
@@ -75,17 +76,16 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _held_shards() -> dict[int, tuple[Tensor, Held]]:
+def _held_shards() -> dict[int, Slot]:
     """By the parameter's id."""
-    found = [(getattr(site.module, name), held) for site in LIVE_SITES for name, held in held_by(site.module).items()]
-    return {id(parameter): (parameter, held) for parameter, held in found}
+    return {id(slot.get()): slot for site in LIVE_SITES for slot in marked_slots(site.module)}
 
 
 def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict[torch.device, Tensor]:
     """`GradScaler` must skip the step on all ranks if one overflows. It also cannot mix DTensors with others."""
     (optimizer, *others), held = args, _held_shards()
     parameters = _parameters(optimizer)
-    split = {id(parameter) for site in LIVE_SITES if site.shares for parameter in site.module.parameters(False)}
+    split = {id(parameter) for site in LIVE_SITES if site.layouts for parameter in site.module.parameters(False)}
     if split.isdisjoint(map(id, parameters)):
         return unscale(*args, **kwargs)
     stand_ins = []
@@ -93,8 +93,8 @@ def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict
         stand_ins.append(grad.detach())
         stand_ins[-1].grad = grad
     overflows = unscale(SimpleNamespace(param_groups=[{"params": stand_ins}]), *others, **kwargs)
-    marks = [held[id(parameter)][1] if id(parameter) in held else None for parameter in parameters]
-    for group in dict.fromkeys(g for pair in zip(parameters, marks) for g in groups_holding(*pair)):
+    groups = [group for parameter in parameters for group in groups_holding(parameter, held.get(id(parameter)))]
+    for group in dict.fromkeys(groups):
         for overflow in overflows.values():
             overflow.copy_(all_max(overflow, group))
     return overflows
@@ -102,7 +102,10 @@ def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict
 
 def _warn_of_plain_shards(total_norm: Any, tensors: Any, *others: Any, **kwargs: Any) -> Tensor:
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    shard_grads = {id(parameter.grad) for parameter, held in _held_shards().values() if held.mesh.size() > 1}
+    shards = [
+        slot for slot in _held_shards().values() if any(group.size > 1 for group in groups_holding(slot.get(), slot))
+    ]
+    shard_grads = {id(slot.get().grad) for slot in shards}
     if not shard_grads.isdisjoint(map(id, tensors)):
         warnings.warn(
             "torch's clip_grad_norm_ takes this model's uneven, repeated or packed shards for whole weights, so each "
@@ -115,7 +118,7 @@ def _warn_of_plain_shards(total_norm: Any, tensors: Any, *others: Any, **kwargs:
 def _regions(optimizer: Optimizer) -> dict[int, tuple[Tensor, Region]]:
     """The shards among its parameters, by their position in its state dict."""
     held = _held_shards()
-    return {i: (p, region_of(*held[id(p)])) for i, p in enumerate(_parameters(optimizer)) if id(p) in held}
+    return {i: (p, region_of(p, held[id(p)])) for i, p in enumerate(_parameters(optimizer)) if id(p) in held}
 
 
 def _mark_shards(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:

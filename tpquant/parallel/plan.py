@@ -18,7 +18,8 @@ from tpquant.parallel.own_plan import own_plan
 from tpquant.parallel.splitter import GivenSplitter, Splitter
 from tpquant.parallel.styles.base import Style, site_of
 from tpquant.parallel.styles.layers import Colwise, ColwiseSharded, LayerStyle, Rowwise
-from tpquant.sharding.layout import Layout, held_by
+from tpquant.sharding.layout import Layout
+from tpquant.sharding.marks import mark_of
 from tpquant.tensor.from_torchao import adopted
 
 Plan = Mapping[str, str | Style | ParallelStyle] | ParallelStyle
@@ -36,12 +37,19 @@ class Resolved:
     attention: dict[str, HeadSplitter] = field(default_factory=dict)  # by module
     compress: bool = False
 
+    def layouts_of(self, name: str, module: nn.Module) -> dict[str, Layout]:
+        """For one module's own parameters, by attribute."""
+        own = {
+            key: modules.join(name, key) for key, _ in module.named_parameters(recurse=False, remove_duplicate=False)
+        }
+        return {key: self.layouts[fqn] for key, fqn in own.items() if fqn in self.layouts}
+
 
 def resolve(model: nn.Module, plan: Plan | None, splitter: Splitter, shapes: Sequence[Shapes] = ()) -> Resolved:
     """`shapes` has each rank's parameter shapes, for modules that are sharded already."""
     if plan is None and (added := list(adapters.pending(model))):
         for name, wrapper, site in added:
-            adapters.check(name, wrapper, site.style, site.shares["weight"].layout)
+            adapters.check(name, wrapper, site.style, site.layouts["weight"])
         return Resolved()
     by_module, by_parameter = _match(model, plan)
     _style_tied_layers(model, by_module)
@@ -181,7 +189,7 @@ def _check_layouts(model: nn.Module, resolved: Resolved) -> None:
         layout, parameter = resolved.layouts.get(first.fqn), first.get()
         if layout is None:
             continue
-        if isinstance(parameter, DTensor) or first.attribute in held_by(first.module):
+        if isinstance(parameter, DTensor) or mark_of(first):
             raise ValueError(f"{first.fqn} is already sharded; apply one plan, and apply it before fully_shard")
         if first.fqn not in resolved.presharded and parameter.shape[layout.dim] != layout.size:
             raise ValueError(f"{first.fqn} has shape {list(parameter.shape)}, which does not fit {layout}")

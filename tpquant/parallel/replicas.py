@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from tpquant._support import modules
 from tpquant.comm.agreement import post_and_collect
 from tpquant.comm.group import Group, exchange
-from tpquant.sharding.layout import held_of
+from tpquant.sharding.marks import mark_of
 from tpquant.tensor import QuantizedTensor
 
 # Two, since a new adapter passes no gradient on in the first.
@@ -36,7 +36,7 @@ def warn_of_different_weights(model: nn.Module, group: Group, skipped: Collectio
 
 def warn_of_different_gradients(model: nn.Module, group: Group) -> None:
     """A parameter that every rank holds whole needs its whole gradient on each, or the copies drift apart."""
-    whole = [slots[0] for slots in modules.slots_by_parameter(model) if held_of(slots[0]) is None]
+    whole = [slots[0] for slots in modules.slots_by_parameter(model) if mark_of(slots[0]) is None]
     grads = {slot.fqn: slot.get().grad for slot in whole}
     own = {name: _summary(grad) for name, grad in grads.items() if grad is not None and _is_comparable(grad)}
     everyones = post_and_collect(group, "tpquant/gradients", own, _WAIT_SECONDS)

@@ -7,7 +7,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tpquant.comm.collectives import chunk_sizes
-from tpquant.sharding.layout import as_dtensor, end_to_end, take
+from tpquant.sharding.layout import end_to_end, take
+from tpquant.sharding.region import as_dtensor
 from tpquant.tensor.from_torchao import adopted
 
 

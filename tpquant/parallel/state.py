@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor, Shard
 from tpquant._support import modules, torch_private
 from tpquant.parallel.held_shard import HeldShard, local_part
 from tpquant.quantize import converted_like
-from tpquant.sharding.layout import Held, as_dtensor, held_by, held_of, region_of, with_local
+from tpquant.sharding.marks import mark_of, marked_slots
+from tpquant.sharding.region import as_dtensor, region_of, with_local
 from tpquant.tensor.regrid import as_whole
 
 
@@ -26,20 +27,21 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
 
 
 def gather_slot(slot: modules.Slot) -> Tensor:
-    return gather(slot.get().detach(), held_of(slot))
+    return gather(slot.get().detach(), slot)
 
 
-def gather(tensor: Tensor, held: Held | None) -> Tensor:
-    """The whole of a parameter, on every rank."""
+def gather(tensor: Tensor, slot: modules.Slot) -> Tensor:
+    """The whole of the parameter in `slot`, or of a tensor that is split like it, on every rank."""
     if isinstance(tensor, DTensor):
         tensor = as_whole(torch.cat([tensor.full_tensor()]))  # a finished copy, with no padding behind it
-    if held is None:
+    if (mark := mark_of(slot)) is None:
         return tensor
-    dim, widest = held.layout.dim, max(held.layout.sizes)
+    layout, mesh = mark
+    dim, widest = layout.dim, max(layout.sizes)
     padded = F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (0, widest - tensor.shape[dim])).contiguous()
-    shape = [widest * held.mesh.size() if d == dim else size for d, size in enumerate(tensor.shape)]
-    shards = as_dtensor(padded, held.mesh, [Shard(dim)], shape).full_tensor()
-    pieces = [shards.narrow(dim, rank * widest + start, count) for rank, start, count in held.layout.sources()]
+    shape = [widest * mesh.size() if d == dim else size for d, size in enumerate(tensor.shape)]
+    shards = as_dtensor(padded, mesh, [Shard(dim)], shape).full_tensor()
+    pieces = [shards.narrow(dim, rank * widest + start, count) for rank, start, count in layout.sources()]
     return as_whole(torch.cat(pieces, dim))
 
 
@@ -49,18 +51,19 @@ def install_hooks(module: nn.Module) -> None:
 
 
 def _mark_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for attribute, held in held_by(module).items():
-        value = state[prefix + attribute].detach()
-        state[prefix + attribute] = HeldShard(torch_private.local_tensor(value), region_of(value, held))
+    for slot in marked_slots(module):
+        value = state[prefix + slot.attribute].detach()
+        state[prefix + slot.attribute] = HeldShard(torch_private.local_tensor(value), region_of(value, slot))
 
 
 @torch.no_grad()
 def _localize(module: nn.Module, state: dict[str, Any], prefix: str, *unused: Any) -> None:
     """Lets a sharded module load whole tensors or its own shards, float or quantized."""
     for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        name, held = prefix + attribute, held_by(module).get(attribute)
-        if isinstance(state.get(name), Tensor) and (held or isinstance(parameter, DTensor)):
-            region = region_of(parameter, held)
+        name = prefix + attribute
+        slot = modules.Slot(module, attribute, name)
+        if isinstance(state.get(name), Tensor) and (mark_of(slot) or isinstance(parameter, DTensor)):
+            region = region_of(parameter, slot)
             local = local_part(state[name], region, name)
             state[name] = with_local(
                 parameter, converted_like(local, region, torch_private.local_tensor(parameter), name)

@@ -1,1 +1,1 @@
-"""Which rank holds which part of a tensor. Nothing here knows a number format."""
+"""Which rank holds which part of a tensor: a `Layout` for all ranks along one dim, a `Region` for one rank."""

@@ -8,18 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant._support import torch_private
-from tpquant.formats import casts
-from tpquant.formats.grid import CUT, SHARED, SPANNING, WHOLE, Grid, may_reunite, picked
+from tpquant.formats.elements import FLOAT_DTYPES
+from tpquant.formats.grid import SEPARATE, SPANNING, Grid, Hold, may_reunite, picked
 from tpquant.tensor import regrid
-from tpquant.tensor.quantized import (
-    FLOAT_DTYPES,
-    QuantizedTensor,
-    as_bytes,
-    implements,
-    quantize,
-    unsupported,
-)
+from tpquant.tensor.codes import TensorOp
+from tpquant.tensor.quantized import QuantizedTensor, from_parts, implements, quantize, unsupported
 
 aten = torch.ops.aten
 
@@ -33,16 +26,12 @@ def to_copy(
     **where: Any,
 ) -> Tensor:
     """A new dtype changes what the tensor dequantizes to. Codes and scales keep theirs."""
-    codes = aten._to_copy(as_bytes(x.qdata), memory_format=memory_format, **where).view(x.qdata.dtype)
-    scale = aten._to_copy(as_bytes(x.scale), memory_format=memory_format, **where).view(x.scale.dtype)
-    return QuantizedTensor(codes, scale, x.grid.copied(), x.format, _float_dtype(dtype or x.dtype))
+    return _with_both_copied(x, lambda part: aten._to_copy(part, memory_format=memory_format, **where), dtype)
 
 
 @implements(aten.empty_like.default, aten.zeros_like.default, folded=True)
 def zeros_like(x: QuantizedTensor, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    codes = aten.zeros_like(as_bytes(x.qdata), **options).view(x.qdata.dtype)
-    scale = aten.zeros_like(as_bytes(x.scale), **options).view(x.scale.dtype)
-    return QuantizedTensor(codes, scale, x.grid.copied(), x.format, _float_dtype(dtype or x.dtype))
+    return _with_both_copied(x, lambda part: aten.zeros_like(part, **options), dtype)
 
 
 @implements(aten.new_zeros.default, aten.new_empty.default)
@@ -55,20 +44,20 @@ def new_zeros(x: QuantizedTensor, shape: Sequence[int], *, dtype: torch.dtype | 
             for axis, old, new in zip(x.grid.axes, x.shape, shape)
         ]
     splits_blocks = any(axis.block != axis.home for axis in axes)
-    grid = Grid(tuple(axes), CUT if splits_blocks else x.grid.copied().hold)
-    codes = aten.new_zeros(as_bytes(x.qdata), shape, **where).view(x.qdata.dtype)
-    scale = aten.new_zeros(as_bytes(x.scale), grid.counts(shape), **where).view(x.scale.dtype)
-    return QuantizedTensor(codes, scale, grid, x.format, _float_dtype(dtype or x.dtype))
+    grid = Grid(tuple(axes), Hold.CUT if splits_blocks else x.grid.hold.copied())
+    codes = x.codes.copied(lambda codes: aten.new_zeros(codes, shape, **where))
+    scales = x.scales.copied(lambda blocks: aten.new_zeros(blocks, grid.counts(shape), **where), grid)
+    return from_parts(codes, scales, x.format, _float_dtype(dtype or x.dtype))
 
 
 @implements(aten.constant_pad_nd.default)
 def pad(x: QuantizedTensor, padding: Sequence[int], value: float = 0) -> Tensor:
     if value != 0 or any(padding[::2]) or min(padding, default=0) < 0:
         raise unsupported("aten.constant_pad_nd with anything but zeros at the end of a dim")
-    codes = F.pad(as_bytes(x.qdata), padding).view(x.qdata.dtype)
-    added = [new - old for new, old in zip(x.grid.counts(codes.shape), x.scale.shape)]
-    scale = F.pad(as_bytes(x.scale), [side for count in reversed(added) for side in (0, count)])
-    return x.rebuilt(codes, scale.view(x.scale.dtype), x.grid.copied())
+    codes = x.codes.copied(lambda codes: F.pad(codes, padding))
+    added = [new - old for new, old in zip(x.grid.counts(codes.shape), x.scales.shape)]
+    block_padding = [side for count in reversed(added) for side in (0, count)]
+    return x.rebuilt(codes, x.scales.copied(lambda blocks: F.pad(blocks, block_padding)))
 
 
 @implements(aten.cat.default)
@@ -76,22 +65,23 @@ def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     first = tensors[0]
     if not all(isinstance(x, QuantizedTensor) and (x.format, x.dtype) == (first.format, first.dtype) for x in tensors):
         raise unsupported("aten.cat with plain tensors or with other formats or dtypes")
-    codes = torch.cat([as_bytes(x.qdata) for x in tensors], dim).view(first.qdata.dtype)
-    scales, grids, shapes = zip(*((x.scale, x.grid, x.shape) for x in tensors))
+    codes = first.codes.repacked(torch.cat([x.codes.unpacked() for x in tensors], dim))
     dim %= first.ndim
-    joined = first.rebuilt(codes, *regrid.join_scales(scales, grids, shapes, dim))
-    reunited = may_reunite([grid.axes[dim] for grid in grids], [shape[dim] for shape in shapes])
+    joined = first.rebuilt(codes, regrid.join_scales([x.scales for x in tensors], [x.shape for x in tensors], dim))
+    reunited = may_reunite([x.grid.axes[dim] for x in tensors], [x.shape[dim] for x in tensors])
     return regrid.coarsened(joined, () if reunited else (dim,))
 
 
 @implements(aten.index_select.default)
 def index_select(x: QuantizedTensor, dim: int, index: Tensor) -> QuantizedTensor:
-    codes = as_bytes(x.qdata).index_select(dim, index).view(x.qdata.dtype)
+    codes = x.codes.copied(lambda codes: codes.index_select(dim, index))
     dim %= x.ndim
-    axis, scale = x.grid.axes[dim], as_bytes(x.scale)
-    scale = scale.index_select(dim, (index + axis.offset) // axis.block) if axis.block else scale.clone()
-    grid = x.grid.copied().with_axis(dim, picked(axis), WHOLE if axis.home == 1 else CUT)
-    return x.rebuilt(codes, scale.view(x.scale.dtype), grid)
+    axis = x.grid.axes[dim]
+    grid = x.grid.copied().with_axis(dim, picked(axis), Hold.WHOLE if axis.home == 1 else Hold.CUT)
+    if not axis.block:
+        return x.rebuilt(codes, x.scales.copied(Tensor.clone, grid))
+    own_blocks = (index + axis.offset) // axis.block
+    return x.rebuilt(codes, x.scales.copied(lambda blocks: blocks.index_select(dim, own_blocks), grid))
 
 
 @implements(aten.index.Tensor)
@@ -106,10 +96,10 @@ def index(x: QuantizedTensor, indices: Sequence[Tensor | None]) -> Tensor:
 @implements(aten.embedding.default)
 def embedding(table: QuantizedTensor, ids: Tensor, *training_options: Any) -> Tensor:
     rows, flat = table.grid.axes[0], ids.reshape(-1)
-    codes = as_bytes(table.qdata).index_select(0, flat).view(table.qdata.dtype)
-    scale = as_bytes(table.scale).index_select(0, (flat + rows.offset) // rows.block if rows.block else flat * 0)
-    vectors = casts.decode(codes, scale.view(table.scale.dtype), [(1, 0), table.grid.blocking[1]])
-    return vectors.to(table.dtype).view(*ids.shape, table.shape[1])
+    own_blocks = (flat + rows.offset) // rows.block if rows.block else torch.zeros_like(flat)
+    codes = table.codes.copied(lambda codes: codes.index_select(0, flat))
+    scales = table.scales.copied(lambda blocks: blocks.index_select(0, own_blocks), table.grid.with_axis(0, SEPARATE))
+    return scales.decode(codes).to(table.dtype).view(*ids.shape, table.shape[1])
 
 
 @implements(aten.copy_.default)
@@ -124,23 +114,22 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         source = _requantized(source, target)
     if source.format != target.format:
         raise ValueError(f"cannot copy {source} into {target}: the formats differ, so it would round twice")
-    scale = regrid.moved(source, target.grid)
-    if scale is None:
+    scales = regrid.moved(source, target.grid)
+    if scales is None:
         raise ValueError(f"cannot copy {source} into {target}: the target's blocks cannot hold its scales")
-    scale = as_bytes(scale).to(target.device)
-    if target.grid.hold != SHARED:
-        as_bytes(target.scale).copy_(scale)
-    elif target.numel() and not (torch_private.has_values(scale) and torch.equal(scale, as_bytes(target.scale))):
+    if target.grid.hold is not Hold.SHARED:
+        target.scales.write(scales)
+    elif target.numel() and (not regrid.has_values(target) or target.scales.differ_from(scales).any()):
         raise ValueError(
             f"cannot copy into this slice, {target}: it shares scales with elements outside it, which would "
             "change too. Copy whole blocks, or the whole tensor."
         )
-    as_bytes(target.qdata).copy_(as_bytes(source.qdata), non_blocking)
+    target.codes.write(source.codes, non_blocking)
     return target
 
 
 def _requantized(values: Tensor, like: QuantizedTensor) -> QuantizedTensor:
-    if like.grid.hold != WHOLE:
+    if like.grid.hold is not Hold.WHOLE:
         raise ValueError(
             f"cannot copy floats into {like}: it holds only part of its scale blocks, so its scales would "
             "depend on where it was cut. Quantize the whole tensor first and copy a slice of that."
@@ -156,17 +145,21 @@ def equal(first: Tensor, second: Tensor) -> bool:
 
 @implements(aten.is_pinned.default, folded=True)
 def is_pinned(x: QuantizedTensor, device: Any = None) -> bool:
-    return x.qdata.is_pinned()
+    return all(part.is_pinned() for part in x.parts())
 
 
 @implements("aten._pin_memory.default", folded=True)
 def pin_memory(x: QuantizedTensor, device: Any = None) -> Tensor:
-    return x.rebuilt(x.qdata.pin_memory(), x.scale.pin_memory(), x.grid.copied())
+    return _with_both_copied(x, Tensor.pin_memory, x.dtype)
 
 
 @implements(aten.dequantize.self, folded=True)
 def dequantize(x: QuantizedTensor) -> Tensor:
     return x.dequantize()
+
+
+def _with_both_copied(x: QuantizedTensor, op: TensorOp, dtype: torch.dtype | None) -> Tensor:
+    return from_parts(x.codes.copied(op), x.scales.copied(op), x.format, _float_dtype(dtype or x.dtype))
 
 
 def _float_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,11 +1,10 @@
-"""Matrix products. All of them come down to `linear`, with the quantized operand as the weight."""
+"""Matrix products. All of them come down to `quantized_linear`, with the quantized operand as the weight."""
 
 import torch
 from torch import Tensor
 
 from tpquant.tensor import ops_view
-from tpquant.tensor.expert_linear import expert_linear
-from tpquant.tensor.linear import linear
+from tpquant.tensor.linear.layer import quantized_linear
 from tpquant.tensor.quantized import QuantizedTensor, implements, unsupported
 
 aten = torch.ops.aten
@@ -17,11 +16,11 @@ def mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         raise RuntimeError(f"mm takes two matrices; got shapes {list(left.shape)} and {list(right.shape)}")
     if not isinstance(right, QuantizedTensor):
         assert isinstance(left, QuantizedTensor)
-        product = linear(right.t(), left).t().contiguous()
+        product = quantized_linear(right.t(), left).t().contiguous()
         return product if bias is None else product + bias
     if isinstance(left, QuantizedTensor):
         raise unsupported("a product of two quantized tensors")
-    return linear(left, ops_view.t(right), bias)
+    return quantized_linear(left, ops_view.t(right), bias)
 
 
 @implements(aten.addmm.default)
@@ -65,7 +64,7 @@ def grouped_mm(
     if offs is None or bias is not None or out_dtype is not None or (tokens.ndim, experts.ndim) != (2, 3):
         raise unsupported("aten._grouped_mm except of sorted tokens and a stack of weights")
     assert isinstance(experts, QuantizedTensor)
-    return expert_linear(tokens, ops_view.transpose(experts, 1, 2), offs)
+    return quantized_linear(tokens, ops_view.transpose(experts, 1, 2), ends=offs)
 
 
 def _matrix(stack: Tensor, index: int) -> Tensor:

@@ -1,6 +1,5 @@
 """The tensor subclass. Its aten ops are in the `ops_*` modules, which fill the tables here."""
 
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -8,23 +7,24 @@ import torch
 from torch import Tensor
 
 from tpquant import kernels
-from tpquant._support import patches, torch_private
+from tpquant._support import oplib, patches, torch_private
 from tpquant.formats import casts, torchao_names
-from tpquant.formats.configs import Config, Format, block_of, format_of, resolve
-from tpquant.formats.grid import REFILLING, Axis, Grid, cut, weight_grid
-from tpquant.kernels.spec import DTYPE_IDS, SCALE_RULES, LinearSpec
-from tpquant.tensor import lost_rows
+from tpquant.formats.configs import Config, block_of, format_of, resolve
+from tpquant.formats.elements import FLOAT_DTYPES, dtype_name
+from tpquant.formats.format import Format
+from tpquant.formats.grid import Axis, Grid, Hold, weight_grid
+from tpquant.kernels.interface import LinearSpec, Prepared, Weight, linear_spec
+from tpquant.tensor import rounding
+from tpquant.tensor.codes import Codes
 from tpquant.tensor.hollow import HollowTensor
+from tpquant.tensor.scales import Scales, as_bytes
 
 Handler = Callable[..., Any]
 _ATEN_OPS: dict[Any, Handler] = {}
 _FOLDED_OPS: set[Any] = set()
 TORCH_FUNCTIONS: dict[Any, Handler] = {}
 
-_CPU_PANEL_ELEMENTS = 1 << 18
-_DEVICE_PANEL_ELEMENTS = 1 << 24  # smaller launches would leave a GPU waiting for the host
 PICKLE_VERSION = 1
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def implements(*ops: Any, folded: bool = False) -> Callable[[Handler], Handler]:
@@ -54,7 +54,7 @@ class QuantizedTensor(HollowTensor):
     grid: Grid
     format: Format
     spec: LinearSpec | None  # for the kernels, if this is a matrix or a stack of them
-    _direct: tuple[tuple[int, int], kernels.Direct | None] | None
+    _prepared: tuple[tuple[int, int], Prepared | None] | None  # with the addresses that it is for
 
     remedy = (
         "a QuantizedTensor has its data in .qdata and .scale. Call .dequantize() for its values, and save a quantized "
@@ -65,14 +65,15 @@ class QuantizedTensor(HollowTensor):
         if isinstance(qdata, QuantizedTensor):
             # Libraries such as accelerate make a parameter anew as `type(old)(value, requires_grad=...)`.
             return torch.nn.Parameter(qdata, *description or [requires_grad])
-        return torch_private.make_wrapper(cls, qdata, named["dtype"] if named else description[-1])
+        dtype = named["dtype"] if named else description[-1]
+        return torch_private.make_wrapper(cls, Codes(qdata), dtype)
 
     def __init__(
         self, qdata: Tensor, scale: Any = None, grid: Any = None, format: Any = None, dtype: Any = None, **unused: Any
     ) -> None:
         if not isinstance(qdata, QuantizedTensor):
-            spec = linear_spec(grid, format) if qdata.ndim >= 2 and not grid.folded_from else None
-            self.__dict__.update(qdata=qdata, scale=scale, grid=grid, format=format, spec=spec, _direct=None)
+            spec = linear_spec(grid, format) if len(grid.axes) >= 2 and not grid.folded_from else None
+            self.__dict__.update(qdata=qdata, scale=scale, grid=grid, format=format, spec=spec, _prepared=None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("qdata", "scale"):
@@ -80,21 +81,27 @@ class QuantizedTensor(HollowTensor):
             if not isinstance(value, Tensor) or (value.dtype, value.shape) != (old.dtype, old.shape):
                 given = f"{value.dtype} of {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
                 raise ValueError(f"this tensor's .{name} must stay {old.dtype} of {list(old.shape)}; got {given}")
-            self._direct = None
+            self._prepared = None
         super().__setattr__(name, value)
 
     def parts(self) -> list[Tensor]:
         return [self.qdata, self.scale]
 
     @property
-    def direct(self) -> kernels.Direct | None:
+    def codes(self) -> Codes:
+        return Codes(self.qdata)
+
+    @property
+    def scales(self) -> Scales:
+        return Scales(self.scale, self.grid)
+
+    @property
+    def prepared(self) -> Prepared | None:
         """It is prepared anew whenever the codes or scales have moved, as under FSDP or after a swap of `.data`."""
-        addresses, kept = (torch_private.address(self.qdata), torch_private.address(self.scale)), self._direct
+        addresses, kept = (torch_private.address(self.qdata), torch_private.address(self.scale)), self._prepared
         if kept is None or kept[0] != addresses:
-            direct = None
-            if self.spec is not None and all(addresses):
-                direct = kernels.direct(self.qdata, self.scale, self.spec, self.dtype)
-            kept = self._direct = addresses, direct
+            has_kernels = self.spec is not None and all(addresses)
+            kept = self._prepared = addresses, kernels.prepare(as_weight(self), self.dtype) if has_kernels else None
         return kept[1]
 
     @classmethod
@@ -114,8 +121,7 @@ class QuantizedTensor(HollowTensor):
 
     def dequantize(self) -> Tensor:
         """The plain tensor that this one stands for."""
-        codes = self.qdata.reshape(self.grid.folded_from or self.qdata.shape)
-        return casts.decode(codes, self.scale, self.grid.blocking).to(self.dtype).reshape(self.qdata.shape)
+        return Scales(self.scale, self.grid).decode(Codes(self.qdata)).to(self.dtype)
 
     @property
     def data(self) -> Tensor:
@@ -129,8 +135,12 @@ class QuantizedTensor(HollowTensor):
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         QuantizedTensor.__init__(self, value.qdata, value.scale, value.grid, value.format, value.dtype)
 
-    def rebuilt(self, qdata: Tensor, scale: Tensor, grid: Grid) -> "QuantizedTensor":
-        return QuantizedTensor(qdata, scale, grid, self.format, self.dtype)
+    def rebuilt(self, codes: Codes, scales: Scales) -> "QuantizedTensor":
+        return from_parts(codes, scales, self.format, self.dtype)
+
+    def adopt(self, scales: Scales) -> None:
+        """Puts other scales beside the same codes."""
+        QuantizedTensor.__init__(self, self.qdata, scales.stored, scales.grid, self.format, self.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         fields = {
@@ -155,14 +165,14 @@ class QuantizedTensor(HollowTensor):
         description = {
             "version": PICKLE_VERSION,
             "axes": [tuple(axis) for axis in self.grid.axes],
-            "hold": self.grid.hold and 1,
+            "hold": int(self.grid.hold is not Hold.WHOLE),
             "folded_from": self.grid.folded_from,
             "format": tuple(self.format),
             "dtype": self.dtype,
             "scale_dtype": self.scale.dtype,
             "is_parameter": isinstance(self, torch.nn.Parameter),
         }
-        return restore, (self.qdata.view(torch.uint8), as_bytes(self.scale), description)
+        return restore, (self.codes.unpacked(), as_bytes(self.scale), description)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         clone = self.detach().clone()
@@ -170,7 +180,7 @@ class QuantizedTensor(HollowTensor):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         # A distributed checkpoint fills a tensor piece by piece, and its pieces can share a scale.
-        return self.rebuilt(self.qdata, self.scale, self.grid._replace(hold=REFILLING))
+        return self.rebuilt(self.codes, self.scales.on(self.grid._replace(hold=Hold.REFILLING)))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -217,42 +227,25 @@ def check_quantizable(tensor: Tensor, name: str) -> None:
         raise ValueError(f"{name} must have at least one dim")
 
 
+def from_parts(codes: Codes, scales: Scales, format: Format, dtype: torch.dtype) -> QuantizedTensor:
+    return QuantizedTensor(codes.stored, scales.stored, scales.grid, format, dtype)
+
+
+def as_weight(tensor: QuantizedTensor, ends: Tensor | None = None) -> Weight:
+    """A matrix or a stack, as the kernels take it."""
+    assert tensor.spec is not None
+    return Weight(tensor.qdata, tensor.scale, tensor.spec, ends)
+
+
 def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
     absmax = casts.block_absmax(tensor, grid.blocking)
-    if not torch.compiler.is_compiling() and torch_private.has_values(absmax) and not absmax.isfinite().all():
+    can_look = not torch.compiler.is_compiling() and torch_private.has_values(absmax)
+    if can_look and not absmax.isfinite().all():
         raise ValueError(f"cannot quantize a tensor of shape {list(tensor.shape)} that holds NaN or infinity")
-    quantized = encode(tensor, casts.scale_for(absmax, format.element, format.scale_rule), grid, format)
-    if lost_rows.are_possible(grid) and not torch.compiler.is_compiling() and torch_private.has_values(absmax):
-        lost_rows.warn_of(lost_rows.nonzero_rows(tensor, quantized.qdata), f"a tensor of shape {list(tensor.shape)}")
-    return quantized
-
-
-def encode(tensor: Tensor, scale: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
-    panel = _CPU_PANEL_ELEMENTS if tensor.is_cpu else _DEVICE_PANEL_ELEMENTS
-    if torch.compiler.is_compiling() or tensor.is_meta or tensor.numel() <= panel:
-        codes = casts.encode(tensor, scale, grid.blocking, format.element).contiguous()
-    else:  # a panel at a time, so that the float32 copy is small and stays in cache
-        codes, rows = tensor.new_empty(tensor.shape, dtype=format.element), len(tensor)
-        height = max(1, panel * rows // tensor.numel())
-        for top in range(0, rows, height):
-            axis, touched, _ = cut(grid.axes[0], rows, top, min(rows, top + height))
-            blocking = grid.with_axis(0, axis).blocking
-            codes[top : top + height] = casts.encode(
-                tensor[top : top + height], scale[touched], blocking, format.element
-            )
-    return QuantizedTensor(codes, scale, grid, format, tensor.dtype)
-
-
-def linear_spec(grid: Grid, format: Format) -> LinearSpec:
-    rows, cols = grid.axes[-2:]
-    weight = (rows.block, rows.offset, cols.block, cols.offset)
-    if format.activations is None or not cols.is_input:
-        return LinearSpec(*weight)
-    rule = SCALE_RULES.index(format.scale_rule)
-    if format.static_scale is not None:
-        (bits,) = struct.unpack("i", struct.pack("f", format.static_scale))
-        return LinearSpec(*weight, DTYPE_IDS[format.activations], rule, 0, 0, bits)
-    return LinearSpec(*weight, DTYPE_IDS[format.activations], rule, cols.home, cols.home and cols.phase % cols.home)
+    codes, scales = rounding.rounded(tensor, absmax, grid, format)
+    if can_look and rounding.may_lose_rows(grid):
+        rounding.warn_of_lost_rows(rounding.nonzero_rows(tensor, codes), f"a tensor of shape {list(tensor.shape)}")
+    return from_parts(codes, scales, format, tensor.dtype)
 
 
 def is_exact(tensor: Tensor) -> bool:
@@ -264,19 +257,15 @@ def is_exact(tensor: Tensor) -> bool:
 def stored_bytes(tensor: Tensor) -> int:
     """The memory that this rank's part of a tensor takes."""
     local = torch_private.stored_local(tensor)
-    return local.qdata.nbytes + local.scale.nbytes if isinstance(local, QuantizedTensor) else local.nbytes
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """One-byte floats as uint8, which more ops and all transports accept. `.view(dtype)` undoes it."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return sum(part.nbytes for part in local.parts()) if isinstance(local, QuantizedTensor) else local.nbytes
 
 
 def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor:
     """Unpickles a QuantizedTensor. Stored files name this function, so it stays here under this name."""
     if description["version"] > PICKLE_VERSION:
         raise ValueError(f"this QuantizedTensor has format version {description['version']}; upgrade tpquant")
-    grid = Grid(tuple(Axis(*axis) for axis in description["axes"]), description["hold"], description["folded_from"])
+    axes = tuple(Axis(*axis) for axis in description["axes"])
+    grid = Grid(axes, Hold.CUT if description["hold"] else Hold.WHOLE, description["folded_from"])
     format = Format(*description["format"])
     tensor = assemble(
         codes.view(format.element), scale.view(description["scale_dtype"]), grid, format, description["dtype"]
@@ -287,15 +276,14 @@ def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor
 def assemble(codes: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: torch.dtype) -> QuantizedTensor:
     """The constructor for parts that come from a file: the kernels trust a tensor's grid."""
     shape = grid.folded_from or codes.shape
-    scale_dtype = torch.float32 if format.scale_rule == "float" else torch.float8_e8m0fnu
     if (
         len(grid.axes) != len(shape)
         or any(min(axis) < 0 or (axis.home and not axis.block) for axis in grid.axes)
-        or (list(scale.shape), scale.dtype) != (grid.counts(shape), scale_dtype)
-        or codes.itemsize != 1
+        or (list(scale.shape), scale.dtype) != (grid.counts(shape), format.scale_dtype)
+        or codes.dtype != format.element
     ):
         raise ValueError(f"{scale.dtype} scales of {list(scale.shape)} do not fit codes of {list(shape)} in {grid}")
-    return QuantizedTensor(codes, scale, grid, format, dtype)
+    return from_parts(Codes.of(codes), Scales(scale, grid), format, dtype)
 
 
 def _is_folded(arg: Any) -> bool:
@@ -304,14 +292,10 @@ def _is_folded(arg: Any) -> bool:
     return isinstance(arg, QuantizedTensor) and arg.grid.folded_from is not None
 
 
-def dtype_name(dtype: torch.dtype | None) -> str | None:
-    return None if dtype is None else str(dtype).removeprefix("torch.")
-
-
 def _compile_key(tensor: QuantizedTensor) -> str:
-    inner = [(part.shape, part.stride(), part.dtype, part.device) for part in (tensor.qdata, tensor.scale)]
-    return repr((inner, tensor.__tensor_flatten__()[1], tensor.requires_grad))
+    inner = [(part.shape, part.stride(), part.dtype, part.device) for part in tensor.parts()]
+    return repr((inner, tensor.__tensor_flatten__()[1], tensor.requires_grad, oplib.SCHEMAS))
 
 
-torch.serialization.add_safe_globals([restore])
+patches.allow_in_safe_pickles(restore)
 patches.extend_compile_cache_key(QuantizedTensor, _compile_key)

@@ -1,5 +1,6 @@
 """Moves scales from one grid to another without changing any value that they stand for."""
 
+import functools
 import math
 from collections.abc import Container, Sequence
 
@@ -8,48 +9,55 @@ from torch import Tensor
 
 from tpquant._support import torch_private
 from tpquant.formats import casts
-from tpquant.formats.grid import CUT, WHOLE, Axis, Grid, joined, overlaid
-from tpquant.tensor.quantized import QuantizedTensor, as_bytes
+from tpquant.formats.grid import Axis, Grid, Hold, joined, narrowest, overlaid
+from tpquant.tensor.quantized import QuantizedTensor
+from tpquant.tensor.scales import Scales
 
 
-def sampled(scale: Tensor, shape: Sequence[int], source: Grid, target: Grid) -> Tensor:
+def sampled(scales: Scales, shape: Sequence[int], target: Grid) -> Scales:
     """For each block of `target`, the scale of its first element. Exact if `target` is the finer grid."""
-    raw = as_bytes(scale)
+    return scales.copied(functools.partial(_sample, shape, scales.grid, target), target)
+
+
+def _sample(shape: Sequence[int], source: Grid, target: Grid, blocks: Tensor) -> Tensor:
     for dim, (old, new) in enumerate(zip(source.axes, target.axes)):
         if (old.block, old.offset) == (new.block, new.offset):
             continue
         size = int(shape[dim])
         if size == 0:
-            raw = raw.new_zeros((*raw.shape[:dim], new.count(0), *raw.shape[dim + 1 :]))
+            blocks = blocks.new_zeros((*blocks.shape[:dim], new.count(0), *blocks.shape[dim + 1 :]))
         else:
             indices = [old.block_of(start) for start in new.starts(size)]
-            raw = raw.index_select(dim, torch.tensor(indices, device=raw.device))
-    return raw.view(scale.dtype)
+            blocks = blocks.index_select(dim, torch.tensor(indices, device=blocks.device))
+    return blocks
 
 
-def moved(x: QuantizedTensor, target: Grid) -> Tensor | None:
+def moved(x: QuantizedTensor, target: Grid) -> Scales | None:
     """Scales on `target` that give `x`'s codes the same values, or None if there are none."""
     common = Grid(tuple(overlaid(pair) for pair in zip(target.axes, x.grid.axes)))
-    fine = sampled(x.scale, x.shape, x.grid, common)
-    candidate = sampled(fine, x.shape, common, target)
+    fine = sampled(x.scales, x.shape, common)
+    candidate = sampled(fine, x.shape, target)
     if common.blocking == target.blocking or x.numel() == 0:
         return candidate
-    if not torch_private.has_values(x.scale):
+    if not has_values(x):
         return candidate if x.is_meta else None
-    differs = as_bytes(sampled(candidate, x.shape, target, common)) != as_bytes(fine)
+    differs = sampled(candidate, x.shape, common).differ_from(fine)
     # Padding has scales of its own, but zero codes are zero under any scale.
-    if differs.any() and (differs & (casts.block_absmax(as_bytes(x.qdata), common.blocking) > 0)).any():
+    if differs.any() and (differs & (casts.block_absmax(x.codes.unpacked(), common.blocking) > 0)).any():
         return None
     return candidate
+
+
+def has_values(x: QuantizedTensor) -> bool:
+    return all(map(torch_private.has_values, x.parts()))
 
 
 def coarsened(x: QuantizedTensor, except_dims: Container[int] = ()) -> QuantizedTensor:
     """`x` back on the blocks it was quantized with, along each dim where its scales allow that."""
     for dim, axis in enumerate(x.grid.axes):
         if axis.block != axis.home and dim not in except_dims:
-            target = x.grid.with_axis(dim, axis.with_block(axis.home))
-            if (scale := moved(x, target)) is not None:
-                x = x.rebuilt(x.qdata, scale, target)
+            scales = moved(x, x.grid.with_axis(dim, axis.with_block(axis.home)))
+            x = x if scales is None else x.rebuilt(x.codes, scales)
     return x
 
 
@@ -59,28 +67,27 @@ def with_whole_blocks(x: QuantizedTensor) -> QuantizedTensor:
         axis if axis.block == axis.home else axis.with_block(math.gcd(axis.block, axis.offset, size))
         for axis, size in zip(x.grid.axes, x.shape)
     )
-    finer = x.grid._replace(axes=axes)
-    return x.rebuilt(x.qdata, sampled(x.scale, x.shape, x.grid, finer), finer)
+    return x.rebuilt(x.codes, sampled(x.scales, x.shape, x.grid._replace(axes=axes)))
 
 
-def join_scales(
-    scales: Sequence[Tensor], grids: Sequence[Grid], shapes: Sequence[Sequence[int]], dim: int
-) -> tuple[Tensor, Grid]:
-    """The scales and grid of tensors laid end to end along `dim`."""
-    parts = [part for part in zip(scales, grids, shapes) if part[2][dim]] or [(scales[0], grids[0], shapes[0])]
-    sizes = [int(shape[dim]) for _, _, shape in parts]
-    by_dim: list[Sequence[Axis]] = list(zip(*(grid.axes for _, grid, _ in parts)))
+def join_scales(pieces: Sequence[Scales], shapes: Sequence[Sequence[int]], dim: int) -> Scales:
+    """For tensors of these shapes, laid end to end along `dim`."""
+    hold = narrowest(*(piece.grid.hold for piece in pieces)).copied()
+    filled = [index for index, shape in enumerate(shapes) if shape[dim]] or [0]
+    pieces, shapes = [pieces[index] for index in filled], [shapes[index] for index in filled]
+    sizes = [int(shape[dim]) for shape in shapes]
+    by_dim: list[Sequence[Axis]] = list(zip(*(piece.grid.axes for piece in pieces)))
     axes = tuple(joined(along, sizes) if d == dim else overlaid(along) for d, along in enumerate(by_dim))
-    whole = Grid(axes, min(CUT, max(abs(grid.hold) for grid in grids)))
-    pieces, position = [], 0
-    for (scale, grid, shape), size in zip(parts, sizes):
-        pieces.append(as_bytes(sampled(scale, shape, grid, whole.with_axis(dim, axes[dim].at(position)))))
+    whole, refined, position = Grid(axes, hold), [], 0
+    for piece, shape, size in zip(pieces, shapes, sizes):
+        refined.append(sampled(piece, shape, whole.with_axis(dim, axes[dim].at(position))))
         position += size
-    return torch.cat(pieces, dim).view(scales[0].dtype), whole
+    return Scales.cat(refined, dim, whole)
 
 
 def as_whole(tensor: Tensor, except_dims: Container[int] = ()) -> Tensor:
     """For a tensor just put together from all its shards: it no longer shares a block with anything."""
     if not isinstance(tensor, QuantizedTensor):
         return tensor
-    return coarsened(tensor.rebuilt(tensor.qdata, tensor.scale, tensor.grid._replace(hold=WHOLE)), except_dims)
+    scales = tensor.scales.on(tensor.grid._replace(hold=Hold.WHOLE))
+    return coarsened(tensor.rebuilt(tensor.codes, scales), except_dims)

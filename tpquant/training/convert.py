@@ -2,10 +2,9 @@
 
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
-from tpquant._support import modules, torch_private
+from tpquant._support import modules, patches, torch_private
 from tpquant.comm import collectives
 from tpquant.parallel.styles import products
 from tpquant.parallel.styles.base import site_of
@@ -49,9 +48,7 @@ def quantize_for_training_(
         site = site_of(layer)
         if not modules.is_plain_linear(layer) or (site.patched_forward if site else products.patched_forward(layer)):
             raise ValueError(f"{name} has a forward of its own, which a recipe would bypass; filter it out")
-    # Dynamo would take the gradient of a gathered QuantizedTensor for another one, so it must not look inside
-    # these. Saying so at import would load the compiler for everyone.
-    torch.compiler.allow_in_graph([linear.product, gather.cast_and_gather, collectives.with_summed_gradient])
+    patches.keep_dynamo_out_of(linear.product, gather.cast_and_gather, collectives.with_summed_gradient)
     for layer in layers.values():
         products.install(layer, product)
     return model

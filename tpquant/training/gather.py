@@ -18,9 +18,9 @@ from tpquant.parallel.styles.base import Site, site_of
 from tpquant.parallel.styles.products import product_of
 from tpquant.sharding.layout import Layout
 from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.linear import matched
+from tpquant.tensor.linear.layer import matched
 from tpquant.training.casts import cast_whole
-from tpquant.training.linear import ELEMENT
+from tpquant.training.fp8 import ELEMENT
 
 _FORMAT = format_of(Float8Config("tensor", dtype=ELEMENT))
 

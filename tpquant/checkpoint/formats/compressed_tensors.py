@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tpquant.checkpoint.files import Entry
 from tpquant.checkpoint.stored import Box, Quantized, Stored, companion, require_zero
-from tpquant.formats.configs import MX_BLOCK, Format
+from tpquant.formats.configs import MX_BLOCK
+from tpquant.formats.format import Format
 
 E4M3 = torch.float8_e4m3fn
 
@@ -141,24 +142,26 @@ def describe(format: Format, block: tuple[int, int], shape: tuple[int, ...]) -> 
     rows, cols = block
     # Readers work the block size out from the shapes, which goes wrong for a ragged last block.
     ragged = any(size % part for size, part in zip(shape, block) if part)
-    if len(shape) != 2 or ragged or torch.float8_e5m2 in format or (rows > 1 and format.element != E4M3):
+    has_known_types = {format.element, format.activations} <= {torch.int8, torch.int16, E4M3, None}
+    is_float = format.element == E4M3
+    if len(shape) != 2 or ragged or not has_known_types or (rows > 1 and not is_float):
         return None
-    common = {"num_bits": 8, "type": "float" if format.element == E4M3 else "int", "symmetric": True}
-    weights = common | (
-        {"strategy": "block", "block_structure": [rows, cols]}
-        if rows > 1
-        else {"strategy": "group", "group_size": cols}
-        if cols
-        else {"strategy": "channel" if rows else "tensor"}
-    )
+    common: dict[str, Any] = {"num_bits": 8, "type": "float" if is_float else "int", "symmetric": True}
+    in_groups: dict[str, Any] = {"strategy": "group", "group_size": cols}
+    if rows > 1:
+        weights = common | {"strategy": "block", "block_structure": [rows, cols]}
+    elif cols:
+        weights = common | in_groups
+    else:
+        weights = common | {"strategy": "channel" if rows else "tensor"}
     inputs = None
     if format.static_scale is not None:
         inputs = common | {"strategy": "tensor", "dynamic": False}
     elif format.activations not in (None, torch.int16):
-        inputs = (
-            common | {"dynamic": True} | ({"strategy": "group", "group_size": cols} if cols else {"strategy": "token"})
-        )
-    layout = {"int": ("pack", "int"), "float": ("naive", "float")}[str(common["type"])][inputs is not None]
+        inputs = common | {"dynamic": True} | (in_groups if cols else {"strategy": "token"})
+    layout = common["type"]
+    if inputs is None:
+        layout = "naive" if is_float else "pack"
     if format.scale_rule != "float":
         if block != (1, MX_BLOCK):
             return None

@@ -7,7 +7,9 @@ import torch
 
 from tpquant.checkpoint.files import Entry
 from tpquant.checkpoint.stored import Quantized, companion
-from tpquant.formats.configs import FP8_DTYPES, MX_BLOCK, Format
+from tpquant.formats.configs import MX_BLOCK
+from tpquant.formats.elements import fp8_dtypes
+from tpquant.formats.format import Format
 
 
 def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Quantized]:
@@ -19,7 +21,7 @@ def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Q
     weights = {}
     # Lists of skipped modules are often incomplete, so the dtype decides.
     for name, codes in entries.items():
-        if codes.dtype not in FP8_DTYPES:
+        if codes.dtype not in fp8_dtypes():
             continue
         module, static = name.removesuffix(".weight"), None
         scale = companion(

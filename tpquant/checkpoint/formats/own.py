@@ -15,8 +15,10 @@ from tpquant.checkpoint.files import Entry, parse_json
 from tpquant.checkpoint.formats import compressed_tensors
 from tpquant.checkpoint.stored import Quantized, Stored, companion
 from tpquant.checkpoint.views import transposed as transposed_view
-from tpquant.formats.configs import Format
-from tpquant.tensor.quantized import QuantizedTensor, as_bytes, dtype_name
+from tpquant.formats.elements import dtype_name
+from tpquant.formats.format import Format
+from tpquant.tensor.quantized import QuantizedTensor
+from tpquant.tensor.scales import as_bytes
 
 VERSION = 1
 _VERSION_KEY, _WEIGHT_KEY, _TIED_KEY = "tpquant_version", "tpquant:", "tpquant_tied"
@@ -59,9 +61,8 @@ def read(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str,
     weights: dict[str, Stored] = {}
     for key, text in metadata.items():
         name = key.removeprefix(_WEIGHT_KEY)
-        if name == key or not (
-            found := [entries[n] for n in (name, f"{name}_packed", f"{name}_qdata") if n in entries]
-        ):
+        found = [entries[stored] for stored in (name, f"{name}_packed", f"{name}_qdata") if stored in entries]
+        if name == key or not found:
             continue
         fields, entry = parse_json(text, f"the metadata {key} of {found[0].file}"), found[0]
         codes: Stored = compressed_tensors.Packed.of(entries, entry) if entry.name == f"{name}_packed" else entry
@@ -92,7 +93,8 @@ def write(name: str, weight: Tensor, group: Mapping[str, Any] | None) -> tuple[d
     if any(axis.offset for axis in matrix.grid.axes) or any(a.count(n) != n for a, n in zip(stack, matrix.shape)):
         raise ValueError(f"{name} is a slice that starts partway into a scale block, which cannot be saved")
     # Scales that a checkpoint gave separately, such as those of gate and up, can need a finer block.
-    codes, scale, format, block = matrix.qdata, as_bytes(matrix.scale), weight.format, (rows.block, cols.block)
+    codes, scale = matrix.codes.values(), as_bytes(matrix.scales.stored)
+    format, block = weight.format, (rows.block, cols.block)
     if group is None:
         tensors = {f"{name}_qdata": codes}  # other readers must not take these codes for a float weight
     elif group["format"] == "pack-quantized":

@@ -1,4 +1,4 @@
-"""The kernels of reference.py for NVIDIA GPUs. Nothing here waits for the device, so CUDA graphs capture it.
+"""The kernels for NVIDIA GPUs. Nothing here waits for the device, so CUDA graphs capture it.
 
 problem.py describes a call, choice.py picks its kernel and tiles, routes.py prepares the launches, and backend.py is
 the way in. The modules named `triton_*` hold what runs on the device.
@@ -6,27 +6,28 @@ the way in. The modules named `triton_*` hold what runs on the device.
 
 import functools
 import warnings
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from tpquant.kernels import scaled_mm
+from tpquant.kernels.interface import Backend, Weight
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)  # that triton_elements.py can decode
 
 
-def backend_for(x: Tensor) -> ModuleType | None:
-    """backend.py, if its kernels take this input."""
+def backend_for(x: Tensor, weight: Weight) -> Backend | None:
+    """backend.py, if its kernels take these operands."""
     if scaled_mm.capability(x.device) >= (8, 0):
-        return _import_backend() if x.dtype in _FLOATS else None
+        return _import_backend() if x.dtype in _FLOATS and weight.codes.dtype in _CODES else None
     if x.is_cuda:
         _warn_of_slow_path("an NVIDIA GPU of compute capability 8.0")
     return None
 
 
 @functools.cache
-def _import_backend() -> ModuleType | None:
+def _import_backend() -> Backend | None:
     try:
         from tpquant.kernels.cuda import backend
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""The functions of reference.py on an NVIDIA GPU. Callers have checked the shapes. Importing this needs Triton."""
+"""The stages of a linear layer, which `Backend` describes, on an NVIDIA GPU. Importing this needs Triton."""
 
 import functools
 
@@ -7,10 +7,10 @@ from torch import Tensor
 
 from tpquant.kernels import reference
 from tpquant.kernels.cuda.launch import packed
-from tpquant.kernels.cuda.problem import Experts, Problem, bucket_of, describe
+from tpquant.kernels.cuda.problem import Problem, bucket_of, describe
 from tpquant.kernels.cuda.quantizer import quantizer_for
 from tpquant.kernels.cuda.routes import Finisher, Route, route_for
-from tpquant.kernels.spec import LinearSpec
+from tpquant.kernels.interface import LinearSpec, Weight
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -22,56 +22,38 @@ def activation_scales(x: Tensor, spec: LinearSpec) -> Tensor:
         return quantizer_for(spec, x.shape[-1], x.dtype, None, x.device).scales(x)
 
 
-def accumulate(
-    x: Tensor, codes: Tensor, scale: Tensor, spec: LinearSpec, x_scales: Tensor | None, experts: Experts | None = None
-) -> Tensor:
-    return _product(x, codes, scale, None, spec, x_scales, experts, torch.int64 if spec.exact else torch.float32)
+def accumulate(x: Tensor, weight: Weight, x_scales: Tensor | None) -> Tensor:
+    return _product(x, weight, None, x_scales, weight.spec.sums_dtype)
 
 
-def finish(
-    sums: Tensor,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    spec: LinearSpec,
-    x_scales: Tensor | None,
-    dtype: torch.dtype,
-    experts: Experts | None = None,
-) -> Tensor:
+def finish(sums: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     out = sums.new_empty(sums.shape, dtype=dtype)
     if not out.numel():
         return out
-    x_scales = packed(x_scales) if x_scales is not None and spec.exact else None
+    x_scales = packed(x_scales) if x_scales is not None and weight.spec.exact else None
     bias = None if bias is None else packed(bias)
-    ends = None if experts is None else packed(experts.ends)
-    problem = describe(1, sums.dtype, dtype, codes, scale, bias, spec, experts)
+    ends = None if weight.ends is None else packed(weight.ends)
+    problem = describe(1, sums.dtype, dtype, weight, bias)
     with torch.cuda.device_of(sums):
-        _finisher_for(problem, sums.device)(packed(sums), x_scales, scale, bias, ends, out)
+        _finisher_for(problem, sums.device)(packed(sums), x_scales, weight.scale, bias, ends, out)
     return out
 
 
-def linear(
-    x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, spec: LinearSpec, experts: Experts | None = None
-) -> Tensor:
-    return _product(x, codes, scale, bias, spec, None, experts, x.dtype)
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return _product(x, weight, bias, None, x.dtype)
 
 
-def _product(
-    x: Tensor,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    spec: LinearSpec,
-    x_scales: Tensor | None,
-    experts: Experts | None,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    if not (x.numel() and codes.numel()):
-        zeros = x.new_zeros((*x.shape[:-1], codes.shape[-2]), dtype=out_dtype)
+def prepare(weight: Weight, dtype: torch.dtype) -> "PreparedLinear":
+    return PreparedLinear(weight, dtype)
+
+
+def _product(x: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    if not (x.numel() and weight.codes.numel()):
+        zeros = x.new_zeros((*x.shape[:-1], weight.outputs), dtype=out_dtype)
         return zeros if bias is None else zeros.copy_(bias)
-    problem = describe(x.numel() // x.shape[-1], x.dtype, out_dtype, codes, scale, bias, spec, experts)
+    problem = describe(x.numel() // weight.inputs, x.dtype, out_dtype, weight, bias)
     with torch.cuda.device_of(x):
-        return route_for(problem, x.device)(x, codes, scale, bias, x_scales, None if experts is None else experts.ends)
+        return route_for(problem, x.device)(x, weight, bias, x_scales)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,16 +61,15 @@ def _finisher_for(problem: Problem, device: torch.device) -> Finisher:
     return Finisher(problem, splits=1)
 
 
-class Direct:
-    """`linear` for one weight at one address, with a route kept for each bucket of token counts."""
+class PreparedLinear:
+    """Keeps a route for each bucket of token counts."""
 
-    def __init__(self, codes: Tensor, scale: Tensor, spec: LinearSpec, dtype: torch.dtype) -> None:
-        self._codes, self._scale, self._spec, self._dtype, self._device = codes, scale, spec, dtype, codes.device
-        self._outputs, self._inputs = codes.shape
+    def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
+        self._weight, self._dtype, self._device = weight, dtype, weight.codes.device
+        self._outputs, self._inputs = weight.outputs, weight.inputs
         self._routes: dict[tuple[int, bool], Route] = {}
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
-        """None for any input that needs a closer look."""
         dtype, device = self._dtype, self._device
         if not (type(x) is Tensor and x.dtype is dtype and x.device == device and x.shape[-1:] == (self._inputs,)):
             return None
@@ -101,7 +82,7 @@ class Direct:
             return None
         key = bucket_of(tokens), bias is None
         if key not in self._routes:
-            problem = describe(tokens, dtype, dtype, self._codes, self._scale, bias, self._spec)
+            problem = describe(tokens, dtype, dtype, self._weight, bias)
             self._routes[key] = route_for(problem, device)
         with torch.cuda.device_of(x):
-            return self._routes[key](x, self._codes, self._scale, bias)
+            return self._routes[key](x, self._weight, bias)

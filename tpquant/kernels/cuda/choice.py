@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from tpquant.formats.format import SCALE_RULES
 from tpquant.kernels.cuda.problem import ALIGNMENT, Problem
-from tpquant.kernels.spec import DTYPES, SCALE_RULES
 
 Capability = tuple[int, int]
 
@@ -73,9 +73,9 @@ def next_power_of_2(size: int) -> int:
 
 def _operand(problem: Problem, capability: Capability) -> Operand:
     spec = problem.spec
-    element = DTYPES[spec.activations]
-    if element is None:
+    if not spec.activations:
         return Operand(problem.dtype)
+    element = spec.activation_element.dtype
     if SCALE_RULES[spec.rule] != "float":
         return Operand(torch.bfloat16)  # it holds any FP8 code times a power of two
     if element == torch.int16:

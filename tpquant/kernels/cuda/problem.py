@@ -5,19 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tpquant.kernels.spec import LinearSpec
+from tpquant.kernels.interface import LinearSpec, Weight
 
 ALIGNMENT = 16  # bytes: the widest load, and what TMA and cuBLAS ask of an address or a stride
 LARGEST_BUCKET = 4096
 _SPANNING = 1 << 30  # as a block size, it puts every index in block 0
-
-
-class Experts(NamedTuple):
-    """For a stack of weights, and tokens that are sorted by expert."""
-
-    ends: Tensor  # of each expert's run of tokens
-    block: int  # the scale grid along the stack
-    offset: int
 
 
 class Layout(NamedTuple):
@@ -87,35 +79,40 @@ def is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % ALIGNMENT == 0
 
 
-def layout_of(codes: Tensor, scale: Tensor, spec: LinearSpec, experts: Experts | None) -> Layout:
-    rows = spec.row_block or _SPANNING, spec.row_offset
-    if experts is None:
-        sizes = 1, *codes.shape, 0, *codes.stride(), 0, *scale.stride(), _SPANNING, 0
-    else:
-        sizes = *codes.shape, *codes.stride(), *scale.stride(), experts.block or _SPANNING, experts.offset
-    return Layout._make((*sizes, *rows, spec.col_offset, spec.group_offset))
+def layout_of(weight: Weight) -> Layout:
+    codes, scale, spec, ends = weight
+    is_stack = ends is not None
+    return Layout(
+        experts=len(codes) if is_stack else 1,
+        outputs=weight.outputs,
+        inputs=weight.inputs,
+        expert_stride=codes.stride(0) if is_stack else 0,
+        row_stride=codes.stride(-2),
+        col_stride=codes.stride(-1),
+        scale_expert_stride=scale.stride(0) if is_stack else 0,
+        scale_row_stride=scale.stride(-2),
+        scale_col_stride=scale.stride(-1),
+        expert_block=spec.stack_block or _SPANNING,
+        expert_offset=spec.stack_offset,
+        row_block=spec.row_block or _SPANNING,
+        row_offset=spec.row_offset,
+        col_offset=spec.col_offset,
+        group_offset=spec.group_offset,
+    )
 
 
-def describe(
-    tokens: int,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    spec: LinearSpec,
-    experts: Experts | None = None,
-) -> Problem:
+def describe(tokens: int, dtype: torch.dtype, out_dtype: torch.dtype, weight: Weight, bias: Tensor | None) -> Problem:
+    codes, scale, spec, ends = weight
     return Problem(
         tokens=bucket_of(tokens),
         dtype=dtype,
         out_dtype=out_dtype,
         bias_dtype=None if bias is None else bias.dtype,
-        ends_dtype=None if experts is None else experts.ends.dtype,
+        ends_dtype=None if ends is None else ends.dtype,
         element=codes.dtype,
         scale_dtype=scale.dtype,
         codes_aligned=is_aligned(codes),
         scale_aligned=is_aligned(scale),
-        layout=layout_of(codes, scale, spec, experts),
+        layout=layout_of(weight),
         spec=spec,
     )

@@ -1,17 +1,16 @@
 """Prepares a layer's input for its product, in one launch."""
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tpquant.formats import casts
+from tpquant.formats.grid import block_count
 from tpquant.kernels.cuda.choice import Operand, next_power_of_2
 from tpquant.kernels.cuda.launch import Launcher, packed, tiles_in
 from tpquant.kernels.cuda.triton_quantize import quantize_tokens
-from tpquant.kernels.spec import DTYPES, LinearSpec
+from tpquant.kernels.interface import LinearSpec
 
 _WIDEST_SPAN = 8192
 _PART = 1024
@@ -35,15 +34,13 @@ class Quantizer:
         self, spec: LinearSpec, width: int, dtype: torch.dtype, operand: Operand | None, device: torch.device
     ) -> None:
         self._width, self._operand, self._device = width, operand, device
-        self._groups = casts.block_count(width, spec.group, spec.group_offset)
+        self._groups = block_count(width, spec.group, spec.group_offset)
         group_size = spec.group if self._groups > 1 else width
         span = min(next_power_of_2(group_size), _WIDEST_SPAN)
         part = min(span, _PART)
         groups_in_tile = _PART // part
         self._tiles, self._parts = tiles_in(self._groups, groups_in_tile), tiles_in(group_size, part)
-        element = DTYPES[spec.activations]
-        assert element is not None
-        (static_scale,) = struct.unpack("f", struct.pack("i", spec.static_scale_bits))
+        element = spec.activation_element
         launcher = functools.partial(
             Launcher,
             quantize_tokens,
@@ -52,11 +49,11 @@ class Quantizer:
             groups=self._groups,
             group_size=group_size,
             group_offset=spec.group_offset if self._groups > 1 else 0,
-            static_scale=static_scale or None,
+            static_scale=spec.static_scale,
             RULE=spec.rule,
-            LARGEST=casts.LARGEST[element],
-            EPSILON=torch.finfo(element).eps if element.is_floating_point else 0,
-            SMALLEST_NORMAL=torch.finfo(element).smallest_normal if element.is_floating_point else 0,
+            LARGEST=element.largest,
+            EPSILON=0 if element.is_integer else 2.0**-element.mantissa_bits,
+            SMALLEST_NORMAL=0 if element.is_integer else 2.0**element.min_exponent,
             GROUPS=groups_in_tile,
             SPAN=span,
             PART=part,
@@ -90,7 +87,7 @@ def quantizer_for(
     spec: LinearSpec, width: int, dtype: torch.dtype, operand: Operand | None, device: torch.device
 ) -> Quantizer:
     """Layers that quantize their inputs alike get the same object."""
-    without_weight = spec._replace(row_block=0, row_offset=0, col_block=0, col_offset=0)
+    without_weight = spec._replace(row_block=0, row_offset=0, col_block=0, col_offset=0, stack_block=0, stack_offset=0)
     return _kept_quantizer(without_weight, width, dtype, operand, device)
 
 

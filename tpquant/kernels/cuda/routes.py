@@ -12,6 +12,7 @@ from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Product, choose,
 from tpquant.kernels.cuda.launch import Descriptor, Launcher, packed, tiles_in
 from tpquant.kernels.cuda.problem import Problem
 from tpquant.kernels.cuda.quantizer import Input, quantizer_for
+from tpquant.kernels.interface import Weight
 
 _DECODED_AT_ONCE = 4096
 _FINISHED_AT_ONCE = 1024
@@ -37,15 +38,8 @@ class Route:
             self._quantizer = quantizer_for(problem.spec, problem.layout.inputs, problem.dtype, choice.operand, device)
         self._lacks_e4m3 = problem.element == torch.float8_e4m3fn and scaled_mm.capability(device) < FIRST_WITH_FP8
 
-    def __call__(
-        self,
-        x: Tensor,
-        codes: Tensor,
-        scale: Tensor,
-        bias: Tensor | None,
-        x_scales: Tensor | None = None,
-        ends: Tensor | None = None,
-    ) -> Tensor:
+    def __call__(self, x: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None = None) -> Tensor:
+        codes, scale, _, ends = weight
         *leading, inputs = x.shape
         tokens = x.numel() // inputs
         if self._quantizer is None:
@@ -101,8 +95,7 @@ class _OwnProduct(Route):
             out = allocate(shape, dtype=self.problem.out_dtype, device=self.device)
             self._launch(x, codes, scale, bias, ends, out)
             return out
-        sums_dtype = torch.int64 if self.problem.spec.exact else torch.float32
-        sums = allocate((self._tiles.splits, *shape), dtype=sums_dtype, device=self.device)
+        sums = allocate((self._tiles.splits, *shape), dtype=self.problem.spec.sums_dtype, device=self.device)
         self._launch(x, codes, scale, None, ends, sums)
         out = torch.empty(shape, dtype=self.problem.out_dtype, device=self.device)
         self._finisher(sums, x.scales, scale, bias, ends, out)

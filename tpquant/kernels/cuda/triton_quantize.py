@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from tpquant.formats.format import SCALE_RULES
 from tpquant.kernels.cuda.triton_elements import scale_values
-from tpquant.kernels.spec import SCALE_RULES
 
 _FLOOR = tl.constexpr(SCALE_RULES.index("floor"))
 _RCEIL = tl.constexpr(SCALE_RULES.index("rceil"))

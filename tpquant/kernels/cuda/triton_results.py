@@ -1,4 +1,4 @@
-"""Turns sums into results on the device, in the order of reference.py's `finish`."""
+"""Turns sums into results on the device, in the order of the reference's `finish`."""
 
 import triton
 import triton.language as tl

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from tpquant.comm.collectives import all_gather, chunk_sizes, fan_out, needs_grad, sizes_along
-from tpquant.parallel.styles.base import Share, Site
-from tpquant.sharding.layout import indices
+from tpquant.comm.collectives import all_gather, chunk_sizes, fan_out, sizes_along
+from tpquant.parallel.styles.base import Site
+from tpquant.sharding.layout import Layout
 
 Placements = Placement | Sequence[Placement] | None
 
@@ -59,29 +59,18 @@ def own_chunk(site: Site, x: Tensor, dim: int) -> Tensor:
     return fan_out(x, site.group).narrow(dim, sum(sizes[:rank]), sizes[rank])
 
 
-def own_features(site: Site, x: Tensor, share: Share) -> Tensor:
+def own_features(site: Site, x: Tensor, layout: Layout) -> Tensor:
     x = fan_out(x, site.group)
-    return torch.cat([x[..., start:stop] for start, stop in share.ranges], -1)
+    return torch.cat([x[..., start:stop] for start, stop in layout.ranges[site.group.rank]], -1)
 
 
-def all_features(site: Site, x: Tensor, share: Share) -> Tensor:
-    gathered = all_gather(x, -1, share.sizes, site.group)
-    if share.is_in_order:
+def all_features(site: Site, x: Tensor, layout: Layout) -> Tensor:
+    sizes = layout.sizes
+    gathered = all_gather(x, -1, sizes, site.group)
+    if layout.is_in_order:
         return gathered
-    return torch.cat([gathered.narrow(-1, start, count) for start, count in share.pieces], -1)
-
-
-def with_whole_gradient(site: Site, x: Tensor, share: Share) -> Tensor:
-    """For a feature that several ranks repeat, gives one of them the whole gradient and the others none.
-
-    A backward pass that rounds the gradient needs that: rounded parts do not add up to the rounded whole.
-    """
-    if not share.overlaps or not needs_grad(x):
-        return x
-    own, owned = indices(share.ranges, x.device), indices((*share.owned, (0, 0)), x.device)
-    whole = x.new_zeros(*x.shape[:-1], share.size).index_copy(-1, own[owned], x.index_select(-1, owned))
-    through_owner = fan_out(whole, site.group).index_select(-1, own)
-    return x.detach() + (through_owner - through_owner.detach())
+    pieces = [gathered.narrow(-1, sum(sizes[:rank]) + start, count) for rank, start, count in layout.sources()]
+    return torch.cat(pieces, -1)
 
 
 def placed(site: Site, x: Tensor, dim: int | None, as_dtensor: bool) -> Tensor:

@@ -13,11 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpquant._support import torch_private
 from tpquant.comm.collectives import fan_out, needs_grad
 from tpquant.comm.group import group_of
-from tpquant.comm.transport import resized
+from tpquant.comm.transport import Transfer, resized
 from tpquant.parallel.splitter import Splitter
 from tpquant.parallel.styles import products
 from tpquant.sharding.layout import Layout, indices
-from tpquant.tensor.summed_linear import Split
 
 
 class Style:
@@ -31,21 +30,9 @@ class Style:
         """Runs in place of the module's `forward`."""
         return site.run_module(args, kwargs)
 
-
-class Share:
-    """One rank's part of a layout, worked out once so that a forward pass only reads it."""
-
-    def __init__(self, layout: Layout, rank: int) -> None:
-        self.layout, self.ranges = layout, layout.ranges[rank]
-        self.dim, self.size, self.sizes = layout.dim, layout.size, layout.sizes
-        self.is_chunked, self.overlaps = layout.is_chunked, layout.overlaps
-        self.split = Split(layout.size, layout.cuts, tuple(edge for edges in self.ranges for edge in edges))
-        sources = layout.sources()
-        # Where each piece of the whole is, once all ranks' parts lie end to end.
-        self.pieces = [(sum(self.sizes[:owner]) + start, count) for owner, start, count in sources]
-        # The local ranges for which this rank stands in, among all that repeat them.
-        self.owned = [(start, start + count) for owner, start, count in sources if owner == rank]
-        self.is_in_order = not self.overlaps and self.pieces == sorted(self.pieces)
+    def _traffic(self, module: nn.Module, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
+        """The most that a rank sends in a forward pass over this many tokens, for `tpquant plan`."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -82,14 +69,15 @@ class Site:
         """With `whole`, the module keeps all of each parameter, and this rank's part is taken as it runs."""
         self.name, self.module, self.style, self.mesh = name or type(module).__name__, module, style, mesh
         self.group, self.context = group_of(mesh)._replace(compress=context.compress), context
-        self.shares = {attribute: Share(layout, self.group.rank) for attribute, layout in layouts.items()}
-        self.whole = whole
-        self.shared = {attribute for attribute, share in self.shares.items() if whole or share.overlaps}
+        self.layouts, self.whole = dict(layouts), whole
+        self.shared = {attribute for attribute, layout in layouts.items() if whole or layout.overlaps}
         self.patched_forward: Callable[..., Any] | None = products.patched_forward(module)
         self.first_argument = next(iter(inspect.signature(type(module).forward.__get__(module)).parameters), None)
         LIVE_SITES.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "shares" in state:  # see _released.py
+            state["layouts"] = {attribute: share.layout for attribute, share in state.pop("shares").items()}
         self.__dict__.update(state)
         LIVE_SITES.add(self)
 
@@ -100,16 +88,16 @@ class Site:
         if attribute not in self.shared or not (self.whole or needs_grad(local)):
             return local
         # Ranks that hold the same element each see part of its gradient. Passing through the whole adds those up.
-        share = self.shares[attribute]
-        own = indices(share.ranges, local.device)
+        layout = self.layouts[attribute]
+        own = indices(layout.ranges[self.group.rank], local.device)
         if not self.whole:
-            local = local.new_zeros(resized(local, share.dim, share.size)).index_copy(share.dim, own, local)
-        return fan_out(local, self.group).index_select(share.dim, own)
+            local = local.new_zeros(resized(local, layout.dim, layout.size)).index_copy(layout.dim, own, local)
+        return fan_out(local, self.group).index_select(layout.dim, own)
 
     def run_module(self, args: tuple, kwargs: dict[str, Any], parameters: Mapping[str, Tensor] | None = None) -> Any:
         """Calls the module's own `forward`. It sees its split parameters as local tensors, or `parameters`."""
         table = torch_private.own_parameters(self.module)
-        stand_ins = {name: self.local(name) for name in self.shares} if parameters is None else parameters
+        stand_ins = {name: self.local(name) for name in self.layouts} if parameters is None else parameters
         originals = {name: table[name] for name, tensor in stand_ins.items() if tensor is not table[name]}
         for name in originals:
             table[name] = stand_ins[name]

@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from tpquant._support import modules, torch_private
-from tpquant.comm.collectives import all_sum, fan_out, needs_grad
+from tpquant.comm.collectives import all_sum, fan_out
+from tpquant.comm.transport import Transfer
 from tpquant.parallel.styles import activations
 from tpquant.parallel.styles.activations import Placements, split_dim
 from tpquant.parallel.styles.base import Site, Style
-from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.expert_linear import expert_linear
+from tpquant.sharding.layout import Layout
+from tpquant.tensor.linear import Meeting
+from tpquant.tensor.linear.layer import has_expert_kernels, quantized_linear
+from tpquant.tensor.linear.stages import transfers_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Local(Style):
                 return value
             value = value.to_local() if isinstance(value, DTensor) else value
             # Split layers do this for their own inputs, but a bare split parameter cannot.
-            return fan_out(value, site.group) if site.shares else value
+            return fan_out(value, site.group) if site.layouts else value
 
         return site.run_module(tuple(map(local, args)), {name: local(value) for name, value in kwargs.items()})
 
@@ -39,6 +42,9 @@ class Gather(Local):
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         return _with_first_output(super().forward(site, *args, **kwargs), lambda out: all_sum(out, site.group))
 
+    def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
+        return [Transfer("sum", model.dtype, tokens * model.config.get_text_config().hidden_size)]
+
 
 @dataclass(frozen=True)
 class Experts(Gather):
@@ -46,19 +52,31 @@ class Experts(Gather):
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         module: Any = site.module
-        share = site.shares.get("down_proj")
-        if not (len(args) == 3 and share and share.dim == 2 and modules.is_gated_experts(module)):
+        if len(args) != 3 or not _meets_inside(module, site.layouts):
             return super().forward(site, *args, **kwargs)
         gate_up, down = site.local("gate_up_proj"), site.local("down_proj")
-        if not all(isinstance(stack, QuantizedTensor) and not needs_grad(stack) for stack in (gate_up, down)):
+        if not (has_expert_kernels(gate_up) and has_expert_kernels(down)):
             return super().forward(site, *args, **kwargs)
         # The ranks have to meet inside the down projection, to agree on scales and add before rounding.
         tokens, chosen, weights = args
         experts, order = chosen.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(down.shape[0], device=experts.device), right=True)
-        hidden = expert_linear(fan_out(tokens, site.group)[order // chosen.shape[-1]], gate_up, ends)
-        out = expert_linear(module._apply_gate(hidden), down, ends, share.split, site.group)
-        return (out[order.argsort()].unflatten(0, chosen.shape) * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
+        sorted_tokens = fan_out(tokens, site.group)[order // chosen.shape[-1]]
+        hidden = module._apply_gate(quantized_linear(sorted_tokens, gate_up, ends=ends))
+        meeting = Meeting(site.group, site.layouts["down_proj"], splits_inputs=True, adds_up=site.group.size > 1)
+        out = quantized_linear(hidden, down, None, meeting, ends)
+        by_token = out[order.argsort()].unflatten(0, chosen.shape)
+        return (by_token * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
+
+    def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
+        if not (_meets_inside(module, layouts) and has_expert_kernels(module.down_proj)):
+            return super()._traffic(module, layouts, tokens, model)
+        routed = tokens * model.config.get_text_config().num_experts_per_tok
+        return transfers_of(module.down_proj, layouts["down_proj"], routed)
+
+
+def _meets_inside(experts: Any, layouts: dict[str, Layout]) -> bool:
+    return "down_proj" in layouts and layouts["down_proj"].dim == 2 and modules.is_gated_experts(experts)
 
 
 @dataclass(frozen=True)
@@ -97,10 +115,8 @@ class SequenceParallel(SummedGradients):
         elif activations.dtensor_dim(site, x) == dim:
             local, size = x.to_local(), x.shape[dim]
         else:
-            local, size = (
-                activations.own_chunk(site, activations.replicated(site, x, None), dim),
-                x.shape[dim],
-            )
+            whole = activations.replicated(site, x, None)
+            local, size = activations.own_chunk(site, whole, dim), x.shape[dim]
         out = super().forward(site, local, *others, **kwargs)
         return _with_first_output(out, lambda first: activations.wrapped(site, first, dim, size)) if as_dtensor else out
 

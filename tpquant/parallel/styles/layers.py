@@ -12,19 +12,20 @@ from torch.overrides import TorchFunctionMode
 
 from tpquant._support import modules, torch_private
 from tpquant.comm.collectives import all_sum, fan_out
+from tpquant.comm.transport import Transfer
 from tpquant.parallel.splitter import ChunkSplitter, Splitter
 from tpquant.parallel.styles import activations, randomness
 from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
-from tpquant.parallel.styles.products import product_of, with_bias
-from tpquant.sharding.layout import Layout
-from tpquant.tensor.linear import functional_linear
-from tpquant.tensor.summed_linear import sum_shares, summed_linear
+from tpquant.parallel.styles.products import product_of
+from tpquant.sharding.layout import Layout, length
+from tpquant.tensor.linear import Meeting
+from tpquant.tensor.linear.stages import transfers_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerStyle(Style):
-    """The options that `Colwise` and `Rowwise` share.
+    """The options that `Colwise` and `Rowwise` layout.
 
     Args:
         input_layouts: The placement that a plain input has. A DTensor input knows its own.
@@ -52,7 +53,8 @@ class LayerStyle(Style):
 
     def weight_dim(self, module: nn.Module) -> int:
         inputs_first = isinstance(module, nn.Embedding) or modules.stores_transposed(module)
-        return int(self.splits_outputs == inputs_first)
+        outputs_dim, inputs_dim = (1, 0) if inputs_first else (0, 1)
+        return outputs_dim if self.splits_outputs else inputs_dim
 
     def layouts(self, module: nn.Module, splitter: Splitter) -> dict[str, Layout]:
         if not modules.is_linear(module) and not isinstance(module, nn.Embedding):
@@ -72,7 +74,7 @@ class LayerStyle(Style):
 
     def parameter_layout(self, parameter: Tensor, splitter: Splitter) -> Layout:
         """For a plan entry that names a parameter, laid out as `[..., outputs, inputs]`."""
-        dim = max(0, parameter.ndim - 1 - self.splits_outputs)
+        dim = max(0, parameter.ndim - (2 if self.splits_outputs else 1))
         summed = not self.splits_outputs and parameter.ndim > 1
         return splitter.layout(dim, self._width(parameter.shape[dim], splitter), self.parts, summed)
 
@@ -124,32 +126,33 @@ class Colwise(LayerStyle):
         object.__setattr__(self, "is_default", default)
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        product = product_of(site.module)
+        product, layout = product_of(site.module), site.layouts["weight"]
         if site.module.training and self.output_dim == -1:
-            randomness.enter_split_region(site.shares["weight"], x)
-        if type(x) is Tensor and self.is_default and not product and not (torch.is_grad_enabled() and x.requires_grad):
-            return functional_linear(x, weight, bias)
-        whole, share = fan_out(activations.replicated(site, x, self.input_dim), site.group), site.shares["weight"]
-        if product:
-            out = activations.with_whole_gradient(site, product(whole, weight, 0, share.split, site.group), share)
-            out = with_bias(out, bias)
-        else:
-            out = functional_linear(whole, weight, bias)
-        return self._output(site, out, self.wants_dtensor(x))
+            randomness.enter_split_region(layout, x)
+        meeting = Meeting(site.group, layout)
+        if type(x) is Tensor and self.is_default and not (torch.is_grad_enabled() and x.requires_grad):
+            return product(x, weight, bias, meeting)
+        whole = fan_out(activations.replicated(site, x, self.input_dim), site.group)
+        return self._output(site, product(whole, weight, bias, meeting), self.wants_dtensor(x))
+
+    def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
+        if self.output_dim is not None:
+            return []
+        return [Transfer("all_gather", module.weight.dtype, tokens * max(layouts["weight"].sizes))]
 
     def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
         whole = activations.replicated(site, ids, self.input_dim)
         return self._output(site, _look_up(site, whole, table, 0), self.wants_dtensor(ids))
 
     def _output(self, site: Site, local: Tensor, as_dtensor: bool) -> Tensor:
-        share, dim = site.shares["weight"], self.output_dim
+        layout, dim = site.layouts["weight"], self.output_dim
         if is_last(dim, local):
             if not as_dtensor:
                 return local
-            if share.is_chunked:
-                return activations.wrapped(site, local, -1, share.size)
+            if layout.is_chunked:
+                return activations.wrapped(site, local, -1, layout.size)
             dim = None  # no placement describes this split
-        return activations.placed(site, activations.all_features(site, local, share), dim, as_dtensor)
+        return activations.placed(site, activations.all_features(site, local, layout), dim, as_dtensor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,48 +172,54 @@ class Rowwise(LayerStyle):
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if site.module.training:
             randomness.leave_split_region()
-        local, dim, split = self._input(site, x), self.output_dim, site.shares["weight"].split
-        product = product_of(site.module)
-        share = product(local, weight, 1, split, site.group) if product else None
+        local, dim, product = self._input(site, x), self.output_dim, product_of(site.module)
+        meeting = Meeting(site.group, site.layouts["weight"], splits_inputs=True, adds_up=site.group.size > 1)
         if self.local:
             once = bias if bias is None else fan_out(bias, site.group) * (site.group.rank == 0)
-            return F.linear(local, weight, once) if share is None else with_bias(share, once)
+            return product(local, weight, once, meeting._replace(adds_up=False))
         scatter_dim = None if dim is None or is_last(dim, local) else activations.wrap_dim(dim, local)
-        if share is None:
-            out = summed_linear(local, weight, bias, split, site.group, scatter_dim)
-        else:
-            out = sum_shares(share, bias, site.group, scatter_dim)
+        if scatter_dim is not None and meeting.adds_up:
+            meeting = meeting._replace(scatter_dim=scatter_dim)
+        out = product(local, weight, bias, meeting)
         if scatter_dim is None:
             return activations.placed(site, out, dim, self.wants_dtensor(x))
         return activations.wrapped(site, out, scatter_dim, local.shape[scatter_dim]) if self.wants_dtensor(x) else out
 
+    def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
+        weight = module.weight
+        if self.local:
+            return []
+        if isinstance(module, nn.Embedding):
+            return [Transfer("sum", weight.dtype, tokens * weight.shape[1])]
+        return transfers_of(weight.t() if modules.stores_transposed(module) else weight, layouts["weight"], tokens)
+
     def _input(self, site: Site, x: Tensor) -> Tensor:
-        share, dim = site.shares["weight"], self.input_dim
-        own, width = share.sizes[site.group.rank], x.shape[-1]
+        layout, dim = site.layouts["weight"], self.input_dim
+        own, width = length(layout.ranges[site.group.rank]), x.shape[-1]
         if isinstance(x, DTensor):
-            if width == share.size and share.is_chunked and is_last(activations.dtensor_dim(site, x), x):
+            if width == layout.size and layout.is_chunked and is_last(activations.dtensor_dim(site, x), x):
                 return x.to_local()
         elif is_last(dim, x):
             if width == own:
                 return x
-            if own == 0 and width in share.sizes:
+            if own == 0 and width in layout.sizes:
                 return x[..., :0]  # this rank only repeated another's head
             dim = None  # the whole width is unmistakable too, so take it
-        if width != share.size:
+        if width != layout.size:
             raise RuntimeError(
                 f"{site.name} got an input of shape {list(x.shape)}, but its last dim must be this rank's {own} "
-                f"features or all {share.size}. Is the layer before it sharded colwise in the same way?"
+                f"features or all {layout.size}. Is the layer before it sharded colwise in the same way?"
             )
-        return activations.own_features(site, activations.replicated(site, x, dim), share)
+        return activations.own_features(site, activations.replicated(site, x, dim), layout)
 
     def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
         # Ids have no features to be split along, so they are replicated by default.
         whole = activations.replicated(site, ids, None if self.input_dim == -1 else self.input_dim)
-        share = site.shares["weight"]
+        layout = site.layouts["weight"]
         torch_private.assert_on_device(
-            ((whole >= 0) & (whole < share.size)).all(), "a token id is outside the vocabulary"
+            ((whole >= 0) & (whole < layout.size)).all(), "a token id is outside the vocabulary"
         )
-        ((start, stop),) = share.ranges
+        ((start, stop),) = layout.ranges[site.group.rank]
         if start == stop:
             rows = torch.zeros(*whole.shape, table.shape[1], dtype=table.dtype, device=whole.device)
             rows = rows + table.sum() if table.requires_grad else rows

@@ -1,4 +1,4 @@
-"""Lets other code replace the matrix product of a float linear layer, whether or not that has a style."""
+"""Says which function computes a linear layer, whether or not that has a style. Training installs its own."""
 
 import functools
 from typing import Any, Protocol
@@ -6,16 +6,13 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from tpquant._support import modules, torch_private
-from tpquant.comm.group import Group
 from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.summed_linear import Split
+from tpquant.tensor.linear import ALONE, Meeting, linear
 
 
 class Product(Protocol):
-    def __call__(
-        self, x: Tensor, weight: Tensor, dim: int = 0, split: Split | None = None, group: Group | None = None
-    ) -> Tensor:
-        """This rank's `x @ weight.T`, where `weight` is its part of a matrix that is split along `dim`."""
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, /) -> Tensor:
+        """As `linear`."""
 
 
 def install(layer: nn.Module, product: Product) -> None:
@@ -23,10 +20,12 @@ def install(layer: nn.Module, product: Product) -> None:
     layer.__dict__.setdefault("forward", functools.partial(class_forward, layer))
 
 
-def product_of(layer: Any) -> Product | None:
+def product_of(layer: Any) -> Product:
     product = layer.__dict__.get("_tpquant_product")
-    # A layer that was trained and then quantized for serving has no more use for it.
-    return None if product is None or isinstance(torch_private.stored_local(layer.weight), QuantizedTensor) else product
+    # A layer that was trained and then quantized for serving has no more use for its own.
+    if product is None or isinstance(torch_private.stored_local(layer.weight), QuantizedTensor):
+        return linear
+    return product
 
 
 def patched_forward(module: nn.Module) -> Any:
@@ -37,11 +36,7 @@ def patched_forward(module: nn.Module) -> Any:
 
 def class_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     """What the module's class does, with its product if it was given one."""
-    if (product := product_of(module)) is None:
+    if (product := product_of(module)) is linear:
         return type(module).forward(module, *args, **kwargs)
     (x,) = (*args, *kwargs.values())
-    return with_bias(product(x, module.weight.t() if modules.is_conv1d(module) else module.weight), module.bias)
-
-
-def with_bias(out: Tensor, bias: Tensor | None) -> Tensor:
-    return out if bias is None else out + bias.to(out.dtype)
+    return product(x, module.weight.t() if modules.is_conv1d(module) else module.weight, module.bias, ALONE)

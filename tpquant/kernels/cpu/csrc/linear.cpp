@@ -1,0 +1,111 @@
+// A quantized linear layer: prepare the tokens, then share the weight's rows among threads.
+#include "activations.h"
+#include "float_matmul.h"
+#include "integer_matmul.h"
+
+namespace {
+
+Blocks groups_of(const LinearCall& call) {
+  return {call.width, call.weight.spec.group, call.weight.spec.group_offset};
+}
+
+// Calls visit(token, values) with each token as floats.
+template <typename Visit>
+Status for_each_token(const LinearCall& call, Visit visit) {
+  return in_parallel(call.tokens, 1, call.threads, call.tokens * call.width * 4, [&](i64 begin, i64 end) {
+    Scratch<float> values(call.width);
+    if (!values.data) return kOutOfMemory;
+    for (i64 token = begin; token < end; token++) {
+      read_floats(call.x, call.x_dtype, token * call.width, call.width, values.data);
+      visit(token, values.data);
+    }
+    return kOk;
+  });
+}
+
+// Replaces one group of a token with its codes, and returns its scale.
+float encode_group(const LinearCall& call, i64 token, i64 group, float* values) {
+  Blocks groups = groups_of(call);
+  i64 start = groups.start(group), count = groups.stop(group) - start;
+  float scale = call.x_scales ? call.x_scales[token * groups.count() + group]
+                              : scale_for(values + start, count, call.weight.spec);
+  encode(values + start, count, scale, call.weight.spec.activations);
+  return scale;
+}
+
+template <typename Work>
+Status share_rows(const LinearCall& call, Work work) {
+  const Weight& w = call.weight;
+  return in_parallel(w.outputs, 16, call.threads, w.outputs * w.inputs * call.tokens, work);
+}
+
+Status integer_linear(const LinearCall& call) {
+  if (call.weight.dtype != kI8) return kUnknownElement;
+  i64 width = call.width, stride = round_up(width, 32) + 32;  // off a power of two, to spread over cache sets
+  Scratch<int16_t> codes(call.tokens * stride);
+  Scratch<float> scales(call.tokens);
+  if (!codes.data || !scales.data) return kOutOfMemory;
+  Status status = for_each_token(call, [&](i64 token, float* values) {
+    scales.data[token] = encode_group(call, token, 0, values);
+    int16_t* row = codes.data + token * stride;
+    for (i64 k = 0; k < width; k++) row[k] = int16_t(int32_t(values[k]));
+    std::fill(row + width, row + stride, 0);
+  });
+  if (status) return status;
+  integer_matmul::Tokens x = {codes.data, stride, scales.data};
+  return share_rows(call, [&](i64 begin, i64 end) { return integer_matmul::run(call, x, begin, end); });
+}
+
+Status float_linear(const LinearCall& call) {
+  i64 width = call.width, stride = round_up(width, kStep) + kStep, padded = round_up(call.tokens, 4);
+  Scratch<float> prepared(padded * stride);
+  if (!prepared.data) return kOutOfMemory;
+  if (call.tokens > kFewTokens) std::fill(prepared.data + call.tokens * stride, prepared.data + padded * stride, 0.f);
+  Blocks groups = groups_of(call);
+  Status status = for_each_token(call, [&](i64 token, float* values) {
+    for (i64 group = 0; call.weight.spec.quantizes_input && group < groups.count(); group++) {
+      float scale = encode_group(call, token, group, values);
+      for (i64 k = groups.start(group), stop = groups.stop(group); k < stop; k++) values[k] *= scale;
+    }
+    float* row = prepared.data + token * stride;
+    std::fill(std::copy_n(values, width, row), row + stride, 0.f);
+  });
+  if (status) return status;
+  float_matmul::Tokens x = {prepared.data, stride};
+  return share_rows(call, [&](i64 begin, i64 end) {
+    if (call.weight.dtype == kE4M3) return float_matmul::run<kE4M3>(call, x, begin, end);
+    if (call.weight.dtype == kE5M2) return float_matmul::run<kE5M2>(call, x, begin, end);
+    if (call.weight.dtype == kI8) return float_matmul::run<kI8>(call, x, begin, end);
+    return kUnknownElement;
+  });
+}
+
+}  // namespace
+
+int tpq_linear(const LinearCall* call) {
+  return call->weight.spec.exact ? integer_linear(*call) : float_linear(*call);
+}
+
+int tpq_activation_scales(const LinearCall* call) {
+  Blocks groups = groups_of(*call);
+  return for_each_token(*call, [&](i64 token, float* values) {
+    for (i64 group = 0, count = groups.count(); group < count; group++)
+      call->x_scales[token * count + group] =
+          scale_for(values + groups.start(group), groups.stop(group) - groups.start(group), call->weight.spec);
+  });
+}
+
+int tpq_finish(const LinearCall* call) {
+  i64 outputs = call->width;
+  if (call->x_dtype != kI64)
+    return for_each_token(*call, [&](i64 token, float* values) { emit(*call, token, 0, outputs, values); });
+  return in_parallel(call->tokens, 1, call->threads, call->tokens * outputs * 8, [&](i64 begin, i64 end) {
+    for (i64 token = begin; token < end; token++)
+      for (i64 row = 0; row < outputs; row += 64)
+        emit(*call, token, row, std::min<i64>(64, outputs - row), (const i64*)call->x + token * outputs + row,
+             call->x_scales[token]);
+    return kOk;
+  });
+}
+
+END_OF_KERNELS

@@ -1,0 +1,100 @@
+// Reading a weight's scales, and turning sums into outputs.
+#pragma once
+#include "support.h"
+
+constexpr i64 kStep = 16;  // codes per inner-loop step
+constexpr i64 kFewTokens = 3;
+
+// A table, because a vector is filled more cheaply from memory than from an integer register.
+struct E8M0Values {
+  float of[256] = {0x1p-127f};
+  constexpr E8M0Values() {
+    for (int byte = 1; byte < 255; byte++) of[byte] = of[byte - 1] * 2;
+    of[255] = NAN;
+  }
+};
+constexpr E8M0Values kE8M0Values;
+
+// The scales of one weight row.
+struct RowScales {
+  const void* data;
+  bool exponents;
+  i64 start, stride;
+
+  RowScales() = default;
+  INLINE RowScales(const Weight& w, i64 row)
+      : data(w.scale),
+        exponents(w.scale_dtype == kE8M0),
+        start(Blocks{w.outputs, w.spec.row_block, w.spec.row_offset}.index(row) * w.scale_row_stride),
+        stride(w.scale_col_stride) {}
+
+  INLINE const uint8_t* address() const { return (const uint8_t*)data + start * (exponents ? 1 : 4); }
+
+  INLINE const float* at(i64 block) const {
+    i64 index = start + block * stride;
+    return exponents ? &kE8M0Values.of[((const uint8_t*)data)[index]] : (const float*)data + index;
+  }
+};
+
+INLINE const uint8_t* row_codes(const Weight& w, i64 row) {
+  return (const uint8_t*)w.codes + row * w.row_stride;
+}
+
+// Walks through the codes that are needed next, so that memory is read while the cores compute.
+struct Prefetcher {
+  uintptr_t address;
+  i64 step;
+  INLINE void advance() {
+    __builtin_prefetch((const void*)address, 0, 2);
+    address += step;
+  }
+};
+
+// Adds the bias to `count` consecutive outputs of one token, and stores them.
+inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, float* values) {
+  float bias[64];
+  for (i64 done = 0; call.bias && done < count; done += 64) {
+    i64 part = std::min<i64>(64, count - done);
+    read_floats(call.bias, call.bias_dtype, row + done, part, bias);
+    for (i64 i = 0; i < part; i++) values[done + i] += bias[i];
+  }
+  write_floats(values, count, call.out, call.out_dtype, token * call.weight.outputs + row);
+}
+
+// The same for at most 64 integer sums, which first take the token's scale and then the row's.
+inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, const i64* sums, float x_scale) {
+  if (call.out_dtype == kI64)
+    return (void)std::copy_n(sums, count, (i64*)call.out + token * call.weight.outputs + row);
+  float values[64];
+  for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * *RowScales(call.weight, row + i).at(0);
+  emit(call, token, row, count, values);
+}
+
+// The walk for very few tokens, where memory is the limit. It reads four rows at a time, one from each quarter of
+// [begin, end): four long runs keep the hardware prefetcher much busier than neighbouring rows do.
+// dot(rows, token, out) gives four results, and done(token, first_row, count, results) takes a run of them.
+template <typename Sum, typename Dot, typename Done>
+INLINE void in_four_streams(i64 begin, i64 end, i64 tokens, Dot dot, Done done) {
+  constexpr i64 kRun = 64;
+  i64 quarter = ceil_div(end - begin, 4);
+  for (i64 top = 0; top < quarter; top += kRun) {
+    Sum results[kFewTokens][4][kRun];
+    i64 count = std::min(kRun, quarter - top);
+    for (i64 i = 0; i < count; i++)
+      for (i64 token = 0; token < tokens; token++) {
+        i64 rows[4];
+        Sum out[4];
+        UNROLL for (int r = 0; r < 4; r++) rows[r] = std::min(begin + r * quarter + top + i, end - 1);
+        dot(rows, token, out);
+        UNROLL for (int r = 0; r < 4; r++) results[token][r][i] = out[r];
+      }
+    for (i64 token = 0; token < tokens; token++)
+      for (i64 r = 0, first = begin + top; r < 4 && first < end; r++, first += quarter)
+        done(token, first, std::min(count, end - first), results[token][r]);
+  }
+}
+
+// For a cache line of each of four streams.
+INLINE void prefetch_streams(const uint8_t* const* rows, i64 k) {
+  UNROLL for (int r = 0; r < 4; r++) __builtin_prefetch(rows[r] + k + 1024);
+}

@@ -1,0 +1,69 @@
+"""The largest magnitude in each block of a split tensor, as one rank would find it if it held the whole."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant.comm.collectives import all_max
+from tpquant.comm.group import Group
+from tpquant.formats.grid import Grid, block_count
+from tpquant.sharding.layout import Layout, Ranges
+from tpquant.sharding.region import Region
+
+
+def cuts_blocks(layout: Layout, block: int) -> bool:
+    """Whether some block is on several ranks. A block of 0 spans the dim."""
+    return not block or layout.cuts % block != 0
+
+
+def along_last_dim(own: Tensor, block: int, layout: Layout, group: Group) -> Tensor:
+    """`own` is `[..., blocks]`, with an entry for each block that each of this rank's ranges touches."""
+    if not block:
+        return all_max(own, group)
+    if not cuts_blocks(layout, block):
+        return own
+    touched = [
+        start // block + torch.arange(block_count(stop - start, block, start % block), device=own.device)
+        for start, stop in layout.ranges[group.rank]
+    ]
+    places = torch.cat(touched).expand_as(own)
+    whole = own.new_zeros((*own.shape[:-1], block_count(layout.size, block, 0)))
+    return all_max(whole.scatter_reduce(-1, places, own, "amax"), group).gather(-1, places)
+
+
+def over_region(maxima: list[Tensor], boxes: list[Ranges], region: Region, grid: Grid) -> None:
+    """Corrects each box's maxima in place. Only blocks on the edge of some box are stored or sent."""
+    counts, device = grid.counts(region.shape), maxima[0].device
+    touched = [grid.cut_to(region.shape, box)[1] for box in boxes]
+    for dim, cut_blocks in enumerate(_cut_blocks(region, grid, device)):
+        if not cut_blocks:
+            continue
+        edge = maxima[0].new_zeros([len(cut_blocks) if d == dim else count for d, count in enumerate(counts)])
+        # For each cut block in each box: its view of that box's maxima, and its place in `edge`.
+        overlaps: list[tuple[Tensor, Any]] = []
+        for own, slices in zip(maxima, touched):
+            own_blocks = range(counts[dim])[slices[dim]]
+            for place, block in enumerate(cut_blocks):
+                if block in own_blocks:
+                    in_edge = (*slices[:dim], place, *slices[dim + 1 :])
+                    overlaps.append((own.select(dim, own_blocks.index(block)), in_edge))
+        for own, in_edge in overlaps:
+            edge[in_edge] = torch.maximum(edge[in_edge], own)
+        for group in region.groups:
+            edge = all_max(edge, group)
+        for own, in_edge in overlaps:
+            own.copy_(edge[in_edge])
+
+
+def _cut_blocks(region: Region, grid: Grid, device: torch.device) -> list[list[int]]:
+    """For each dim, the blocks within which a range of any rank starts or stops."""
+    counts = grid.counts(region.shape)
+    flags = torch.zeros(sum(counts), dtype=torch.int32, device="cpu")
+    for is_cut, axis, size, ranges in zip(flags.split(counts), grid.axes, region.shape, region.ranges):
+        for edge in (edge for edges in ranges for edge in edges if 0 < edge < size):
+            if axis.block_of(edge - 1) == axis.block_of(edge):
+                is_cut[axis.block_of(edge)] = 1
+    for group in region.groups:
+        flags = all_max(flags.to(device), group).cpu()
+    return [is_cut.nonzero().flatten().tolist() for is_cut in flags.split(counts)]

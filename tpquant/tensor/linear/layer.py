@@ -1,0 +1,74 @@
+"""`x @ weight.T + bias` for any weight, whole or split: the way in for `F.linear`, aten's products and styles."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from tpquant._support import torch_private
+from tpquant.comm.collectives import needs_grad
+from tpquant.tensor.linear import stages
+from tpquant.tensor.linear.autograd import differentiable
+from tpquant.tensor.linear.meeting import ALONE, Meeting
+from tpquant.tensor.quantized import TORCH_FUNCTIONS, QuantizedTensor, as_weight
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, meeting: Meeting = ALONE) -> Tensor:
+    """`F.linear` is taken whole, since torch would split it into ops that round before the bias."""
+    if meeting.adds_up:
+        if isinstance(weight, QuantizedTensor):
+            return quantized_linear(input, weight, bias, meeting)
+        return stages.finish_floats(F.linear(input, weight), bias, meeting)
+
+    if type(weight) is QuantizedTensor and not (torch.compiler.is_compiling() or torch_private.is_observed()):
+        # The backend's own shortcut for the commonest call.
+        tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias))
+        if not tracked and (prepared := weight.prepared) and (out := prepared(input, bias)) is not None:
+            return out
+
+    if not any(isinstance(operand, QuantizedTensor) for operand in (input, weight, bias)):
+        return F.linear(input, weight, bias)
+    with torch_private.without_subclass_functions():
+        if not _is_a_frozen_layer(input, weight, bias):
+            return F.linear(input, weight, bias)  # torch splits it into the products of ops_matmul.py
+    return quantized_linear(input, weight, bias)  # type: ignore[arg-type]
+
+
+def quantized_linear(
+    x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None, meeting: Meeting = ALONE, ends: Tensor | None = None
+) -> Tensor:
+    """With `ends` the weight is a stack, and these are the ends of each expert's run of tokens."""
+    with torch_private.without_subclass_functions():
+        x = matched(x, weight.dtype)
+    # On one rank, a weight that wants a gradient has come through aten's `mm`, which provides it.
+    trained = weight if meeting.adds_up and needs_grad(weight) else None
+    return differentiable(x, as_weight(weight, ends), bias, meeting, trained)
+
+
+def has_expert_kernels(stack: Tensor) -> bool:
+    """Whether `quantized_linear` takes this stack. Any other is left to its module's own code."""
+    return isinstance(stack, QuantizedTensor) and not needs_grad(stack)
+
+
+def matched(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The input in the dtype that the layer computes in."""
+    if x.dtype == dtype and not torch_private.is_any_autocast_enabled():
+        return x
+    if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    if x.dtype != dtype:
+        raise RuntimeError(f"the input's dtype is {x.dtype} but the weight's is {dtype}; convert one with .to()")
+    return x
+
+
+def _is_a_frozen_layer(x: Tensor, weight: Tensor, bias: Any) -> bool:
+    if not isinstance(weight, QuantizedTensor) or weight.ndim != 2 or weight.spec is None or needs_grad(weight):
+        return False
+    if isinstance(x, (QuantizedTensor, DTensor)) or isinstance(bias, (QuantizedTensor, DTensor)):
+        return False
+    return bias is None or bias.shape == weight.shape[:1]
+
+
+TORCH_FUNCTIONS[F.linear] = linear

@@ -1,0 +1,74 @@
+"""Has Inductor merge the layers of a graph that read one input, so that a GPU quantizes that input once."""
+
+import functools
+import operator
+from typing import Any
+
+from torch import Tensor, fx
+
+from tpquant._support import oplib, patches
+from tpquant.kernels import cuda
+from tpquant.kernels.cuda import siblings
+from tpquant.kernels.interface import LinearSpec, Weight
+from tpquant.tensor.linear import stages
+from tpquant.tensor.linear.meeting import ALONE
+
+_SPEC_FIELDS = len(LinearSpec._fields)
+
+
+def merge_if_it_gains(linear_op: Any, x: Tensor, weight: Weight) -> None:
+    """Importing Inductor takes seconds, so that waits until a graph has a layer that gains."""
+    if _gains(x, weight):
+        _merge_from_now_on(linear_op)
+
+
+def _gains(x: Tensor, weight: Weight) -> bool:
+    return bool(weight.spec.activations) and weight.ends is None and cuda.backend_for(x, weight) is not None
+
+
+@functools.cache
+def _merge_from_now_on(linear_op: Any) -> None:
+    patches.rewrite_in_inductor(linear_op, _merge_siblings)
+
+
+def _weight_of(layer: Any) -> Weight:
+    _, codes, scale, spec, ends, _ = fx.map_arg(layer.args, lambda node: node.meta["val"])
+    return Weight(codes, scale, LinearSpec(*spec), ends)
+
+
+def _merge_siblings(layer: fx.Node) -> None:
+    x: Any = layer.args[0]
+    layers: list[Any] = [node for node in x.users if node.target is layer.target and node.args[0] is x]
+    first, graph = min(layers), layer.graph
+    # The merged call takes the first one's place, so its operands must be ready there.
+    ready = [node for node in sorted(layers) if all(operand < first for operand in node.all_input_nodes)]
+    nodes = [node for node in ready if _gains(x.meta["val"], _weight_of(node))]
+    if len(nodes) < 2:
+        return
+    _, codes, scales, specs, _, biases = map(list, zip(*(node.args for node in nodes)))
+    with graph.inserting_before(first):
+        merged = graph.call_function(_op, (x, codes, scales, biases, [field for spec in specs for field in spec]))
+        merged.meta["val"] = [node.meta["val"] for node in nodes]
+        for index, node in enumerate(nodes):
+            out = graph.call_function(operator.getitem, (merged, index))
+            out.meta["val"] = node.meta["val"]
+            node.replace_all_uses_with(out)
+    for node in nodes:
+        graph.erase_node(node)
+
+
+def _run(x: Tensor, codes: list[Tensor], scales: list[Tensor], biases: list[Any], fields: list[int]) -> list[Tensor]:
+    specs = [LinearSpec(*fields[start : start + _SPEC_FIELDS]) for start in range(0, len(fields), _SPEC_FIELDS)]
+    weights = list(map(Weight, codes, scales, specs))
+    siblings.start_sharing([x])
+    try:
+        return [stages.run(x, weight, bias, ALONE) for weight, bias in zip(weights, biases)]
+    finally:
+        siblings.stop_sharing()
+
+
+_op = oplib.define(
+    "sibling_linears(Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, int[] specs) -> Tensor[]",
+    _run,
+    lambda x, codes, *others: [x.new_empty((*x.shape[:-1], own.shape[0])) for own in codes],
+)
