@@ -114,7 +114,7 @@ def request(pipe: Any) -> Any:
 
 
 def main() -> None:
-    folder, context = common.fetch(MODEL), multiprocessing.get_context("fork")
+    folder, context = common.fetch(MODEL, revision=None), multiprocessing.get_context("fork")
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text.english()[:4000]).input_ids[: PROMPT + STEPS]
     pipes, expected = {}, None
     os.environ["TPQUANT_TIMEOUT"] = "6000"  # ranks sit idle while the peers compile

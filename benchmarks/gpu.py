@@ -5,6 +5,7 @@ import json
 
 import gpu_layer
 import gpu_model
+import harness
 import report
 import torch
 
@@ -12,12 +13,7 @@ RESULTS = report.DOCS / "gpu-benchmarks.json"
 
 
 def ratio_cell(ratio: dict | None) -> str:
-    if ratio is None:
-        return ""
-    if ratio["target"] is None:
-        return f"{ratio['median']:.2f}"
-    text = f"{ratio['median']:.2f} ({ratio['target']})"
-    return text if ratio["median"] >= ratio["target"] else f"**{text}**"
+    return "" if ratio is None else f"{ratio['median']:.2f}"
 
 
 def layer_table(layers: list[dict], against: str) -> str:
@@ -55,8 +51,11 @@ def main() -> None:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "torchao"))
     machine = f"{torch.cuda.get_device_name()}, {versions}"
     results = {"machine": machine, "layers": gpu_layer.measure(), "models": gpu_model.measure()}
-    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    RESULTS.write_text(json.dumps(harness.without_targets(results), indent=1) + "\n")
     write_report(results)
+    for ratio in (layer[against] for layer in results["layers"] for against in ("bf16", "host")):
+        if ratio["median"] < (ratio["target"] or 0):
+            print(f"below its target: {ratio}")
 
 
 if __name__ == "__main__":

@@ -68,5 +68,5 @@ if __name__ == "__main__":
     harness.publish(
         "soak",
         collectives=launcher.launch(collectives, 4, 1),
-        decoding=launcher.launch(functools.partial(decoding, common.fetch(quality.MODEL)), 2, 1),
+        decoding=launcher.launch(functools.partial(decoding, common.fetch(quality.MODEL, revision=None)), 2, 1),
     )

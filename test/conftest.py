@@ -1,8 +1,15 @@
+import gc
 import os
+
+# Two workers and their ranks share the cores, so a thread that spins while it waits takes another's time.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Otherwise each process that compiles first builds a probe, and imports torch in another process to load it.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
@@ -18,7 +25,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=5000)
+settings.register_profile("hasty", settings.get_profile("quick"), phases=[Phase.generate])  # does not shrink
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the collector would keep walking all that torch and transformers have imported
 
 
 @pytest.fixture(scope="session")

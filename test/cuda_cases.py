@@ -1,7 +1,7 @@
 """Checks of the GPU's kernels against the reference, for a real GPU and for the interpreter alike."""
 
 import torch
-from helpers import CONFIGS, assert_close, assert_equal, configs, dtypes, quantized, varied
+from helpers import CONFIGS, assert_close, assert_equal, configs, dtypes, quantized, size_of_terms, varied
 from hypothesis import strategies as st
 
 from tpquant import Float8Config, Int8Config, QuantizedTensor
@@ -57,7 +57,7 @@ def layer(config, tokens, outputs, inputs, dtype=torch.bfloat16, bias=False):
     return x, as_weight(weight), varied(outputs, dtype=dtype) if bias else None
 
 
-def assert_matches(actual, expected, spec, dtype, device):
+def assert_matches(actual, expected, spec, dtype, device, scale=None):
     if spec.exact:
         return assert_equal(actual.cpu(), expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
@@ -65,13 +65,15 @@ def assert_matches(actual, expected, spec, dtype, device):
     tolerances = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 1e-5}
     tolerance = FP8_SUMS if has_fp8_inputs and device == "cuda" else tolerances[dtype]
     assert_equal(actual.isfinite().cpu(), expected.isfinite())
-    assert_close(actual.cpu().nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), tolerance)
+    assert_close(actual.cpu().nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), tolerance, scale)
 
 
 def check_linear(device, x, weight, bias):
     actual = backend.linear(*moved(device, x, weight, bias))
     assert actual.is_contiguous()
-    assert_matches(actual, reference.linear(x, weight, bias), weight.spec, x.dtype, device)
+    assert_matches(
+        actual, reference.linear(x, weight, bias), weight.spec, x.dtype, device, size_of_terms(x, weight, bias)
+    )
 
 
 def check_stages(device, x, weight, bias):
@@ -81,7 +83,14 @@ def check_stages(device, x, weight, bias):
         assert_equal(backend.activation_scales(*moved(device, x, spec)).cpu(), x_scales)
         x_scales = x_scales * 2  # as if another rank had larger inputs
     sums = reference.accumulate(x, weight, x_scales)
-    assert_matches(backend.accumulate(*moved(device, x, weight, x_scales)), sums, spec, x.dtype, device)
+    assert_matches(
+        backend.accumulate(*moved(device, x, weight, x_scales)),
+        sums,
+        spec,
+        x.dtype,
+        device,
+        size_of_terms(x, weight, None),
+    )
     operands = sums, weight, bias, x_scales, x.dtype
     assert_equal(backend.finish(*moved(device, *operands)).cpu(), reference.finish(*operands))
 

@@ -81,12 +81,31 @@ def with_reference(model, config):
     return model, copy.deepcopy(model)
 
 
-def assert_close(actual, expected, tolerance=None):
-    """Within `tolerance` of the largest expected value."""
+def assert_close(actual, expected, tolerance=None, scale=None):
+    """Each row is within `tolerance` of its own largest expected value, so a quiet row cannot hide behind a loud one.
+
+    Where a short row can cancel to almost nothing, `scale` gives the size of the terms instead.
+    """
     assert type(actual) is torch.Tensor, type(actual)
+    assert actual.shape == expected.shape, (actual.shape, expected.shape)
+    if not expected.numel():
+        return
     tolerance = tolerance or {torch.bfloat16: 2e-2, torch.float16: 2e-3}.get(actual.dtype, 1e-5)
-    peak = expected.abs().max().item() if expected.numel() else 0
-    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance * peak + 1e-7)
+    scale = (expected if scale is None else scale).detach().double().abs().amax(-1, keepdim=True)
+    # Below this, float16 has no more bits to give.
+    floor = 2e-7 if actual.dtype == torch.float16 else 1e-9
+    error = (actual.detach().double() - expected.detach().double()).abs() / (scale + floor / tolerance)
+    assert (error <= tolerance).all(), f"off by {error.max():.3g} of a row, with {tolerance:.3g} allowed"
+
+
+def size_of_terms(x, weight, bias):
+    """For the kernels' `Weight`: how large each output would be if no terms cancelled."""
+    scale = weight.scale.float()
+    for dim, block, offset in [(0, *weight.spec[:2]), (1, *weight.spec[2:4])]:
+        places = torch.arange(weight.codes.shape[dim]) + offset
+        scale = scale.index_select(dim, places // block if block else places * 0)
+    terms = x.double().nan_to_num(0, 0, 0).abs() @ (weight.codes.double() * scale).abs().T
+    return terms + (0 if bias is None else bias.float().abs())
 
 
 def assert_equal(actual, expected):

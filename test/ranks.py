@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import importlib.util
 import inspect
 import multiprocessing
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tpquant import cli
-from tpquant.comm import transport
+from tpquant.comm import shared_memory, transport
 
 POOL_SIZE = 4
 TIMEOUT = datetime.timedelta(seconds=240)
@@ -113,7 +114,8 @@ def _load(path):
 
 def _serve(rank, directory, pipe):
     torch.set_num_threads(1)
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    shared_memory._SPIN_NS = 0  # the other worker needs the cores
+    gc.freeze()
     dist.init_process_group("gloo", f"file://{directory}/store", TIMEOUT, POOL_SIZE, rank)
     meshes = {(2, 2): init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))}
     for size in range(1, POOL_SIZE + 1):
@@ -145,6 +147,7 @@ def run_command(*arguments):
 
 
 def _command(arguments, paths):
+    gc.freeze()
     for descriptor, path in enumerate(paths, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
     sys.argv = ["tpquant", *arguments]

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from faults import FAULTS
 
 import tpquant
 
@@ -43,3 +44,8 @@ assert isinstance(layer.weight, tpquant.QuantizedTensor)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
+
+
+def test_every_planted_fault_still_has_its_place():
+    root = Path(tpquant.__file__).parent
+    assert [fault.name for fault in FAULTS if (root / fault.file).read_text().count(fault.right) != 1] == []

@@ -168,6 +168,7 @@ def test_convert_into_the_home_folder(folder, tmp_path, monkeypatch, capsys):
     assert f"wrote {(tmp_path / 'out/model.safetensors').stat().st_size / 1e6:.1f} MB" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_ascii_locale_and_a_closed_pipe(folder):
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     script = """

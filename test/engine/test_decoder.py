@@ -37,9 +37,9 @@ def test_matches_one_pass_of_transformers(family):
 def test_the_compiled_step(mesh, family, preset):
     models = [quantize_(tiny(family, num_hidden_layers=1), preset) for _ in range(2)]
     sharded, whole = Decoder(parallelize(models[0], mesh), 20), Decoder(models[1], 20)
-    eager = decode(sharded)
     sharded.compile()
-    assert_close(decode(sharded), eager, 1e-3)
+    with torch.no_grad():
+        assert_close(decode(sharded), models[1](torch.tensor([PROMPT])).logits[0, 5:], 1e-3)
     if preset == "int8-exact":
         # The embedding's sum, QKV, attention, output, gate and up, down, the head, and the gather of logits.
         assert [program.is_native for program in sharded._step.programs] == [True] * 7 + [False]

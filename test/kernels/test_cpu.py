@@ -1,6 +1,17 @@
+import functools
+
 import pytest
 import torch
-from helpers import EXACT_PRESETS, assert_close, assert_equal, configs, linear_problems, quantized, varied
+from helpers import (
+    EXACT_PRESETS,
+    assert_close,
+    assert_equal,
+    configs,
+    linear_problems,
+    quantized,
+    size_of_terms,
+    varied,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,7 +30,7 @@ def test_matches_the_reference(problem):
     x, weight, bias = problem
     spec = weight.spec
     assert cpu.supports(x, weight, bias) or weight.codes.numel() == 0
-    compare = assert_equal if spec.exact else assert_close
+    compare = assert_equal if spec.exact else functools.partial(assert_close, scale=size_of_terms(*problem))
     out = cpu.linear(*problem)
     compare(out, reference.linear(*problem))
     x_scales = None
@@ -47,7 +58,7 @@ def test_integer_sums_are_exact_over_the_full_range(backend, tokens):
 def test_long_inputs_match_float64(preset):
     weight, x = quantized(100, 1100, config=preset), varied(600, 1100, seed=1)
     out = cpu.linear(x, as_weight(weight), None)
-    assert_close(out, x.double() @ weight.dequantize().double().T, 1e-4)
+    assert_close(out, x.double() @ weight.dequantize().double().T, 3e-4)  # int16 rounds the input
 
 
 @pytest.mark.parametrize("preset", EXACT_PRESETS)

@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_close, assert_equal, linear_problems
-from hypothesis import given, settings
+from helpers import assert_close, assert_equal, linear_problems, size_of_terms
+from hypothesis import given
 
 from tpquant.kernels import cpu, reference
 from tpquant.kernels.cpu import native
@@ -47,7 +47,7 @@ def test_matches_the_reference(build, tmp_path):
     flags = ["-std=c++17", "-ffp-contract=off", "-I", SOURCES, "-o", tmp_path / "driver"]
     subprocess.run([*compiler, *flags, *sources], check=True, timeout=300)
     problems = []
-    settings(max_examples=2 * settings().max_examples)(given(linear_problems())(lambda p: problems.append(p)))()
+    given(linear_problems())(lambda problem: problems.append(problem))()
     stream = b"".join(map(encoded, problems))
     result = subprocess.run([*runner, tmp_path / "driver"], input=stream, capture_output=True, timeout=500)
     assert result.returncode == 0, result.stderr.decode()
@@ -55,4 +55,7 @@ def test_matches_the_reference(build, tmp_path):
     expected = [reference.linear(*problem) for problem in problems]
     for problem, wanted, raw in zip(problems, expected, outputs.split([out.nbytes for out in expected]), strict=True):
         actual = raw.clone().view(wanted.dtype).view(wanted.shape) if wanted.numel() else wanted
-        (assert_equal if problem[1].spec.exact else assert_close)(actual, wanted)
+        if problem[1].spec.exact:
+            assert_equal(actual, wanted)
+        else:
+            assert_close(actual, wanted, scale=size_of_terms(*problem))

@@ -63,7 +63,17 @@ def test_only_maxima_are_sent(mesh):
     model = parallelize(MLP(64, 96), mesh, PLAN)
     with recording() as sent:
         quantize_(model)
-    assert [(kind, numel) for kind, _, numel in sent] == [("max", 96), ("max", 64)]
+    # For each weight, a flag for its one block of inputs. Only the rowwise one's is cut, which takes a maximum a row.
+    assert [(kind, numel) for kind, _, numel in sent] == [("max", 1), ("max", 1), ("max", 64)]
+
+
+@on_ranks(3)
+def test_a_rank_builds_and_sends_only_its_own_scales(mesh):
+    model = parallelize(MLP(640, 1000), mesh, PLAN)
+    with recording() as sent:
+        quantize_(model, Int8Config(4))
+    # Cuts at 334 and 668 go through one group of each row of `down`.
+    assert [numel for _, _, numel in sent] == [160, 250, 640]
 
 
 @on_ranks(3)

@@ -2,6 +2,7 @@
 
 import copy
 
+import oracle
 import pytest
 import torch
 from helpers import (
@@ -27,11 +28,13 @@ from tpquant import (
     QuantizedTensor,
     colwise_shard,
     full_state_dict,
+    parallelize,
     quantize_,
     rowwise_shard,
     shard,
 )
 from tpquant.comm.transport import recording
+from tpquant.styles import Rowwise
 
 
 def sharded_mlp(mesh, config, width=128, hidden=384, dtype=torch.float32):
@@ -52,6 +55,18 @@ def test_matches_the_unsharded_model(mesh):
                     compare(model(varied(*shape)), reference(varied(*shape)))
             assert model(torch.empty(0, width)).shape == (0, width)
             assert_same_state(full_state_dict(model), reference.state_dict())
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("style", ["rowwise_rep", "colwise_rep", "packed"])
+def test_a_layer_quantized_in_shards_matches_the_oracle(mesh, style):
+    style = Rowwise(parts=2, input_layouts=Replicate()) if style == "packed" else style
+    for config in CONFIGS:
+        layer, x = linear_layer(300, 140), varied(4, 300, seed=3).requires_grad_()
+        floats, bias, grad = layer.weight.detach().clone(), layer.bias.detach().clone(), varied(4, 140, seed=4)
+        (out := quantize_(parallelize(layer, mesh, {"": style}), config)(x)).backward(grad)
+        assert_close(out, oracle.linear(x, floats, bias, config))
+        assert_close(x.grad, grad.double() @ oracle.weight(floats, config))
 
 
 @on_ranks(2, 3)

@@ -57,6 +57,7 @@ def test_gpt2_has_the_same_bits(mesh):
     check_exact(mesh, GPT2, "int8-exact", [torch.float32])
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_exact_mode_keeps_weight_only_quality():
     tokens, floats = tokens_for(SMOLLM_135M), pretrained(SMOLLM_135M)

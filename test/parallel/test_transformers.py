@@ -18,7 +18,8 @@ from tpquant.tensor.quantized import stored_bytes
 @on_ranks(4, slow=[2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(mesh, family):
-    for config in (None, "int8-exact", ["fp8-block", "mxfp8", "int8-dynamic"][mesh.size() % 3]):
+    presets = ["fp8-block", "mxfp8", "int8-dynamic"]
+    for config in (None, "int8-exact", presets[(list(FAMILIES).index(family) + mesh.size()) % len(presets)]):
         model, reference = with_reference(tiny(family), config)
         parallelize(model, mesh)
         logits, expected = prefill_and_decode(model), prefill_and_decode(reference)

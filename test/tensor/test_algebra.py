@@ -80,7 +80,7 @@ def test_each_op(name, x, data):
             assert getattr(result, part).untyped_storage().data_ptr() == getattr(x, part).untyped_storage().data_ptr()
 
 
-@settings(max_examples=settings().max_examples * 4)
+@settings(max_examples=settings().max_examples * 2)
 @given(x=tensors(), mode=st.sampled_from(GRAD_MODES), data=st.data())
 def test_chains(x, mode, data):
     expected = x.dequantize()

@@ -1,3 +1,4 @@
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tpquant import QuantizedTensor
-from tpquant.formats.configs import format_of, resolve
+from tpquant.formats.configs import resolve
 
 weight_only = st.sampled_from([config for config in CONFIGS if resolve(config).activations is None])
 # Each takes a weight [n, k], and a function that makes plain operands.
@@ -55,28 +56,18 @@ def test_products_match_float64(name, config, dtype, mode, n, k):
         actual = PRODUCTS[name](weight, lambda *shape: varied(*shape, seed=1, dtype=dtype), n, k)
     exact = weight.float().dequantize().double()
     assert actual.dtype == dtype
-    assert_close(actual, PRODUCTS[name](exact, lambda *shape: varied(*shape, seed=1, dtype=dtype).double(), n, k))
+    expected = PRODUCTS[name](exact, lambda *shape: varied(*shape, seed=1, dtype=dtype).double(), n, k)
+    terms = PRODUCTS[name](exact.abs(), lambda *shape: varied(*shape, seed=1, dtype=dtype).double().abs(), n, k)
+    assert_close(actual, expected, scale=terms.abs().maximum(expected.abs()))
 
 
-def rounded_input(x, preset):
-    """The activations that a preset should use, worked out the long way."""
-    format, group = format_of(resolve(preset)), {"fp8-block": 128, "mxfp8": 32}.get(preset, x.shape[-1])
-    if format.activations is None:
-        return x
-    integer = not format.activations.is_floating_point
-    largest, parts = torch.iinfo(format.activations).max if integer else 448, []
-    for part in x.split(group, -1):
-        scale = part.abs().amax(-1, keepdim=True) / largest
-        scale = 2 ** scale.double().log2().ceil().float() if preset == "mxfp8" else scale
-        parts.append(((part / scale).round() if integer else (part / scale).to(format.activations).float()) * scale)
-    return torch.cat(parts, -1)
-
-
-@pytest.mark.parametrize("preset", ALL_PRESETS)
-def test_presets_quantize_their_activations(preset):
-    weight, x = quantized(20, 300, config=preset), varied(5, 300, seed=1)
-    expected = rounded_input(x, preset).double() @ weight.dequantize().double().T
-    assert_close(F.linear(x, weight), expected, 2e-6)
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_a_layer_matches_the_oracle(config):
+    floats, x, bias = varied(140, 300), varied(5, 300, seed=1), varied(140, seed=2) / 100
+    weight = QuantizedTensor.from_float(floats, config)
+    assert_equal(weight.dequantize(), oracle.weight(floats, config).float())
+    for tokens in (x, x[:1]):
+        assert_close(F.linear(tokens, weight, bias), oracle.linear(tokens, floats, bias, config), 2e-6)
     assert_equal(x @ weight.t(), F.linear(x, weight))
 
 

@@ -58,12 +58,13 @@ def over_region(maxima: list[Tensor], boxes: list[Ranges], region: Region, grid:
 
 def _cut_blocks(region: Region, grid: Grid, device: torch.device) -> list[list[int]]:
     """For each dim, the blocks within which a range of any rank starts or stops."""
-    counts = grid.counts(region.shape)
+    # A block of one element cannot be cut, and needs no flag.
+    counts = [0 if axis.block == 1 else axis.count(size) for axis, size in zip(grid.axes, region.shape)]
     flags = torch.zeros(sum(counts), dtype=torch.int32, device="cpu")
     for is_cut, axis, size, ranges in zip(flags.split(counts), grid.axes, region.shape, region.ranges):
         for edge in (edge for edges in ranges for edge in edges if 0 < edge < size):
             if axis.block_of(edge - 1) == axis.block_of(edge):
                 is_cut[axis.block_of(edge)] = 1
-    for group in region.groups:
+    for group in region.groups if len(flags) else ():
         flags = all_max(flags.to(device), group).cpu()
     return [is_cut.nonzero().flatten().tolist() for is_cut in flags.split(counts)]
