@@ -55,7 +55,8 @@ def is_observed() -> bool:
     return bool(
         C._len_torch_dispatch_stack()
         or C._is_any_autocast_enabled()
-        or is_transformed()
+        or C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
         or C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )

@@ -108,12 +108,27 @@ def _spec_struct(spec: LinearSpec) -> abi.Spec:
 
 def _weight_struct(weight: Weight) -> abi.Weight:
     codes, scale, spec, _ = weight
+    return _struct_of_parts(
+        spec, codes.data_ptr(), codes.dtype, codes.shape, codes.stride(0), scale.data_ptr(), scale.dtype, scale.stride()
+    )
+
+
+@functools.lru_cache(maxsize=4096)  # filling a struct takes longer than a small layer's product
+def _struct_of_parts(
+    spec: LinearSpec,
+    codes: int,
+    dtype: torch.dtype,
+    shape: torch.Size,
+    row_stride: int,
+    scale: int,
+    scale_dtype: torch.dtype,
+    scale_strides: tuple[int, ...],
+) -> abi.Weight:
     struct = abi.Weight(_spec_struct(spec))
-    struct.codes, struct.dtype = codes.data_ptr(), DTYPE_IDS[codes.dtype]
-    struct.outputs, struct.inputs = codes.shape
-    struct.row_stride = codes.stride(0)
-    struct.scale, struct.scale_dtype = scale.data_ptr(), DTYPE_IDS[scale.dtype]
-    struct.scale_row_stride, struct.scale_col_stride = scale.stride()
+    struct.codes, struct.dtype, struct.row_stride = codes, DTYPE_IDS[dtype], row_stride
+    struct.outputs, struct.inputs = shape
+    struct.scale, struct.scale_dtype = scale, DTYPE_IDS[scale_dtype]
+    struct.scale_row_stride, struct.scale_col_stride = scale_strides
     return struct
 
 

@@ -17,6 +17,7 @@ from tpquant.comm.transport import Transfer, resized
 from tpquant.parallel.splitter import Splitter
 from tpquant.parallel.styles import products
 from tpquant.sharding.layout import Layout, indices
+from tpquant.tensor.linear import Meeting
 
 
 class Style:
@@ -70,6 +71,7 @@ class Site:
         self.name, self.module, self.style, self.mesh = name or type(module).__name__, module, style, mesh
         self.group, self.context = group_of(mesh)._replace(compress=context.compress), context
         self.layouts, self.whole = dict(layouts), whole
+        self._look_ahead()
         self.shared = {attribute for attribute, layout in layouts.items() if whole or layout.overlaps}
         self.patched_forward: Callable[..., Any] | None = products.patched_forward(module)
         self.first_argument = next(iter(inspect.signature(type(module).forward.__get__(module)).parameters), None)
@@ -79,7 +81,13 @@ class Site:
         if "shares" in state:  # see _released.py
             state["layouts"] = {attribute: share.layout for attribute, share in state.pop("shares").items()}
         self.__dict__.update(state)
+        self._look_ahead()
         LIVE_SITES.add(self)
+
+    def _look_ahead(self) -> None:
+        """Working these out on each call would add a fifth to a small layer's time."""
+        self.sizes = {attribute: layout.sizes for attribute, layout in self.layouts.items()}
+        self.meetings = {attribute: Meeting(self.group, layout) for attribute, layout in self.layouts.items()}
 
     def local(self, attribute: str) -> Any:
         """This rank's part of a parameter, as a plain or quantized tensor. None stays None."""

@@ -18,7 +18,7 @@ from tpquant.parallel.styles import activations, randomness
 from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.products import product_of
-from tpquant.sharding.layout import Layout, length
+from tpquant.sharding.layout import Layout
 from tpquant.tensor.linear import Meeting
 from tpquant.tensor.linear.stages import transfers_of
 
@@ -126,10 +126,9 @@ class Colwise(LayerStyle):
         object.__setattr__(self, "is_default", default)
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        product, layout = product_of(site.module), site.layouts["weight"]
+        product, meeting = product_of(site.module), site.meetings["weight"]
         if site.module.training and self.output_dim == -1:
-            randomness.enter_split_region(layout, x)
-        meeting = Meeting(site.group, layout)
+            randomness.enter_split_region(site.sizes["weight"], x)
         if type(x) is Tensor and self.is_default and not (torch.is_grad_enabled() and x.requires_grad):
             return product(x, weight, bias, meeting)
         whole = fan_out(activations.replicated(site, x, self.input_dim), site.group)
@@ -195,7 +194,7 @@ class Rowwise(LayerStyle):
 
     def _input(self, site: Site, x: Tensor) -> Tensor:
         layout, dim = site.layouts["weight"], self.input_dim
-        own, width = length(layout.ranges[site.group.rank]), x.shape[-1]
+        own, width = site.sizes["weight"][site.group.rank], x.shape[-1]
         if isinstance(x, DTensor):
             if width == layout.size and layout.is_chunked and is_last(activations.dtensor_dim(site, x), x):
                 return x.to_local()

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from tpquant._support import torch_private
-from tpquant.sharding.layout import Layout
 
 
 class _Region(threading.local):
@@ -30,8 +29,8 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.get_device_module(device).default_generators[device.index]
 
 
-def enter_split_region(layout: Layout, x: Tensor) -> None:
-    if torch.compiler.is_compiling() or (_region.generator is None and len(set(layout.sizes)) == 1):
+def enter_split_region(sizes: list[int], x: Tensor) -> None:
+    if torch.compiler.is_compiling() or (_region.generator is None and len(set(sizes)) == 1):
         return
     if (
         not torch_private.has_values(x)
@@ -40,7 +39,7 @@ def enter_split_region(layout: Layout, x: Tensor) -> None:
     ):
         return
     _region.generator = default_generator(x.device)
-    _region.state, _region.has_empty_share = _state_of(_region.generator), 0 in layout.sizes
+    _region.state, _region.has_empty_share = _state_of(_region.generator), 0 in sizes
 
 
 def leave_split_region() -> None:

@@ -111,7 +111,7 @@ def differentiable(
 ) -> Tensor:
     """`trained` gets the weight's gradient."""
     codes, scale, spec, ends = weight
-    if not torch.compiler.is_compiling() and torch_private.is_transformed() and not meeting.adds_up and ends is None:
+    if not meeting.adds_up and ends is None and not torch.compiler.is_compiling() and torch_private.is_transformed():
         return _UnderTransforms.apply(x, None, bias, codes, scale, None, Quantized(spec), None)
     if needs_grad(x) or trained is not None or (bias is not None and needs_grad(bias)):
         return LinearFunction.apply(x, trained, bias, codes, scale, ends, Quantized(spec), meeting)
