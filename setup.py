@@ -1,5 +1,6 @@
 """Builds the CPU kernels: a plain C library that includes no torch or Python header."""
 
+import platform
 import sys
 from pathlib import Path
 
@@ -11,17 +12,22 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-tr
 # On Linux torch has already loaded libgomp, so the kernels share its thread pool.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 
-setup(
-    ext_modules=[
-        Extension(
-            "tpquant.kernels.cpu._library",
-            sources=sorted(map(str, SOURCES.glob("*.cpp"))),
-            depends=sorted(map(str, SOURCES.glob("*.h"))),
-            extra_compile_args=FLAGS + OPENMP,
-            extra_link_args=OPENMP,
-            py_limited_api=True,
-            optional=True,  # without a compiler, the package runs on its plain-torch kernels
-        )
-    ],
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
-)
+
+def library(name: str, *defines: str) -> Extension:
+    return Extension(
+        f"tpquant.kernels.cpu.{name}",
+        sources=sorted(map(str, SOURCES.glob("*.cpp"))),
+        depends=sorted(map(str, SOURCES.glob("*.h"))),
+        extra_compile_args=[*FLAGS, *OPENMP, *defines],
+        extra_link_args=OPENMP,
+        py_limited_api=True,
+        optional=True,  # without a compiler, the package runs on its plain-torch kernels
+    )
+
+
+# A library for each instruction set, so that the linker cannot mix their inline functions.
+libraries = [library("_library")]
+if platform.machine() == "x86_64":
+    libraries.append(library("_library_avx512", "-DTPQUANT_AVX512"))
+
+setup(ext_modules=libraries, options={"bdist_wheel": {"py_limited_api": "cp310"}})

@@ -1,5 +1,6 @@
-"""SmolLM2-360M: prefill of 256 tokens, then 48 decode steps. Each contender lives in processes of its own.
+"""SmolLM2-360M: prefill of 256 tokens, then 48 decode steps; and 48 steps of 16 sequences that start at 32 tokens.
 
+Each contender lives in processes of its own. All sample greedily.
 Name some contenders, or parts of their names, to run only those. Such a run is printed but not stored.
 """
 
@@ -13,10 +14,9 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import harness
-import numpy as np
 import text
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -24,20 +24,46 @@ from torch.distributed.device_mesh import DeviceMesh
 import tpquant
 from tpquant.cli import common
 from tpquant.comm.group import exchange, group_of
+from tpquant.engine.agreement import Call
 from tpquant.launch import launcher
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PROMPT, STEPS, ROUNDS = 256, 48, 9
+PROMPT, STEPS, BATCH, SHORT_PROMPT, ROUNDS = 256, 48, 16, 32, 9
 OURS, ORACLE = "int8-exact, 2 ranks", "transformers fp32 eager"
+BATCHED = f", batch of {BATCH}"
 transformers = common.quiet_transformers()
 
 
-def ours(preset: str, folder: Path, mesh: DeviceMesh) -> Any:
-    from tpquant.engine.decoder import Decoder
+class Result(NamedTuple):
+    prefill_seconds: float
+    decode_seconds: float
+    tokens: list[int]  # of the last sequence
 
-    decoder = Decoder(tpquant.load(folder, mesh, preset, torch.float32), PROMPT + STEPS)
-    decoder.compile()
-    return decoder
+
+class Ours:
+    def __init__(self, preset: str, folder: Path, mesh: DeviceMesh) -> None:
+        self.generator = tpquant.Generator(tpquant.load(folder, mesh, preset, torch.float32))
+
+    def run(self, prompts: list[list[int]]) -> Result:
+        times = [time.perf_counter()]
+        call = Call(prompts, STEPS + 1, 0.0, 0, 1.0, None, [])
+        requests = self.generator._complete(call, lambda requests: times.append(time.perf_counter()))
+        return Result(times[-STEPS - 1] - times[0], times[-1] - times[-STEPS - 1], requests[-1].new_tokens)
+
+
+class Stepwise:
+    """A peer whose `prefill` and `step` give each sequence's next logits."""
+
+    def __init__(self, build: Callable, folder: Path, mesh: DeviceMesh) -> None:
+        self.decoder = build(folder, mesh)
+
+    def run(self, prompts: list[list[int]]) -> Result:
+        start = time.perf_counter()
+        tokens = [self.decoder.prefill(prompts).argmax(-1).tolist()]
+        middle = time.perf_counter()
+        for _ in range(STEPS):
+            tokens.append(self.decoder.step(tokens[-1]).argmax(-1).tolist())
+        return Result(middle - start, time.perf_counter() - middle, [step[-1] for step in tokens])
 
 
 class Transformers:
@@ -54,15 +80,15 @@ class Transformers:
         )
         self.forward = torch.compile(self.model.forward, fullgraph=True, dynamic=False) if compiled else self.model
 
-    def prefill(self, prompt: list[int]) -> torch.Tensor:
+    def prefill(self, prompts: list[list[int]]) -> torch.Tensor:
         if self.static is not None:
             self.static.reset()
-        out = self.model(torch.tensor([prompt]), cache=self.static, use_cache=True, logits_to_keep=1)
+        out = self.model(torch.tensor(prompts), cache=self.static, use_cache=True, logits_to_keep=1)
         self.cache = out.cache
-        return out.logits[0, -1]
+        return out.logits[:, -1]
 
-    def step(self, token: int) -> torch.Tensor:
-        return self.forward(torch.tensor([[token]]), cache=self.cache, use_cache=True).logits[0, -1]
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        return self.forward(torch.tensor(tokens)[:, None], cache=self.cache, use_cache=True).logits[:, -1]
 
 
 def llama_cpp(flash_attention: bool, folder: Path, mesh: DeviceMesh) -> Any:
@@ -70,83 +96,93 @@ def llama_cpp(flash_attention: bool, folder: Path, mesh: DeviceMesh) -> Any:
 
     with tempfile.TemporaryDirectory() as scratch:
         llama_cpp_peer.convert(folder, Path(scratch, "q8_0.gguf"))
-        return llama_cpp_peer.Decoder(Path(scratch, "q8_0.gguf"), 512, 2, flash_attention)
+        return llama_cpp_peer.Decoder(Path(scratch, "q8_0.gguf"), 2, flash_attention)
 
 
 def contenders() -> dict[str, tuple[Callable, int, int]]:
     """For each: how to build it, its ranks, and the threads of each rank."""
     partial = functools.partial
-    result = {
-        ORACLE: (partial(Transformers, torch.float32, False, False), 1, 2),
-        OURS: (partial(ours, "int8-exact"), 2, 1),
-        "int8, 2 ranks": (partial(ours, "int8"), 2, 1),
-        "int8-exact, 1 rank of 1 thread": (partial(ours, "int8-exact"), 1, 1),
-        "transformers bf16 eager": (partial(Transformers, torch.bfloat16, False, False), 1, 2),
-        "transformers bf16 compiled": (partial(Transformers, torch.bfloat16, False, True), 1, 2),
+    peers = {
+        ORACLE: partial(Transformers, torch.float32, False, False),
+        "transformers bf16 eager": partial(Transformers, torch.bfloat16, False, False),
+        "transformers bf16 compiled": partial(Transformers, torch.bfloat16, False, True),
     }
     if importlib.util.find_spec("torchao"):
-        result["transformers torchao int8 compiled"] = partial(Transformers, torch.bfloat16, True, True), 1, 2
+        peers["transformers torchao int8 compiled"] = partial(Transformers, torch.bfloat16, True, True)
     if importlib.util.find_spec("llama_cpp"):
-        result["llama.cpp Q8_0"] = partial(llama_cpp, False), 1, 2
-        result["llama.cpp Q8_0, flash attention"] = partial(llama_cpp, True), 1, 2
-    return result
+        peers["llama.cpp Q8_0"] = partial(llama_cpp, False)
+        peers["llama.cpp Q8_0, flash attention"] = partial(llama_cpp, True)
+    return {
+        OURS: (partial(Ours, "int8-exact"), 2, 1),
+        "int8, 2 ranks": (partial(Ours, "int8"), 2, 1),
+        "int8-exact, 1 rank of 2 threads": (partial(Ours, "int8-exact"), 1, 2),
+        "int8-exact, 1 rank of 1 thread": (partial(Ours, "int8-exact"), 1, 1),
+        **{name: (partial(Stepwise, build), 1, 2) for name, build in peers.items()},
+    }
 
 
-def serve(build: Callable, folder: Path, tokens: list[int], pipe: Any, mesh: DeviceMesh) -> None:
-    """One pass over the same tokens for each request."""
+def serve(build: Callable, folder: Path, pipe: Any, mesh: DeviceMesh) -> None:
+    """Runs each list of prompts that it is sent."""
     warnings.simplefilter("ignore")
-    decoder, first_rank = build(folder, mesh), mesh.get_local_rank() == 0
-    while exchange(first_rank and pipe.recv(), group_of(mesh))[0]:
-        start = time.perf_counter()
-        decoder.prefill(tokens[:PROMPT])
-        middle = time.perf_counter()
-        for token in tokens[PROMPT:]:
-            logits = decoder.step(token)
-            int(logits.argmax())
-        times = middle - start, time.perf_counter() - middle
+    contender, first_rank = build(folder, mesh), mesh.get_local_rank() == 0
+    while prompts := exchange(first_rank and pipe.recv(), group_of(mesh))[0]:
+        result = contender.run(prompts)
         if first_rank:
-            pipe.send((times, logits.float().log_softmax(-1).numpy()))
+            pipe.send(result)
 
 
-def request(pipe: Any) -> Any:
-    pipe.send(True)
+def request(pipe: Any, prompts: list[list[int]]) -> Result:
+    pipe.send(prompts)
     return pipe.recv()
+
+
+@torch.no_grad()
+def check(folder: Path, answers: list[tuple[str, list[int], list[int]]], mesh: DeviceMesh) -> None:
+    """Under the float32 model, each contender's tokens must be all but as likely as the best ones."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for name, prompt, tokens in answers:
+        logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        regret = (logits.amax(-1) - logits[range(len(tokens)), tokens]).mean().item()
+        assert regret < 0.05, f"{name} gives the wrong answer: its tokens are {regret:.2g} nats below the best"
 
 
 def main() -> None:
     folder, context = common.fetch(MODEL, revision=None), multiprocessing.get_context("fork")
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text.english()[:4000]).input_ids[: PROMPT + STEPS]
-    pipes, expected = {}, None
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text.english()[:8000]).input_ids
+    single, batch = [tokens[:PROMPT]], [tokens[row * SHORT_PROMPT :][:SHORT_PROMPT] for row in range(BATCH)]
+    pipes, works = {}, {}
     os.environ["TPQUANT_TIMEOUT"] = "6000"  # ranks sit idle while the peers compile
     try:
         for name, (build, ranks, threads) in contenders().items():
-            if name == ORACLE or any(part in name for part in sys.argv[1:] or [""]):
+            if any(part in name for part in sys.argv[1:] or [""]):
                 pipes[name], theirs = context.Pipe()
-                work = functools.partial(serve, build, folder, tokens, theirs)
-                start = time.perf_counter()
+                work = functools.partial(serve, build, folder, theirs)
                 context.Process(target=launcher.launch, args=(work, ranks, threads)).start()
                 theirs.close()
-                _, actual = request(pipes[name])
-                expected = actual if expected is None else expected
-                divergence = float((np.exp(expected) * (expected - actual)).sum())
-                print(f"{name}: ready in {time.perf_counter() - start:.0f} s, KL {divergence:.2g}", flush=True)
-                assert divergence < 0.05, f"{name} gives the wrong answer"
-        samples = harness.interleave({name: lambda p=pipe: request(p)[0] for name, pipe in pipes.items()}, ROUNDS)
+                works[name] = pipes[name], single
+                if "transformers" not in name:
+                    works[name + BATCHED] = pipes[name], batch
+        answers = [(name, prompts[-1], request(pipe, prompts).tokens) for name, (pipe, prompts) in works.items()]
+        launcher.launch(functools.partial(check, folder, answers), 1, 2)
+        samples = harness.interleave({name: functools.partial(request, *work) for name, work in works.items()}, ROUNDS)
     finally:
         for child in multiprocessing.active_children():
             child.kill()
-    prefill, decode = ({name: [pair[i] for pair in pairs] for name, pairs in samples.items()} for i in (0, 1))
+    prefill = {name: [own.prefill_seconds / PROMPT for own in samples[name]] for name in pipes}
+    decode = {name: [own.decode_seconds / STEPS / len(works[name][1]) for own in samples[name]] for name in works}
     llama = ["llama.cpp Q8_0", "llama.cpp Q8_0, flash attention"]
     harness.publish(
         None if sys.argv[1:] else "decode",
-        prefill_tokens_per_s={name: harness.spread([PROMPT / t for t in ts]) for name, ts in prefill.items()},
-        decode_tokens_per_s={name: harness.spread([STEPS / t for t in ts]) for name, ts in decode.items()},
+        prefill_tokens_per_s={name: harness.spread([1 / t for t in times]) for name, times in prefill.items()},
+        decode_tokens_per_s={name: harness.spread([1 / t for t in times]) for name, times in decode.items()},
         ratios=[
-            harness.speedup("Decode", decode, OURS, llama, 1.0),
-            harness.speedup("Decode", decode, OURS, [name for name in decode if "transformers" in name], 3),
+            harness.speedup("Decode", decode, OURS, llama, 1.6),
+            harness.speedup("Decode", decode, OURS, [name for name in contenders() if "transformers" in name], 3),
             harness.speedup("Decode", decode, OURS, ["int8-exact, 1 rank of 1 thread"], 1.6),
             harness.speedup("Decode", decode, OURS, ["int8, 2 ranks"], 0.95),
-            harness.speedup("Prefill", prefill, OURS, llama, 1.3),
+            harness.speedup("Decode", decode, OURS + BATCHED, [OURS], 3.5),
+            harness.speedup("Decode", decode, OURS + BATCHED, [name + BATCHED for name in llama], 1.0),
+            harness.speedup("Prefill", prefill, OURS, llama, 1.5),
         ],
     )
 

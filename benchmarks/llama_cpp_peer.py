@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
+CAPACITY = 512
+
 
 def convert(folder: Path, target: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
@@ -44,18 +46,42 @@ def convert(folder: Path, target: Path) -> None:
 
 
 class Decoder:
-    def __init__(self, path: Path, capacity: int, threads: int, flash_attention: bool) -> None:
-        options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash_attention, "use_mmap": False}
-        self.model = llama_cpp.Llama(str(path), n_ctx=capacity, verbose=False, **options)
+    """Through the C API, since the Python class runs only one sequence."""
 
-    def prefill(self, prompt: list[int]) -> torch.Tensor:
-        self.model.reset()
-        return self._evaluate(prompt)
+    def __init__(self, path: Path, threads: int, flash_attention: bool) -> None:
+        self._owner = llama_cpp.Llama(str(path), n_ctx=32, verbose=False, use_mmap=False)
+        self._threads, self._flash_attention = threads, flash_attention
+        self._contexts: dict[int, object] = {}
+        self._batch = llama_cpp.llama_batch_init(CAPACITY, 0, 1)
 
-    def step(self, token: int) -> torch.Tensor:
-        return self._evaluate([token])
+    def prefill(self, prompts: list[list[int]]) -> torch.Tensor:
+        if len(prompts) not in self._contexts:
+            self._contexts[len(prompts)] = self._new_context(len(prompts))
+        self._context, self._lengths = self._contexts[len(prompts)], [0] * len(prompts)
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        return self._evaluate(prompts)
 
-    def _evaluate(self, tokens: list[int]) -> torch.Tensor:
-        self.model.eval(tokens)
-        logits = llama_cpp.llama_get_logits_ith(self.model.ctx, -1)
-        return torch.from_numpy(np.ctypeslib.as_array(logits, (self.model.n_vocab(),)).copy())
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        return self._evaluate([[token] for token in tokens])
+
+    def _new_context(self, sequences: int) -> object:
+        options = llama_cpp.llama_context_default_params()
+        options.n_seq_max, options.n_ctx = sequences, max(CAPACITY, 256 * sequences)
+        options.n_threads = options.n_threads_batch = self._threads
+        options.flash_attn_type = int(self._flash_attention)
+        return llama_cpp.llama_init_from_model(self._owner.model, options)
+
+    def _evaluate(self, chunks: list[list[int]]) -> torch.Tensor:
+        batch, count = self._batch, 0
+        for sequence, chunk in enumerate(chunks):
+            for token in chunk:
+                batch.token[count], batch.pos[count], batch.logits[count] = token, self._lengths[sequence], False
+                batch.n_seq_id[count], batch.seq_id[count][0] = 1, sequence
+                self._lengths[sequence] += 1
+                count += 1
+            batch.logits[count - 1] = True
+        batch.n_tokens = count
+        if status := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode gave {status}")
+        logits = llama_cpp.llama_get_logits(self._context)
+        return torch.from_numpy(np.ctypeslib.as_array(logits, (len(chunks), self._owner.n_vocab())))

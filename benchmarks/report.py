@@ -48,6 +48,7 @@ def main() -> None:
     results = json.loads(harness.RESULTS.read_text())
     ratios = {name: [r for r in part.get("ratios", []) if "median" in r] for name, part in results.items()}
     decode, memory, training, link, soak = map(results.get, ("decode", "memory", "training", "slow_link", "soak"))
+    prefill = decode["prefill_tokens_per_s"]
     blocks = {
         "machine": "Measured on: " + "; ".join(sorted({part["machine"] for part in results.values()})) + ".",
         **{name: ratio_table(ratios[name]) for name in ("layer", "collectives", "decode", "training")},
@@ -85,7 +86,7 @@ def main() -> None:
         "speeds": table(
             ["Contender", "Decode, tokens/s", "Prefill, tokens/s"],
             [
-                [name, with_spread(speed, 1), with_spread(decode["prefill_tokens_per_s"][name], 0)]
+                [name, with_spread(speed, 1), with_spread(prefill[name], 0) if name in prefill else ""]
                 for name, speed in decode["decode_tokens_per_s"].items()
             ],
         ),

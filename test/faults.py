@@ -69,8 +69,8 @@ FAULTS = [
     Fault(
         "C++ takes the next row's scale",
         "kernels/cpu/csrc/weights.h",
-        "RowScales(call.weight, row + i)",
-        "RowScales(call.weight, row + (i | 1) % count)",
+        "w.scale)[row + i]",
+        "w.scale)[row + (i | 1) % count]",
         "tensor/test_matmul.py",
     ),
     Fault(

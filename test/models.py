@@ -19,12 +19,22 @@ FAMILIES = {
     "mixtral": {"num_attention_heads": 6, "num_key_value_heads": 2, "num_local_experts": 4},
     "gpt2": {"num_attention_heads": 3},
 }
+_ROUTED = {"num_experts": 12, "num_experts_per_tok": 5, "moe_intermediate_size": 40, "norm_topk_prob": True}
+_WINDOWED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+_OTHERS = {
+    "gemma2": {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24, **_WINDOWED}
+    | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 10, **_WINDOWED},
+    "qwen3_moe": {"num_attention_heads": 6, "num_key_value_heads": 2, **_ROUTED},
+    "gpt_oss": {"num_attention_heads": 6, "num_key_value_heads": 2, "num_local_experts": 4, **_WINDOWED},
+}
+INVARIANT_FAMILIES = [*FAMILIES, "gemma2", "gemma3_text", "qwen3_moe"]
 TOKENS = torch.tensor([[5, 100, 17, 3, 64, 50, 33], [9, 2, 77, 34, 68, 1, 99]])
 
 
 def tiny(family, **overrides):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(_COMMON | FAMILIES.get(family, {}) | overrides))
+    config = transformers.AutoConfig.for_model(family, **(_COMMON | (FAMILIES | _OTHERS).get(family, {}) | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for parameter in model.parameters():
         if parameter.ndim == 1:  # biases start as zeros and norms as ones, which would hide mistakes

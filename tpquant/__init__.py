@@ -6,7 +6,10 @@ from tpquant import _released, comm, integrations, styles
 from tpquant.checkpoint.load import load
 from tpquant.checkpoint.save import save
 from tpquant.checkpoint.update import update_weights_
+from tpquant.engine.generator import Generator
 from tpquant.formats.configs import Float8Config, Int8Config, MXConfig
+from tpquant.invariant.apply import invariant_
+from tpquant.invariant.functions import logprobs
 from tpquant.parallel.apply import colwise_shard, parallelize, rowwise_shard
 from tpquant.parallel.clip import clip_grad_norm_
 from tpquant.parallel.shard import shard
@@ -22,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Float8Config",
+    "Generator",
     "Int8Config",
     "MXConfig",
     "QuantizedTensor",
@@ -29,7 +33,9 @@ __all__ = [
     "colwise_shard",
     "comm",
     "full_state_dict",
+    "invariant_",
     "load",
+    "logprobs",
     "parallelize",
     "quantize_",
     "quantize_for_training_",

@@ -1,10 +1,9 @@
 """Every patch and hook that tpquant puts on another library for the whole process, each with its reason."""
 
-import contextlib
 import hashlib
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -98,16 +97,6 @@ def keep_dynamo_out_of(*functions: Callable[..., Any]) -> None:
     torch.compiler.allow_in_graph(list(functions))
 
 
-@contextlib.contextmanager
-def without_dispatcher(op: Any, function: Callable[..., Any]) -> Iterator[None]:
-    """A compiled decode step calls our replay op so often that the dispatcher's time shows. It lasts for one step."""
-    dispatch, op._op = op._op, function
-    try:
-        yield
-    finally:
-        op._op = dispatch
-
-
 # Once the program has imported transformers, torchao or peft.
 
 
@@ -120,10 +109,12 @@ def register_with_transformers(name: str, config: type, quantizer: type) -> None
 
 
 def register_attention(name: str, attention: Callable[..., Any]) -> None:
-    """A transformers model finds its attention by the name in its config."""
-    from transformers import AttentionInterface
+    """A transformers model finds its attention, and the kind of mask that it takes, by the name in its config."""
+    from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+    from transformers.modeling_utils import AttentionInterface
 
     AttentionInterface.register(name, attention)
+    AttentionMaskInterface.register(name, sdpa_mask)
 
 
 def register_with_torchao(config: type, quantize: Callable[..., nn.Module]) -> None:

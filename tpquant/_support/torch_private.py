@@ -139,6 +139,16 @@ def is_view_op(op: Any) -> bool:
     return any(out.alias_info is not None and not out.alias_info.is_write for out in op._schema.returns)
 
 
+def writes(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def has_shape_from_values(op: Any, operands: list[Tensor]) -> bool:
+    if op is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in operands[1:])
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
 def writes_to_first_argument(op: Any) -> bool:
     alias = op._schema.arguments[0].alias_info
     return alias is not None and alias.is_write
@@ -184,26 +194,8 @@ def keep_in_order(op: Any, library: torch.library.Library) -> None:
     torch.library._register_effectful_op(op, EffectType.ORDERED, lib=library)
 
 
-def trace(function: Callable[..., Any], *inputs: Tensor) -> torch.fx.GraphModule:
-    """Runs `function` once, and returns its aten ops. Each node's `meta["val"]` has its shape."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    return make_fx(lambda *tensors: function(*tensors))(*inputs)  # make_fx miscounts a method's arguments
-
-
-def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
-    """Inductor alone: the result has no guards to check, so it serves only these shapes."""
-    import torch._inductor
-
-    # Values are rounded where eager code rounds them, and threads are left to our own kernels.
-    options = {
-        "size_asserts": False,
-        "alignment_asserts": False,
-        "emulate_precision_casts": True,
-        "cpp.threads": 1,
-    }
-    patches = {"config_patches": options}
-    return torch._inductor.standalone_compile(graph, [*inputs], dynamic_shapes="from_example_inputs", options=patches)
+def has_fsdp(model: nn.Module) -> bool:
+    return any(hasattr(type(module), "_get_fsdp_state") for module in model.modules())
 
 
 def refresh_fsdp(model: nn.Module) -> None:

@@ -4,117 +4,159 @@ import contextlib
 import functools
 import json
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
+from rich.progress import MofNCompleteColumn, Progress
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant.checkpoint.load import load
-from tpquant.cli import common
+from tpquant.cli import common, prompts
 from tpquant.comm.group import exchange, group_of
+from tpquant.engine import limits, unpaged
+from tpquant.engine.agreement import Call
+from tpquant.engine.generator import Generator, OnStep
+from tpquant.engine.requests import Request, Sampling
+from tpquant.invariant.functions import check_temperature
 from tpquant.launch import launcher
 from tpquant.launch.devices import Device
 from tpquant.tensor.quantized import stored_bytes
 
+_QUESTION = "Why is the sky blue?"
+
 
 @dataclass(frozen=True)
-class Request:
+class Job:
     folder: Path
     quant: str | None
     dtype: common.Dtype
-    prompt: str
-    max_new_tokens: int
-    compile: bool
     compress: bool
-    stream: bool
+    max_batch: int
+    call: Call  # whose prompts are still text
+    is_from_file: bool
+    as_json: bool
 
 
 def generate(
     model: common.Model,
     quant: common.Quant = None,
     tp: Annotated[int | None, typer.Option(min=1, help="Ranks to start.", show_default="1, or torchrun's")] = None,
-    prompt: Annotated[str, typer.Option(help="Sent as a chat message if the model has a chat template.")] = (
-        "Why is the sky blue?"
-    ),
+    prompt: Annotated[
+        str | None,
+        typer.Option(help="Sent as a chat message if the model has a chat template.", show_default=_QUESTION),
+    ] = None,
+    prompts_file: Annotated[
+        Path | None, typer.Option("--prompts", metavar="FILE", help="Answer each line of a text or .jsonl file.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 64,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int, typer.Option(min=0, help="Sample among this many of the likeliest tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Then among the fewest that have this share of the probability.")] = 1.0,
+    seed: Annotated[int, typer.Option(help="The first prompt's seed. Each later one adds 1.")] = 0,
+    max_batch: Annotated[int, typer.Option(min=1, help="How many prompts run at a time.")] = 32,
     dtype: common.DtypeOption = common.Dtype.float32,
     device: common.DeviceOption = Device.auto,
     threads: common.Threads = None,
-    compile: Annotated[
-        bool, typer.Option("--compile", help="Compile the decode step: slow to start, then fast.")
-    ] = False,
+    compile: Annotated[bool, typer.Option("--compile", help="Has no effect: decoding is as fast without.")] = False,
     compress: Annotated[bool, typer.Option("--compress", help="Send sums as int8, for slow links.")] = False,
     as_json: common.Json = False,
     revision: common.Revision = None,
 ) -> None:
-    """Answer a prompt with greedy decoding, and report the speed and the memory of each rank."""
+    """Answer a prompt or a file of them, and report the speed and the memory of each rank."""
     common.check_preset(quant)
+    check_temperature(temperature)
+    Sampling(max_new_tokens, temperature, top_k, top_p, ())  # raises before anything is downloaded
+    if prompt is not None and prompts_file is not None:
+        raise ValueError("pass --prompt or --prompts, not both")
+    texts = prompts.read(prompts_file) if prompts_file else [common.as_typed(_QUESTION if prompt is None else prompt)]
+    call = Call(texts, max_new_tokens, temperature, top_k, top_p, range(seed, seed + len(texts)), None)
     folder = common.fetch(model, revision)
-    request = Request(
-        folder, common.preset_for(folder, quant), dtype, prompt, max_new_tokens, compile, compress, not as_json
-    )
-    report = launcher.run(functools.partial(_answer, request), tp, threads, device)
+    job = Job(folder, common.preset_for(folder, quant), dtype, compress, max_batch, call, bool(prompts_file), as_json)
+    report = launcher.run(functools.partial(_answer, job), tp, threads, device)
     if report is None:
         return
     if as_json:
         print(json.dumps(report))
         return
-    speeds = [(stage, report[f"{stage}_tokens_per_s"]) for stage in ("prefill", "decode")]
-    print("\n" + ", ".join(f"{stage} {speed:.1f} tokens/s" for stage, speed in speeds if speed))
+    for answer in report.get("completions", []):
+        print(f"> {answer['prompt']}\n{answer['text']}\n")
+    speeds = {name: speed for name, speed in report.items() if name.endswith("tokens_per_s") and speed}
+    lines = (f"{name.removesuffix('_tokens_per_s')} {speed:.1f} tokens/s" for name, speed in speeds.items())
+    print("\n" * (not job.is_from_file) + ", ".join(lines))
     for rank, held in enumerate(report["bytes_per_rank"]):
         print(f"rank {rank} holds {held:,} bytes of weights ({common.megabytes(held)})")
 
 
-def _answer(request: Request, mesh: DeviceMesh) -> dict[str, Any]:
-    tokenizer = common.load_tokenizer(request.folder)
-    from tpquant.engine.decoder import Decoder
-
-    prompt = _encode(tokenizer, common.as_typed(request.prompt))
-    model = load(request.folder, mesh, request.quant, request.dtype.torch, compress=request.compress)
-    limit = getattr(model.config, "max_position_embeddings", None) or float("inf")
-    if len(prompt) >= limit:
-        raise ValueError(f"the prompt has {len(prompt)} tokens, but this model's context is {limit}")
-    with contextlib.closing(Decoder(model, int(min(limit, len(prompt) + request.max_new_tokens)))) as decoder:
-        return _decode(request, mesh, decoder, tokenizer, prompt)
-
-
-def _decode(request: Request, mesh: DeviceMesh, decoder: Any, tokenizer: Any, prompt: list[int]) -> dict[str, Any]:
-    transformers, model, first_rank = common.quiet_transformers(), decoder.model, mesh.get_local_rank() == 0
-    if request.compile:
-        with common.console(stderr=True).status("Compiling") if first_rank else contextlib.nullcontext():
-            decoder.compile()
+def _answer(job: Job, mesh: DeviceMesh) -> dict[str, Any]:
+    tokenizer = common.load_tokenizer(job.folder)
+    encoded = [prompts.encode(tokenizer, text) for text in job.call.prompts]
+    model = load(job.folder, mesh, job.quant, job.dtype.torch, compress=job.compress)
+    call = job.call._replace(prompts=encoded, max_new_tokens=_new_tokens(job, model, encoded))
     held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up
-    stops = model.generation_config.eos_token_id
-    stops = stops if isinstance(stops, list) else [stops]
-    streamer = transformers.TextStreamer(tokenizer, skip_special_tokens=True) if request.stream and first_rank else None
-
-    tokens: list[int] = []
     times = [time.perf_counter()]
-    while not tokens or (tokens[-1] not in stops and len(prompt) + len(tokens) < decoder.capacity):
-        logits = decoder.step(tokens[-1]) if tokens else decoder.prefill(prompt)
-        best = logits.argmax()
-        common.check_logits(logits[best], request.dtype)  # argmax picks a NaN if there is one
-        tokens.append(int(best))
-        times.append(time.perf_counter())
-        if streamer:
-            streamer.put(best[None])
-    if streamer:
-        streamer.end()
+    with _display(job, tokenizer, mesh.get_local_rank() == 0) as show:
+
+        def on_step(requests: list[Request]) -> None:
+            times.append(time.perf_counter())
+            show(requests)
+
+        requests = _complete(model, call, job.max_batch, on_step)
+    answers = [
+        {
+            "text": tokenizer.decode(request.new_tokens, skip_special_tokens=True),
+            "token_ids": request.new_tokens,
+            "logprobs": request.logprobs,
+            "finish_reason": request.finish_reason,
+        }
+        for request in requests
+    ]
+    count = sum(len(request.logprobs) for request in requests)
+    if job.is_from_file:
+        completions = [{"prompt": text, **answer} for text, answer in zip(job.call.prompts, answers)]
+        speed = count / (times[-1] - times[0])
+        return {"completions": completions, "generated_tokens_per_s": speed, "bytes_per_rank": held}
     return {
-        "text": tokenizer.decode(tokens, skip_special_tokens=True),
-        "token_ids": tokens,
-        "prefill_tokens_per_s": len(prompt) / (times[1] - times[0]),
-        "decode_tokens_per_s": (len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else None,
+        **answers[0],
+        "prefill_tokens_per_s": len(encoded[0]) / (times[1] - times[0]),
+        "decode_tokens_per_s": (count - 1) / (times[-1] - times[1]) if count > 1 else None,
         "bytes_per_rank": held,
     }
 
 
-def _encode(tokenizer: Any, prompt: str) -> list[int]:
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
-        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-    if not (tokens := tokenizer(prompt)["input_ids"]):
-        raise ValueError("the prompt is empty")
-    return tokens
+def _new_tokens(job: Job, model: Any, encoded: list[list[int]]) -> int:
+    """One prompt's answer ends with the context. In a file, that would cut the others' short too."""
+    wanted, context, lengths = job.call.max_new_tokens, limits.context_length(model), [*map(len, encoded)]
+    room = context - max(lengths) if context else wanted
+    if room < (wanted if job.is_from_file else 1):
+        which = f"prompt {lengths.index(max(lengths)) + 1}" if job.is_from_file else "the prompt"
+        answer = f" and its answer may have {wanted}" * job.is_from_file
+        raise ValueError(f"{which} has {max(lengths)} tokens{answer}, but this model's context is {context}")
+    return min(wanted, room)
+
+
+def _complete(model: Any, call: Call, max_batch: int, on_step: OnStep) -> list[Request]:
+    longest = max(map(len, call.prompts)) + call.max_new_tokens
+    if limits.language_model(model) is None or longest > (limits.invariant_length(model) or longest):
+        return unpaged.complete(model, call, on_step)
+    with contextlib.closing(Generator(model, max_batch)) as generator:
+        return generator._complete(call, on_step)
+
+
+@contextlib.contextmanager
+def _display(job: Job, tokenizer: Any, is_first_rank: bool) -> Iterator[OnStep]:
+    """A file gets a progress bar, and one prompt its text as it comes."""
+    if job.is_from_file and is_first_rank:
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        with Progress(*columns, console=common.console(stderr=True)) as progress:
+            task = progress.add_task("Generating", total=len(job.call.prompts))
+            yield lambda requests: progress.advance(task, sum(bool(own.finish_reason) for own in requests))
+    elif is_first_rank and not job.as_json:
+        streamer = common.quiet_transformers().TextStreamer(tokenizer, skip_special_tokens=True)
+        yield lambda requests: streamer.put(torch.tensor(requests[0].tokens[-1:]))
+        streamer.end()
+    else:
+        yield lambda requests: None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import typer
 from rich import box
 from rich.table import Table
@@ -17,6 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpquant._support import modules
 from tpquant.checkpoint.load import load
 from tpquant.cli import common
+from tpquant.engine import limits
+from tpquant.invariant import recognition
+from tpquant.invariant.apply import invariant_for_now
 from tpquant.launch import launcher, torchrun
 from tpquant.launch.devices import Device, choose
 from tpquant.parallel.state import full_state_dict
@@ -30,6 +34,16 @@ _TEXT = (
     "spring it rose over the low fields, and every summer it left them richer than before."
 )
 _DECODED = 4  # the last tokens go through the cache one at a time
+_PADDING = 3
+
+
+class Invariance(NamedTuple):
+    """A run's logits after `invariant_`."""
+
+    alone: np.ndarray  # in one pass, with no padding
+    batch: np.ndarray  # padded, beside another sequence
+    phase: np.ndarray  # a prefill, and then a token at a time
+    is_promised: bool
 
 
 class Run(NamedTuple):
@@ -39,6 +53,7 @@ class Run(NamedTuple):
     outputs: dict[str, np.ndarray]  # of each layer at prefill, in the order they ran
     weights: dict[str, str]  # a digest of each
     is_exact: bool
+    invariance: Invariance | None = None
 
 
 def verify(
@@ -55,7 +70,7 @@ def verify(
     as_json: common.Json = False,
     revision: common.Revision = None,
 ) -> None:
-    """Compare sharded runs with the unsharded quantized model and the float one. Exits 1 on a broken promise."""
+    """Check sharded runs against the unsharded model, in another batch and phase. Exits 1 on a broken promise."""
     common.check_preset(quant)
     if not all(size.strip().isdigit() and int(size) for size in tp.split(",")):
         raise ValueError(f"--tp takes world sizes such as 1,2,3; got {tp!r}")
@@ -92,15 +107,22 @@ def judge(run: Run, unsharded: Run, floats: Run) -> dict[str, Any]:
         (name for name in comparable if not np.array_equal(run.outputs[name], unsharded.outputs[name])), None
     )
     changed = [name for name, digest in unsharded.weights.items() if run.weights.get(name) != digest]
+    checks = ("batch", "phase")
+    invariance = {
+        name: run.invariance and _compare(getattr(run.invariance, name), run.invariance.alone) for name in checks
+    }
+    varying = [name for name, result in invariance.items() if result and not result["equal_bits"]]
     broken = None
     if changed:
         broken = f"sharding changed {changed[0]}"
     elif unsharded.is_exact and not same["equal_bits"]:
         broken = "an exact preset gave different logits"
+    elif run.invariance and run.invariance.is_promised and varying:
+        broken = f"an invariant model's logits depend on the {varying[0]}"
     # Float sums in another order may cost about as much as rounding does, and no more.
     elif not same["kl"] <= max(2 * _compare(unsharded.logits, floats.logits)["kl"], 0.01):
         broken = "sharding changed the answer more than quantizing did"
-    return {"unsharded": same, "float": against_floats, "first_divergence": diverged, "broken": broken}
+    return {"unsharded": same, "float": against_floats, **invariance, "first_divergence": diverged, "broken": broken}
 
 
 def _compare(logits: np.ndarray, expected: np.ndarray) -> dict[str, Any]:
@@ -118,7 +140,7 @@ def _compare(logits: np.ndarray, expected: np.ndarray) -> dict[str, Any]:
 def _show(rows: list[dict[str, Any]]) -> None:
     table = Table("Ranks", "Against", "Equal bits", "Largest error", "KL", "Top-1", box=box.SIMPLE_HEAD)
     for row in rows:
-        for against in ("unsharded", "float"):
+        for against in filter(row.get, ("unsharded", "float", "batch", "phase")):
             equal, error, kl, agreement = row[against].values()
             table.add_row(
                 str(row["tp"]),
@@ -150,12 +172,10 @@ def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, va
         for name, module in model.named_modules()
         if not any(module.children())
     ]
-    steps = [model(tokens[:, :-_DECODED], use_cache=True)]
+    prefill = model(tokens[:, :-_DECODED], use_cache=True)
     for hook in hooks:
         hook.remove()
-    for token in tokens[0, -_DECODED:]:
-        steps.append(model(token.view(1, 1), cache=steps[-1].cache, use_cache=True))
-    logits = torch.cat([step.logits[0] for step in steps])
+    logits = _decoded(model, prefill, tokens)
     common.check_logits(logits, dtype)
     state = full_state_dict(model)
     return Run(
@@ -163,7 +183,26 @@ def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, va
         outputs,
         {name: _digest(value) for name, value in state.items()},
         any(map(is_exact, state.values())),
+        _invariance(model, tokens) if variant == "sharded" and limits.language_model(model) else None,
     )
+
+
+def _decoded(model: Any, prefill: Any, tokens: Tensor) -> Tensor:
+    steps = [prefill]
+    for token in tokens[0, -_DECODED:]:
+        steps.append(model(token.view(1, 1), cache=steps[-1].cache, use_cache=True))
+    return torch.cat([step.logits[0] for step in steps])
+
+
+def _invariance(model: Any, tokens: Tensor) -> Invariance:
+    padded = F.pad(torch.cat([tokens.flip(1), tokens]), (_PADDING, 0))
+    mask = F.pad(torch.ones_like(tokens), (_PADDING, 0))
+    mask = torch.cat([mask.flip(1), mask])
+    with invariant_for_now(model):
+        alone, batch = model(tokens).logits[0], model(padded, attention_mask=mask).logits[1, _PADDING:]
+        phase = _decoded(model, model(tokens[:, :-_DECODED], use_cache=True), tokens)
+        is_promised = recognition.is_invariant(model)
+    return Invariance._make([*(logits.float().numpy(force=True) for logits in (alone, batch, phase)), is_promised])
 
 
 def _keep_output(outputs: dict[str, np.ndarray], name: str, module: nn.Module, inputs: Any, out: Any) -> None:

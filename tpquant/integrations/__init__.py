@@ -9,6 +9,7 @@ from tpquant._support import patches
 
 _INTEGRATIONS = {
     "transformers.quantizers.auto": "hf_quantizer",
+    "transformers.modeling_utils": "hf_attention",
     "torchao.quantization": "torchao_handler",
     "peft": "peft_support",
 }

@@ -251,7 +251,10 @@ def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
 def is_exact(tensor: Tensor) -> bool:
     """Whether a layer with this weight gives the same bits at every world size."""
     local = torch_private.stored_local(tensor)
-    return isinstance(local, QuantizedTensor) and local.spec is not None and local.spec.exact
+    if not isinstance(local, QuantizedTensor) or local.spec is None:
+        return False
+    *stack, rows, cols = local.grid.axes
+    return linear_spec(Grid((*stack, cols, rows)) if rows.is_input else local.grid, local.format).exact
 
 
 def stored_bytes(tensor: Tensor) -> int:

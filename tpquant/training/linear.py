@@ -24,21 +24,22 @@ from tpquant.training.fp8 import Fp8Arithmetic
 from tpquant.training.recipes import RECIPES
 
 
-@dataclass(frozen=True)
-class LowPrecisionProduct:
-    """A `Product`. Pickled models name this class."""
+class TrainingProduct:
+    """A `Product` of float weights. A subclass computes it on plain tensors."""
 
-    recipe: str
-    emulate: bool
-
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting) -> Tensor:
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, ends: Tensor | None = None
+    ) -> Tensor:
         if isinstance(x, DTensor) and isinstance(weight, DTensor):
             return add_bias(self._under_a_stock_style(x, weight), bias)
         if isinstance(x, DTensor) or isinstance(weight, DTensor):
             raise TypeError("a layer that trains in low precision got a DTensor beside a plain tensor; give it a style")
-        group, layout, splits_inputs, adds_up, scatter_dim = meeting
-        split, name = encode_split(group, layout)
-        return product(x, weight, bias, self.recipe, self.emulate, split, name, splits_inputs, adds_up, scatter_dim)
+        return self.on_shards(x, weight, bias, meeting, ends)
+
+    def on_shards(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, ends: Tensor | None
+    ) -> Tensor:
+        raise NotImplementedError
 
     def _under_a_stock_style(self, x: DTensor, weight: DTensor) -> DTensor:
         """What DTensor's own `linear` gives: split outputs if the weight's rows are split, or else partial sums."""
@@ -57,6 +58,21 @@ class LowPrecisionProduct:
         shape = torch.Size((*x.shape[:-1], weight.shape[0]))
         stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return DTensor.from_local(local, mesh, [out_placement], run_check=False, shape=shape, stride=stride)
+
+
+@dataclass(frozen=True)
+class LowPrecisionProduct(TrainingProduct):
+    """An FP8 recipe. Pickled models name this class."""
+
+    recipe: str
+    emulate: bool
+
+    def on_shards(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, ends: Tensor | None
+    ) -> Tensor:
+        group, layout, splits_inputs, adds_up, scatter_dim = meeting
+        split, name = encode_split(group, layout)
+        return product(x, weight, bias, self.recipe, self.emulate, split, name, splits_inputs, adds_up, scatter_dim)
 
 
 def product(

@@ -28,7 +28,7 @@ class Status(enum.IntEnum):
     TIMED_OUT = 2
     PEER_GONE = 3
     MISMATCH = 4
-    CACHE_FULL = 5
+    OUTSIDE_CACHE = 5
     UNKNOWN_ELEMENT = 6
 
 
@@ -37,6 +37,13 @@ class Collective(enum.IntEnum):
     MAX = 1
     ALL_GATHER = 2
     REDUCE_SCATTER = 3
+
+
+class Operation(enum.IntEnum):
+    COPY = 0
+    NEGATE = 1
+    ADD = 2
+    MULTIPLY = 3
 
 
 def _integers(*names: str) -> list[tuple[str, type]]:
@@ -93,31 +100,63 @@ class CollectiveCall(Structure):
     )
 
 
-class AttentionCall(Structure):
+class Rows(Structure):
+    _fields_ = (("data", c_void_p), *_integers("dtype", "stride"))
+
+
+class RowsCall(Structure):
     _fields_ = (
-        *_pointers("query", "key", "value", "keys", "values", "position", "out"),
-        *_integers("dtype", "heads", "kv_heads", "head_dim", "capacity", "window"),
-        ("scale", c_float),
+        *((name, Rows) for name in ("x", "factor", "bias", "out")),
+        *_integers("rows", "width", "outputs"),
+        ("parameter", c_float),
+        ("function", c_int64),
+        *((name, c_bool) for name in ("centers", "adds_one", "takes_log")),
         ("threads", c_int64),
     )
+
+
+class Cache(Structure):
+    _fields_ = (*_pointers("keys", "values"), *_integers("dtype", "pages", "heads", "key_size", "value_size"))
+
+
+class Strided(Structure):
+    _fields_ = (("data", c_void_p), ("dtype", c_int64), ("strides", c_int64 * 3))
+
+
+class StoreCall(Structure):
+    _fields_ = (("cache", Cache), ("key", Strided), ("value", Strided), ("slots", c_void_p), ("tokens", c_int64))
+
+
+class AttentionCall(Structure):
+    _fields_ = (
+        ("cache", Cache),
+        ("query", Strided),
+        *_pointers("table", "spans", "sinks", "out"),
+        *_integers("tokens", "heads", "sequences", "table_width"),
+        ("scale", c_float),
+        ("cap", c_float),
+        ("threads", c_int64),
+    )
+
+
+class ArithmeticCall(Structure):
+    _fields_ = (("operation", c_int64), ("left", Strided), ("right", Strided), ("out", Strided), ("shape", c_int64 * 4))
 
 
 class Step(Structure):
     _fields_ = _pointers("function", "call")
 
 
-class Buffer(Structure):
-    _fields_ = (("data", c_void_p), ("bytes", c_int64))
-
-
 class ReplayCall(Structure):
-    _fields_ = (
-        ("steps", POINTER(Step)),
-        ("buffers", POINTER(Buffer)),
-        *_integers("step_count", "input_count", "output_count"),
-        ("inputs", POINTER(c_void_p)),
-        ("out", c_void_p),
-    )
+    _fields_ = (("steps", POINTER(Step)), ("count", c_int64))
 
 
-STRUCTS = (Element, Spec, Weight, LinearCall, Channel, CollectiveCall, AttentionCall, Step, Buffer, ReplayCall)
+STRUCTS = (
+    *(Element, Spec, Weight, LinearCall, Channel, CollectiveCall, Rows, RowsCall, Cache, Strided, StoreCall),
+    *(AttentionCall, ArithmeticCall, Step, ReplayCall),
+)
+
+
+def strided(x: torch.Tensor) -> Strided:
+    """For up to four dims, of which the last is contiguous."""
+    return Strided(x.data_ptr(), DTYPE_IDS[x.dtype], (0, 0, 0, *x.stride())[-4:-1])

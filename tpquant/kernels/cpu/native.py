@@ -4,16 +4,26 @@ import ctypes
 import functools
 import importlib.util
 import os
+import threading
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch  # noqa: F401  (loads the OpenMP runtime that the library then shares)
 
 from tpquant.kernels.cpu import abi
 from tpquant.kernels.cpu.abi import Status
 
-# While this is a list, `call` adds each function and its arguments to it.
-recorded: list[tuple[Any, ctypes.Structure]] | None = None
+
+class Call(NamedTuple):
+    function: Any
+    arguments: ctypes.Structure
+
+
+class _Recorded(threading.local):
+    steps: list[Any] | None = None  # while this is a list, `call` adds each `Call` to it
+
+
+recorded = _Recorded()
 
 
 class GroupFailure(RuntimeError):
@@ -35,8 +45,8 @@ def library() -> ctypes.CDLL | None:
 def call(function: str, arguments: ctypes.Structure) -> None:
     """Runs a function of csrc/abi.h."""
     native_function = getattr(library(), function)
-    if recorded is not None:
-        recorded.append((native_function, arguments))
+    if recorded.steps is not None:
+        recorded.steps.append(Call(native_function, arguments))
     if status := native_function(ctypes.byref(arguments)):
         raise error_for(status)
 
@@ -49,7 +59,7 @@ def error_for(status: int) -> Exception:
         ),
         Status.PEER_GONE: GroupFailure("a collective failed: another rank has exited"),
         Status.MISMATCH: RuntimeError("ranks disagree on a collective's kind, shape or dtype"),
-        Status.CACHE_FULL: IndexError("the position is outside the key-value cache"),
+        Status.OUTSIDE_CACHE: IndexError("a position is outside the key-value cache"),
         Status.UNKNOWN_ELEMENT: NotImplementedError("the CPU kernels cannot read codes of this type"),
     }
     return errors[Status(status)]
@@ -61,12 +71,17 @@ def instruction_set() -> str:
 
 
 def _load() -> ctypes.CDLL:
-    spec = importlib.util.find_spec("tpquant.kernels.cpu._library")
-    if spec is None or spec.origin is None:
+    """The build for the widest instruction set that this CPU has."""
+    names = ["_library"] if os.environ.get("TPQUANT_NATIVE") == "avx2" else ["_library_avx512", "_library"]
+    specs = [importlib.util.find_spec(f"tpquant.kernels.cpu.{name}") for name in names]
+    paths = [spec.origin for spec in specs if spec is not None]
+    if not paths:
         raise OSError("its CPU kernels were not built. Install a C++ compiler, then reinstall tpquant.")
-    loaded = ctypes.CDLL(spec.origin)
-    loaded.tpq_instruction_set.restype = ctypes.c_char_p
-    if loaded.tpq_instruction_set() is None:
+    for loaded in map(ctypes.CDLL, paths):
+        loaded.tpq_instruction_set.restype = ctypes.c_char_p
+        if loaded.tpq_instruction_set() is not None:
+            break
+    else:
         raise OSError("its CPU kernels need AVX2, which this CPU lacks.")
     for struct in abi.STRUCTS:
         if loaded.tpq_size_of(struct.__name__.encode()) != ctypes.sizeof(struct):

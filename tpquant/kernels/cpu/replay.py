@@ -1,107 +1,143 @@
-"""Records the native calls of a function once, and runs them again with almost no Python.
+"""Records one call of a function of fixed shapes, and runs it again with almost no Python: a CUDA graph for the CPU.
 
-Streaming a weight empties the CPU's caches, so the checks and argument packing of an ordinary op call take
-several times longer inside a model than in a loop. With fixed shapes all of that can be done ahead.
+Streaming a weight empties the CPU's caches, so an op's checks and dispatch take several times longer inside a model
+than in a loop. With fixed shapes all of that can be done ahead. Weights stay where they are, so updates in place show.
 """
 
 import ctypes
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tpquant._support import oplib, torch_private
-from tpquant.kernels.cpu import abi, native
+from tpquant._support.reads import WatchForReads
+from tpquant.kernels.cpu import abi, arithmetic, native
 
 aten = torch.ops.aten
-Function = Callable[..., list[Tensor]]
-NativeCall = tuple[Any, ctypes.Structure]  # a function and its arguments
-_ALLOCATIONS = (aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default, aten.detach.default)
-# A compiled graph names a program by its number, so that the graph can be cached and holds no weight.
-_programs: dict[int, Callable[[list[Tensor]], Tensor]] = {}
+_ALLOCATIONS = (aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
-class Program:
-    """`function` for inputs like `examples`. It can be replayed by its `number` for as long as it lives.
-
-    Its outputs come flat and end to end, and last only until the next replay. If any of its work is not
-    native, such as a collective on the process group, replaying it just calls it.
-    """
-
-    def __init__(self, function: Function, examples: Sequence[Tensor]) -> None:
-        calls: list[NativeCall] = []
-        native.recorded = calls
-        try:
-            with _OnlyAllocations() as mode:
-                outputs = function(*examples)
-        finally:
-            native.recorded = None
-        self.is_native = mode.holds and bool(calls)
-        self.number = next(number for number in itertools.count() if number not in _programs)
-        if self.is_native:
-            _programs[self.number] = _Recording(calls, examples, outputs, (function, mode.tensors)).run
-        else:
-            _programs[self.number] = lambda inputs: torch.cat([out.flatten() for out in function(*inputs)])
-        weakref.finalize(self, _programs.pop, self.number)
-
-
-class _OnlyAllocations(torch_private.TorchDispatchMode):
-    """Keeps alive all that is allocated, and notices work that torch does, which a replay would skip."""
+class Arena:
+    """Memory that recordings share. A buffer is lent again once its tensor is gone, so few of them fill the cache."""
 
     def __init__(self) -> None:
+        self._free: dict[int, list[Tensor]] = defaultdict(list)
+        self._addresses: set[int] = set()
+
+    def like(self, tensor: Tensor) -> Tensor:
+        size = 1 << max(tensor.untyped_storage().nbytes() - 1, 63).bit_length()
+        free = self._free[size]
+        buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._addresses.add(buffer.data_ptr())
+        loan = buffer.numpy()  # it lives as long as any view of the tensor does
+        weakref.finalize(loan, free.append, buffer)
+        return torch.from_numpy(loan).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._addresses
+
+
+class Recording:
+    """Runs `function` once. It cannot be replayed if it looked at a tensor's values."""
+
+    def __init__(self, function: Callable[[], Tensor], arena: Arena) -> None:
+        recorder = _Recorder(arena)
+        native.recorded.steps = recorder.steps
+        try:
+            with recorder, WatchForReads() as watch:
+                self.output = function()
+        finally:
+            native.recorded.steps = None
+        self.is_replayable = not watch.has_read and not any(step is _READ for step in recorder.steps)
+        self._kept = recorder.kept, recorder.steps, arena  # all that native steps point to
+        self.parts: list[Callable[[], None]] = []
+        for is_native, steps in itertools.groupby(recorder.steps, lambda step: isinstance(step, native.Call)):
+            run = list(steps)
+            self.parts += [_NativeRun(run)] if is_native else run
+
+    def replay(self) -> Tensor:
+        """The output lasts until any recording on the same arena runs again."""
+        for part in self.parts:
+            part()
+        return self.output
+
+
+_READ = object()  # stands among the steps where Python has seen a value
+
+
+class _TorchStep(NamedTuple):
+    func: Any
+    args: Any
+    kwargs: dict[str, Any]
+    outputs: list[Tensor]  # from the recorded call, which is where later steps look
+
+    def __call__(self) -> None:
+        result = self.func(*self.args, **self.kwargs)
+        for output, fresh in zip(self.outputs, result if isinstance(result, (tuple, list)) else [result]):
+            if fresh is not output:
+                output.copy_(fresh)
+
+
+class _NativeRun:
+    def __init__(self, calls: list[native.Call]) -> None:
+        steps = [abi.Step(ctypes.cast(function, ctypes.c_void_p), ctypes.addressof(call)) for function, call in calls]
+        self._call = abi.ReplayCall((abi.Step * len(steps))(*steps), len(steps))
+
+    def __call__(self) -> None:
+        native.call("tpq_replay", self._call)
+
+
+class _Recorder(torch_private.TorchDispatchMode):
+    def __init__(self, arena: Arena) -> None:
         super().__init__()
-        self.tensors: list[Tensor] = []
-        self.holds = True
+        self.steps: list[Any] = []
+        self.kept: list[Tensor] = []
+        self._arena = arena
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operands = _tensors((*args, *kwargs.values()))
+        if any(type(x) not in _PLAIN for x in operands):
+            return NotImplemented  # a subclass first turns this into ops on plain tensors
+        self.kept += [x for x in operands if not self._arena.holds(x)]
         if func in oplib.IMPLEMENTATIONS:
-            with self:
-                return oplib.IMPLEMENTATIONS[func](*args, **(kwargs or {}))
-        self.holds &= func in _ALLOCATIONS
-        self.tensors.append(func(*args, **(kwargs or {})))
-        return self.tensors[-1]
+            return self._own_op(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if func in _ALLOCATIONS:
+            return self._arena.like(result)
+        outputs = _tensors([result])
+        is_view = outputs and not torch_private.writes(func) and all(_is_view(x, operands) for x in outputs)
+        if is_view or not (operands or outputs):
+            return result
+        if stand_in := arithmetic.stand_in(func, args, kwargs, result):
+            stand_in(result := self._arena.like(result))
+        elif (result is not None and not outputs) or torch_private.has_shape_from_values(func, operands):
+            self.steps.append(_READ)
+        else:
+            self.steps.append(_TorchStep(func, args, kwargs, outputs))
+        return result
+
+    def _own_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One that is not all native, such as a collective on the process group, is called whole each time."""
+        run, start = oplib.IMPLEMENTATIONS[op], len(self.steps)
+        with self:
+            result = run(*args, **kwargs)
+        if not all(isinstance(step, native.Call) for step in self.steps[start:]):
+            self.steps[start:] = [_TorchStep(run, args, kwargs, _tensors([result]))]
+        return result
 
 
-class _Recording:
-    """A `ReplayCall`, with everything that it points to."""
-
-    def __init__(self, calls: list[NativeCall], inputs: Sequence[Tensor], outputs: list[Tensor], keep: Any) -> None:
-        steps = [abi.Step(ctypes.cast(function, ctypes.c_void_p), ctypes.addressof(call)) for function, call in calls]
-        buffers = [abi.Buffer(x.data_ptr(), x.nbytes) for x in (*inputs, *outputs)]
-        self._keep = keep, inputs, calls
-        self._out = outputs[0].new_empty(sum(map(Tensor.numel, outputs)))
-        self._addresses = (ctypes.c_void_p * len(inputs))()
-        call = abi.ReplayCall(
-            steps=(abi.Step * len(steps))(*steps),
-            buffers=(abi.Buffer * len(buffers))(*buffers),
-            step_count=len(steps),
-            input_count=len(inputs),
-            output_count=len(outputs),
-            inputs=self._addresses,
-            out=self._out.data_ptr(),
-        )
-        self._call = ctypes.byref(call)
-        self._replay = native.library().tpq_replay  # type: ignore[union-attr]
-
-    def run(self, inputs: list[Tensor]) -> Tensor:
-        inputs = [*map(Tensor.contiguous, inputs)]
-        self._addresses[:] = [*map(Tensor.data_ptr, inputs)]
-        if status := self._replay(self._call):
-            raise native.error_for(status)
-        return self._out
+def _tensors(values: Any) -> list[Tensor]:
+    groups = (value if isinstance(value, (tuple, list)) else [value] for value in values)
+    return [x for group in groups for x in group if isinstance(x, Tensor)]
 
 
-def run(inputs: list[Tensor], number: int, size: int) -> Tensor:
-    return _programs[number](inputs)
-
-
-# Not an ordered effect, which would keep the graph out of the compile cache. A caller must see to it that
-# each program with a collective depends on the one before.
-replay = oplib.define(
-    "replay(Tensor[] inputs, int program, int size) -> Tensor",
-    run,
-    lambda inputs, number, size: inputs[0].new_empty(size),
-)
+def _is_view(tensor: Tensor, operands: list[Tensor]) -> bool:
+    address = tensor.untyped_storage().data_ptr()
+    return any(x.untyped_storage().data_ptr() == address for x in operands)

@@ -1,11 +1,14 @@
 """The kernels for NVIDIA GPUs. Nothing here waits for the device, so CUDA graphs capture it.
 
 problem.py describes a call, choice.py picks its kernel and tiles, routes.py prepares the launches, and backend.py is
-the way in. The modules named `triton_*` hold what runs on the device.
+the way in. invariant.py has what lies between the layers. The modules named `triton_*` hold what runs on the
+device.
 """
 
 import functools
+import importlib
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,21 +22,29 @@ _CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)  # that triton_ele
 
 def backend_for(x: Tensor, weight: Weight) -> Backend | None:
     """backend.py, if its kernels take these operands."""
+    return _kernels_for("backend", x) if weight.codes.dtype in _CODES else None
+
+
+def invariant_backend_for(x: Tensor, *others: Tensor) -> Any:
+    """invariant.py, if its kernels take these operands."""
+    return _kernels_for("invariant", x) if all(other.dtype in _FLOATS for other in others) else None
+
+
+def _kernels_for(module: str, x: Tensor) -> Any:
     if scaled_mm.capability(x.device) >= (8, 0):
-        return _import_backend() if x.dtype in _FLOATS and weight.codes.dtype in _CODES else None
+        return _import(module) if x.dtype in _FLOATS else None
     if x.is_cuda:
         _warn_of_slow_path("an NVIDIA GPU of compute capability 8.0")
     return None
 
 
 @functools.cache
-def _import_backend() -> Backend | None:
+def _import(module: str) -> Any:
     try:
-        from tpquant.kernels.cuda import backend
+        return importlib.import_module(f"{__name__}.{module}")
     except ImportError as error:
         _warn_of_slow_path(f"Triton ({error})")
         return None
-    return backend
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Prepares a layer's input for its product, in one launch."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,7 +40,14 @@ class Quantizer:
         part = min(span, _PART)
         groups_in_tile = _PART // part
         self._tiles, self._parts = tiles_in(self._groups, groups_in_tile), tiles_in(group_size, part)
+        self.has_one_scale_a_token = self._groups == 1 and spec.static_scale is None
         element = spec.activation_element
+        self.constants: dict[str, Any] = {
+            "RULE": spec.rule,
+            "LARGEST": element.largest,
+            "EPSILON": 0 if element.is_integer else 2.0**-element.mantissa_bits,
+            "SMALLEST_NORMAL": 0 if element.is_integer else 2.0**element.min_exponent,
+        }
         launcher = functools.partial(
             Launcher,
             quantize_tokens,
@@ -50,10 +57,7 @@ class Quantizer:
             group_size=group_size,
             group_offset=spec.group_offset if self._groups > 1 else 0,
             static_scale=spec.static_scale,
-            RULE=spec.rule,
-            LARGEST=element.largest,
-            EPSILON=0 if element.is_integer else 2.0**-element.mantissa_bits,
-            SMALLEST_NORMAL=0 if element.is_integer else 2.0**element.min_exponent,
+            **self.constants,
             GROUPS=groups_in_tile,
             SPAN=span,
             PART=part,
@@ -66,7 +70,7 @@ class Quantizer:
         self._finding_scales((x.numel() // self._width, self._tiles, 1), packed(x), None, scales, None, self._groups, 1)
         return scales
 
-    def __call__(self, x: Tensor, tokens: int, x_scales: Tensor | None = None) -> Input:
+    def allocate(self, tokens: int) -> Input:
         operand = self._operand
         assert operand is not None
         pitch = tiles_in(tokens, _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
@@ -74,13 +78,17 @@ class Quantizer:
         scales = None
         if operand.has_scales:
             scales = torch.empty(self._groups, pitch, dtype=torch.float32, device=self._device)
+        return Input(rows, scales, tokens, pitch)
+
+    def __call__(self, x: Tensor, tokens: int, x_scales: Tensor | None = None) -> Input:
+        rows, scales, _, pitch = quantized = self.allocate(tokens)
         # With few tokens, several programs each find the same scale and then share out the rounding.
         grid = tokens, self._tiles, min(self._parts, tiles_in(_ENOUGH_PROGRAMS, tokens))
         if x_scales is None:
             self._finding_scales(grid, packed(x), None, scales, rows, 1, pitch)
         else:
             self._taking_scales(grid, packed(x), packed(x_scales), scales, rows, 1, pitch)
-        return Input(rows, scales, tokens, pitch)
+        return quantized
 
 
 def quantizer_for(

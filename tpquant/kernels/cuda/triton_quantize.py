@@ -43,6 +43,61 @@ def _rounded(scaled: tl.tensor, EPSILON: tl.constexpr, SMALLEST_NORMAL: tl.const
     return (scaled + magic) - magic
 
 
+@triton.jit
+def _store_operand(
+    values: tl.tensor,
+    scale: tl.tensor,
+    scales: tl.tensor | None,
+    operand: tl.tensor,
+    token: tl.tensor,
+    width: tl.tensor,
+    columns: tl.tensor,
+    exists: tl.tensor,
+    LARGEST: tl.constexpr,
+    EPSILON: tl.constexpr,
+    SMALLEST_NORMAL: tl.constexpr,
+) -> None:
+    scaled = tl.where(scale < float("inf"), tl.div_rn(values, scale), 0.0)
+    scaled = tl.clamp(scaled, -LARGEST, LARGEST)
+    if operand.dtype.element_ty.is_fp8():
+        tl.store(operand + token * width + columns, scaled.to(operand.dtype.element_ty), mask=exists)
+    elif operand.dtype.element_ty == tl.int8:
+        bits = (scaled + _ROUNDS_TO_INTEGER).to(tl.int32, bitcast=True)
+        if LARGEST > 127:  # two rows, for 256 * high + low + 128
+            tl.store(operand + 2 * token * width + columns, (bits >> 8).to(tl.int8), mask=exists)
+            tl.store(operand + (2 * token + 1) * width + columns, (bits ^ 128).to(tl.int8), mask=exists)
+        else:
+            tl.store(operand + token * width + columns, bits.to(tl.int8), mask=exists)
+    else:
+        codes = _rounded(scaled, EPSILON, SMALLEST_NORMAL)
+        tl.store(operand + token * width + columns, codes * scale if scales is None else codes, mask=exists)
+
+
+@triton.jit
+def quantize_row(
+    row: tl.tensor,
+    scales: tl.tensor | None,
+    operand: tl.tensor,
+    token: tl.tensor,
+    width: tl.tensor,
+    RULE: tl.constexpr,
+    LARGEST: tl.constexpr,
+    EPSILON: tl.constexpr,
+    SMALLEST_NORMAL: tl.constexpr,
+) -> None:
+    """What `quantize_tokens` does, for a kernel that holds a whole token with one scale."""
+    columns = tl.arange(0, row.shape[0])[None, :]
+    values = tl.where(columns < width, row[None, :].to(tl.float32), 0.0)
+    absmax_bits = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    scale = tl.where(absmax_bits < _EXPONENT_BITS, _scale_for(absmax_bits, LARGEST, RULE), float("inf"))
+    if scales is not None:
+        tl.store(scales + token + tl.arange(0, 1), scale)
+    exists = columns < width
+    _store_operand(
+        values, scale[:, None], scales, operand, token, width, columns, exists, LARGEST, EPSILON, SMALLEST_NORMAL
+    )
+
+
 @triton.jit(do_not_specialize=["token_stride", "group_stride"])
 def quantize_tokens(
     x: tl.tensor,
@@ -97,17 +152,6 @@ def quantize_tokens(
             columns = first_columns + within
             exists = (columns >= 0) & (columns < width) & (within < group_size)
             values = tl.load(x + columns, mask=exists, other=0.0).to(tl.float32)
-            scaled = tl.where(scale < float("inf"), tl.div_rn(values, scale), 0.0)
-            scaled = tl.clamp(scaled, -LARGEST, LARGEST)
-            if operand.dtype.element_ty.is_fp8():
-                tl.store(operand + token * width + columns, scaled.to(operand.dtype.element_ty), mask=exists)
-            elif operand.dtype.element_ty == tl.int8:
-                bits = (scaled + _ROUNDS_TO_INTEGER).to(tl.int32, bitcast=True)
-                if LARGEST > 127:  # two rows, for 256 * high + low + 128
-                    tl.store(operand + 2 * token * width + columns, (bits >> 8).to(tl.int8), mask=exists)
-                    tl.store(operand + (2 * token + 1) * width + columns, (bits ^ 128).to(tl.int8), mask=exists)
-                else:
-                    tl.store(operand + token * width + columns, bits.to(tl.int8), mask=exists)
-            else:
-                codes = _rounded(scaled, EPSILON, SMALLEST_NORMAL)
-                tl.store(operand + token * width + columns, codes * scale if scales is None else codes, mask=exists)
+            _store_operand(
+                values, scale, scales, operand, token, width, columns, exists, LARGEST, EPSILON, SMALLEST_NORMAL
+            )

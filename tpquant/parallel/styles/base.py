@@ -104,18 +104,23 @@ class Site:
 
     def run_module(self, args: tuple, kwargs: dict[str, Any], parameters: Mapping[str, Tensor] | None = None) -> Any:
         """Calls the module's own `forward`. It sees its split parameters as local tensors, or `parameters`."""
-        table = torch_private.own_parameters(self.module)
         stand_ins = {name: self.local(name) for name in self.layouts} if parameters is None else parameters
-        originals = {name: table[name] for name, tensor in stand_ins.items() if tensor is not table[name]}
-        for name in originals:
-            table[name] = stand_ins[name]
-        try:
-            if self.patched_forward is not None:
-                return self.patched_forward(*args, **kwargs)
-            return products.class_forward(self.module, *args, **kwargs)
-        finally:
-            for name, original in originals.items():
-                table[name] = original
+        forward = self.patched_forward or functools.partial(products.class_forward, self.module)
+        return with_parameters(self.module, stand_ins, forward, args, kwargs)
+
+
+def with_parameters(
+    module: nn.Module, stand_ins: Mapping[str, Tensor], forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+) -> Any:
+    table = torch_private.own_parameters(module)
+    originals = {name: table[name] for name, tensor in stand_ins.items() if tensor is not table[name]}
+    for name in originals:
+        table[name] = stand_ins[name]
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name, original in originals.items():
+            table[name] = original
 
 
 def site_of(module: nn.Module) -> Site | None:

@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 from tpquant._support import modules, torch_private
 from tpquant.comm.collectives import all_sum, fan_out
 from tpquant.comm.transport import Transfer
-from tpquant.parallel.styles import activations
+from tpquant.parallel.styles import activations, routing
 from tpquant.parallel.styles.activations import Placements, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.sharding.layout import Layout
 from tpquant.tensor.linear import Meeting
-from tpquant.tensor.linear.layer import has_expert_kernels, quantized_linear
+from tpquant.tensor.linear.layer import has_expert_kernels
 from tpquant.tensor.linear.stages import transfers_of
 
 
@@ -54,19 +54,12 @@ class Experts(Gather):
         module: Any = site.module
         if len(args) != 3 or not _meets_inside(module, site.layouts):
             return super().forward(site, *args, **kwargs)
-        gate_up, down = site.local("gate_up_proj"), site.local("down_proj")
-        if not (has_expert_kernels(gate_up) and has_expert_kernels(down)):
+        stacks = site.local("gate_up_proj"), site.local("down_proj")
+        if routing.stack_product(module, *stacks) is None:
             return super().forward(site, *args, **kwargs)
         # The ranks have to meet inside the down projection, to agree on scales and add before rounding.
-        tokens, chosen, weights = args
-        experts, order = chosen.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(down.shape[0], device=experts.device), right=True)
-        sorted_tokens = fan_out(tokens, site.group)[order // chosen.shape[-1]]
-        hidden = module._apply_gate(quantized_linear(sorted_tokens, gate_up, ends=ends))
-        meeting = Meeting(site.group, site.layouts["down_proj"], splits_inputs=True, adds_up=site.group.size > 1)
-        out = quantized_linear(hidden, down, None, meeting, ends)
-        by_token = out[order.argsort()].unflatten(0, chosen.shape)
-        return (by_token * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
+        down = Meeting(site.group, site.layouts["down_proj"], splits_inputs=True, adds_up=site.group.size > 1)
+        return routing.through_experts(module, args, stacks, (site.meetings["gate_up_proj"], down))
 
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
         if not (_meets_inside(module, layouts) and has_expert_kernels(module.down_proj)):
@@ -76,7 +69,8 @@ class Experts(Gather):
 
 
 def _meets_inside(experts: Any, layouts: dict[str, Layout]) -> bool:
-    return "down_proj" in layouts and layouts["down_proj"].dim == 2 and modules.is_gated_experts(experts)
+    are_split = "gate_up_proj" in layouts and "down_proj" in layouts and layouts["down_proj"].dim == 2
+    return are_split and modules.is_gated_experts(experts)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.products import product_of
 from tpquant.sharding.layout import Layout
-from tpquant.tensor.linear import Meeting
+from tpquant.tensor.linear import Meeting, linear
 from tpquant.tensor.linear.stages import transfers_of
 
 
@@ -88,7 +88,7 @@ class LayerStyle(Style):
             if own_forward is nn.Linear.forward:
                 return self.linear(site, x, site.local("weight"), site.local("bias"))
             if own_forward is nn.Embedding.forward:
-                return self.embedding(site, x, site.local("weight"))
+                return self.embedding(site, x, self.table(site, site.local("weight")))
             if type(module).__name__ == "Conv1D":
                 return self.linear(site, x, site.local("weight").t(), site.local("bias"))
         # A subclass does more than the layer's own op, so let it run, and take over just that op.
@@ -102,6 +102,12 @@ class LayerStyle(Style):
                 "F.embedding, so it cannot be split; leave it out of the plan or write a style for it"
             )
         return out
+
+    def table(self, site: Site, weight: Tensor) -> Tensor:
+        """What an embedding looks its rows up in, which straight-through training rounds first."""
+        if (product := product_of(site.module)) is linear:
+            return weight
+        return product.rounded(weight, Meeting(site.group, site.layouts["weight"], splits_inputs=self.splits_outputs))
 
     def wants_dtensor(self, x: Tensor) -> bool:
         return isinstance(x, DTensor) if self.use_local_output is None else not self.use_local_output
@@ -247,5 +253,5 @@ class _TakeOver(TorchFunctionMode):
             return func(*args, **kwargs)
         self.happened = True
         if func is F.embedding:
-            return self.style.embedding(self.site, args[0], self.weight)
+            return self.style.embedding(self.site, args[0], self.style.table(self.site, self.weight))
         return self.style.linear(self.site, args[0], self.weight, args[2] if len(args) > 2 else kwargs.get("bias"))

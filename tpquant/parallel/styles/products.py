@@ -1,6 +1,8 @@
-"""Says which function computes a linear layer, whether or not that has a style. Training installs its own."""
+"""Says which function computes a module, beneath any style. Training and `invariant_` install their own."""
 
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -17,26 +19,55 @@ class Product(Protocol):
 
 def install(layer: nn.Module, product: Product) -> None:
     layer.__dict__["_tpquant_product"] = product
-    layer.__dict__.setdefault("forward", functools.partial(class_forward, layer))
+    layer.__dict__.setdefault("forward", _OwnForward(class_forward, layer))
 
 
-def product_of(layer: Any) -> Product:
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """`forward(module, ...)` then runs in place of the class's."""
+    module.__dict__["_tpquant_forward"] = forward
+    module.__dict__.setdefault("forward", _OwnForward(class_forward, module))
+
+
+def replaced_forward(module: nn.Module) -> Callable[..., Any] | None:
+    return module.__dict__.get("_tpquant_forward")
+
+
+def restore_forward(module: nn.Module) -> None:
+    del module.__dict__["_tpquant_forward"]
+    if isinstance(module.forward, _OwnForward) and "_tpquant_product" not in module.__dict__:
+        del module.__dict__["forward"]
+
+
+def product_of(layer: Any) -> Any:
     product = layer.__dict__.get("_tpquant_product")
-    # A layer that was trained and then quantized for serving has no more use for its own.
-    if product is None or isinstance(torch_private.stored_local(layer.weight), QuantizedTensor):
+    if product is None:
         return linear
-    return product
+    # A layer that was trained and then quantized for serving has no more use for its own.
+    weight = getattr(layer, modules.weight_names(layer)[0])
+    return linear if isinstance(torch_private.stored_local(weight), QuantizedTensor) else product
 
 
 def patched_forward(module: nn.Module) -> Any:
     """The `forward` that another library has set on this instance, if any."""
+    if site := module.__dict__.get("_tpquant_site"):
+        return site.patched_forward
     forward = module.__dict__.get("forward")
     return None if getattr(forward, "func", None) is class_forward else forward
 
 
 def class_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """What the module's class does, with its product if it was given one."""
+    """What the module's class does, or what was installed in its place."""
+    if forward := module.__dict__.get("_tpquant_forward"):
+        return forward(module, *args, **kwargs)
     if (product := product_of(module)) is linear:
         return type(module).forward(module, *args, **kwargs)
     (x,) = (*args, *kwargs.values())
     return product(x, module.weight.t() if modules.is_conv1d(module) else module.weight, module.bias, ALONE)
+
+
+class _OwnForward(functools.partial):
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """transformers' `generate` passes a model only the arguments that its `forward` names."""
+        (module,) = self.args
+        return inspect.signature(type(module).forward.__get__(module))

@@ -1,5 +1,6 @@
 """The autograd Function of every linear layer. It undoes the meeting, and leaves the products to an `Arithmetic`."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -101,8 +102,11 @@ class Quantized:
         x_grad = weight_grad = None
         if x_dtype is not None:
             x_grad = differentiable(grad, Weight(codes, scale, self.spec, ends).transposed(), None, ALONE)
-        if weight_dtype is not None:
+        if weight_dtype is not None and ends is None:
             weight_grad = as_matrix(grad).t() @ as_matrix(x)
+        elif weight_dtype is not None:
+            runs = itertools.pairwise([0, *ends.tolist()])
+            weight_grad = torch.stack([grad[start:stop].t() @ x[start:stop] for start, stop in runs])
         return x_grad, weight_grad
 
 
@@ -111,7 +115,8 @@ def differentiable(
 ) -> Tensor:
     """`trained` gets the weight's gradient."""
     codes, scale, spec, ends = weight
-    if not meeting.adds_up and ends is None and not torch.compiler.is_compiling() and torch_private.is_transformed():
+    is_frozen_matrix = trained is None and ends is None and not meeting.adds_up
+    if is_frozen_matrix and not torch.compiler.is_compiling() and torch_private.is_transformed():
         return _UnderTransforms.apply(x, None, bias, codes, scale, None, Quantized(spec), None)
     if needs_grad(x) or trained is not None or (bias is not None and needs_grad(bias)):
         return LinearFunction.apply(x, trained, bias, codes, scale, ends, Quantized(spec), meeting)

@@ -64,17 +64,71 @@ struct CollectiveCall {
   i64 signature;  // must be equal on all ranks
 };
 
-// One new token of one sequence.
-struct AttentionCall {
-  const void *query, *key, *value;  // [heads or kv_heads, head_dim]
-  void *keys, *values;              // the cache, [kv_heads, capacity, head_dim]
-  const i64* position;
-  void* out;
+// Rows of floats, each contiguous. `data` is null for an operand that is absent.
+struct Rows {
+  void* data;
   Dtype dtype;
-  i64 heads, kv_heads, head_dim, capacity;
-  i64 window;  // how many tokens are seen, or 0 for all
-  float scale;
+  i64 stride;
+};
+
+// Function in kernels/functions.py.
+enum Function : i64 { kSilu, kGeluTanh, kGelu, kSoftCap, kCos, kSin };
+
+// The operands of the kernels in rows.cpp. reference/invariant.py says what each computes.
+struct RowsCall {
+  Rows x, factor, bias, out;
+  i64 rows, width, outputs;
+  float parameter;  // an epsilon, a cap or a temperature
+  Function function;
+  bool centers, adds_one, takes_log;
   i64 threads;
+};
+
+constexpr i64 kPage = 16;  // PAGE in kernels/functions.py
+
+struct Cache {
+  void* keys;    // [pages, heads, key_size, kPage], so that a vector holds one feature of many keys
+  void* values;  // [pages, heads, kPage, value_size]
+  Dtype dtype;
+  i64 pages, heads, key_size, value_size;
+};
+
+// Up to four dims of floats, of which the last is contiguous.
+struct Strided {
+  void* data;
+  Dtype dtype;
+  i64 strides[3];
+};
+
+struct StoreCall {
+  Cache cache;
+  Strided key, value;  // [tokens, heads, size]
+  const i64* slots;
+  i64 tokens;
+};
+
+struct Span {
+  i64 sequence, first, stop;
+};
+
+struct AttentionCall {
+  Cache cache;
+  Strided query;       // [tokens, heads, key_size]
+  const i64* table;    // each sequence's pages
+  const Span* spans;   // the keys that each token sees
+  const float* sinks;  // for each head, or null
+  void* out;           // [tokens, heads, value_size]
+  i64 tokens, heads, sequences, table_width;
+  float scale, cap;
+  i64 threads;
+};
+
+enum Operation : i64 { kCopy, kNegate, kAdd, kMultiply };
+
+struct ArithmeticCall {
+  Operation operation;
+  Strided left, right, out;
+  i64 shape[4];
 };
 
 struct Step {
@@ -82,21 +136,13 @@ struct Step {
   const void* call;
 };
 
-struct Buffer {
-  void* data;
-  i64 bytes;
-};
-
-// Calls that were recorded once, on buffers that stay where they are, and fresh data for them.
+// Calls that were recorded once, on memory that stays where it is.
 struct ReplayCall {
   const Step* steps;
-  const Buffer* buffers;  // the inputs, then the outputs
-  i64 step_count, input_count, output_count;
-  const void* const* inputs;
-  char* out;  // the outputs are written here end to end
+  i64 count;
 };
 
-enum Status : int { kOk, kOutOfMemory, kTimedOut, kPeerGone, kMismatch, kCacheFull, kUnknownElement };
+enum Status : int { kOk, kOutOfMemory, kTimedOut, kPeerGone, kMismatch, kOutsideCache, kUnknownElement };
 
 extern "C" {
 // The name of the instruction set in use, or null if this CPU cannot run the kernels.
@@ -108,6 +154,12 @@ int tpq_linear(const LinearCall* call);
 int tpq_activation_scales(const LinearCall* call);
 // x holds the sums, int64 or float. Scales them if need be, adds the bias and writes out.
 int tpq_finish(const LinearCall* call);
+int tpq_normalize(const RowsCall* call);
+int tpq_elementwise(const RowsCall* call);
+int tpq_softmax(const RowsCall* call);
+int tpq_row_products(const RowsCall* call);
+int tpq_store(const StoreCall* call);
+int tpq_arithmetic(const ArithmeticCall* call);
 int tpq_attend(const AttentionCall* call);
 int tpq_replay(const ReplayCall* call);
 int tpq_collective(const CollectiveCall* call);

@@ -12,15 +12,24 @@ int tpq_size_of(const char* name) {
   ANSWER_FOR(LinearCall);
   ANSWER_FOR(Channel);
   ANSWER_FOR(CollectiveCall);
+  ANSWER_FOR(Rows);
+  ANSWER_FOR(RowsCall);
+  ANSWER_FOR(Cache);
+  ANSWER_FOR(StoreCall);
   ANSWER_FOR(AttentionCall);
+  ANSWER_FOR(Strided);
+  ANSWER_FOR(ArithmeticCall);
   ANSWER_FOR(Step);
-  ANSWER_FOR(Buffer);
   ANSWER_FOR(ReplayCall);
   return 0;
 }
 
 const char* tpq_instruction_set() {
-#if defined(__x86_64__)
+#if defined(TPQUANT_AVX512)
+  bool has_all = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  return has_all ? "avx512" : nullptr;
+#elif defined(__x86_64__)
   // Every CPU with AVX2 also has F16C.
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? "avx2" : nullptr;
 #else

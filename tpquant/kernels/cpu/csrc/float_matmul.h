@@ -4,7 +4,7 @@
 
 namespace float_matmul {
 
-using simd::Floats, simd::kGain;
+using simd::Floats, simd::kGain, simd::kLanes;
 
 struct Tokens {
   const float* values;  // rows are followed by a step of zeros, and padded with rows to a multiple of 4
@@ -24,7 +24,7 @@ INLINE void decode_end(const uint8_t* codes, i64 count, Floats& low, Floats& hig
 template <Dtype Code, i64 Count>
 INLINE void steps(const uint8_t* const* rows, i64 k, const float* x, Floats* acc) {
   UNROLL for (i64 i = 0; i < Count; i += kStep) {
-    Floats x_low = simd::load(x + k + i), x_high = simd::load(x + k + i + 8), low, high;
+    Floats x_low = simd::load(x + k + i), x_high = simd::load(x + k + i + kLanes), low, high;
     UNROLL for (int r = 0; r < 4; r++) {
       simd::decode<Code>(rows[r] + k + i, low, high);
       acc[r] = simd::mul_add(low, x_low, acc[r]);
@@ -53,13 +53,14 @@ INLINE void dot_rows(const Weight& w, const i64* indices, const float* x, float*
     for (; k + 64 <= blocks.size; k += 64, block += 2) {
       prefetch_streams(rows, k);
       UNROLL for (i64 half = 0; half < 2; half++) {
-        const float* at = x + k + 32 * half;
-        Floats xs[4] = {simd::load(at), simd::load(at + 8), simd::load(at + 16), simd::load(at + 24)}, low, high;
+        Floats xs[32 / kLanes], low, high;
+        UNROLL for (int v = 0; v < 32 / kLanes; v++) xs[v] = simd::load(x + k + 32 * half + v * kLanes);
         UNROLL for (int r = 0; r < 4; r++) {
-          simd::decode<Code>(rows[r] + k + 32 * half, low, high);
-          Floats sum = simd::mul_add(high, xs[1], simd::mul(low, xs[0]));
-          simd::decode<Code>(rows[r] + k + 32 * half + kStep, low, high);
-          sum = simd::mul_add(high, xs[3], simd::mul_add(low, xs[2], sum));
+          Floats sum;
+          UNROLL for (int v = 0; v < 32 / kLanes; v += 2) {
+            simd::decode<Code>(rows[r] + k + 32 * half + v * kLanes, low, high);
+            sum = simd::mul_add(high, xs[v + 1], v ? simd::mul_add(low, xs[v], sum) : simd::mul(low, xs[v]));
+          }
           total[r] = simd::mul_add(sum, simd::splat(kE8M0Values.of[exponents[r][block + half]]), total[r]);
         }
       }
@@ -79,7 +80,7 @@ INLINE void dot_rows(const Weight& w, const i64* indices, const float* x, float*
       UNROLL for (int r = 0; r < 4; r++) {
         Floats low, high;
         decode_end<Code>(rows[r] + k, stop - k, low, high);
-        acc[r] = simd::mul_add(high, simd::load(end + 8), simd::mul_add(low, simd::load(end), acc[r]));
+        acc[r] = simd::mul_add(high, simd::load(end + kLanes), simd::mul_add(low, simd::load(end), acc[r]));
       }
       k = stop;
     }
@@ -113,6 +114,7 @@ Status few_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
   return kOk;
 }
 
+constexpr int kRows = simd::kRegisters * 3 / 16;
 constexpr i64 kPanel = 48, kChunk = 768, kTokenBlock = 512;
 constexpr i64 kPanelStride = kChunk + kStep;  // off a power of two, and room for a ragged step
 
@@ -131,30 +133,30 @@ INLINE void dequantize(const Weight& w, i64 row, i64 left, i64 right, float* out
       else
         decode_end<Code>(codes + k, stop - k, low, high);
       simd::store(out + k - left, simd::mul(simd::mul(low, gain), scale));
-      simd::store(out + k - left + 8, simd::mul(simd::mul(high, gain), scale));
+      simd::store(out + k - left + kLanes, simd::mul(simd::mul(high, gain), scale));
     }
     k = stop;
   }
   std::fill(out + right - left, out + round_up(right - left, kStep), 0.f);
 }
 
-// Adds the products of three dequantized rows and four tokens to sums[token][row].
+// Adds the products of kRows dequantized rows and four tokens to sums[token][row].
 INLINE void tile(const float* rows, const float* x, i64 x_stride, i64 count, float* sums, Prefetcher& ahead) {
-  Floats acc[12];
-  UNROLL for (int i = 0; i < 12; i++) acc[i] = simd::splat(0);
-#pragma GCC unroll 1  // all 16 of AVX2's registers are in use, and unrolling spills them
-  for (i64 k = 0; k < count; k += 8) {
+  Floats acc[4 * kRows];
+  UNROLL for (int i = 0; i < 4 * kRows; i++) acc[i] = simd::splat(0);
+#pragma GCC unroll 1  // all registers are in use, and unrolling spills them
+  for (i64 k = 0; k < count; k += kLanes) {
     ahead.advance();
-    Floats w[3];
-    UNROLL for (int r = 0; r < 3; r++) w[r] = simd::load(rows + r * kPanelStride + k);
+    Floats w[kRows];
+    UNROLL for (int r = 0; r < kRows; r++) w[r] = simd::load(rows + r * kPanelStride + k);
     UNROLL for (int t = 0; t < 4; t++) {
       Floats token = simd::load(x + t * x_stride + k);
-      UNROLL for (int r = 0; r < 3; r++) acc[t * 3 + r] = simd::mul_add(w[r], token, acc[t * 3 + r]);
+      UNROLL for (int r = 0; r < kRows; r++) acc[t * kRows + r] = simd::mul_add(w[r], token, acc[t * kRows + r]);
     }
   }
-  float totals[12];
-  UNROLL for (int i = 0; i < 12; i += 4) simd::totals(acc + i, totals + i);
-  UNROLL for (int i = 0; i < 12; i++) sums[i / 3 * kPanel + i % 3] += totals[i];
+  float totals[4 * kRows];
+  UNROLL for (int i = 0; i < 4 * kRows; i += 4) simd::totals(acc + i, totals + i);
+  UNROLL for (int i = 0; i < 4 * kRows; i++) sums[i / kRows * kPanel + i % kRows] += totals[i];
 }
 
 template <Dtype Code>
@@ -165,14 +167,14 @@ Status many_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) 
   for (i64 top = 0; top < call.tokens; top += kTokenBlock)
     for (i64 first = begin; first < end; first += kPanel) {
       i64 tokens = std::min(kTokenBlock, call.tokens - top), count = std::min(kPanel, end - first);
-      Prefetcher ahead = {uintptr_t(row_codes(w, first + count)), ceil_div(3 * 8, ceil_div(tokens, 4))};
+      Prefetcher ahead = {uintptr_t(row_codes(w, first + count)), ceil_div(kRows * kLanes, ceil_div(tokens, 4))};
       std::fill_n(sums.data, round_up(tokens, 4) * kPanel, 0.f);
       for (i64 left = 0; left < w.inputs; left += kChunk) {
         i64 right = std::min(left + kChunk, w.inputs);
-        for (i64 row = 0; row < round_up(count, 3); row++)
+        for (i64 row = 0; row < round_up(count, kRows); row++)
           dequantize<Code>(w, first + std::min(row, count - 1), left, right, panel.data + row * kPanelStride);
         for (i64 token = 0; token < tokens; token += 4)
-          for (i64 row = 0; row < count; row += 3)
+          for (i64 row = 0; row < count; row += kRows)
             tile(panel.data + row * kPanelStride, x.values + (top + token) * x.stride + left, x.stride, right - left,
                  sums.data + token * kPanel + row, ahead);
       }

@@ -39,20 +39,26 @@ Status share_rows(const LinearCall& call, Work work) {
   return in_parallel(w.outputs, 16, call.threads, w.outputs * w.inputs * call.tokens, work);
 }
 
+template <typename Code>
 Status integer_linear(const LinearCall& call) {
   if (call.weight.dtype != kI8) return kUnknownElement;
-  i64 width = call.width, stride = round_up(width, 32) + 32;  // off a power of two, to spread over cache sets
-  Scratch<int16_t> codes(call.tokens * stride);
+  constexpr i64 kLine = 64 / sizeof(Code), kShift = integer_matmul::Products<Code>::kShift;
+  i64 width = call.width, stride = round_up(width, kLine) + kLine;  // off a power of two, to spread over cache sets
+  Scratch<Code> codes(call.tokens * stride);
   Scratch<float> scales(call.tokens);
-  if (!codes.data || !scales.data) return kOutOfMemory;
+  Scratch<i64> starts(call.tokens);
+  if (!codes.data || !scales.data || !starts.data) return kOutOfMemory;
   Status status = for_each_token(call, [&](i64 token, float* values) {
     scales.data[token] = encode_group(call, token, 0, values);
-    int16_t* row = codes.data + token * stride;
-    for (i64 k = 0; k < width; k++) row[k] = int16_t(int32_t(values[k]));
-    std::fill(row + width, row + stride, 0);
+    Code* __restrict row = codes.data + token * stride;
+    i64 start = 0, count = width;
+    for (i64 k = 0; k < count; k++) row[k] = Code(int32_t(values[k]));
+    for (i64 k = 0; k < count; k++) start -= kShift * row[k];
+    std::fill(row + count, row + stride, 0);
+    starts.data[token] = start;
   });
   if (status) return status;
-  integer_matmul::Tokens x = {codes.data, stride, scales.data};
+  integer_matmul::Tokens<Code> x = {codes.data, stride, scales.data, starts.data};
   return share_rows(call, [&](i64 begin, i64 end) { return integer_matmul::run(call, x, begin, end); });
 }
 
@@ -83,7 +89,9 @@ Status float_linear(const LinearCall& call) {
 }  // namespace
 
 int tpq_linear(const LinearCall* call) {
-  return call->weight.spec.exact ? integer_linear(*call) : float_linear(*call);
+  if (!call->weight.spec.exact) return float_linear(*call);
+  bool fits_bytes = call->weight.spec.activations.largest <= 127;
+  return fits_bytes ? integer_linear<integer_matmul::Narrowest>(*call) : integer_linear<int16_t>(*call);
 }
 
 int tpq_activation_scales(const LinearCall* call) {

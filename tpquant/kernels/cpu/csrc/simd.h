@@ -1,7 +1,8 @@
 // Picks this architecture's vector header. The rest of the including file is compiled for that set.
 //
 // Each header gives the same small vocabulary:
-//   Floats   8 floats        Shorts   16 int16        Ints   8 int32
+//   Floats   kLanes floats        Shorts   twice as many int16        Ints   kLanes int32
+// and says how many of these fit its registers.
 #pragma once
 // Standard headers come first: their inline functions must stay baseline code.
 #include <algorithm>
@@ -12,9 +13,11 @@
 #include "abi.h"
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
-#if defined(__x86_64__)
+#if defined(TPQUANT_AVX512)
+#include "simd_avx512.h"
+#elif defined(__x86_64__)
 #include "simd_avx2.h"
 #elif defined(__aarch64__)
 #include "simd_neon.h"

@@ -11,6 +11,7 @@
 
 namespace simd {
 
+constexpr int kLanes = 8, kRegisters = 16;
 using Floats = __m256;
 using Shorts = __m256i;
 using Ints = __m256i;
@@ -58,7 +59,7 @@ INLINE void totals(const Ints* v, i64* out) {
                                                       _mm256_permute2x128_si256(ab, cd, 0x31)));
 }
 
-// Sixteen codes as floats, divided by kGain. Each byte is shuffled to the top of its lane: the widening
+// Two vectors of codes as floats, divided by kGain. Each byte is shuffled to the top of its lane: the widening
 // instructions cross the halves of a register, and run at half the rate.
 template <Dtype Code>
 INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {

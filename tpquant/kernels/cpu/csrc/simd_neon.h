@@ -6,6 +6,7 @@
 
 namespace simd {
 
+constexpr int kLanes = 8, kRegisters = 16;
 struct Floats {
   float32x4_t low, high;
 };

@@ -2,7 +2,7 @@
 #pragma once
 #include "support.h"
 
-constexpr i64 kStep = 16;  // codes per inner-loop step
+constexpr i64 kStep = 2 * simd::kLanes;  // codes per inner-loop step
 constexpr i64 kFewTokens = 3;
 
 // A table, because a vector is filled more cheaply from memory than from an integer register.
@@ -44,8 +44,9 @@ INLINE const uint8_t* row_codes(const Weight& w, i64 row) {
 struct Prefetcher {
   uintptr_t address;
   i64 step;
+  template <int Lines = 1>
   INLINE void advance() {
-    __builtin_prefetch((const void*)address, 0, 2);
+    UNROLL for (int line = 0; line < Lines; line++) __builtin_prefetch((const void*)(address + 64 * line), 0, 2);
     address += step;
   }
 };
@@ -66,7 +67,11 @@ inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, const i6
   if (call.out_dtype == kI64)
     return (void)std::copy_n(sums, count, (i64*)call.out + token * call.weight.outputs + row);
   float values[64];
-  for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * *RowScales(call.weight, row + i).at(0);
+  const Weight& w = call.weight;
+  if (w.spec.row_block == 1 && w.scale_row_stride == 1 && w.scale_dtype == kF32)  // this loop takes whole vectors
+    for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * ((const float*)w.scale)[row + i];
+  else
+    for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * *RowScales(w, row + i).at(0);
   emit(call, token, row, count, values);
 }
 

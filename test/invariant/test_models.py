@@ -1,0 +1,140 @@
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from helpers import assert_close, assert_equal
+from models import INVARIANT_FAMILIES, prefill_and_decode, tiny
+from ranks import on_ranks
+from torch import nn
+
+from tpquant import invariant_, logprobs, parallelize, quantize_
+
+SEQUENCES = torch.randint(1, 101, (3, 37), generator=torch.Generator().manual_seed(0))
+
+
+def exact(family, dtype=torch.float32, **overrides):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "invariant_")
+        return invariant_(quantize_(tiny(family, **overrides).to(dtype), "int8-exact"))
+
+
+@pytest.mark.parametrize("family", [*INVARIANT_FAMILIES, "gpt_oss"])
+@pytest.mark.filterwarnings("ignore:invariant_ cannot vouch for GptOss")
+def test_computes_what_transformers_does_with_its_gradients(family):
+    plain = tiny(family)
+    ours, mask = invariant_(copy.deepcopy(plain)), (torch.arange(37) < torch.tensor([[37], [20], [5]])).long()
+    outs = [model(SEQUENCES, attention_mask=mask, labels=SEQUENCES.where(mask > 0, -100)) for model in (ours, plain)]
+    assert_close(outs[0].logits[mask > 0], outs[1].logits[mask > 0], 1e-4)
+    sum(out.loss for out in outs).backward()
+    for actual, expected in zip(ours.parameters(), plain.parameters()):
+        assert_close(actual.grad.flatten(), expected.grad.flatten(), 1e-3)
+
+
+@pytest.mark.parametrize(("index", "family"), list(enumerate(INVARIANT_FAMILIES)))
+@torch.no_grad()
+def test_a_token_depends_on_its_prefix_alone(index, family):
+    model = exact(family, [torch.bfloat16, torch.float32][index % 2], intermediate_size=100)
+    whole = model(SEQUENCES).logits
+    assert_equal(model(SEQUENCES[1:2, :9]).logits, whole[1:2, :9])
+    assert_equal(prefill_and_decode(model, SEQUENCES, 3), whole)
+    first = model(SEQUENCES[:, :19], use_cache=True)
+    assert_equal(model(SEQUENCES[:, 19:], cache=first.cache).logits, whole[:, 19:])
+
+    mask, padded = torch.zeros(3, 50, dtype=torch.long), torch.zeros(3, 50, dtype=torch.long)
+    for row, left in enumerate([0, 6, 13]):
+        mask[row, left : left + 37], padded[row, left : left + 37] = 1, SEQUENCES[row]
+    assert_equal(model(padded, attention_mask=mask).logits[mask > 0], whole.flatten(0, 1))
+
+    positions = torch.cat([torch.arange(21), torch.arange(37)])[None]
+    packed = model(torch.cat([SEQUENCES[0, :21], SEQUENCES[1]])[None], position_ids=positions, use_cache=False)
+    assert_equal(packed.logits[0, 21:], whole[1])
+
+
+@torch.no_grad()
+def test_threads_and_padding_in_the_middle():
+    model, threads = exact("llama", intermediate_size=1001), torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        whole = model(SEQUENCES).logits
+        torch.set_num_threads(3)
+        mask = (torch.arange(42) // 5 != 2).expand(3, 42)
+        padded = torch.zeros(3, 42, dtype=torch.long).masked_scatter(mask, SEQUENCES)
+        assert_equal(model(padded, attention_mask=mask).logits[mask], whole.flatten(0, 1))
+    finally:
+        torch.set_num_threads(threads)
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe"])
+@torch.no_grad()
+def test_before_or_after_sharding(mesh, family):
+    widths = {"intermediate_size": 100}
+    expected = exact(family, **widths)(SEQUENCES).logits
+    after = invariant_(parallelize(quantize_(tiny(family, **widths), "int8-exact"), mesh))
+    for model in (parallelize(exact(family, **widths), mesh), after):
+        assert_equal(prefill_and_decode(model, SEQUENCES), expected)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_transformers_generate_and_pickling(cache):
+    model = pickle.loads(pickle.dumps(exact("gemma2")))
+    out = model.generate(
+        SEQUENCES[:, :11],
+        max_new_tokens=5,
+        output_logits=True,
+        return_dict_in_generate=True,
+        cache_implementation=cache,
+    )
+    assert_equal(torch.stack(out.logits, 1), model(out.sequences).logits[:, 10:-1].detach())
+
+
+def test_compiles_as_one_graph():
+    model = exact("gemma2")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_equal(compiled(SEQUENCES, use_cache=False).logits, model(SEQUENCES).logits)
+
+
+def test_says_what_it_cannot_vouch_for():
+    with pytest.warns(UserWarning, match=r"ReLUSquaredActivation \(model.layers.0.mlp.act_fn and 1 more\)"):
+        invariant_(tiny("llama", hidden_act="relu2"))
+    with pytest.warns(UserWarning, match="Olmo2Attention.*Olmo2RMSNorm"):
+        invariant_(tiny("olmo2", num_attention_heads=2))
+    with pytest.warns(UserWarning, match=r"Linear \(lm_head\): only an exact preset"):
+        invariant_(quantize_(tiny("qwen2"), "int8-exact", lambda module, name: name.endswith("proj")))
+    with pytest.warns(UserWarning, match=r"BatchNorm1d \(2\)"):
+        invariant_(nn.Sequential(nn.LayerNorm(4), nn.GELU(), nn.BatchNorm1d(4)))
+
+
+def test_refuses_what_cannot_be_invariant():
+    tree = torch.ones(37, 37).tril().bool()
+    tree[20, 5] = False
+    with pytest.raises(RuntimeError, match="consecutive"):
+        exact("llama")(SEQUENCES[:1], attention_mask=tree[None, None])
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    with pytest.raises(RuntimeError, match="change after 30 tokens"):
+        exact("llama", max_position_embeddings=30, rope_parameters=rope)(SEQUENCES)
+
+
+def test_casting_and_loading_in_bfloat16_agree():
+    cast, loaded = tiny("llama").bfloat16(), tiny("llama")
+    for parameter in loaded.parameters():
+        parameter.data = parameter.data.bfloat16()
+    assert_equal(invariant_(cast)(SEQUENCES).logits, invariant_(loaded)(SEQUENCES).logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_logprobs(dtype):
+    logits = (torch.randn(3, 37, 5001, generator=torch.Generator().manual_seed(0)) * 8).to(dtype).requires_grad_()
+    wide = logits.detach().double().requires_grad_()
+    actual, expected = logprobs(logits, SEQUENCES, 0.7), (wide / 0.7).log_softmax(-1).gather(-1, SEQUENCES[..., None])
+    torch.testing.assert_close(actual, expected[..., 0].float(), rtol=1e-6, atol=1e-6)
+    (actual.sum() + expected.sum()).backward()
+    assert_close(logits.grad, wide.grad)
+    assert_equal(logprobs(logits[1, 5], SEQUENCES[1, 5], 0.7), actual[1, 5])
+    assert_equal(logprobs(logits, SEQUENCES, 0), logprobs(logits, SEQUENCES))
+    with pytest.raises(ValueError, match=r"need tokens of shape \[3, 37\]"):
+        logprobs(logits, SEQUENCES[:, 1:])
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        logprobs(logits, SEQUENCES - 100)

@@ -1,0 +1,75 @@
+"""Replays a step of fixed shapes without its Python: as a CUDA graph, or on the CPU as a recording.
+
+Every rank builds the same ones at the same time, since the collectives are part of them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant._support.reads import WatchForReads
+from tpquant.kernels.cpu.replay import Arena, Recording
+
+Step = Callable[[], Tensor]  # it reads its inputs from tensors that stay where they are
+_MOST_RECORDED_TOKENS = 64  # with more, Python's share of a step on the CPU is small
+
+
+class Recordings:
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self.kept: dict[int, Recording] = {}
+
+    def bucket_of(self, tokens: int) -> int | None:
+        """The batch size to pad to, or None to run in plain Python. Here padding would cost as much as it adds."""
+        return tokens if tokens <= _MOST_RECORDED_TOKENS else None
+
+    def run(self, bucket: int, step: Step) -> Tensor:
+        if bucket not in self.kept:
+            self.kept[bucket] = Recording(step, self._arena)
+            return self.kept[bucket].output
+        return self.kept[bucket].replay() if self.kept[bucket].is_replayable else step()
+
+    def close(self) -> None:
+        self.kept.clear()
+
+
+class CudaGraphs:
+    def __init__(self) -> None:
+        self._pool: Any = None
+        self.kept: dict[int, tuple[torch.cuda.CUDAGraph, Tensor] | None] = {}
+
+    def bucket_of(self, tokens: int) -> int | None:
+        return 1 << (tokens - 1).bit_length()
+
+    def run(self, bucket: int, step: Step) -> Tensor:
+        if bucket not in self.kept:
+            self.kept[bucket] = self._capture(step)
+        if (captured := self.kept[bucket]) is None:
+            return step()
+        graph, output = captured
+        graph.replay()
+        return output
+
+    def close(self) -> None:
+        """NCCL waits for every graph that holds its collectives, so `destroy_process_group` hangs before this."""
+        for graph, _ in filter(None, self.kept.values()):
+            graph.reset()
+        self.kept.clear()
+        self._pool = None
+
+    def _capture(self, step: Step) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
+        # Kernels compile and communicators start on first use, which a capture cannot include.
+        stream, watch = torch.cuda.Stream(), WatchForReads()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream), watch:
+            step()
+        torch.cuda.current_stream().wait_stream(stream)
+        if watch.has_read:
+            return None
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+            output = step()
+        self._pool = graph.pool()
+        return graph, output

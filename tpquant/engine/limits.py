@@ -1,0 +1,44 @@
+"""What a model and its device allow."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from tpquant.invariant import forwards, recognition
+
+_SHARE_OF_MEMORY = 0.5
+
+
+def language_model(model: nn.Module) -> Any:
+    """The transformers model inside any wrappers, such as peft's, if a paged cache can serve it. Else None."""
+    found: Any = next((module for module in model.modules() if "lm_head" in dict(module.named_children())), None)
+    if found is None or not recognition.family_of(found):
+        return None
+    attentions = [module for module in found.get_decoder().modules() if "is_causal" in vars(module)]
+    return found if all(module.is_causal and recognition.family_of(module) for module in attentions) else None
+
+
+def context_length(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def invariant_length(model: Any) -> int | None:
+    """The context length, or less if the rotary frequencies change before that."""
+    limits = [forwards.rotary_limit(module) for module in model.modules() if "rope_type" in vars(module)]
+    return min(filter(None, [context_length(model), *limits]), default=None)
+
+
+def affordable_tokens(model: Any, ranks: int) -> int:
+    """How many tokens' keys and values fit in half of a GPU's free memory, or of a rank's share of the host's."""
+    config, weight = model.config.get_text_config(), next(model.parameters())
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = 2 * config.num_hidden_layers * -(-heads // ranks) * size * weight.dtype.itemsize
+    if weight.is_cuda:
+        unused = torch.cuda.memory_reserved(weight.device) - torch.cuda.memory_allocated(weight.device)
+        memory = torch.cuda.mem_get_info(weight.device)[0] + unused
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks
+    return int(memory * _SHARE_OF_MEMORY) // token_bytes

@@ -1,0 +1,43 @@
+"""Generates with transformers' own loop, a request at a time, for models that a `Generator` cannot page."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant.comm.group import Group
+from tpquant.engine import sampler
+from tpquant.engine.agreement import Call, agreed_requests, ranks_of
+from tpquant.engine.generator import OnStep
+from tpquant.engine.requests import Request, Sampling
+
+# Whatever the model's own settings are, the loop must show us its logits as they are, and take our token.
+_NEUTRAL = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+
+
+def complete(model: Any, call: Call, on_step: OnStep) -> list[Request]:
+    groups = ranks_of(model)
+    requests, sampling = agreed_requests(model, groups, call)
+    for request in requests:
+        prompt = torch.tensor([request.tokens], device=model.device)
+        model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=sampling.max_new_tokens,
+            eos_token_id=list(sampling.stop_token_ids) or None,
+            logits_processor=[functools.partial(_choose, request, sampling, groups, on_step)],
+            **_NEUTRAL,
+        )
+    return requests
+
+
+def _choose(
+    request: Request, sampling: Sampling, groups: list[Group], on_step: OnStep, tokens: Tensor, logits: Tensor
+) -> Tensor:
+    if request.finish_reason is None:  # on a GPU the loop can run a step past the end
+        sampler.extend([request], logits, sampling, groups)
+        on_step([request])
+    only_ours = torch.full_like(logits, -torch.inf)
+    only_ours[:, request.tokens[-1]] = 0
+    return only_ours

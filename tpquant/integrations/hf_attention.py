@@ -1,0 +1,6 @@
+"""Importing this lets a transformers model ask for tpquant's attention by name, also after being unpickled."""
+
+from tpquant._support import patches
+from tpquant.invariant import attention
+
+patches.register_attention(attention.NAME, attention.attention)

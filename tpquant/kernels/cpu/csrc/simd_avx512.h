@@ -1,0 +1,101 @@
+// simd_avx2.h says what each function does. This set also has VNNI, which multiplies and adds integers at once.
+#pragma once
+#include <immintrin.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"))), \
+                             apply_to = function)
+#define END_OF_KERNELS _Pragma("clang attribute pop")
+#else
+#pragma GCC target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#define END_OF_KERNELS
+#endif
+
+#define HAS_BYTE_PRODUCTS
+
+namespace simd {
+
+constexpr int kLanes = 16, kRegisters = 32;
+using Floats = __m512;
+using Shorts = __m512i;
+using Ints = __m512i;
+
+template <typename Vector>
+INLINE Vector in_register(Vector value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
+INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
+INLINE Floats load(const float* p) { return in_register(_mm512_loadu_ps(p)); }
+INLINE void store(float* p, Floats v) { _mm512_storeu_ps(p, v); }
+INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
+INLINE Floats mul(Floats a, Floats b) { return _mm512_mul_ps(a, b); }
+INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+
+INLINE void totals(const Floats* v, float* out) {
+  Floats ab = add(_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpackhi_ps(v[0], v[1]));
+  Floats cd = add(_mm512_unpacklo_ps(v[2], v[3]), _mm512_unpackhi_ps(v[2], v[3]));
+  Floats quads = add(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xee));
+  __m256 half = _mm256_add_ps(_mm512_castps512_ps256(quads), _mm512_extractf32x8_ps(quads, 1));
+  _mm_storeu_ps(out, _mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1)));
+}
+
+INLINE Shorts load(const int16_t* p) { return in_register(_mm512_loadu_si512(p)); }
+INLINE Shorts widen(const uint8_t* p) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)p)); }
+INLINE Ints zero_ints() { return _mm512_setzero_si512(); }
+
+// In assembly, because GCC gives the intrinsic's result a register of its own and then copies it back.
+INLINE Ints mul_add(Shorts a, Shorts b, Ints sum) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+// 64 signed bytes, and the same with 128 added to each.
+INLINE __m512i load(const int8_t* p) { return in_register(_mm512_loadu_si512(p)); }
+INLINE __m512i load_unsigned(const uint8_t* p) {
+  return _mm512_xor_si512(_mm512_loadu_si512(p), _mm512_set1_epi8(-128));
+}
+
+// Adds four products to each lane.
+INLINE Ints mul_add_bytes(__m512i unsigned_bytes, __m512i signed_bytes, Ints sum) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sum;
+}
+
+INLINE void totals(const Ints* v, i64* out) {
+  // Only one addition fits 32 bits. Lanes then go a, b, a, b and c, d, c, d.
+  __m512i ab = _mm512_add_epi32(_mm512_unpacklo_epi32(v[0], v[1]), _mm512_unpackhi_epi32(v[0], v[1]));
+  __m512i cd = _mm512_add_epi32(_mm512_unpacklo_epi32(v[2], v[3]), _mm512_unpackhi_epi32(v[2], v[3]));
+  __m512i halves[2] = {_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd)};
+  __m512i wide = _mm512_setzero_si512();
+  UNROLL for (__m512i half : halves) {
+    wide = _mm512_add_epi64(wide, _mm512_cvtepi32_epi64(_mm512_castsi512_si256(half)));
+    wide = _mm512_add_epi64(wide, _mm512_cvtepi32_epi64(_mm512_extracti64x4_epi64(half, 1)));
+  }
+  _mm256_storeu_si256((__m256i*)out,
+                      _mm256_add_epi64(_mm512_castsi512_si256(wide), _mm512_extracti64x4_epi64(wide, 1)));
+}
+
+template <Dtype Code>
+INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {
+  if constexpr (Code == kI8) {
+    low = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
+    high = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p + 1)));
+  } else {
+    // Shifted into place, an FP8 code is a float16.
+    __m512i halves = Code == kE5M2 ? _mm512_slli_epi16(widen(p), 8)
+                                   : _mm512_and_si512(_mm512_slli_epi16(widen(p), 7), _mm512_set1_epi16(~0x4000));
+    low = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+    high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+  }
+}
+
+template <Dtype Code>
+constexpr float kGain = Code == kE4M3 ? 256.f : 1.f;
+
+INLINE float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
+INLINE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+INLINE void pause() { _mm_pause(); }
+
+}  // namespace simd

@@ -1,0 +1,113 @@
+"""The kernels of reference/invariant.py, on an NVIDIA GPU. Importing this needs Triton."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant.kernels.cuda import siblings, triton_attention, triton_rows
+from tpquant.kernels.cuda.choice import next_power_of_2
+from tpquant.kernels.cuda.launch import Grid, Launcher, packed, tiles_in
+from tpquant.kernels.reference.invariant import new_pages
+
+__all__ = ["attend", "elementwise", "new_pages", "normalize", "row_products", "softmax", "store"]
+
+_PART = 1024
+_WIDEST_FUSED = 16384  # one program holds the whole token in registers
+_NOT_QUANTIZING = dict.fromkeys(("RULE", "LARGEST", "EPSILON", "SMALLEST_NORMAL"), 0)
+
+
+def normalize(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float, centers: bool, adds_one: bool) -> Tensor:
+    return _tokenwise(triton_rows.normalize, x, (gain, bias), None, eps=eps, CENTERS=centers, ADDS_ONE=adds_one)
+
+
+def elementwise(x: Tensor, factor: Tensor | None, function: int, cap: float) -> Tensor:
+    return _tokenwise(triton_rows.elementwise, x, (factor,), _PART, cap=float(cap), FUNCTION=function)
+
+
+def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
+    out, width = x.new_empty(x.shape, dtype=torch.float32), x.shape[-1]
+    part = min(next_power_of_2(width), 8 * _PART)
+    bound = {"width": width, "TAKES_LOG": takes_log, "PART": part}
+    _launch(triton_rows.softmax, (_tokens(x), 1, 1), (packed(x), out, float(temperature)), _warps(part), **bound)
+    return out
+
+
+def row_products(x: Tensor, weight: Tensor) -> Tensor:
+    out, part = x.new_empty(*x.shape[:-1], len(weight)), next_power_of_2(x.shape[-1])
+    grid, arguments = (_tokens(x), len(weight), 1), (packed(x), packed(weight), out)
+    _launch(triton_rows.row_products, grid, arguments, _warps(part), width=x.shape[-1], PART=part)
+    return out
+
+
+def store(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+    arguments = keys, values, packed(key), packed(value), slots.contiguous()
+    _launch(triton_attention.store, (len(slots), keys.shape[1], 1), arguments, 1, **_head_sizes(keys, values))
+
+
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor,
+    spans: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    cap: float,
+) -> Tensor:
+    (tokens, heads, _), kv_heads, sizes = query.shape, keys.shape[1], _head_sizes(keys, values)
+    out, group = query.new_empty(tokens, heads, values.shape[-1]), heads // kv_heads
+    # The tiles follow from the head's size alone. Only how many of their rows are used changes with the phase.
+    tile = 64 if query.itemsize == 2 and sizes["SIZE"] <= 128 else 16
+    rows_each = min(tile, group) if tokens <= len(table) else tile
+    tensors = packed(query), keys, values, packed(table), packed(spans), None if sinks is None else packed(sinks), out
+    grid, counts = (tiles_in(tokens * group, rows_each), kv_heads, 1), (tokens, group, table.shape[1], rows_each)
+    bound = {"scale": scale, "cap": cap or None, "ROWS": tile, "KEYS": tile, **sizes}
+    _launch(triton_attention.attend, grid, (*tensors, *counts), 4 if sizes["SIZE"] <= 128 else 8, **bound)
+    return out
+
+
+def _tokenwise(kernel: Any, x: Tensor, others: tuple[Tensor | None, ...], part: int | None, **bound: Any) -> Tensor:
+    """A program takes `part` of a token, or all of it. It quantizes the output too, once it is known how."""
+    out, tokens, width = x.new_empty(x.shape), _tokens(x), x.shape[-1]
+    kind = kernel.__name__, width, x.dtype, next_power_of_2(tokens)
+    quantizer = siblings.quantizer_after(kind)
+    if not (quantizer and quantizer.has_one_scale_a_token and width <= _WIDEST_FUSED):
+        quantizer = None
+    quantized = quantizer and quantizer.allocate(tokens)
+    part = part if part and not quantizer else next_power_of_2(width)
+    inputs = (None if operand is None else packed(operand) for operand in (x, *others))
+    outputs = (out, quantized.scales, quantized.rows) if quantized else (out, None, None)
+    bound |= quantizer.constants if quantizer else _NOT_QUANTIZING
+    _launch(
+        kernel, (tokens, tiles_in(width, part), 1), (*inputs, *outputs), _warps(part), width=width, PART=part, **bound
+    )
+    siblings.note_output(out, kind, quantizer, quantized)
+    return out
+
+
+def _tokens(x: Tensor) -> int:
+    return x.shape[:-1].numel()
+
+
+def _warps(part: int) -> int:
+    return min(max(part // 512, 1), 32)
+
+
+def _head_sizes(keys: Tensor, values: Tensor) -> dict[str, int]:
+    key_size, value_size = keys.shape[-1], values.shape[-1]
+    return {"key_size": key_size, "value_size": value_size, "SIZE": next_power_of_2(max(key_size, value_size, 16))}
+
+
+def _launch(kernel: Any, grid: Grid, arguments: tuple[Any, ...], warps: int, **bound: Any) -> None:
+    if all(grid):
+        types: Any = tuple(x.dtype if isinstance(x, Tensor) else type(x) for x in arguments)
+        with torch.cuda.device_of(arguments[0]):
+            _launcher(kernel, arguments[0].device, types, warps, **bound)(grid, *arguments)
+
+
+@functools.lru_cache(maxsize=4096)
+def _launcher(kernel: Any, device: torch.device, types: tuple[Any, ...], warps: int, **bound: Any) -> Launcher:
+    """The code that it keeps is for one device and these types."""
+    return Launcher(kernel, warps=warps, **bound)

@@ -1,0 +1,139 @@
+"""The ops for what lies between the linear layers. reference/invariant.py says what each computes.
+
+A backend is chosen by device and dtype alone, never by shape, since two backends can differ in the last bit.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant._support import oplib, torch_private
+from tpquant.kernels import cuda
+from tpquant.kernels.cpu import invariant as cpu
+from tpquant.kernels.functions import PAGE
+from tpquant.kernels.reference import invariant as reference
+
+
+def _backend(x: Tensor, *others: Tensor | None) -> Any:
+    operands = [x, *(other for other in others if other is not None)]
+    if any(operand.device != x.device for operand in operands):
+        raise RuntimeError(f"the input is on {x.device}, but a weight or another input is not")
+    return cpu if cpu.supports(*operands) else cuda.invariant_backend_for(*operands) or reference
+
+
+def _check_shape(what: str, tensor: Tensor | None, *shape: int) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise RuntimeError(f"{what} has shape {list(tensor.shape)}, but the input needs {list(shape)}")
+
+
+def _normalize(x: Tensor, gain: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
+    _check_shape("a norm's weight", gain, x.shape[-1])
+    _check_shape("a norm's bias", bias, x.shape[-1])
+    return _backend(x, gain, bias).normalize(x, gain, bias, *options).contiguous()
+
+
+def _elementwise(x: Tensor, factor: Tensor | None, function: int, cap: float) -> Tensor:
+    _check_shape("a gate's other half", factor, *x.shape)
+    return _backend(x, factor).elementwise(x, factor, function, cap).contiguous()
+
+
+def _softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
+    return _backend(x).softmax(x, temperature, takes_log).contiguous()
+
+
+def _row_products(x: Tensor, weight: Tensor) -> Tensor:
+    _check_shape("a router's weight", weight, len(weight), x.shape[-1])
+    return _backend(x, weight).row_products(x, weight)
+
+
+def new_cache(key: Tensor, value: Tensor, pages: int) -> tuple[Tensor, Tensor]:
+    backend = _backend(key, value)
+    return backend.new_pages(key, pages, for_keys=True), backend.new_pages(value, pages, for_keys=False)
+
+
+def _store(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+    _check_shape("a key", key, len(slots), keys.shape[1], keys.shape[3])
+    _check_shape("a value", value, len(slots), keys.shape[1], values.shape[3])
+    assert key.dtype == value.dtype == keys.dtype == values.dtype and slots.dtype == torch.int64
+    _backend(key, value, keys, values).store(keys, values, key, value, slots)
+
+
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, spans: Tensor, sinks: Tensor | None, *options: float
+) -> Tensor:
+    tokens, heads, _ = query.shape
+    _check_shape("a query", query, tokens, heads - heads % keys.shape[1], keys.shape[3])
+    _check_shape("the sinks", sinks, heads)
+    assert spans.shape == (tokens, 3) and query.dtype == keys.dtype and table.dtype == spans.dtype == torch.int64
+    return _backend(query, keys, values, sinks).attend(query, keys, values, table, spans, sinks, *options)
+
+
+def _attend_masked(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, *options: Any) -> Tensor:
+    """Operands are `[batch, heads, tokens, size]` and `seen` is `[batch, queries, keys]`. The output has heads third.
+
+    Keys that no query sees are moved to the end, so that a query's keys make a span whatever the padding.
+    """
+    batch, queries, length = seen.shape
+    is_used, pages = seen.any(1), -(-length // PAGE)
+    places = (~is_used).to(torch.uint8).argsort(dim=-1, stable=True).argsort(-1)
+    flags, sequences = seen.view(torch.uint8), torch.arange(batch, device=seen.device)[:, None]
+    first, counts = places.gather(1, flags.argmax(-1)), flags.sum(-1)
+    last = places.gather(1, length - 1 - flags.flip(-1).argmax(-1))
+    torch_private.assert_on_device(
+        ((last - first + 1 == counts) | (counts == 0)).all(),
+        "invariant attention needs a mask under which each token sees consecutive tokens, padding aside",
+    )
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    keys, values = new_cache(key, value, batch * pages)
+    _store(keys, values, key, value, (sequences * pages * PAGE + places).flatten())
+    table = torch.arange(batch * pages, device=seen.device).view(batch, pages)
+    spans = torch.stack([sequences.expand_as(first), first, first + counts], -1).flatten(0, 1)
+    return _attend(query, keys, values, table, spans, *options).unflatten(0, (batch, queries))
+
+
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(oplib.call, oplib.define(schema, run, fake))
+
+
+def _like_input(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+normalize = _define(
+    "normalize(Tensor x, Tensor? gain, Tensor? bias, float eps, bool centers, bool adds_one) -> Tensor",
+    _normalize,
+    _like_input,
+)
+elementwise = _define(
+    "elementwise(Tensor x, Tensor? factor, int function, float cap) -> Tensor", _elementwise, _like_input
+)
+softmax = _define(
+    "softmax(Tensor x, float temperature, bool takes_log) -> Tensor",
+    _softmax,
+    lambda x, *others: x.new_empty(x.shape, dtype=torch.float32),
+)
+row_products = _define(
+    "row_products(Tensor x, Tensor weight) -> Tensor",
+    _row_products,
+    lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[0]),
+)
+store = _define(
+    "store(Tensor(a!) keys, Tensor(b!) values, Tensor key, Tensor value, Tensor slots) -> ()",
+    _store,
+    lambda *operands: None,
+)
+attend = _define(
+    "attend(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor spans, Tensor? sinks, float scale, "
+    "float cap) -> Tensor",
+    _attend,
+    lambda query, keys, values, *others: query.new_empty(*query.shape[:2], values.shape[-1]),
+)
+attend_masked = _define(
+    "attend_masked(Tensor query, Tensor key, Tensor value, Tensor seen, Tensor? sinks, float scale, "
+    "float cap) -> Tensor",
+    _attend_masked,
+    lambda query, key, value, *others: query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[-1]),
+)
