@@ -2,6 +2,7 @@
 
 import json
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -17,11 +18,15 @@ Samples = dict[str, list[float]]
 
 
 def interleave(contenders: dict[str, Callable[[], float]], rounds: int) -> Samples:
-    """Runs each contender once a round, so that a noisy stretch hits them all alike."""
+    """Runs each contender once a round, so that a noisy stretch hits them all alike.
+
+    The order changes, since what ran just before leaves its mark. It is the same on every rank.
+    """
     samples: Samples = {name: [] for name in contenders}
+    shuffler = random.Random(0)
     for _ in range(rounds):
-        for name, measure in contenders.items():
-            samples[name].append(measure())
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            samples[name].append(contenders[name]())
     return samples
 
 

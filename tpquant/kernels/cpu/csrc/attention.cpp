@@ -14,15 +14,24 @@ constexpr int kPageVectors = kPage / kLanes, kPages = 2 / kPageVectors;  // a ti
 
 i64 item_size(Dtype dtype) { return dtype == kF32 ? 4 : 2; }
 
+// Pages that are needed soon. The cache has left the CPU's own since the last token, and fetching these a line for
+// each feature keeps memory busy while the core computes.
+struct Ahead {
+  const char* pages[2 * kPages];
+  i64 step;
+};
+
 // The scores of R queries, or as many as are left, against kPages pages.
 template <int R>
-void score(const float* queries, i64 left, i64 size, const float* const* pages, float* scores, i64 stride) {
+void score(const float* queries, i64 left, i64 size, const float* const* pages, float* scores, i64 stride,
+           const Ahead& ahead) {
   if constexpr (R > 1)
-    if (left < R) return score<R - 1>(queries, left, size, pages, scores, stride);
+    if (left < R) return score<R - 1>(queries, left, size, pages, scores, stride, ahead);
   Floats acc[R][2];
   UNROLL for (int r = 0; r < R; r++) acc[r][0] = acc[r][1] = simd::splat(0);
   const float *low = pages[0], *high = kPages == 2 ? pages[kPages - 1] : pages[0] + kLanes;
   for (i64 d = 0; d < size; d++) {
+    UNROLL for (int i = 0; i < 2 * kPages; i++) __builtin_prefetch(ahead.pages[i] + d * ahead.step, 0, 2);
     Floats keys[2] = {simd::load(low + d * kPage), simd::load(high + d * kPage)};
     UNROLL for (int r = 0; r < R; r++) {
       Floats query = simd::splat(queries[r * size + d]);
@@ -80,11 +89,8 @@ struct Run {
     return spare;
   }
 
-  // The cache has left the CPU's own since the last token.
-  void fetch(const void* data, i64 size, i64 page) const {
-    i64 row_bytes = size * item_size(c.cache.dtype);
-    const char* start = (const char*)data + place(page) * row_bytes;
-    for (i64 at = 0; at < kPage * row_bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
+  const char* address(const void* data, i64 size, i64 page) const {
+    return (const char*)data + place(page) * size * item_size(c.cache.dtype);
   }
 
   Status attend() const {
@@ -106,16 +112,16 @@ struct Run {
     }
     for (i64 page = first_page; page < stop_page; page += kPages) {
       const float* keys[kPages];
+      Ahead ahead = {{}, kPage * item_size(c.cache.dtype)};
       for (int i = 0; i < kPages; i++) {
         i64 own = std::min(page + i, stop_page - 1), size = kPage * key_size;
         keys[i] = floats(c.cache.keys, place(own) * key_size, 1, size, size, spare + i * size);
-        if (end - begin > 1) continue;
-        fetch(c.cache.keys, key_size, std::min(own + kPages, stop_page - 1));
-        fetch(c.cache.values, value_size, own);
+        ahead.pages[2 * i] = address(c.cache.keys, key_size, std::min(own + kPages, stop_page - 1));
+        ahead.pages[2 * i + 1] = address(c.cache.values, value_size, own);
       }
-      for (i64 row = 0; row < rows; row += kRows)
+      for (i64 row = 0; row < rows; row += kRows, ahead.step = 0)
         score<kRows>(queries + row * key_size, rows - row, key_size, keys,
-                     scores + row * stride + (page - first_page) * kPage, stride);
+                     scores + row * stride + (page - first_page) * kPage, stride, ahead);
     }
     for (i64 row = 0; row < rows; row++) {
       Span span = c.spans[begin + row / group];

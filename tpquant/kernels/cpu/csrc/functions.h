@@ -7,7 +7,9 @@
 INLINE float exp_negative(float x) {
   float shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
   float r = x - n * 0.693359375f + n * 2.12194440e-4f, series = 1.f / 5040;
-  UNROLL for (float factorial : {720.f, 120.f, 24.f, 6.f, 2.f, 1.f, 1.f}) series = series * r + 1.f / factorial;
+  series = (series * r + 1.f / 720) * r + 1.f / 120;
+  series = (series * r + 1.f / 24) * r + 1.f / 6;
+  series = ((series * r + 0.5f) * r + 1.f) * r + 1.f;
   return x < -87.f ? 0.f : series * float_of((bits_of(shifted) + 127) << 23);
 }
 

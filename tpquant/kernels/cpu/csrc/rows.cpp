@@ -24,16 +24,16 @@ Status for_each_row(const RowsCall& c, i64 cost, Change change) {
 }
 
 void apply(Function function, float cap, float* x, i64 count) {
-  auto each = [&](auto of) {
-    for (i64 i = 0; i < count; i++) x[i] = of(x[i]);
-  };
-  if (function == kSilu) each([](float v) { return v * sigmoid(v); });
-  if (function == kGeluTanh) each([](float v) { return v * sigmoid(v * (1.59576912f + 0.0713548163f * (v * v))); });
-  if (function == kSoftCap) each([cap](float v) { return soft_cap(v, cap); });
-  // In double, so that C libraries agree once it is rounded.
-  if (function == kGelu) each([](double v) { return v * erfc(-v * M_SQRT1_2) / 2; });
-  if (function == kCos) each([](double v) { return cos(v); });
-  if (function == kSin) each([](double v) { return sin(v); });
+  if (function == kSilu)
+    for (i64 i = 0; i < count; i++) x[i] *= sigmoid(x[i]);
+  if (function == kGeluTanh)
+    for (i64 i = 0; i < count; i++) x[i] *= sigmoid(x[i] * (1.59576912f + 0.0713548163f * (x[i] * x[i])));
+  if (function == kSoftCap)
+    for (i64 i = 0; i < count; i++) x[i] = soft_cap(x[i], cap);
+  // The rest are in double, so that C libraries agree once the result is rounded.
+  for (i64 i = 0; function == kGelu && i < count; i++) x[i] = x[i] * erfc(-x[i] * M_SQRT1_2) / 2;
+  for (i64 i = 0; function == kCos && i < count; i++) x[i] = cos(double(x[i]));
+  for (i64 i = 0; function == kSin && i < count; i++) x[i] = sin(double(x[i]));
 }
 
 }  // namespace
