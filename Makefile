@@ -32,7 +32,7 @@ test-cuda: install
 
 # Needs no GPU.
 check-cuda: install
-	$(BIN)/pytest -q test/kernels/test_cuda_dispatch.py test/kernels/test_cuda_interpreted.py
+	$(BIN)/pytest -q test/kernels/test_cuda_dispatch.py test/kernels/test_cuda_interpreted.py test/kernels/test_invariant.py
 	$(BIN)/python test/check_cuda.py
 
 # The oldest and the newest torch that tpquant supports, each in an environment of its own.

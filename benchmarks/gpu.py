@@ -28,14 +28,12 @@ def model_table(models: list[dict]) -> str:
     rows = [
         [
             f"`{model['preset']}`",
-            f"{1000 / model['step_milliseconds'][model['preset']]:.0f}",
-            ratio_cell(model["decode"]),
-            f"{model['prefill_milliseconds'][model['preset']]:.0f}",
-            ratio_cell(model["prefill"]),
+            f"{1000 / model['milliseconds']['decode'][model['preset']]:.0f}",
+            *(ratio_cell(model[work]) for work in gpu_model.WORKS),
         ]
         for model in models
     ]
-    return report.table(["Preset", "Decode, tokens/s", "Against bfloat16", "Prefill, ms", "Against bfloat16"], rows)
+    return report.table(["Preset", "Decode, tokens/s", "Decode", f"Batch of {gpu_model.BATCH}", "Prefill"], rows)
 
 
 def write_report(results: dict) -> None:

@@ -23,12 +23,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpquant import Float8Config, Int8Config, MXConfig
 from tpquant.formats.configs import PRESETS
-from tpquant.kernels.cuda import backend
+from tpquant.kernels.cuda import backend, invariant, siblings
 from tpquant.kernels.cuda.problem import LARGEST_BUCKET
+from tpquant.kernels.functions import Function
 from tpquant.tensor.quantized import as_weight
 
 # Code for sm_80 must also fit the consumer GPUs of its family.
 SHARED_KIB = {80: 99, 90: 227}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PRODUCTS = ("few_tokens", "many_tokens")
 BUCKETS = [1 << power for power in range(LARGEST_BUCKET.bit_length())]
 SQUARE, NARROW, RAGGED, STACK = (8192, 8192), (1024, 4096), (4099, 4779), (8, 4096, 4096)
@@ -64,7 +66,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     tokens: int
     dtype: torch.dtype = torch.bfloat16
-    use: str = "whole"  # or "split" across ranks, or "backward"
+    use: str = "whole"  # or "split" across ranks, or "backward", or for what lies "between" the layers
 
     def __str__(self):
         shape, dtype = "x".join(map(str, self.shape)), str(self.dtype).removeprefix("torch.")
@@ -95,14 +97,44 @@ def all_cases():
         cases += [Case(preset, SQUARE, tokens, use=use) for use in ("split", "backward")]
         cases += [Case(preset, STACK, tokens)]
     cases += [Case(name, SQUARE, tokens) for name, tokens in itertools.product(OTHER_FORMATS, BUCKETS)]
+    for preset, dtype, head_size in itertools.product(PRESETS, FLOATS, (64, 80, 128, 256)):
+        cases += [Case(preset, (14336, 4096, head_size), 1, dtype, "between")]
     return cases + [Case("int8-exact", (256, 140_000), tokens) for tokens in (1, 64)]
 
 
 def quick_cases():
-    return [Case("int8", SQUARE, 1), Case("fp8-block", SQUARE, 32), Case("int8-exact", SQUARE, 512)]
+    between = Case("int8-exact", (14336, 4096, 128), 1, use="between")
+    return [Case("int8", SQUARE, 1), Case("fp8-block", SQUARE, 32), Case("int8-exact", SQUARE, 512), between]
+
+
+def launches_between_layers(case, arch):
+    (hidden, width, head_size), tokens = case.shape, case.tokens
+    x, gate, gain = (empty(*shape, dtype=case.dtype) for shape in ([tokens, width], [tokens, hidden], [width]))
+    query, key, ids = (
+        empty(tokens, 8, head_size, dtype=case.dtype),
+        empty(tokens, 2, head_size, dtype=case.dtype),
+        empty(tokens, 3, dtype=torch.int64),
+    )
+    up, down = (as_weight(fake_weight(case.format, 1024, inputs)) for inputs in (width, hidden))
+    with fake_gpu(divmod(arch, 10)) as launches, siblings.fusing({}):
+        for _ in range(2):  # the second time, they quantize too
+            backend.linear(invariant.normalize(x, gain, None, 1e-6, False, False), up, None)
+            backend.linear(invariant.elementwise(gate, gate, Function.SILU, 0.0), down, None)
+        invariant.normalize(x, gain, gain, 1e-6, True, False)
+        for function in Function:
+            invariant.elementwise(x[:, :head_size], None, function, 30.0)
+        invariant.softmax(empty(tokens, 128256, dtype=case.dtype), 1.0, True)
+        invariant.row_products(x, x)
+        cache = invariant.new_pages(key, 4, True), invariant.new_pages(key, 4, False)
+        invariant.store(*cache, key, key, ids[:, 0])
+        for sinks, cap in [(None, 0.0), (gain[:8], 50.0)]:
+            invariant.attend(query, *cache, ids, ids, sinks, 0.1, cap)
+    return [launch for launch in launches if launch.name not in PRODUCTS]
 
 
 def launches_of(case, arch):
+    if case.use == "between":
+        return launches_between_layers(case, arch)
     weight = fake_weight({**PRESETS, **OTHER_FORMATS}[case.format], *case.shape)
     weight = weight.mT if case.use == "backward" else weight
     *stack, outputs, inputs = weight.shape
@@ -164,7 +196,8 @@ def faults_in(code, launch, arch, budget):
         faults.append(f"spills {code.spilled_bytes} bytes")
     if code.shared_kib > SHARED_KIB[arch]:
         faults.append(f"needs more than {SHARED_KIB[arch]} KiB of shared memory")
-    if launch.name in PRODUCTS and not code.loop:
+    multiplies = launch.name in PRODUCTS or (launch.name == "attend" and launch.arguments[0].itemsize == 2)
+    if multiplies and not code.loop:
         faults.append("has no loop on tensor cores")
     if budget and len(code.loop) > budget * ALLOWED_GROWTH:
         faults.append(f"has a loop more than {ALLOWED_GROWTH} times the measured {budget:.0f}")

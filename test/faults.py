@@ -173,10 +173,17 @@ FAULTS = [
     ),
     Fault(
         "a window is one token too wide",
-        "kernels/reference/attention.py",
-        "age < (window or",
-        "age <= (window or",
-        "engine/test_decoder.py",
+        "engine/cache.py",
+        "(stops - window)",
+        "(stops - window - 1)",
+        "engine/test_generator.py",
+    ),
+    Fault(
+        "a reused page keeps its old name",
+        "engine/pages.py",
+        "del self._by_content[self._contents.pop(page)]",
+        "pass",
+        "engine/test_scheduler.py",
     ),
 ]
 

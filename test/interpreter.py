@@ -65,6 +65,7 @@ def interpreted_gpu(capability):
         mock.patch.multiple(interpreter.InterpreterBuilder, **arithmetic),
         mock.patch.object(scaled_mm, "capability", lambda device: capability),
         mock.patch.object(cpu, "supports", lambda *operands: False),
+        mock.patch.object(cpu.invariant, "supports", lambda *operands: False),
         mock.patch.object(torch_private, "scaled_mm", scaled_product),
         mock.patch.object(torch, "mm", mm),
         np.errstate(all="ignore"),

@@ -23,7 +23,8 @@ def test_importing_is_silent_and_a_missing_library_is_reported_once():
     script = """
 import sys, torch, tpquant
 assert not {"torchao", "transformers"} & sys.modules.keys()
-sys.modules["tpquant.kernels.cpu._library"] = None  # as if there had been no compiler
+for name in ("_library", "_library_avx512"):
+    sys.modules[f"tpquant.kernels.cpu.{name}"] = None  # as if there had been no compiler
 layer = tpquant.quantize_(torch.nn.Linear(4, 4))
 print("imported", file=sys.stderr)
 assert torch.equal(layer(torch.zeros(4)), layer.bias) and torch.equal(layer(torch.zeros(4)), layer.bias)

@@ -10,6 +10,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import transformers
+from models import SMOLLM_135M, tiny
 from ranks import on_ranks
 
 TUTORIALS = Path(__file__).parent.parent / "tutorials"
@@ -59,3 +61,11 @@ def test_training(mesh, tmp_path):
     resumed = losses(2, "--checkpoint", tmp_path)[:1] + losses(4, "--checkpoint", tmp_path)
     assert resumed == straight == pytest.approx(floats, rel=0.02)
     assert mesh.get_local_rank() or floats[1] != straight[1] < straight[0]
+
+
+def test_rollouts(tmp_path):
+    tiny("llama", vocab_size=49152, num_hidden_layers=1).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path)
+    output = run(None, "rollouts.py", tmp_path / "plot.png", "--model", tmp_path, "--steps", 2, "--samples", 2)
+    gaps = [float(gap) for gap in re.findall(r"largest gap (\S+)", output)]
+    assert gaps[:2] == [0, 0] and min(gaps[2:]) > 0 and (tmp_path / "plot.png").stat().st_size

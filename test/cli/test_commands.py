@@ -14,9 +14,9 @@ from helpers import assert_same_state
 from models import SMOLLM_135M, tiny
 from ranks import run_command as tpquant
 
-from tpquant import load
+from tpquant import Generator, load
 from tpquant.checkpoint import skeleton
-from tpquant.cli import verify
+from tpquant.cli import prompts, verify
 from tpquant.cli.convert import convert
 from tpquant.launch import launcher
 
@@ -68,12 +68,56 @@ def test_joins_torchruns_ranks(folder):
     assert joined["token_ids"] == report(*options, "--tp", 3)["token_ids"]
 
 
+def test_samples_for_a_file_of_prompts(folder, tmp_path):
+    (file := tmp_path / "prompts.txt").write_text("One [b]\nTwo\nOne [b]\n")
+    options = "--quant", "int8-exact", "--max-new-tokens", 5, "--temperature", 0.9, "--top-k", 50, "--top-p", 0.9
+    result = tpquant("generate", folder, "--prompts", file, "--seed", 4, "--tp", 2, "--compile", "--json", *options)
+    assert "3/3" in result.stderr
+    tokenizer, answers = transformers.AutoTokenizer.from_pretrained(folder), json.loads(result.stdout)["completions"]
+    encoded = [prompts.encode(tokenizer, answer["prompt"]) for answer in answers]
+    expected = Generator(load(folder, config="int8-exact")).generate(encoded, 5, 0.9, 50, 0.9, [4, 5, 6])
+    assert [(answer["token_ids"], answer["logprobs"]) for answer in answers] == [
+        (own.token_ids, own.logprobs.tolist()) for own in expected
+    ]
+
+
+def test_a_model_that_cannot_be_paged_still_generates(folder, tmp_path):
+    model = tiny("olmo2", vocab_size=49152, num_attention_heads=2)
+    model.save_pretrained(copy := copy_of(folder, tmp_path, "model*"))
+    prompt = prompts.encode(transformers.AutoTokenizer.from_pretrained(folder), "Hi")
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=5)[0, len(prompt) :].tolist()
+    assert report("generate", copy, "--quant", "none", "--prompt", "Hi", "--max-new-tokens", 5)["token_ids"] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("a.txt", "\ufeffcaf\u00e9 \r\n\r\n{b}\rc\u2028d".encode(), ["caf\u00e9", "{b}", "c\u2028d"]),
+        ("a.JSONL", b'"a\\nb"\n{"prompt": "c", "id": 1}\n', ["a\nb", "c"]),
+        ("a.txt", "caf\u00e9".encode("cp1252"), "not UTF-8"),
+        ("a.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
+        ("a.txt", b" \n", "has no prompt"),
+        ("a.jsonl", b'"a"\n\n{"text": "b"}', "line 3 of .* must be a string"),
+        ("a.jsonl", b"[" * 100_000, "line 1 of .* is not JSON"),
+    ],
+    ids=range(7),
+)
+def test_files_of_prompts_as_people_save_them(name, data, expected, tmp_path):
+    (file := tmp_path / name).write_bytes(data)
+    if isinstance(expected, list):
+        assert prompts.read(file) == expected
+    else:
+        with pytest.raises(ValueError, match=expected):
+            prompts.read(file)
+
+
 def test_verify(folder):
     runs = report("verify", folder, "--tp", "1,4")["runs"]
     assert [(run["tp"], run["unsharded"]["equal_bits"], run["broken"]) for run in runs] == [
         (1, True, None),
         (4, True, None),
     ]
+    assert all(run["batch"]["equal_bits"] and run["phase"]["equal_bits"] for run in runs)
     assert 0 < runs[1]["float"]["kl"] < 0.01
     weight_only = tpquant("verify", folder, "--tp", "2", "--quant", "int8")
     assert weight_only.returncode == 0
@@ -86,6 +130,8 @@ def test_verify_names_a_broken_promise():
     drifted = verify.judge(good._replace(logits=logits + 1e-6, outputs={"a": logits, "b": logits + 1}), good, good)
     assert (drifted["first_divergence"], drifted["broken"]) == ("b", "an exact preset gave different logits")
     assert verify.judge(good._replace(weights={"w": "2"}), good, good)["broken"] == "sharding changed w"
+    varying = good._replace(invariance=verify.Invariance(logits, logits, logits + 1e-6, is_promised=True))
+    assert verify.judge(varying, good, good)["broken"].endswith("depend on the phase")
     inexact = good._replace(is_exact=False)
     assert "more than quantizing" in verify.judge(good._replace(logits=-logits), inexact, inexact)["broken"]
 
@@ -113,6 +159,8 @@ def test_a_skeleton_allocates_no_weight():
         (["generate", "./no/such/folder"], "there is no folder ./no/such/folder"),
         (["generate", "not a model id"], "neither a folder nor a model"),
         (["generate", SMOLLM_135M, "--tp", 999, "--device", "cuda"], "each rank needs a GPU"),
+        (["generate", SMOLLM_135M, "--top-p", "2"], "top_p must be"),
+        (["generate", SMOLLM_135M, "--prompts", "missing.txt"], "missing.txt"),
         (["verify", SMOLLM_135M, "--tp", "1,x"], "world sizes such as"),
     ],
 )
@@ -135,7 +183,7 @@ def test_convert_writes_what_generate_then_runs(folder, tmp_path):
 
 
 def test_version():
-    assert re.fullmatch(r"tpquant \S+, (avx2|neon) kernels, torch \S+\n", tpquant("--version").stdout)
+    assert re.fullmatch(r"tpquant \S+, (avx512|avx2|neon) kernels, torch \S+\n", tpquant("--version").stdout)
 
 
 def copy_of(folder, tmp_path, *left_out):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -12,13 +13,13 @@ if not torch.cuda.device_count():
 
 import cuda_cases
 import triton
-from cuda_cases import FP8_SUMS, check_linear, check_stages, layer, moved
+from cuda_cases import FP8_SUMS, check_linear, check_stages, layer
 from helpers import ALL_PRESETS, GatedMLP, assert_close, assert_equal, quantized, varied
 from hypothesis import given, seed, settings
 from models import TOKENS, tiny
 
 from tpquant import QuantizedTensor, quantize_, quantize_for_training_
-from tpquant.engine.cuda_graph import CapturedStep
+from tpquant.engine.graphs import CudaGraphs
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.cuda import routes
 from tpquant.tensor.quantized import as_weight
@@ -117,8 +118,10 @@ def test_a_cuda_graph_captures_a_compiled_model(preset):
     for rows in (1, 300):
         x = varied(rows, 256, dtype=torch.bfloat16)
         with torch.no_grad():
-            step = CapturedStep(compiled, *moved("cuda", torch.zeros_like(x)))
-            assert_close(step(x.cuda()).cpu(), model(x), 0.1)
+            graphs, static = CudaGraphs(), torch.zeros_like(x, device="cuda")
+            graphs.run(rows, functools.partial(compiled, static))
+            static.copy_(x)
+            assert_close(graphs.run(rows, None).cpu(), model(x), 0.1)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

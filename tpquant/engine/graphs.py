@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tpquant._support.reads import WatchForReads
+from tpquant.kernels.cpu import native
 from tpquant.kernels.cpu.replay import Arena, Recording
 
 Step = Callable[[], Tensor]  # it reads its inputs from tensors that stay where they are
@@ -23,7 +24,7 @@ class Recordings:
 
     def bucket_of(self, tokens: int) -> int | None:
         """The batch size to pad to, or None to run in plain Python. Here padding would cost as much as it adds."""
-        return tokens if tokens <= _MOST_RECORDED_TOKENS else None
+        return tokens if tokens <= _MOST_RECORDED_TOKENS and native.library() else None
 
     def run(self, bucket: int, step: Step) -> Tensor:
         if bucket not in self.kept:

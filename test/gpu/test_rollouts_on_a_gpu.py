@@ -1,0 +1,44 @@
+"""Needs an NVIDIA GPU, and is skipped without one."""
+
+import pytest
+import torch
+
+if not torch.cuda.device_count():
+    pytest.skip("needs a CUDA device", allow_module_level=True)
+
+import invariant_cases
+from helpers import assert_equal
+from hypothesis import given, seed, settings
+from models import tiny
+
+import tpquant
+
+PROMPTS = [[7], list(range(1, 40)), list(range(1, 40)), [9, 2, 77], [3] * 17]
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_the_invariant_kernels(part):
+    @seed(part)
+    @settings(max_examples=5)
+    @given(invariant_cases.row_problems, invariant_cases.attention_problems)
+    def check(rows, attention):
+        invariant_cases.check_rows("cuda", *rows)
+        invariant_cases.check_attention("cuda", **attention)
+
+    check()
+    invariant_cases.check_values_that_are_not_finite("cuda")
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", torch.bfloat16), ("gemma2", torch.float32), ("qwen3_moe", torch.bfloat16)]
+)
+def test_a_sampler_with_graphs_agrees_with_a_trainer(family, dtype):
+    sampler = tpquant.quantize_(tiny(family).to("cuda", dtype), "int8-exact")
+    trainer = tpquant.invariant_(tpquant.quantize_for_training_(tiny(family).to("cuda", dtype), "int8-exact"))
+    generator = tpquant.Generator(sampler)
+    completions = generator.generate(PROMPTS, 12, temperature=1.0, top_p=0.9, seeds=range(5))
+    assert all(generator._runner.graphs.kept.values())
+    for prompt, completion in zip(PROMPTS, completions):
+        logits = trainer(torch.tensor([prompt + completion.token_ids], device="cuda")).logits[0, len(prompt) - 1 : -1]
+        (scored := tpquant.logprobs(logits, completion.token_ids)).sum().backward()
+        assert_equal(scored.detach().cpu(), completion.logprobs)

@@ -1,0 +1,134 @@
+import contextlib
+import os
+from unittest import mock
+
+import invariant_cases
+import pytest
+import torch
+from helpers import assert_close, assert_equal, dtypes, linear_problems, size_of_terms
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import tiny
+
+from tpquant import Generator, invariant_, logprobs, quantize_
+from tpquant.invariant.apply import invariant_for_now
+from tpquant.kernels import cpu
+from tpquant.kernels import invariant as kernels
+from tpquant.kernels.cpu import native
+from tpquant.kernels.cpu.replay import Arena, Recording
+
+BACKENDS = ["native", "reference", "triton"]
+
+
+def using(backend):
+    if backend == "reference":
+        return mock.patch.object(native, "library", lambda: None)
+    if backend == "avx2":
+        with mock.patch.dict(os.environ, TPQUANT_NATIVE="avx2"):
+            return mock.patch.object(native, "library", mock.Mock(return_value=native._load()))
+    if backend == "triton":
+        if not os.environ.get("TRITON_INTERPRET"):
+            pytest.skip("test/gpu runs the real kernels")
+        return pytest.importorskip("interpreter").interpreted_gpu((9, 0))
+    return contextlib.nullcontext()
+
+
+def examples_for(backend):
+    return settings(max_examples=settings().max_examples // {"native": 1, "reference": 4, "triton": 12}[backend])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_rows_match_float64_wherever_they_lie(backend):
+    @examples_for(backend)
+    @given(invariant_cases.row_problems)
+    def check(problem):
+        invariant_cases.check_rows("cpu", *problem)
+
+    with using(backend):
+        check()
+        invariant_cases.check_values_that_are_not_finite("cpu")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_attention_matches_float64_in_any_phase(backend):
+    @examples_for(backend)
+    @given(invariant_cases.attention_problems)
+    def check(problem):
+        invariant_cases.check_attention("cpu", **problem)
+
+    with using(backend):
+        check()
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_a_generator_agrees_with_the_forward_on_other_backends(backend):
+    model, prompts = tiny("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), [[4, 9], [7]]
+    with using(backend), torch.no_grad():
+        model = quantize_(model, "int8-exact")
+        completion, _ = Generator(model).generate(prompts, 4)
+        logits = invariant_(model)(torch.tensor([prompts[0] + completion.token_ids])).logits[0, 1:-1]
+        assert_equal(logprobs(logits, completion.token_ids), completion.logprobs)
+
+
+@pytest.mark.parametrize("preset", ["int8-exact", "fp8-dynamic"])
+def test_on_a_gpu_norms_and_gates_quantize_for_the_next_layer(preset):
+    with using("triton"), torch.no_grad():
+        from tpquant.kernels.cuda import quantizer, siblings
+
+        layer = quantize_(tiny("llama", intermediate_size=40), preset).model.layers[0]
+        block, x, learned = torch.nn.Sequential(layer.input_layernorm, layer.mlp), torch.randn(3, 96), {}
+        with invariant_for_now(block), siblings.fusing(learned):
+            unfused = block(x)
+            with mock.patch.object(quantizer.Quantizer, "__call__", side_effect=AssertionError("a launch of its own")):
+                assert_equal(block(x), unfused)
+
+
+@pytest.mark.skipif(native.instruction_set() != "avx512", reason="needs a CPU with two instruction sets")
+def test_avx2_and_avx512_give_the_same_bits():
+    model, avx2 = quantize_(tiny("gemma2", intermediate_size=100), "int8-exact"), using("avx2")
+    wide = Generator(model).generate([list(range(40))], 5, temperature=1.0, seeds=[0])
+    with avx2:
+        assert native.instruction_set() == "avx2"
+        narrow = Generator(quantize_(tiny("gemma2", intermediate_size=100), "int8-exact"))
+        assert_equal(narrow.generate([list(range(40))], 5, temperature=1.0, seeds=[0])[0].logprobs, wide[0].logprobs)
+
+    @given(linear_problems())
+    def check(problem):
+        with avx2:
+            narrow = cpu.linear(*problem)
+        compare = (
+            assert_equal if problem[1].spec.exact else lambda *outs: assert_close(*outs, scale=size_of_terms(*problem))
+        )
+        compare(narrow, cpu.linear(*problem))
+
+    check()
+
+
+def test_a_place_outside_the_cache_is_an_error():
+    key = torch.ones(1, 1, 8)
+    cache = kernels.new_cache(key, key, 1)
+    with pytest.raises(IndexError, match="outside"):
+        kernels.store(*cache, key, key, torch.tensor([16]))
+    with pytest.raises(IndexError, match="outside"):
+        kernels.attend(key, *cache, torch.tensor([[1]]), torch.tensor([[0, 0, 1]]), None, 1.0, 0.0)
+
+
+@given(dtypes, dtypes, st.lists(st.integers(1, 3), max_size=4), st.integers(1, 300))
+def test_a_replay_gives_torchs_bits_for_new_values(dtype, other_dtype, leading, width):
+    x, y = torch.randn(*leading, 2 * width).to(dtype), torch.randn(2 * width).to(other_dtype)
+
+    def function():
+        turned = torch.cat([-x[..., width:], x[..., :width]], -1) * y
+        turned += x.transpose(0, -1).contiguous().transpose(0, -1)
+        return (turned + x * 0.3 + x).to(torch.bfloat16)
+
+    recording = Recording(function, Arena())
+    x.normal_()
+    assert recording.is_replayable
+    assert_equal(recording.replay(), function())
+
+
+@pytest.mark.parametrize("look", [torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0], lambda x: float(x[0])])
+def test_a_look_at_values_is_not_replayed(look):
+    x = torch.ones(3)
+    assert not Recording(lambda: look(x), Arena()).is_replayable
