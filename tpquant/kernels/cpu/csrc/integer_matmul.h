@@ -82,8 +82,9 @@ void one_token(const LinearCall& call, const Tokens<Code>& x, i64 begin, i64 end
       const uint8_t* rows[4];
       i64 totals[4];
       UNROLL for (int r = 0; r < 4; r++) rows[r] = row_codes(w, indices[r]) + left;
+      // Unless it is inlined at once, GCC finds that a function of prefetches does nothing, and drops it.
       tile<4, 1>(rows, x.codes + left, 0, std::min(kChunk, w.inputs - left), totals,
-                 [&](i64 k) { prefetch_streams(rows, k); });
+                 [&](i64 k) __attribute__((always_inline)) { prefetch_streams(rows, k); });
       UNROLL for (int r = 0; r < 4; r++) out[r] += totals[r];
     }
   };
