@@ -2,19 +2,24 @@
 
 import collections
 import copy
+import warnings
 from unittest import mock
 
 import peft
 import pytest
 import torch
+import transformers
 from helpers import ALL_PRESETS, assert_equal
 from models import INVARIANT_FAMILIES, tiny
 from ranks import on_ranks
 
-from tpquant import Generator, invariant_, logprobs, parallelize, quantize_, update_weights_
+from tpquant import Generator, invariant_, logprobs, parallelize, quantize_, quantize_for_training_, update_weights_
+from tpquant.comm import transport
+from tpquant.comm.process_group import ProcessGroupTransport
 from tpquant.engine import generator as engine
 from tpquant.engine import graphs
 from tpquant.engine.scheduler import Scheduler
+from tpquant.kernels.cpu import replay
 
 COMMON = list(range(30, 65))
 PROMPTS = [[7], [*COMMON, 3], [9, 2, 77, 34, 68], [*COMMON, 3], [*COMMON, 8, 8, 1], list(range(1, 17))]
@@ -175,13 +180,46 @@ def test_a_replay_follows_adapters_and_hooks():
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.97), (20, 0.6), (1000, 1.0)])
 def test_tokens_are_drawn_as_transformers_would(top_k, top_p):
-    from transformers import TopKLogitsWarper, TopPLogitsWarper
-
     model, count = tiny("llama", num_hidden_layers=1), 3000
     logits = model(torch.tensor([[5]])).logits[:, -1].detach() / 1.5
-    kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 101)(None, logits)).softmax(-1)[0]
+    likeliest = transformers.TopKLogitsWarper(top_k or 101)(None, logits)
+    kept = transformers.TopPLogitsWarper(top_p)(None, likeliest).softmax(-1)[0]
     drawn = Generator(model, max_batch=500).generate([[5]] * count, 1, 1.5, top_k, top_p, range(count))
     counts = collections.Counter(own.token_ids[0] for own in drawn)
     for token, expected in enumerate((kept * count).tolist()):
         assert abs(counts[token] - expected) <= 4.5 * expected**0.5
     torch.testing.assert_close(drawn[0].logprobs, logits.log_softmax(-1)[0, drawn[0].token_ids])
+
+
+def test_multimodal_gemma_3_and_long_rope():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=tiny("gemma3_text").config, vision_config=vision)
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
+    phi = tiny("phi3", rope_parameters=rope | {"partial_rotary_factor": 0.5}, original_max_position_embeddings=50)
+    for model in (transformers.Gemma3ForConditionalGeneration(config).eval(), phi):
+        generator = Generator(quantize_(model, "int8-exact"))
+        (completion,) = generator.generate(PROMPTS[1:2], 6, stop_token_ids=[])
+        torch.testing.assert_close(completion.logprobs, scored(model, PROMPTS[1], completion, 1)[1], atol=0.01, rtol=0)
+        ids, mask = torch.tensor([[1, 1, *PROMPTS[1], *completion.token_ids]]), torch.arange(44)[None] > 1
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            logits = invariant_(model)(ids, attention_mask=mask).logits[0, -7:-1].detach()
+        assert not any("language_model" in str(warning.message) for warning in said)
+        assert_equal(logprobs(logits, completion.token_ids), completion.logprobs)
+    with pytest.raises(ValueError, match="context is 50"):
+        generator.generate(PROMPTS[1:2], 20)
+
+
+def test_a_trainer_generates_as_its_sampler_does():
+    generator = Generator(quantize_for_training_(tiny("llama"), "int8-exact"))
+    with mock.patch.object(replay, "_MOST_KEPT_BYTES", 1 << 20):
+        assert_same(generator.generate(PROMPTS, **SAMPLED), Generator(exact()).generate(PROMPTS, **SAMPLED))
+    assert not any(recording.is_replayable for recording in generator._runner.graphs.kept.values())
+
+
+@on_ranks(2)
+def test_replays_collectives_on_the_process_group(mesh):
+    with mock.patch.object(transport, "_cpu_transport", lambda group, name: ProcessGroupTransport(name)):
+        generator = Generator(parallelize(exact(), mesh))
+        assert_same(generator.generate(PROMPTS, **SAMPLED), Generator(exact()).generate(PROMPTS, **SAMPLED))
+    assert all(recording.is_replayable for recording in generator._runner.graphs.kept.values())

@@ -18,6 +18,7 @@ HERE = Path(__file__).parent
 SOURCES = HERE.parent.parent / "tpquant/kernels/cpu/csrc"
 BUILDS = {
     "asan": (["g++", "-O1", "-fsanitize=address"], []),
+    "asan-avx512": (["g++", "-O1", "-fsanitize=address", "-DTPQUANT_AVX512"], []),
     "neon": (["aarch64-linux-gnu-g++", "-O2", "-static"], ["qemu-aarch64"]),
 }
 
@@ -38,11 +39,20 @@ def encoded(problem):
     return bytes(call.call_args.args[1]) + b"".join(struct.pack("q", len(data)) + data for data in buffers)
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs aarch64-linux-gnu-g++")
+def test_the_whole_library_compiles_for_neon(tmp_path):
+    flags = ["-std=c++17", "-O1", "-fopenmp", "-shared", "-fPIC", "-Wl,--no-undefined", "-o", tmp_path / "library"]
+    assert subprocess.run(["aarch64-linux-gnu-g++", *flags, *SOURCES.glob("*.cpp")], timeout=300).returncode == 0
+
+
+@pytest.mark.parametrize("build", ["asan", "neon", pytest.param("asan-avx512", marks=pytest.mark.slow)])
 def test_matches_the_reference(build, tmp_path):
     compiler, runner = BUILDS[build]
     if missing := [tool for tool in (compiler[0], *runner) if not shutil.which(tool)]:
         pytest.skip(f"needs {' and '.join(missing)}")
+    if "avx512" in build and native.instruction_set() != "avx512":
+        pytest.skip("needs AVX-512")
     sources = [HERE / "fuzz_driver.cpp", SOURCES / "linear.cpp"]
     flags = ["-std=c++17", "-ffp-contract=off", "-I", SOURCES, "-o", tmp_path / "driver"]
     subprocess.run([*compiler, *flags, *sources], check=True, timeout=300)

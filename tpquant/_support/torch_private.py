@@ -139,8 +139,13 @@ def is_view_op(op: Any) -> bool:
     return any(out.alias_info is not None and not out.alias_info.is_write for out in op._schema.returns)
 
 
-def writes(op: Any) -> bool:
-    return op._schema.is_mutable
+def may_write(op: Any) -> bool:
+    """Only aten's schemas can be trusted to say so. c10d's do not."""
+    return op._schema.is_mutable or op.namespace != "aten"
+
+
+def is_collective(op: Any) -> bool:
+    return "c10d" in op.namespace
 
 
 def has_shape_from_values(op: Any, operands: list[Tensor]) -> bool:

@@ -131,7 +131,8 @@ class Generator:
         fits = runner is not None and runner.cache.pages >= pages
         if not least(fits, self._groups):
             self.close()
-            self._runner = Runner(self._model, pages, min(pages, math.ceil((context or pages * PAGE) / PAGE)))
+            most_of_one = min(pages, math.ceil(context / PAGE)) if context else pages
+            self._runner = Runner(self._model, self._groups, pages, most_of_one)
         assert self._runner is not None
         return self._runner
 

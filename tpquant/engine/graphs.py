@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from tpquant._support.reads import WatchForReads
+from tpquant.comm.group import Group
+from tpquant.engine.agreement import least
 from tpquant.kernels.cpu import native
 from tpquant.kernels.cpu.replay import Arena, Recording
 
@@ -18,8 +20,8 @@ _MOST_RECORDED_TOKENS = 64  # with more, Python's share of a step on the CPU is 
 
 
 class Recordings:
-    def __init__(self) -> None:
-        self._arena = Arena()
+    def __init__(self, groups: list[Group]) -> None:
+        self._arena, self._groups = Arena(), groups
         self.kept: dict[int, Recording] = {}
 
     def bucket_of(self, tokens: int) -> int | None:
@@ -28,8 +30,11 @@ class Recordings:
 
     def run(self, bucket: int, step: Step) -> Tensor:
         if bucket not in self.kept:
-            self.kept[bucket] = Recording(step, self._arena)
-            return self.kept[bucket].output
+            recording = Recording(step, self._arena)
+            # A plain step begins with a check between the ranks, so all must replay or none.
+            recording.is_replayable = bool(least(recording.is_replayable, self._groups))
+            self.kept[bucket] = recording
+            return recording.output
         return self.kept[bucket].replay() if self.kept[bucket].is_replayable else step()
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tpquant._support import torch_private
+from tpquant.comm.group import Group
 from tpquant.engine.cache import Batch, Cache, CacheForStep
 from tpquant.engine.graphs import CudaGraphs, Recordings
 from tpquant.engine.scheduler import Chunk
@@ -21,10 +22,10 @@ _UNUSED_BY_A_STEP = {"training", "_tpquant_compared", "_tpquant_frequencies"}
 class Runner:
     """For one model as it now is, and one size of cache. `longest` is the most pages that a request may have."""
 
-    def __init__(self, model: Any, pages: int, longest: int) -> None:
+    def __init__(self, model: Any, groups: list[Group], pages: int, longest: int) -> None:
         self.model, self.cache, self.longest = model, Cache(pages), longest
         self.device = next(model.parameters()).device
-        self.graphs = CudaGraphs() if self.device.type == "cuda" else Recordings()
+        self.graphs = CudaGraphs() if self.device.type == "cuda" else Recordings(groups)
         # FSDP gathers weights as it goes, and autocast keeps copies of them.
         self._can_replay = self.device.type in ("cpu", "cuda") and not (
             torch_private.is_any_autocast_enabled() or torch_private.has_fsdp(model)

@@ -59,7 +59,8 @@ def rotary(module: Any, x: Tensor, position_ids: Tensor, layer_type: str | None 
     if limit := rotary_limit(module):
         message = f"this model's rotary frequencies change after {limit} tokens, so it is invariant only up to there"
         torch_private.assert_on_device((position_ids < limit).all(), message)
-    angles = position_ids[..., None].float() * _frequencies(module, f"{prefix}original_inv_freq").to(x.device)
+    frequencies = _frequencies(module, prefix + ("original_inv_freq" if limit else "inv_freq"))
+    angles = position_ids[..., None].float() * frequencies.to(x.device)
     if not type(module).__name__.startswith("GptOss"):  # which turns both halves of a head with one table
         angles = torch.cat([angles, angles], -1)
     cos, sin = (functions.elementwise(angles, function) for function in (Function.COS, Function.SIN))

@@ -18,7 +18,7 @@ FAMILIES = (
     *("gemma", "gemma2", "gemma3", "gpt2", "gpt_oss", "llama"),
     *("mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),
 )
-_PARTS = ("Attention", "DecoderLayer", "Block", "MLP", "WordEmbedding", "ForCausalLM", "LMHeadModel", "Gemma3Model")
+_PARTS = ("Attention", "DecoderLayer", "Block", "MLP", "WordEmbedding", "ForCausalLM", "LMHeadModel", "Generation")
 _ACTIVATIONS = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), Function.SILU),
     **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation"), Function.GELU_TANH),
@@ -62,7 +62,7 @@ def replacement_for(module: Any) -> Callable[..., Any] | None:
         return routing.experts_forward
     if name.endswith("MLP"):
         return _gated(module)
-    if name.endswith("Model") and hasattr(module, "gradient_checkpointing"):
+    if name.endswith("Model") and not name.endswith("LMHeadModel"):
         return forwards.positioned
     if name.endswith("ForCausalLM") and getattr(module.config, "final_logit_softcapping", None):
         return forwards.soft_capped

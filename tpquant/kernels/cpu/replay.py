@@ -20,6 +20,8 @@ from tpquant.kernels.cpu import abi, arithmetic, native
 
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default)
+# Torch's own ops keep their outputs. A step that rounds or widens every weight would hold the model many times over.
+_MOST_KEPT_BYTES = 256 << 20
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -44,7 +46,7 @@ class Arena:
 
 
 class Recording:
-    """Runs `function` once. It cannot be replayed if it looked at a tensor's values."""
+    """Runs `function` once. It cannot be replayed if it looked at a tensor's values, or would keep too much memory."""
 
     def __init__(self, function: Callable[[], Tensor], arena: Arena) -> None:
         recorder = _Recorder(arena)
@@ -54,9 +56,11 @@ class Recording:
                 self.output = function()
         finally:
             native.recorded.steps = None
-        self.is_replayable = not watch.has_read and not any(step is _READ for step in recorder.steps)
-        self._kept = recorder.kept, recorder.steps, arena  # all that native steps point to
+        self.is_replayable = recorder.can_replay and not watch.has_read
         self.parts: list[Callable[[], None]] = []
+        if not self.is_replayable:
+            return
+        self._kept = recorder.kept, recorder.steps, arena  # all that native steps point to
         for is_native, steps in itertools.groupby(recorder.steps, lambda step: isinstance(step, native.Call)):
             run = list(steps)
             self.parts += [_NativeRun(run)] if is_native else run
@@ -66,9 +70,6 @@ class Recording:
         for part in self.parts:
             part()
         return self.output
-
-
-_READ = object()  # stands among the steps where Python has seen a value
 
 
 class _TorchStep(NamedTuple):
@@ -98,6 +99,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         super().__init__()
         self.steps: list[Any] = []
         self.kept: list[Tensor] = []
+        self.can_replay, self._kept_bytes = True, 0
         self._arena = arena
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,6 +107,8 @@ class _Recorder(torch_private.TorchDispatchMode):
         operands = _tensors((*args, *kwargs.values()))
         if any(type(x) not in _PLAIN for x in operands):
             return NotImplemented  # a subclass first turns this into ops on plain tensors
+        if not self.can_replay:
+            return func(*args, **kwargs)
         self.kept += [x for x in operands if not self._arena.holds(x)]
         if func in oplib.IMPLEMENTATIONS:
             return self._own_op(func, args, kwargs)
@@ -112,25 +116,38 @@ class _Recorder(torch_private.TorchDispatchMode):
         if func in _ALLOCATIONS:
             return self._arena.like(result)
         outputs = _tensors([result])
-        is_view = outputs and not torch_private.writes(func) and all(_is_view(x, operands) for x in outputs)
+        is_view = outputs and not torch_private.may_write(func) and all(_is_view(x, operands) for x in outputs)
         if is_view or not (operands or outputs):
             return result
         if stand_in := arithmetic.stand_in(func, args, kwargs, result):
             stand_in(result := self._arena.like(result))
-        elif (result is not None and not outputs) or torch_private.has_shape_from_values(func, operands):
-            self.steps.append(_READ)
+        elif _acts_unseen(func, operands, result, outputs):
+            self.can_replay = False
         else:
-            self.steps.append(_TorchStep(func, args, kwargs, outputs))
+            self._add(_TorchStep(func, args, kwargs, outputs))
         return result
 
     def _own_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """One that is not all native, such as a collective on the process group, is called whole each time."""
-        run, start = oplib.IMPLEMENTATIONS[op], len(self.steps)
+        run, steps, kept, kept_bytes = oplib.IMPLEMENTATIONS[op], len(self.steps), len(self.kept), self._kept_bytes
         with self:
             result = run(*args, **kwargs)
-        if not all(isinstance(step, native.Call) for step in self.steps[start:]):
-            self.steps[start:] = [_TorchStep(run, args, kwargs, _tensors([result]))]
+        if not self.can_replay or {type(step) for step in self.steps[steps:]} != {native.Call}:
+            del self.steps[steps:], self.kept[kept:]
+            self.can_replay, self._kept_bytes = True, kept_bytes
+            self._add(_TorchStep(run, args, kwargs, _tensors([result])))
         return result
+
+    def _add(self, step: _TorchStep) -> None:
+        self.steps.append(step)
+        self._kept_bytes += sum(x.nbytes for x in step.outputs)
+        self.can_replay = self._kept_bytes <= _MOST_KEPT_BYTES
+
+
+def _acts_unseen(func: Any, operands: list[Tensor], result: Any, outputs: list[Tensor]) -> bool:
+    """Whether Python goes on to depend on this op: it waits for a collective, or learns a number or a shape."""
+    gives_a_number = result is not None and not outputs
+    return gives_a_number or torch_private.is_collective(func) or torch_private.has_shape_from_values(func, operands)
 
 
 def _tensors(values: Any) -> list[Tensor]:

@@ -60,11 +60,13 @@ def attend(
     out, group = query.new_empty(tokens, heads, values.shape[-1]), heads // kv_heads
     # The tiles follow from the head's size alone. Only how many of their rows are used changes with the phase.
     tile = 64 if query.itemsize == 2 and sizes["SIZE"] <= 128 else 16
+    key_tile = min(tile, 4096 // sizes["SIZE"]) if tile == 64 else tile  # more would spill registers
+    warps = 4 if tile == 64 else 8 if query.itemsize * sizes["SIZE"] <= 512 else 16
     rows_each = min(tile, group) if tokens <= len(table) else tile
     tensors = packed(query), keys, values, packed(table), packed(spans), None if sinks is None else packed(sinks), out
     grid, counts = (tiles_in(tokens * group, rows_each), kv_heads, 1), (tokens, group, table.shape[1], rows_each)
-    bound = {"scale": scale, "cap": cap or None, "ROWS": tile, "KEYS": tile, **sizes}
-    _launch(triton_attention.attend, grid, (*tensors, *counts), 4 if sizes["SIZE"] <= 128 else 8, **bound)
+    bound = {"scale": scale, "cap": cap or None, "ROWS": tile, "KEYS": key_tile, **sizes}
+    _launch(triton_attention.attend, grid, (*tensors, *counts), warps, **bound)
     return out
 
 
