@@ -19,6 +19,13 @@ def with_spread(values: dict, digits: int) -> str:
     return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(values["median"], values["q1"], values["q3"], d=digits)
 
 
+def machine_table(results: dict) -> str:
+    benchmarks: dict[str, list[str]] = {}
+    for name, part in results.items():
+        benchmarks.setdefault(part["machine"], []).append(f"`{name}`")
+    return table(["Measured on", "Benchmarks"], [[machine, ", ".join(names)] for machine, names in benchmarks.items()])
+
+
 def ratio_table(ratios: list[dict]) -> str:
     rows = [[r["work"], f"`{r['ours']}`", r["peer"], with_spread(r, 2)] for r in ratios]
     return table(["Work", "Ours", "Against", "Speed ratio"], rows)
@@ -50,7 +57,7 @@ def main() -> None:
     decode, memory, training, link, soak = map(results.get, ("decode", "memory", "training", "slow_link", "soak"))
     prefill = decode["prefill_tokens_per_s"]
     blocks = {
-        "machine": "Measured on: " + "; ".join(sorted({part["machine"] for part in results.values()})) + ".",
+        "machine": machine_table(results),
         **{name: ratio_table(ratios[name]) for name in ("layer", "collectives", "decode", "training")},
         "losses": table(
             ["Recipe", "Final loss, 1 rank", "2 ranks", "Gather, bytes"],
