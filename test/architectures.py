@@ -8,6 +8,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+IMAGE_TEXT = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 OTHERS = {
     "t5": "T5ForConditionalGeneration",
     "bart": "BartForConditionalGeneration",
@@ -25,6 +26,7 @@ ARCHITECTURES = sorted({name: kind for table in (CAUSAL, OTHERS) for kind, name 
 _LIMITS = {
     r"(.*_)?(layers|layer|depth)": 4,
     r".*vocab_size.*": 128,
+    r"image_size": 56,
     r".*(attention_heads|n_heads?|num_heads|key_value_heads|kv_heads|query_groups)": 4,
     r".*(head_dim|d_kv|d_head|rotary_dim|kv_channels)": 16,
     r".*(hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_size|embedding_dim|hidden_dim|lru_width)": 64,
@@ -64,6 +66,8 @@ def _shrunk(config):
             arguments[key] = 3
         elif type(value) is int and limit and value > limit:
             arguments[key] = limit
+    if 2 < (getattr(config, "num_key_value_heads", 0) or 0) < (getattr(config, "num_attention_heads", 0) or 0):
+        arguments["num_key_value_heads"] = 2  # so that they stay shared
     return arguments | _ALSO.get(config.model_type, {})
 
 

@@ -148,4 +148,6 @@ def assert_close_gradients(model, reference):
     for name, expected in reference.named_parameters():
         if expected.requires_grad:
             slot = slot_named(model, name)
-            assert_close(gather(slot.get().grad, slot), expected.grad, 1e-4)
+            is_narrow = expected.shape[-1] <= 4  # such as an adapter's rows, all of whose few entries can cancel
+            scale = expected.grad.abs().max().expand(expected.shape) if is_narrow else None
+            assert_close(gather(slot.get().grad, slot), expected.grad, 1e-4, scale)

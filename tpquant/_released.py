@@ -5,7 +5,7 @@ from typing import Any
 
 from tpquant._support import patches
 from tpquant.formats.configs import Float8Config, Int8Config, MXConfig
-from tpquant.parallel.styles import base
+from tpquant.parallel.styles import base, blocks, experts
 from tpquant.sharding.layout import Layout
 
 
@@ -22,3 +22,4 @@ def keep_old_pickles_working() -> None:
     patches.keep_old_names("tpquant.tensor.summed_linear", Split=_PlainTuple)
     # A `Share` wrapped a layout. Its holders take that out in their `__setstate__`.
     patches.keep_old_names(base.__name__, Share=SimpleNamespace)
+    patches.keep_old_names(blocks.__name__, Experts=experts.Experts)

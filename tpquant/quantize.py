@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tpquant._support import modules, torch_private
+from tpquant._support.delicate import delicate_modules
 from tpquant._support.heap import Trimmer
+from tpquant._support.leftovers import warn_if_much_is_left
 from tpquant._support.modules import Slot
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
@@ -34,14 +36,16 @@ def quantize_(model: M, config: str | Config = "int8", filter_fn: Filter | None 
     Args:
         config: A preset name, a config object, or one of torchao's int8 and float8 configs.
         filter_fn: `filter_fn(module, fqn)` chooses among linear layers, embeddings and stacks of experts.
-            By default it takes all but embeddings and LoRA adapters. A tied weight is quantized if any
-            holder is chosen.
+            By default it takes all but embeddings, LoRA adapters, routers, and modules that the model keeps in
+            float32. A tied weight is quantized if any holder is chosen.
     """
     config = resolve(config)
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_ takes an nn.Module; for a {type(model).__name__} see QuantizedTensor.from_float")
     torch_private.reshard_fsdp(model)
     quantize_weights_(model, chosen_weights(model, filter_fn), config)
+    if filter_fn is None:
+        warn_of_floats(model)
     return model
 
 
@@ -57,17 +61,33 @@ def quantize_weights_(model: nn.Module, chosen: list[list[Slot]], config: Config
     torch_private.refresh_fsdp(model)
 
 
-def is_chosen_by_default(module: nn.Module, fqn: str) -> bool:
-    return (modules.is_linear(module) or modules.is_experts(module)) and not modules.is_adapter_part(fqn)
+def default_filter(model: nn.Module) -> Filter:
+    delicate = delicate_modules(model)
+
+    def is_chosen(module: nn.Module, fqn: str) -> bool:
+        has_products = modules.is_linear(module) or modules.is_experts(module)
+        return has_products and fqn not in delicate and not modules.is_adapter_part(fqn)
+
+    return is_chosen
+
+
+def warn_of_floats(model: nn.Module) -> None:
+    warn_if_much_is_left(
+        model,
+        lambda slot: isinstance(torch_private.stored_local(slot.get()), QuantizedTensor),
+        "in float",
+        "Only linear layers and stacks of experts are quantized, and no router or module that is kept in float32",
+    )
 
 
 def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot]]:
     """The holders of each weight to quantize, a chosen one first."""
+    is_chosen = filter_fn or default_filter(model)
     chosen = {
         modules.join(fqn, name)
         for fqn, module in model.named_modules()
         for name in modules.weight_names(module)
-        if (filter_fn or is_chosen_by_default)(module, fqn)
+        if is_chosen(module, fqn)
     }
     if not chosen:
         among = "filter_fn chose no linear layer, embedding or experts" if filter_fn else "it has no linear layer"

@@ -108,7 +108,7 @@ class Doubled(nn.Linear):
 @pytest.mark.parametrize(
     ("model", "recipe", "message"),
     [
-        (GatedMLP(4, 4), "int8", "unknown recipe 'int8'; choose from tensorwise"),
+        (GatedMLP(4, 4), "fp8", "unknown recipe 'fp8'; choose from tensorwise"),
         (GatedMLP(4, 4), None, "or torchao's Float8LinearConfig"),
         (GatedMLP(4, 4), torchao_config("rowwise_with_gw_hp"), "cast_config_input_for_grad_weight"),
         (GatedMLP(4, 4), torchao_config("tensorwise", enable_fsdp_float8_all_gather=True), "enable_fsdp"),

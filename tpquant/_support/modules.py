@@ -1,6 +1,8 @@
 """Recognizes the kinds of module that hold weights, without importing the libraries that define them."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -66,6 +68,28 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def is_within(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+def common_ancestor(names: Iterable[str]) -> str:
+    levels = zip(*(name.split(".") for name in names))
+    return ".".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, levels))
+
+
+def kind_of(name: str) -> str:
+    """A name with `*` for each index, which is what repeated layers have in common."""
+    return ".".join("*" if part.isdigit() else part for part in name.split("."))
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    return hasattr(module, "base_model_prefix") and hasattr(module, "config")
+
+
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer."""
     return hasattr(module, "nf") and any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
@@ -77,12 +101,22 @@ def is_linear(module: nn.Module) -> bool:
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether its class computes a product and a bias, and nothing more."""
-    return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+    return type(module).forward is nn.Linear.forward or type(module).__name__ in ("Conv1D", "FalconLinear")
+
+
+def is_layer(module: nn.Module | None) -> bool:
+    return module is not None and (is_linear(module) or isinstance(module, nn.Embedding))
 
 
 def is_experts(module: nn.Module) -> bool:
     """transformers' stacked experts."""
-    return hasattr(module, "is_transposed") and getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+    is_stack = getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+    return is_stack and (hasattr(module, "is_transposed") or takes_every_token(module))
+
+
+def takes_every_token(experts: nn.Module) -> bool:
+    """Llama 4 gives each expert all tokens, already weighted, with zeros for those that are not routed to it."""
+    return type(experts).__name__ == "Llama4TextExperts"
 
 
 def is_gated_experts(module: nn.Module) -> bool:
@@ -97,7 +131,7 @@ def is_gated_experts(module: nn.Module) -> bool:
 
 def stores_transposed(module: nn.Module) -> bool:
     """Whether weights are `[..., inputs, outputs]`."""
-    return is_conv1d(module) or (is_experts(module) and bool(module.is_transposed))
+    return is_conv1d(module) or (is_experts(module) and bool(getattr(module, "is_transposed", True)))
 
 
 def weight_names(module: nn.Module) -> list[str]:

@@ -131,6 +131,21 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of an op's arguments, with their defaults, in the schema's order."""
+    declared = op._schema.arguments
+    given = {argument.name: value for argument, value in zip(declared, args)} | kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
+
+
+def written_arguments(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write]
+
+
 def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return hook in module._forward_hooks.values()
 

@@ -32,6 +32,12 @@ _reduce_scatter = oplib.define(
     lambda x, dim, sizes, rank, group: x.new_empty(resized(x, dim, sizes[rank])),
     collective=True,
 )
+_all_to_all = oplib.define(
+    "all_to_all(Tensor x, SymInt[] sent, SymInt[] received, str group) -> Tensor",
+    transport.all_to_all,
+    lambda x, sent, received, group: x.new_empty(resized(x, 0, sum(received))),
+    collective=True,
+)
 
 
 def needs_grad(x: Tensor) -> bool:
@@ -75,6 +81,15 @@ def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> T
     if needs_grad(x):
         return _ReduceScatter.apply(x, dim, list(sizes), group.rank, group.name)
     return oplib.call(_reduce_scatter, x, dim, list(sizes), group.rank, group.name)
+
+
+def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], group: Group) -> Tensor:
+    """The next `sent[r]` rows go to rank r. The result has `received[r]` rows from each rank r, in order."""
+    if group.size == 1:
+        return x
+    if needs_grad(x):
+        return _AllToAll.apply(x, list(sent), list(received), group.name)
+    return oplib.call(_all_to_all, x, list(sent), list(received), group.name)
 
 
 def own_slice(whole: Tensor, dim: int, sizes: Sequence[int], rank: int) -> Tensor:
@@ -150,3 +165,14 @@ class _ReduceScatter(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         dim, sizes, group = ctx.gather
         return _spread_out(all_gather(grad, dim, sizes, group), group.name), None, None, None, None
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], name: str) -> Tensor:
+        ctx.way_back = received, sent, name
+        return _all_to_all(x, sent, received, name)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return (_AllToAll.apply if needs_grad(grad) else _all_to_all)(grad, *ctx.way_back), None, None, None

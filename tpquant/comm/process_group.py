@@ -35,6 +35,12 @@ class ProcessGroupTransport:
         dist.all_to_all_single(out, x, group=torch_private.process_group(self._name))
         return out
 
+    def uneven_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Here the shapes may differ: `sent[r]` rows go to rank r, and `received[r]` come from it."""
+        out = x.new_empty((sum(received), *x.shape[1:]))
+        dist.all_to_all_single(out, x, received, sent, group=torch_private.process_group(self._name))
+        return out
+
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x[this rank]`."""
         if x.is_cpu:  # gloo's own reduce-scatter is an all-reduce, which sends twice as much

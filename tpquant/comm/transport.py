@@ -12,6 +12,7 @@ from torch import Tensor
 from tpquant._support import torch_private
 from tpquant.comm import compressed, shared_memory
 from tpquant.comm.process_group import ProcessGroupTransport
+from tpquant.comm.rehearsal import Rehearsal
 from tpquant.comm.steps import Steps
 
 
@@ -28,7 +29,7 @@ class Transfer(NamedTuple):
         """What leaves each rank when the ranks form a ring. An all-reduce is a reduce-scatter and an all-gather."""
         if self.kind == "all_gather":
             return self.nbytes * (ranks - 1)
-        passes = 1 if self.kind == "reduce_scatter" else 2
+        passes = 1 if self.kind in ("reduce_scatter", "all_to_all") else 2
         return passes * self.nbytes * (ranks - 1) / ranks
 
 
@@ -36,6 +37,7 @@ class Transfer(NamedTuple):
 _cpu_transports: "weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroupTransport]" = weakref.WeakKeyDictionary()
 _steps: "weakref.WeakKeyDictionary[dist.ProcessGroup, Steps]" = weakref.WeakKeyDictionary()
 _logs: list[list[Transfer]] = []
+_rehearsed: set[str] = set()
 
 
 def steps_of(name: str) -> Steps:
@@ -48,6 +50,8 @@ def steps_of(name: str) -> Steps:
 def transport_for(x: Tensor, name: str) -> ProcessGroupTransport:
     """For a collective that follows at once."""
     group = torch_private.process_group(name)
+    if name in _rehearsed:
+        return Rehearsal(group.size())
     if (steps := _steps.get(group)) and steps.unchecked and torch_private.has_cpu_backend(group):
         steps.check(_cpu_transport(group, name).all_gather)
     return _cpu_transport(group, name) if x.is_cpu else ProcessGroupTransport(name)
@@ -70,6 +74,16 @@ def recording() -> Iterator[list[Transfer]]:
         yield _logs[-1]
     finally:
         _logs.pop()
+
+
+@contextlib.contextmanager
+def rehearsing(name: str) -> Iterator[None]:
+    """Meanwhile this group's collectives wait for no other rank."""
+    _rehearsed.add(name)
+    try:
+        yield
+    finally:
+        _rehearsed.remove(name)
 
 
 def record(kind: str, dtype: torch.dtype, numel: int) -> None:
@@ -99,6 +113,11 @@ def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], rank: int, name: s
     parts = torch.stack([_padded(part, dim, max(sizes)) for part in x.split(list(sizes), dim)])
     own = transport_for(x, name).reduce_scatter(parts.contiguous())
     return own if sizes[rank] == max(sizes) else own.narrow(dim, 0, sizes[rank]).clone().contiguous()
+
+
+def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], name: str) -> Tensor:
+    record("all_to_all", x.dtype, x.numel())
+    return transport_for(x, name).uneven_all_to_all(x.contiguous(), list(sent), list(received))
 
 
 def resized(x: Tensor, dim: int, size: int) -> list[int]:

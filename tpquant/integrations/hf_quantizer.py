@@ -17,7 +17,14 @@ from tpquant.checkpoint.views import quantization_of
 from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, resolve
 from tpquant.parallel.state import gather_slot
-from tpquant.quantize import check_finite, chosen_weights, is_chosen_by_default, quantize_weights_, quantized_part
+from tpquant.quantize import (
+    check_finite,
+    chosen_weights,
+    default_filter,
+    quantize_weights_,
+    quantized_part,
+    warn_of_floats,
+)
 from tpquant.sharding.region import groups_of, slot_region, with_local
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.linear.sibling_hooks import share_inputs_
@@ -97,13 +104,14 @@ class Quantizer(HfQuantizer):
                 raise ValueError(f"modules_to_not_convert has {skipped!r}, which matches no module")
         # Tied weights wait until transformers has tied them.
         self._tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        self._names = {slots[0].fqn for slots in chosen_weights(model, self._is_chosen)} - self._tied
+        self._names = {slots[0].fqn for slots in self._chosen_weights(model)} - self._tied
 
     def _is_skipped(self, fqn: str) -> bool:
         return any(f".{name}." in f".{fqn}." for name in self.quantization_config.modules_to_not_convert)
 
-    def _is_chosen(self, module: nn.Module, fqn: str) -> bool:
-        return is_chosen_by_default(module, fqn) and not self._is_skipped(fqn)
+    def _chosen_weights(self, model: Any) -> list[list[modules.Slot]]:
+        by_default = default_filter(model)
+        return chosen_weights(model, lambda module, fqn: by_default(module, fqn) and not self._is_skipped(fqn))
 
     def param_needs_quantization(self, model: Any, param_name: str, **unused: Any) -> bool:
         return param_name in self._names
@@ -153,13 +161,15 @@ class Quantizer(HfQuantizer):
 
     def _finish_quantizing(self, model: Any) -> None:
         # Only tied weights are left to do. Any other that is still a float is a new head, which is there to train.
-        chosen = chosen_weights(model, self._is_chosen)
+        chosen = self._chosen_weights(model)
         tied = [slots for slots in chosen if slots[0].fqn in self._tied]
         wanted = [slots for slots in tied if not any(self._is_skipped(slot.fqn) for slot in slots)]
         quantize_weights_(model, wanted, self.quantization_config.config)
         for weight in model.parameters():
             if isinstance(torch_private.stored_local(weight), QuantizedTensor):
                 weight.requires_grad_(False)
+        if not self.quantization_config.modules_to_not_convert:
+            warn_of_floats(model)
 
     @torch.no_grad()
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:

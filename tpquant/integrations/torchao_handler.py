@@ -5,6 +5,7 @@ import typing
 from torch import nn
 
 from tpquant._support import modules, patches
+from tpquant._support.delicate import is_router_class
 from tpquant.formats.configs import Config
 from tpquant.quantize import quantize_weights_
 
@@ -14,7 +15,8 @@ def _quantize(module: nn.Module, config: Config, *, parameter_name: str = "weigh
         raise TypeError(
             f"tpquant quantizes linear layers, embeddings and experts, not {type(module).__name__}.{parameter_name}"
         )
-    quantize_weights_(module, [[modules.Slot(module, parameter_name, parameter_name)]], config)
+    if not is_router_class(module):  # torchao shows us one module at a time, and by default every linear one
+        quantize_weights_(module, [[modules.Slot(module, parameter_name, parameter_name)]], config)
     return module
 
 

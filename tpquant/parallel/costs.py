@@ -1,23 +1,30 @@
-"""What a model's own plan would have each rank hold and send, worked out on the meta device."""
+"""What a plan would have each rank hold and send, worked out on the meta device."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tpquant.comm.transport import Transfer
-from tpquant.parallel.plan import resolve
-from tpquant.parallel.splitter import Splitter
+from tpquant.parallel.matching import Plan, as_plan
+from tpquant.parallel.planning import work_out
 from tpquant.sharding.layout import Layout, take
 from tpquant.tensor.quantized import stored_bytes
 
 
 class Costs(NamedTuple):
+    plan: dict[str, str]
     layouts: dict[str, Layout]
     bytes_per_rank: list[int]
     transfers: dict[int, list[Transfer]]  # of a forward pass, by its number of tokens; the most that a rank puts in
 
 
-def costs_of(model: Any, world_size: int, token_counts: Sequence[int] = (1,)) -> Costs:
-    resolved = resolve(model, None, Splitter(world_size))
+def costs_of(
+    model: Any,
+    world_size: int,
+    token_counts: Sequence[int] = (1,),
+    plan: Plan | None = None,
+    expert_parallel: bool = False,
+) -> Costs:
+    matched, _, resolved = work_out(model, plan, world_size, expert_parallel=expert_parallel)
     totals = [0] * world_size
     known: dict[Any, list[int]] = {}  # most layers are alike
     for name, parameter in model.named_parameters():
@@ -32,4 +39,4 @@ def costs_of(model: Any, world_size: int, token_counts: Sequence[int] = (1,)) ->
         module = model.get_submodule(name)
         for tokens in transfers:
             transfers[tokens] += style._traffic(module, resolved.layouts_of(name, module), tokens, model)
-    return Costs(resolved.layouts, totals, transfers)
+    return Costs(as_plan(model, matched), resolved.layouts, totals, transfers)

@@ -1,19 +1,20 @@
 """Splits attention by whole heads, at any world size."""
 
-from collections.abc import Sequence
-from typing import Any
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from tpquant.parallel.splitter import Splitter, balanced
-from tpquant.sharding.layout import Layout, Range, Ranges, end_to_end
+from tpquant.sharding.layout import Layout, Range, Ranges, end_to_end, take
 
 # What attention modules call these numbers. Each is read before the split and rewritten after it.
 _HEAD_DIM = ("head_dim", "head_size", "attention_head_size", "d_head")
-_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
+_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads", "nhead")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "n_local_heads")
 _GROUP = ("num_key_value_groups", "n_rep")
-_WIDTH = ("split_size", "all_head_size", "inner_dim", "embed_dim", "dim")
+_WIDTH = ("split_size", "all_head_size", "inner_dim", "embed_dim", "dim", "attn_dim")
 
 
 class HeadSplitter(Splitter):
@@ -86,7 +87,44 @@ def head_splitter(
     return HeadSplitter(world_size, heads, kv_heads, head_dim)
 
 
-def _number(module: nn.Module, names: Sequence[str]) -> int:
+def stated_heads(attention: nn.Module) -> int:
+    """0 if the module does not say."""
+    return _number(attention, _HEADS) or _number(getattr(attention, "config", None), _HEADS)
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    """Of those that can be given by position."""
+    parameters = inspect.signature(type(module).forward.__get__(module)).parameters.values()
+    return [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+
+
+def take_own_heads(block: nn.Module, arguments: Mapping[str, Layout], rank: int) -> None:
+    """For arguments that have a part for each head, such as ALiBi's slopes."""
+    if arguments:
+        hook: Any = _OwnHeads(dict(arguments), argument_names(block), rank)
+        block.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+class _OwnHeads(NamedTuple):
+    layouts: dict[str, Layout]
+    positions: list[str]
+    rank: int
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        named = tuple(self._own(name, value) for name, value in zip(self.positions, args))
+        return named + args[len(named) :], {name: self._own(name, value) for name, value in kwargs.items()}
+
+    def _own(self, name: str, value: Any) -> Any:
+        layout = self.layouts.get(name)
+        if layout is None or not isinstance(value, Tensor) or value.ndim <= layout.dim:
+            return value
+        if value.shape[layout.dim] % layout.size:
+            return value  # it is the same for all heads, or an earlier block made it for this rank's
+        by_head = value.unflatten(layout.dim, (-1, layout.size))
+        return take(by_head, layout.dim + 1, layout.ranges[self.rank]).flatten(layout.dim, layout.dim + 1)
+
+
+def _number(module: Any, names: Sequence[str]) -> int:
     return next((value for name in names if type(value := getattr(module, name, None)) is int), 0)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from tpquant._support import patches, torch_private
+from tpquant.sharding.layout import merged
 from tpquant.sharding.region import Region, region_of
 from tpquant.tensor.hollow import HollowTensor
 
@@ -95,7 +96,7 @@ def local_part(value: Tensor, region: Region, name: str) -> Tensor:
     if not isinstance(value, HeldShard | DTensor):
         return region.take(value.detach())
     given = value.region if isinstance(value, HeldShard) else region_of(value)
-    if given.ranges != region.ranges:
+    if [*map(merged, given.ranges)] != [*map(merged, region.ranges)]:
         raise ValueError(
             f"{name} was sharded differently: this rank needs {region.ranges} but was given {given.ranges}. "
             "Load whole tensors, or reshard with torch.distributed.checkpoint"

@@ -6,7 +6,8 @@ from torch import nn
 
 from tpquant._support import modules
 
-# For transformers models that have no plan, or one that gathers where it could split. By class name.
+# For transformers models whose plan gathers where it could split, or whose shards must stay as they are in the files
+# that ranks have saved. By class name.
 _PLANS: dict[str, dict[str, str]] = {
     "GPT2Attention": {"c_attn": "packed_colwise", "c_proj": "rowwise"},
     "GPT2MLP": {"c_fc": "colwise", "c_proj": "rowwise"},
@@ -15,7 +16,6 @@ _PLANS: dict[str, dict[str, str]] = {
     "Phi3Attention": {"qkv_proj": "packed_colwise", "o_proj": "rowwise"},
     "Phi3MLP": {"gate_up_proj": "packed_colwise", "down_proj": "rowwise"},
 }
-_EXPERTS = {"": "moe_tp_experts", "gate_up_proj": "packed_colwise", "down_proj": "rowwise"}
 
 
 def own_plan(model: nn.Module) -> dict[str, Any]:
@@ -23,9 +23,7 @@ def own_plan(model: nn.Module) -> dict[str, Any]:
     better: dict[str, Any] = {}
     declared: dict[str, Any] = {}
     for prefix, module in model.named_modules():
-        ours = _EXPERTS if modules.is_gated_experts(module) else _PLANS.get(type(module).__name__, {})
-        if not getattr(module, "is_cross_attention", False):
-            better.update({modules.join(prefix, key): style for key, style in ours.items()})
+        better |= {modules.join(prefix, key): style for key, style in _PLANS.get(type(module).__name__, {}).items()}
         for key, style in _declared_by(module).items():
             declared.setdefault(modules.join(prefix, key), style)
     return {**better, **{key: style for key, style in declared.items() if key not in better}}

@@ -1,28 +1,28 @@
-"""Works out what a plan would do to a model, and refuses a bad one. It changes nothing and needs no ranks."""
+"""Works out what matched styles would do to a model, and refuses bad ones. It changes nothing and needs no ranks."""
 
-import contextlib
-import difflib
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor.parallel import ParallelStyle
+from torch.distributed.tensor import DTensor
 
 from tpquant._support import modules, torch_private
-from tpquant.parallel import adapters, styles
+from tpquant._support.modules import parent_of
+from tpquant.parallel import adapters
+from tpquant.parallel.fitting import Fit
+from tpquant.parallel.flow.local_run import Cut, Way
 from tpquant.parallel.heads import HeadSplitter, head_splitter
-from tpquant.parallel.own_plan import own_plan
+from tpquant.parallel.matching import Matched, blaming
 from tpquant.parallel.splitter import GivenSplitter, Splitter
+from tpquant.parallel.styles.attention import MultiheadAttention, heads_of, is_stock_attention
 from tpquant.parallel.styles.base import Style, site_of
-from tpquant.parallel.styles.layers import Colwise, ColwiseSharded, LayerStyle, Rowwise
+from tpquant.parallel.styles.layers import ColwiseSharded, LayerStyle
+from tpquant.parallel.styles.padded import PaddedColwise, PaddedRowwise
 from tpquant.sharding.layout import Layout
 from tpquant.sharding.marks import mark_of
 from tpquant.tensor.from_torchao import adopted
 
-Plan = Mapping[str, str | Style | ParallelStyle] | ParallelStyle
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -34,7 +34,9 @@ class Resolved:
     layouts: dict[str, Layout] = field(default_factory=dict)  # by parameter
     plain: set[str] = field(default_factory=set)  # parameters that stay outside a DTensor
     presharded: set[str] = field(default_factory=set)
+    summed: set[str] = field(default_factory=set)  # whole parameters that get a part of their gradient on each rank
     attention: dict[str, HeadSplitter] = field(default_factory=dict)  # by module
+    arguments: dict[str, dict[str, Layout]] = field(default_factory=dict)  # by module: those with a part for each head
     compress: bool = False
 
     def layouts_of(self, name: str, module: nn.Module) -> dict[str, Layout]:
@@ -44,100 +46,82 @@ class Resolved:
         }
         return {key: self.layouts[fqn] for key, fqn in own.items() if fqn in self.layouts}
 
+    def within(self, block: str) -> "Resolved":
+        """Only what concerns this module and those inside it."""
+        part = Resolved(compress=self.compress)
+        for name in (own.name for own in fields(self) if own.name != "compress"):
+            everything = getattr(self, name)
+            keys = [key for key in everything if modules.is_within(key, block)]
+            getattr(part, name).update({key: everything[key] for key in keys} if isinstance(everything, dict) else keys)
+        return part
 
-def resolve(model: nn.Module, plan: Plan | None, splitter: Splitter, shapes: Sequence[Shapes] = ()) -> Resolved:
-    """`shapes` has each rank's parameter shapes, for modules that are sharded already."""
-    if plan is None and (added := list(adapters.pending(model))):
-        for name, wrapper, site in added:
-            adapters.check(name, wrapper, site.style, site.layouts["weight"])
-        return Resolved()
-    by_module, by_parameter = _match(model, plan)
-    _style_tied_layers(model, by_module)
-    resolved = Resolved(styles=by_module)
-    splitters = _block_splitters(model, by_module, splitter, shapes)
+
+def resolve(
+    model: nn.Module, matched: Matched, splitter: Splitter, shapes: Sequence[Shapes] = (), fit: Fit | None = None
+) -> Resolved:
+    """`shapes` has each rank's parameter shapes, for modules that are sharded already.
+
+    Layers that `fit` has no cut for are cut by their widths, and by the head counts that their block states.
+    """
+    resolved, cuts = Resolved(styles=dict(matched.modules)), fit.cuts if fit else []
+    fitted = {name: layout for cut in cuts for name, layout in cut.layers.items()}
+    unfitted = {name: style for name, style in matched.modules.items() if name not in fitted}
+    splitters = _block_splitters(model, unfitted, splitter, shapes)
     resolved.attention = {name: s for name, s in splitters.items() if isinstance(s, HeadSplitter)}
-    for name, style in by_module.items():
+    for name, style in matched.modules.items():
+        if isinstance(style, MultiheadAttention) and is_stock_attention(module := model.get_submodule(name)):
+            splitters[name] = heads_of(module, splitter.world_size)
+    for name, style in matched.modules.items():
         module, own = model.get_submodule(name), splitters.get(_block(name), splitter)
-        with _blaming(name, style):
+        with blaming(name, style):
             if site_of(module) is not None:
                 raise ValueError("it is already sharded; a plan can be applied only once")
             if isinstance(style, ColwiseSharded):
                 own = _given(model, name, style, shapes, splitter)
-            elif not _is_split_between(style):
+            elif isinstance(style, LayerStyle) and not style.meets_others and not _is_out_proj(model, name):
                 own = splitter
-            found = {modules.join(name, key): layout for key, layout in style.layouts(module, own).items()}
-        if adapters.is_wrapper(wrapper := model.get_submodule(_parent(name))) and name:
-            adapters.check(_parent(name), wrapper, style, found.get(modules.join(name, "weight")))
+            if name in fitted and isinstance(style, LayerStyle):
+                layouts = style.layouts_for(module, fitted[name])
+            else:
+                layouts = style.layouts(module, own)
+        found = {modules.join(name, key): layout for key, layout in layouts.items()}
+        if adapters.is_wrapper(wrapper := model.get_submodule(parent_of(name))) and name:
+            adapters.check(parent_of(name), wrapper, style, found.get(modules.join(name, "weight")))
         resolved.layouts.update(found)
         resolved.presharded.update(found if isinstance(style, ColwiseSharded) else ())
         resolved.plain.update(found if getattr(style, "local", False) else ())
-    for name, style in by_parameter.items():
-        with _blaming(name, style):
+    for name, style in matched.parameters.items():
+        with blaming(name, style):
             resolved.layouts[name] = style.parameter_layout(
-                model.get_parameter(name), splitters.get(_parent(name), splitter)
+                model.get_parameter(name), splitters.get(parent_of(name), splitter)
             )
         resolved.plain.update([name] if style.local else ())
-        resolved.styles.setdefault(_parent(name), Style())
+        resolved.styles.setdefault(parent_of(name), Style())
+    for cut in cuts:
+        _add_what_is_between(cut, resolved)
     _check_layouts(model, resolved)
     return resolved
 
 
-def _match(model: nn.Module, plan: Plan | None) -> tuple[dict[str, Style], dict[str, LayerStyle]]:
-    if isinstance(plan, ParallelStyle):  # as `parallelize_module` takes one for the module itself
-        plan = {"": plan}
-    if plan is not None and not isinstance(plan, Mapping):
-        raise TypeError(f"a plan is a dict from names to styles; got {type(plan).__name__}")
-    entries = own_plan(model) if plan is None else plan
-    module_names = dict(model.named_modules(remove_duplicate=False))
-    inner = [name for name, module in module_names.items() if modules.unwrapped(module) is module]
-    names = {name: modules.plain_name(name) for name in [*inner, *dict(model.named_parameters(remove_duplicate=False))]}
-    matched: dict[str, Style] = {}
-    for key, value in entries.items():
-        pattern = re.compile(re.escape(modules.plain_name(key)).replace(r"\*", "[^.]+"))
-        hits = [name for name, plain in names.items() if pattern.fullmatch(plain)]
-        if not hits and plan is not None:  # a model's own plan also covers modules that only some sizes have
-            close = difflib.get_close_matches(key, {re.sub(r"\b\d+\b", "*", name) for name in names.values()}, 1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise ValueError(f"plan key {key!r} matches no module or parameter of {type(model).__name__}{hint}")
-        for name in hits:
-            with _blaming(key, None):
-                style = styles.lookup(value)
-            parent = module_names.get(_parent(name))
-            if name not in module_names and isinstance(style, LayerStyle) and _is_layer(parent):
-                name = _parent(name)  # a layer's weight and bias are split with the layer
-            if isinstance(style, LayerStyle) and adapters.is_wrapper(module_names.get(name)):
-                name = modules.join(name, adapters.BASE)
-            if matched.setdefault(name, style) != style and plan is not None:
-                raise ValueError(f"plan key {key!r} gives {name} a second style")
-    if not matched:
-        raise ValueError(
-            f"{'the plan is empty' if plan is not None else type(model).__name__ + ' has no plan of its own'}; "
-            "pass one such as {'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}"
-        )
-    by_module: dict[str, Style] = {}
-    by_parameter: dict[str, LayerStyle] = {}
-    first_names = {id(module): name for name, module in model.named_modules()}
-    for name, style in matched.items():
-        if name in module_names:
-            if by_module.setdefault(first_names[id(module_names[name])], style) != style:
-                raise ValueError(f"{name} is a module that the plan gives another style under another name")
-        elif isinstance(style, LayerStyle):
-            by_parameter[name] = style
-        elif type(style) is not Style:
-            raise ValueError(f"{name} is a parameter, but {type(style).__name__} is a style for modules")
-    return by_module, by_parameter
+def _add_what_is_between(cut: Cut, resolved: Resolved) -> None:
+    pair = cut.pair
+    if cut.way is Way.LOCAL:
+        resolved.layouts |= cut.parameters
+        resolved.arguments |= {pair.block: cut.arguments} if cut.arguments else {}
+        resolved.attention |= dict.fromkeys(pair.modules_between, cut.heads) if cut.heads else {}
+    for name in cut.layers if cut.way is Way.PADDED else ():
+        style = resolved.styles[name]
+        assert isinstance(style, LayerStyle)
+        padded = PaddedColwise if style.splits_outputs else PaddedRowwise
+        resolved.styles[name] = padded(input_layouts=style.input_layouts, output_layouts=style.output_layouts)
+    for name in pair.others:
+        if name in pair.tape.parameters:
+            resolved.summed |= {name} - resolved.layouts.keys()
+            resolved.styles.setdefault(parent_of(name), Style())
 
 
-def _style_tied_layers(model: nn.Module, by_module: dict[str, Style]) -> None:
-    """A layer that shares its weight with a split one is split the same way, and keeps its whole output."""
-    for slots in modules.slots_by_parameter(model):
-        layers = {_parent(slot.fqn): slot.module for slot in slots if slot.attribute == "weight"}
-        styled = [(style, layers[name]) for name in layers if isinstance(style := by_module.get(name), LayerStyle)]
-        for name, module in layers.items():
-            if styled and name not in by_module and _is_layer(module):
-                dim = styled[0][0].weight_dim(styled[0][1])
-                whole = (Colwise(output_layouts=Replicate()), Rowwise(input_layouts=Replicate()))
-                by_module[name] = next(style for style in whole if style.weight_dim(module) == dim)
+def _is_out_proj(model: nn.Module, name: str) -> bool:
+    return bool(name) and is_stock_attention(model.get_submodule(parent_of(name)))
 
 
 def _block_splitters(
@@ -149,7 +133,7 @@ def _block_splitters(
         if (
             name
             and isinstance(style, LayerStyle)
-            and _is_split_between(style)
+            and style.meets_others
             and modules.is_linear(model.get_submodule(name))
         ):
             blocks[_block(name)].append((name, style))
@@ -162,17 +146,10 @@ def _block_splitters(
             if isinstance(style, ColwiseSharded):
                 splitters[block] = _given(model, name, style, shapes, splitter)
         if block not in splitters and widths[True] and widths[False] and type(splitter) is Splitter:
-            with _blaming(block, None):
+            with blaming(block, None):
                 heads = head_splitter(model.get_submodule(block), splitter.world_size, widths[True], widths[False][0])
             splitters.update({block: heads} if heads else {})
     return splitters
-
-
-def _is_split_between(style: Style) -> bool:
-    """Whether the split side of this layer meets its siblings, and is not gathered at once."""
-    if not isinstance(style, LayerStyle):
-        return True
-    return (style.output_dim if style.splits_outputs else style.input_dim) is not None
 
 
 def _given(model: nn.Module, name: str, style: LayerStyle, shapes: Sequence[Shapes], splitter: Splitter) -> Splitter:
@@ -202,25 +179,7 @@ def _check_layouts(model: nn.Module, resolved: Resolved) -> None:
                 )
 
 
-def _is_layer(module: nn.Module | None) -> bool:
-    return module is not None and (modules.is_linear(module) or isinstance(module, nn.Embedding))
-
-
 def _block(name: str) -> str:
     """The module that a layer belongs to, past any wrappers around the layer itself."""
     parent, _, last = name.rpartition(".")
     return _block(parent) if last in (adapters.BASE, *torch_private.WRAPPED_MODULE_NAMES) else parent
-
-
-def _parent(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-@contextlib.contextmanager
-def _blaming(name: str, style: Style | None) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        what = f"cannot apply {type(style).__name__} to" if style else "plan entry for"
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{what} {name or 'the model'}: {error}") from None

@@ -78,6 +78,16 @@ def length(ranges: Ranges) -> int:
     return sum(stop - start for start, stop in ranges)
 
 
+def merged(ranges: Ranges) -> Ranges:
+    """The same indices in the fewest ranges."""
+    runs: list[Range] = []
+    for start, stop in ranges:
+        if runs and runs[-1][1] == start:
+            start = runs.pop()[0]
+        runs += [(start, stop)] if stop > start else []
+    return tuple(runs)
+
+
 def indices(ranges: Ranges, device: torch.device | str) -> Tensor:
     return torch.cat([torch.arange(start, stop, device=device) for start, stop in ranges])
 

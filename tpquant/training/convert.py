@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tpquant._support import modules, patches, torch_private
+from tpquant._support.delicate import delicate_modules
 from tpquant.comm import collectives
 from tpquant.formats.configs import block_of
 from tpquant.parallel.styles import products, routing
@@ -27,8 +28,8 @@ def quantize_for_training_(
         recipe: "tensorwise", "rowwise" or "mxfp8" computes the output and both gradients from FP8 operands. So does
             torchao's `Float8LinearConfig` for one of the first two, or `MXConfig()` for the last. An integer preset
             or config computes the very output that `quantize_` would give, and passes gradients straight through.
-        filter_fn: `filter_fn(module, fqn)` chooses among the linear layers, by default all. Under an integer preset it
-            chooses as in `quantize_`.
+        filter_fn: `filter_fn(module, fqn)` chooses among the linear layers, by default all but routers and those that
+            the model keeps in float32. Under an integer preset it chooses as in `quantize_`.
         config: Another name for `recipe`, as torchao and `quantize_` have it.
     """
     if config is not None and recipe != "tensorwise":
@@ -59,10 +60,11 @@ def quantize_for_training_(
 
 
 def _linear_layers(model: nn.Module, filter_fn: Filter | None) -> dict[str, nn.Module]:
+    delicate = delicate_modules(model)
     layers = {
         fqn or type(module).__name__: module
         for fqn, module in model.named_modules()
-        if modules.is_linear(module) and (filter_fn is None or filter_fn(module, fqn))
+        if modules.is_linear(module) and (filter_fn(module, fqn) if filter_fn else fqn not in delicate)
     }
     if not layers:
         among = "filter_fn chose no linear layer" if filter_fn else "it has no linear layer"
@@ -73,6 +75,6 @@ def _linear_layers(model: nn.Module, filter_fn: Filter | None) -> dict[str, nn.M
 def _check_trainable(name: str, layer: nn.Module) -> None:
     if any(isinstance(torch_private.stored_local(own), QuantizedTensor) for own in layer.parameters(recurse=False)):
         raise ValueError(f"{name} is quantized and frozen, but training needs float weights; filter it out")
-    is_known = modules.is_plain_linear(layer) or modules.is_gated_experts(layer) or isinstance(layer, nn.Embedding)
+    is_known = modules.is_plain_linear(layer) or modules.is_experts(layer) or isinstance(layer, nn.Embedding)
     if not is_known or products.patched_forward(layer):
         raise ValueError(f"{name} has a forward of its own, which a recipe would bypass; filter it out")

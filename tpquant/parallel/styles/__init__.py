@@ -3,7 +3,7 @@
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from tpquant.parallel.styles import blocks, stock
+from tpquant.parallel.styles import attention, blocks, experts, stock
 from tpquant.parallel.styles.base import Style
 from tpquant.parallel.styles.blocks import PrepareInput, SequenceParallel
 from tpquant.parallel.styles.layers import Colwise, ColwiseSharded, Rowwise
@@ -23,22 +23,29 @@ _BUILT_IN: dict[tuple[str, ...], Style] = {
     ("local_packed_rowwise",): Rowwise(parts=2, local=True),
     ("local",): blocks.Local(),
     ("gather", "all_reduce"): blocks.Gather(),
-    ("moe_tp_experts",): blocks.Experts(),
+    ("moe_tp_experts",): experts.Experts(),
+    ("split_experts",): experts.SplitExperts(),
+    ("whole_experts", "grouped_gemm"): experts.WholeExperts(),
+    ("dispatched_experts", "ep_dispatch_experts"): experts.DispatchedExperts(),
+    ("multihead_attention",): attention.MultiheadAttention(),
     ("sequence_parallel",): SequenceParallel(),
     ("sequence_gather",): PrepareInput(input_layouts=Shard(1)),
     ("rowwise_scatter",): Rowwise(output_layouts=Shard(1)),
     ("replicated_with_grad_allreduce",): blocks.SummedGradients(),
     ("mla_kv_a_proj",): blocks.LatentKeys(),
-    ("replicate", "local_params"): Style(),
+    ("replicate", "local_params", "ep_router"): Style(),
 }
 _NAMED = {name: style for names, style in _BUILT_IN.items() for name in names}
+# Programs may have registered these for styles of their own before they were built in.
+_YIELDING = {"split_experts", "whole_experts", "dispatched_experts", "multihead_attention"}
+_YIELDING |= {"grouped_gemm", "ep_dispatch_experts", "ep_router"}
 
 
 def register(name: str, style: Style) -> None:
     """Lets plans refer to `style` by `name`."""
     if not isinstance(style, Style):
         raise TypeError(f"expected an instance of tpquant.styles.Style; got {style!r}")
-    if any(name in names for names in _BUILT_IN):
+    if any(name in names for names in _BUILT_IN) and name not in _YIELDING:
         raise ValueError(f"{name!r} is a built-in style; choose another name")
     _NAMED[name] = style
 
@@ -52,9 +59,10 @@ def lookup(style: str | Style | ParallelStyle) -> Style:
         raise TypeError(f"expected a style name, a tpquant.styles.Style or one of torch's styles; got {style!r}")
     if style in _NAMED:
         return _NAMED[style]
-    if style.startswith("ep_") or style == "grouped_gemm":
-        raise ValueError(
-            f"{style!r} is expert parallelism, which tpquant does not do. Split every expert instead: "
-            "packed_colwise and rowwise on its weights, and moe_tp_experts on its module"
-        )
     raise ValueError(f"unknown style {style!r}; choose from {', '.join(sorted(_NAMED))}")
+
+
+def name_of(style: Style) -> str:
+    """What a plan can call this style, or else its repr."""
+    is_equal = (name for name, named in _NAMED.items() if type(named) is type(style) and vars(named) == vars(style))
+    return next(is_equal, repr(style))

@@ -57,6 +57,9 @@ class Site:
         name: Its name in the model, for error messages.
     """
 
+    # Whole parameters of which each rank sees a part of the gradient.
+    summed: frozenset[str] = frozenset()
+
     def __init__(
         self,
         name: str,
@@ -94,7 +97,7 @@ class Site:
         parameter = torch_private.own_parameters(self.module)[attribute]
         local: Any = parameter if parameter is None else torch_private.local_tensor(parameter)
         if attribute not in self.shared or not (self.whole or needs_grad(local)):
-            return local
+            return fan_out(local, self.group) if attribute in self.summed else local
         # Ranks that hold the same element each see part of its gradient. Passing through the whole adds those up.
         layout = self.layouts[attribute]
         own = indices(layout.ranges[self.group.rank], local.device)
@@ -104,7 +107,9 @@ class Site:
 
     def run_module(self, args: tuple, kwargs: dict[str, Any], parameters: Mapping[str, Tensor] | None = None) -> Any:
         """Calls the module's own `forward`. It sees its split parameters as local tensors, or `parameters`."""
-        stand_ins = {name: self.local(name) for name in self.layouts} if parameters is None else parameters
+        stand_ins = (
+            {name: self.local(name) for name in (*self.layouts, *self.summed)} if parameters is None else parameters
+        )
         forward = self.patched_forward or functools.partial(products.class_forward, self.module)
         return with_parameters(self.module, stand_ins, forward, args, kwargs)
 

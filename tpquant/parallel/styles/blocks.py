@@ -8,16 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tpquant._support import modules, torch_private
+from tpquant._support import torch_private
 from tpquant.comm.collectives import all_sum, fan_out
 from tpquant.comm.transport import Transfer
-from tpquant.parallel.styles import activations, routing
+from tpquant.parallel.styles import activations
 from tpquant.parallel.styles.activations import Placements, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.sharding.layout import Layout
-from tpquant.tensor.linear import Meeting
-from tpquant.tensor.linear.layer import has_expert_kernels
-from tpquant.tensor.linear.stages import transfers_of
 
 
 @dataclass(frozen=True)
@@ -44,33 +41,6 @@ class Gather(Local):
 
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
         return [Transfer("sum", model.dtype, tokens * model.config.get_text_config().hidden_size)]
-
-
-@dataclass(frozen=True)
-class Experts(Gather):
-    """For a stack of experts whose weights are each split."""
-
-    def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
-        module: Any = site.module
-        if len(args) != 3 or not _meets_inside(module, site.layouts):
-            return super().forward(site, *args, **kwargs)
-        stacks = site.local("gate_up_proj"), site.local("down_proj")
-        if routing.stack_product(module, *stacks) is None:
-            return super().forward(site, *args, **kwargs)
-        # The ranks have to meet inside the down projection, to agree on scales and add before rounding.
-        down = Meeting(site.group, site.layouts["down_proj"], splits_inputs=True, adds_up=site.group.size > 1)
-        return routing.through_experts(module, args, stacks, (site.meetings["gate_up_proj"], down))
-
-    def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
-        if not (_meets_inside(module, layouts) and has_expert_kernels(module.down_proj)):
-            return super()._traffic(module, layouts, tokens, model)
-        routed = tokens * model.config.get_text_config().num_experts_per_tok
-        return transfers_of(module.down_proj, layouts["down_proj"], routed)
-
-
-def _meets_inside(experts: Any, layouts: dict[str, Layout]) -> bool:
-    are_split = "gate_up_proj" in layouts and "down_proj" in layouts and layouts["down_proj"].dim == 2
-    return are_split and modules.is_gated_experts(experts)
 
 
 @dataclass(frozen=True)

@@ -51,13 +51,18 @@ class LayerStyle(Style):
         if self.local and (self.input_layouts or self.output_layouts or self.use_local_output is False):
             raise ValueError("a local style does not communicate, so it takes no layouts")
 
+    @property
+    def meets_others(self) -> bool:
+        """Whether the split side of this layer stays split, and is not gathered at once."""
+        return (self.output_dim if self.splits_outputs else self.input_dim) is not None
+
     def weight_dim(self, module: nn.Module) -> int:
         inputs_first = isinstance(module, nn.Embedding) or modules.stores_transposed(module)
         outputs_dim, inputs_dim = (1, 0) if inputs_first else (0, 1)
         return outputs_dim if self.splits_outputs else inputs_dim
 
     def layouts(self, module: nn.Module, splitter: Splitter) -> dict[str, Layout]:
-        if not modules.is_linear(module) and not isinstance(module, nn.Embedding):
+        if not modules.is_layer(module):
             raise TypeError(f"it splits a linear layer or an embedding, not a {type(module).__name__}")
         if getattr(module, "max_norm", None) is not None:
             raise ValueError("an embedding with max_norm rewrites its rows as it runs, and cannot be split")
@@ -67,7 +72,10 @@ class LayerStyle(Style):
             splitter = ChunkSplitter(splitter.world_size)
         dim = self.weight_dim(module)
         size = self._width(module.get_parameter("weight").shape[dim], splitter)
-        layout = splitter.layout(dim, size, self.parts, summed=not self.splits_outputs)
+        return self.layouts_for(module, splitter.layout(dim, size, self.parts, summed=not self.splits_outputs))
+
+    def layouts_for(self, module: nn.Module, cuts: Layout) -> dict[str, Layout]:
+        layout = cuts._replace(dim=self.weight_dim(module))
         if self.splits_outputs and getattr(module, "bias", None) is not None:
             return {"weight": layout, "bias": layout._replace(dim=0)}
         return {"weight": layout}
@@ -89,8 +97,9 @@ class LayerStyle(Style):
                 return self.linear(site, x, site.local("weight"), site.local("bias"))
             if own_forward is nn.Embedding.forward:
                 return self.embedding(site, x, self.table(site, site.local("weight")))
-            if type(module).__name__ == "Conv1D":
-                return self.linear(site, x, site.local("weight").t(), site.local("bias"))
+            if modules.is_plain_linear(module):
+                weight = site.local("weight")
+                return self.linear(site, x, weight.t() if modules.is_conv1d(module) else weight, site.local("bias"))
         # A subclass does more than the layer's own op, so let it run, and take over just that op.
         local = {name: site.local(name) for name in ("weight", "bias") if getattr(module, name, None) is not None}
         mode = _TakeOver(self, site, local["weight"])

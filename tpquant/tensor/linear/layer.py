@@ -47,9 +47,10 @@ def quantized_linear(
     return differentiable(x, as_weight(weight, ends), bias, meeting, trained)
 
 
-def has_expert_kernels(stack: Tensor) -> bool:
-    """Whether `quantized_linear` takes this stack. Any other is left to its module's own code."""
-    return isinstance(stack, QuantizedTensor) and not needs_grad(stack)
+def experts_linear(x: Tensor, stack: QuantizedTensor, meeting: Meeting, ends: Tensor) -> Tensor:
+    """For a caller that has not come through aten, so that nothing else gives the stack its gradient."""
+    trained = stack if needs_grad(stack) else None
+    return differentiable(matched(x, stack.dtype), as_weight(stack, ends), None, meeting, trained)
 
 
 def matched(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,187 @@
+"""Shards a tiny model of every language and image-text architecture in transformers, and writes docs/models.md.
+
+    python test/sweep.py [MODEL_TYPE ...]
+
+Each goes through `parallelize` and `load` on two ranks, in float and under int8-exact, against the unsharded model.
+"""
+
+import copy
+import json
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from architectures import CAUSAL, IMAGE_TEXT, tiny_model
+from ranks import Pool, on_ranks
+
+import tpquant
+from tpquant._support import torch_private
+from tpquant._support.leftovers import leftovers
+from tpquant._support.modules import slot_named
+from tpquant.sharding.region import groups_holding
+
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+EVERY = sorted({name: kind for table in (CAUSAL, IMAGE_TEXT) for kind, name in table.items()}.items())
+TOKENS = torch.tensor([[5, 17, 9, 44, 23, 61, 12], [31, 8, 52, 27, 19, 40, 6]])
+CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+
+
+def text(model):
+    last = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    return model(**{"input_ids": TOKENS, last: TOKENS}).logits
+
+
+def cached_step(model):
+    last = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    first = model(**{"input_ids": TOKENS, last: TOKENS[:, :-1]}, use_cache=True)
+    name = next(name for name in CACHES if first.get(name) is not None)
+    return model(**{"input_ids": TOKENS, last: TOKENS[:, -1:], name: first[name]}, use_cache=True).logits
+
+
+def whole_image(model):
+    size = model.config.vision_config.image_size
+    return _first(model.get_image_features(pixel_values=_random(2, 3, size, size)))
+
+
+def patches(model):
+    config = model.config.vision_config
+    width = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
+    return _first(model.get_image_features(pixel_values=_random(16, width), image_grid_thw=torch.tensor([[1, 4, 4]])))
+
+
+def captioned(model):
+    size = model.config.vision_config.image_size
+    last = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    return model(pixel_values=_random(2, 3, size, size), **{last: TOKENS}).logits
+
+
+CALLS = {"prefill": [text], "cached step": [cached_step], "image": [whole_image, patches, captioned]}
+
+
+def _random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _first(output):
+    pooled = getattr(output, "pooler_output", None)
+    return torch_private.tensors_in(output if pooled is None else pooled)[0]
+
+
+def calls_that_work(model):
+    working = {}
+    for name, calls in CALLS.items():
+        for call in calls:
+            try:
+                first, second = call(model), call(model)
+            except Exception:
+                continue
+            if first.isfinite().all() and torch.equal(first, second):
+                working.setdefault(name, call)
+    return working
+
+
+def assert_same(model, reference, calls, route, tolerance):
+    for name, call in calls.items():
+        actual, expected = call(model), call(reference)
+        assert actual.shape == expected.shape, f"{route}, {name}: the shape is {actual.shape}"
+        error = (actual - expected).norm() / expected.norm()
+        assert error <= tolerance, f"{route}, {name}: off by {error:.2g}"
+
+
+def opened_by_transformers(model, folder, mesh):
+    if mesh.get_local_rank() == 0:
+        try:
+            model.save_pretrained(folder)
+        except Exception as error:
+            print(f"transformers cannot save it: {error!r:.150}")
+    dist.barrier(mesh.get_group())
+    try:
+        return type(model).from_pretrained(folder).eval()
+    except Exception:
+        return None
+
+
+@on_ranks(2)
+def check_architecture(mesh, class_name, model_type, folder):
+    """Writes what it has found to row.json in `folder`."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    row = _row(mesh, class_name, model_type, folder / "model")
+    if mesh.get_local_rank() == 0:
+        (folder / "row.json").write_text(json.dumps(row))
+
+
+@torch.no_grad()
+def _row(mesh, class_name, model_type, folder):
+    try:
+        whole = tiny_model(class_name, model_type)
+    except pytest.skip.Exception as error:
+        return {"untested": str(error)}
+    if not (calls := calls_that_work(whole)):
+        return {"untested": "it does not run"}
+    assert_same(tpquant.parallelize(copy.deepcopy(whole), mesh), whole, calls, "parallelize", 1e-4)
+    reopened = opened_by_transformers(whole, folder, mesh)
+    if reopened is None:
+        sharded = tpquant.parallelize(tpquant.quantize_(copy.deepcopy(whole), "int8-exact"), mesh)
+    else:
+        whole, sharded = reopened, tpquant.load(folder, mesh, "int8-exact")
+    # Attention's float sums depend on the number of heads, and the next layer's rounding can magnify that.
+    assert_same(sharded, tpquant.quantize_(whole, "int8-exact"), calls, "load", 2e-3)
+    floats = leftovers(whole, lambda slot: isinstance(slot.get(), tpquant.QuantizedTensor))
+    split = {name for name, _ in whole.named_parameters(remove_duplicate=False) if _is_split(sharded, name)}
+    unsplit = leftovers(whole, lambda slot: slot.fqn in split)
+    tested = [*calls, *(["`load`"] if reopened else [])]
+    return {"quantized": 1 - floats.share, "split": 1 - unsplit.share, "tested": tested, "whole": unsplit.largest}
+
+
+def _is_split(model, name):
+    slot = slot_named(model, name)
+    return bool(groups_holding(slot.get(), slot))
+
+
+def sweep(architectures):
+    pool, rows = Pool(), {}
+    for class_name, model_type in architectures:
+        with tempfile.TemporaryDirectory() as name:
+            arguments = {"class_name": class_name, "model_type": model_type, "folder": Path(name)}
+            try:
+                pool.run(__file__, check_architecture.__name__, 2, arguments)
+                rows[class_name] = json.loads(Path(name, "row.json").read_text())
+            except pytest.fail.Exception as error:
+                rows[class_name] = {"failed": str(error)}
+        print(class_name, model_type, json.dumps(rows[class_name]), flush=True)
+    pool.stop()
+    return rows
+
+
+def write_page(rows):
+    tested = {name: row for name, row in rows.items() if "tested" in row}
+    untested = [name for name, row in rows.items() if "untested" in row]
+    lines = [
+        f"With transformers {transformers.__version__}: {len(tested)} architectures are right, "
+        f"{len(rows) - len(tested) - len(untested)} fail, and {len(untested)} could not be tested.",
+        "",
+        "| Architecture | Quantized | Split | Tested |",
+        "|---|---|---|---|",
+        *(
+            f"| {name} | {row['quantized']:.0%} | {row['split']:.0%} | {', '.join(row['tested'])} |"
+            for name, row in tested.items()
+        ),
+        "",
+        f"Not tested, for want of a tiny config that transformers itself runs: {', '.join(untested)}.",
+    ]
+    introduction, mark, _ = PAGE.read_text().partition("<!-- sweep -->")
+    PAGE.write_text(introduction + mark + "\n" + "\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    found = sweep([pair for pair in EVERY if pair[1] in sys.argv[1:] or not sys.argv[1:]])
+    if not sys.argv[1:]:
+        write_page(found)
+    sys.exit(", ".join(name for name, row in found.items() if "failed" in row) or 0)

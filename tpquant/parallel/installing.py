@@ -1,0 +1,75 @@
+"""Carries out a plan: splits the parameters, and puts each style in charge of its module's forward pass."""
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from tpquant._support import modules
+from tpquant._support.modules import Slot
+from tpquant.parallel import adapters, optimizers, state
+from tpquant.parallel.heads import take_own_heads
+from tpquant.parallel.plan import Resolved
+from tpquant.parallel.shard import shard
+from tpquant.parallel.styles import Colwise, PrepareInput
+from tpquant.parallel.styles.attention import leave_fast_paths
+from tpquant.parallel.styles.base import Context, Site, install
+from tpquant.parallel.styles.stock import PrepareAny
+from tpquant.sharding.layout import take
+from tpquant.sharding.marks import mark_shard
+from tpquant.sharding.region import as_dtensor
+from tpquant.tensor.from_torchao import adopted
+
+
+@torch.no_grad()
+def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None:
+    for slots in modules.slots_by_parameter(model):
+        if named := [slot for slot in slots if slot.fqn in resolved.layouts]:
+            _split_parameter(named, mesh, resolved)
+    context = Context(getattr(model, "config", None), _lacks_sequence_gather(resolved), resolved.compress)
+    for name, style in resolved.styles.items():
+        module = model.get_submodule(name)
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        layouts = resolved.layouts_of(name, module)
+        if isinstance(own.get("weight"), DTensor) and "bias" in own and "bias" not in layouts and layouts:
+            module.bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
+        site = Site(name, module, style, mesh, layouts, context)
+        site.summed = frozenset(key for key in own if modules.join(name, key) in resolved.summed)
+        install(site)
+        state.install_hooks(module)
+        if layouts:
+            optimizers.watch()
+            adapters.ask_for_whole_adapters(module)
+    for name, splitter in resolved.attention.items():
+        splitter.localize(model.get_submodule(name), mesh.get_local_rank())
+    for name, arguments in resolved.arguments.items():
+        take_own_heads(model.get_submodule(name), arguments, mesh.get_local_rank())
+    leave_fast_paths(model, set(resolved.styles))
+    for wrapper in adapters.pending(model):
+        adapters.follow(*wrapper)
+
+
+def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) -> None:
+    whole, layout = slots[0].get(), resolved.layouts[slots[0].fqn]
+    local = adopted(whole, slots[0].fqn).detach()
+    if slots[0].fqn not in resolved.presharded:
+        local = take(local, layout.dim, layout.ranges[mesh.get_local_rank()])
+    if not local.is_meta and local.device.type != mesh.device_type:
+        local = local.to(mesh.device_type)
+    wrap = layout.is_chunked and not any(slot.fqn in resolved.plain for slot in slots)
+    if wrap:
+        shape = [layout.size if dim == layout.dim else size for dim, size in enumerate(whole.shape)]
+        local = as_dtensor(local, mesh, [Shard(layout.dim)], shape)
+    parameter = nn.Parameter(local, whole.requires_grad)
+    optimizers.note_replaced(whole, slots[0].fqn)
+    for slot in slots:
+        setattr(slot.module, slot.attribute, parameter)
+        if not wrap:
+            mark_shard(slot, layout, mesh)
+
+
+def _lacks_sequence_gather(resolved: Resolved) -> bool:
+    styles = resolved.styles.values()
+    dims = [style.input_dim for style in styles if isinstance(style, Colwise | PrepareInput)]
+    dims += [dim for style in styles if isinstance(style, PrepareAny) for dim in style.input_dims]
+    return bool(dims) and all(dim is None for dim in dims)
