@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # Each worker keeps a pool of four ranks of its own.
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-all test-faults test-cuda check-cuda test-torch lint bench bench-peers clean
+.PHONY: install demo test test-all sweep test-faults test-cuda check-cuda test-torch lint bench bench-peers clean
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ test: install
 
 test-all: install
 	$(BIN)/pytest -q $(IN_PARALLEL) -m ""
+
+sweep: install
+	$(BIN)/python test/sweep.py
 
 test-faults: install
 	$(BIN)/python test/faults.py

@@ -26,29 +26,46 @@ ARCHITECTURES = sorted({name: kind for table in (CAUSAL, OTHERS) for kind, name 
 _LIMITS = {
     r"(.*_)?(layers|layer|depth)": 4,
     r".*vocab_size.*": 128,
-    r"image_size": 56,
+    r"image_size": 16,
+    r"patch_size": 4,
     r".*(attention_heads|n_heads?|num_heads|key_value_heads|kv_heads|query_groups)": 4,
     r".*(head_dim|d_kv|d_head|rotary_dim|kv_channels)": 16,
     r".*(hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_size|embedding_dim|hidden_dim|lru_width)": 64,
     r".*(intermediate_size.*|ffn_dim|ffn_hidden_size|d_ff|dff|n_inner|d_inner|lora_rank)": 32,
     r".*(experts_per_tok.*|top_?k|moe_k)": 2,
-    r"(n_group|topk_group|n_groups)": 1,
+    r"(n_group|topk_group|n_groups|num_group)": 1,
     r".*(num|n)_(\w+_)?experts": 4,
     r".*(max_position_embeddings|n_positions|n_ctx|max_seq_len)": 64,
 }
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128, "mamba_n_groups": 1}
 _HEADS = {"head_dim": 16, "num_key_value_heads": 2}
+_DOUBLED = {"attention_hidden_size": 128, "attention_head_dim": 32}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 # What has no default, or must fit the other sizes.
 _ALSO = {
-    **dict.fromkeys(["bamba", "falcon_h1", "granitemoehybrid"], _MAMBA),
+    "falcon_h1": _MAMBA,
+    "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    **dict.fromkeys(["bailing_hybrid", "kimi_linear"], _HYBRID),
+    "blenderbot": {"encoder_layers": 4},
+    "deepseek_v2": {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8}, "ffn_config": {"ffn_hidden_size": 32}},
+    "longcat_flash": {"qk_nope_head_dim": 16, "qk_head_dim": 32},
+    "mistral4": {"head_dim": 32},
+    "xmod": {"default_language": "en_XX"},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "paligemma": {"projection_dim": 64},
+    "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "glm5_next_text": {"index_topk": 16},
     **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral", "nemotron"], _HEADS),
     "mamba2": {"num_heads": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
-    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 0},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 0} | _DOUBLED,
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "n_mamba_heads": 4} | _DOUBLED,
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "qwen4_exp_text": _HEADS,
 }
@@ -66,7 +83,7 @@ def _shrunk(config):
             arguments[key] = 3
         elif type(value) is int and limit and value > limit:
             arguments[key] = limit
-    if 2 < (getattr(config, "num_key_value_heads", 0) or 0) < (getattr(config, "num_attention_heads", 0) or 0):
+    if 2 < (vars(config).get("num_key_value_heads") or 0) < (vars(config).get("num_attention_heads") or 0):
         arguments["num_key_value_heads"] = 2  # so that they stay shared
     return arguments | _ALSO.get(config.model_type, {})
 
@@ -84,7 +101,12 @@ def tiny_model(class_name, model_type):
         assert count <= _MOST_PARAMETERS, f"{count} parameters"
         model = model_class._from_config(config).eval()
     except Exception as error:
-        pytest.skip(f"no tiny {class_name}: {error!r:.150}")
+        pytest.skip(f"no tiny {class_name}: {error!r:.400}")
+    for rotary in model.modules():
+        if len(getattr(rotary, "mrope_section", None) or ()) == 3 and hasattr(rotary, "inv_freq"):
+            quarter = len(rotary.inv_freq) // 4
+            rotary.mrope_section = [len(rotary.inv_freq) - 2 * quarter, quarter, quarter]
+            rotary.config.rope_parameters["mrope_section"] = rotary.mrope_section
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * 0.05 if parameter.is_floating_point() else 0
     return model

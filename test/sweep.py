@@ -23,10 +23,14 @@ import tpquant
 from tpquant._support import torch_private
 from tpquant._support.leftovers import leftovers
 from tpquant._support.modules import slot_named
+from tpquant.cli import generate
+from tpquant.engine.agreement import Call
 from tpquant.sharding.region import groups_holding
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-EVERY = sorted({name: kind for table in (CAUSAL, IMAGE_TEXT) for kind, name in table.items()}.items())
+_TYPES = [(name, kind) for table in (CAUSAL, IMAGE_TEXT) for kind, name in table.items()]
+# Where several model types share a class, the one that it is named after holds.
+EVERY = sorted(dict(sorted(_TYPES, key=lambda pair: pair[0].lower().startswith(pair[1].replace("_", "")))).items())
 TOKENS = torch.tensor([[5, 17, 9, 44, 23, 61, 12], [31, 8, 52, 27, 19, 40, 6]])
 CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
@@ -121,10 +125,10 @@ def check_architecture(mesh, class_name, model_type, folder):
 def _row(mesh, class_name, model_type, folder):
     try:
         whole = tiny_model(class_name, model_type)
-    except pytest.skip.Exception as error:
-        return {"untested": str(error)}
+    except pytest.skip.Exception:
+        return _planned_only(mesh, class_name)
     if not (calls := calls_that_work(whole)):
-        return {"untested": "it does not run"}
+        return _planned_only(mesh, class_name)
     assert_same(tpquant.parallelize(copy.deepcopy(whole), mesh), whole, calls, "parallelize", 1e-4)
     reopened = opened_by_transformers(whole, folder, mesh)
     if reopened is None:
@@ -133,11 +137,40 @@ def _row(mesh, class_name, model_type, folder):
         whole, sharded = reopened, tpquant.load(folder, mesh, "int8-exact")
     # Attention's float sums depend on the number of heads, and the next layer's rounding can magnify that.
     assert_same(sharded, tpquant.quantize_(whole, "int8-exact"), calls, "load", 2e-3)
+    generates = _generates(sharded, whole)
+    tested = [*calls, *["`load`"] * (reopened is not None), *["`generate`"] * generates]
+    return _shares(sharded, whole) | {"tested": tested}
+
+
+def _planned_only(mesh, class_name):
+    """With no tiny config that runs, the default one still shows that sharding does not fail."""
+    try:
+        model_class = getattr(transformers, class_name)
+        with torch.device("meta"):
+            whole = model_class._from_config(model_class.config_class())
+    except Exception as error:
+        return {"untested": repr(error)}
+    sharded = tpquant.parallelize(copy.deepcopy(tpquant.quantize_(whole)), mesh)
+    return _shares(sharded, whole) | {"tested": []}
+
+
+def _shares(sharded, whole):
     floats = leftovers(whole, lambda slot: isinstance(slot.get(), tpquant.QuantizedTensor))
-    split = {name for name, _ in whole.named_parameters(remove_duplicate=False) if _is_split(sharded, name)}
-    unsplit = leftovers(whole, lambda slot: slot.fqn in split)
-    tested = [*calls, *(["`load`"] if reopened else [])]
-    return {"quantized": 1 - floats.share, "split": 1 - unsplit.share, "tested": tested, "whole": unsplit.largest}
+    unsplit = leftovers(whole, lambda slot: _is_split(sharded, slot.fqn))
+    return {"quantized": 1 - floats.share, "split": 1 - unsplit.share, "whole": unsplit.largest}
+
+
+def _generates(sharded, whole):
+    """As the command does it, on a Generator or in transformers' loop."""
+    prompt, options = TOKENS[:1], {"do_sample": False, "num_beams": 1, "output_logits": True}
+    try:
+        expected = whole.generate(prompt, max_new_tokens=2, return_dict_in_generate=True, **options).logits[0]
+    except Exception:
+        return False
+    (request,) = generate._complete(sharded, Call(prompt.tolist(), 3, 0.0, 0, 1.0, None, ()), 1, lambda requests: None)
+    assert len(request.new_tokens) == 3
+    assert abs(request.logprobs[0] - expected.log_softmax(-1).max()) < 0.02
+    return True
 
 
 def _is_split(model, name):
@@ -163,18 +196,20 @@ def sweep(architectures):
 def write_page(rows):
     tested = {name: row for name, row in rows.items() if "tested" in row}
     untested = [name for name, row in rows.items() if "untested" in row]
+    right = sum(bool(row["tested"]) for row in tested.values())
     lines = [
-        f"With transformers {transformers.__version__}: {len(tested)} architectures are right, "
-        f"{len(rows) - len(tested) - len(untested)} fail, and {len(untested)} could not be tested.",
+        f"With transformers {transformers.__version__}, {right} architectures are right, "
+        f"{len(tested) - right} were only sharded, {len(untested)} were not built, "
+        f"and {len(rows) - len(tested) - len(untested)} fail.",
         "",
         "| Architecture | Quantized | Split | Tested |",
         "|---|---|---|---|",
         *(
-            f"| {name} | {row['quantized']:.0%} | {row['split']:.0%} | {', '.join(row['tested'])} |"
+            f"| {name} | {row['quantized']:.0%} | {row['split']:.0%} | {', '.join(row['tested']) or 'not run'} |"
             for name, row in tested.items()
         ),
         "",
-        f"Not tested, for want of a tiny config that transformers itself runs: {', '.join(untested)}.",
+        f"Not built, since transformers needs more than the default config, or timm: {', '.join(untested)}.",
     ]
     introduction, mark, _ = PAGE.read_text().partition("<!-- sweep -->")
     PAGE.write_text(introduction + mark + "\n" + "\n".join(lines) + "\n")

@@ -18,6 +18,7 @@ from tpquant import Generator, load
 from tpquant.checkpoint import skeleton
 from tpquant.cli import prompts, verify
 from tpquant.cli.convert import convert
+from tpquant.cli.sharding import sharding_of
 from tpquant.launch import launcher
 
 
@@ -230,3 +231,40 @@ tpquant.cli.main()
         assert process.stdout.readline() == b"\\xe9\n"
         process.stdout.close()
         assert process.communicate(timeout=120)[1] == b""
+
+
+def test_a_printed_plan_can_be_edited_and_used(folder, tmp_path):
+    printed = report("plan", folder, "--plan", "auto")
+    assert printed["plan"]["model.layers.*.mlp.down_proj"] == "rowwise"
+    assert json.dumps(printed["plan"], indent=2) in tpquant("plan", folder, "--plan", "auto").stdout
+    edited = {name: style for name, style in printed["plan"].items() if "self_attn" not in name}
+    (tmp_path / "plan.json").write_text(json.dumps(edited), encoding="utf-8-sig")
+    options = "generate", folder, "--quant", "int8-exact", "--max-new-tokens", 4, "--tp", 2
+    under_it, as_ever = report(*options, "--plan", tmp_path / "plan.json"), report(*options)
+    assert under_it["token_ids"] == as_ever["token_ids"]
+    assert sum(under_it["bytes_per_rank"]) > sum(as_ever["bytes_per_rank"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"a": "colwise", "a": "rowwise"}', "two different values for 'a'"),
+        ('{"a": ["colwise"]}', "must map names to styles"),
+        ("{'a': 'colwise'}", "not valid JSON"),
+    ],
+)
+def test_a_bad_plan_file_is_named(text, message, tmp_path):
+    (tmp_path / "plan.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        sharding_of(str(tmp_path / "plan.json"), False)
+
+
+def test_experts_on_their_own_ranks(tmp_path):
+    tiny("qwen3_moe", vocab_size=49152, max_position_embeddings=128, hidden_size=48).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path)
+    options = "generate", tmp_path, "--quant", "int8-exact", "--max-new-tokens", 4
+    apart = report(*options, "--tp", 2, "--expert-parallel")
+    assert apart["logprobs"] == report(*options)["logprobs"]
+    planned = report("plan", tmp_path, "--quant", "int8-exact", "--expert-parallel")
+    assert planned["plan"]["model.layers.*.mlp.experts"] == "whole_experts"
+    assert planned["bytes_per_rank"] == apart["bytes_per_rank"]

@@ -36,7 +36,7 @@ def test_a_bad_plan_raises_everywhere_and_changes_nothing(mesh):
         ({**GOOD, "layers.1.up": "rowwise"}, "second style"),
         ({**GOOD, "layers.1": "colwise"}, r"layers\.1: it splits a linear layer or an embedding, not a MLP"),
         ({"layers.*.up": styles.Colwise(parts=3)}, "64 cannot be divided"),
-        ({"layers.0": "ep_dispatch_experts"}, "expert parallelism"),
+        ({"layers.0": "ep_dispatch_experts"}, "stacks of experts, not a MLP"),
         ({"layers.0.up": 3}, "expected a style name"),
         ({}, "the plan is empty"),
         (None, "has no plan of its own"),

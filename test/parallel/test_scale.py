@@ -1,4 +1,4 @@
-"""Llama 70B and 405B on the meta device. A fake process group plays each rank in turn."""
+"""Llama 70B and 405B, DeepSeek-V3 and Qwen3-235B on the meta device. A fake process group plays each rank in turn."""
 
 import contextlib
 import json
@@ -27,17 +27,17 @@ def config_of(size, **changes):
 
 
 @contextlib.contextmanager
-def sharded(config, preset, rank, world):
+def sharded(config, preset, rank, world, **options):
     def everyone_agrees(values, value, group):
         values[:] = [value] * world
 
     with torch.device("meta"):
-        model = quantize_(transformers.LlamaForCausalLM(config).bfloat16(), preset)
+        model = quantize_(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), preset)
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
     try:
         with mock.patch.object(dist, "all_gather_object", everyone_agrees):  # the fake group moves no data
             # DTensor caches by mesh, and would hand back an earlier rank's if the two compared equal.
-            yield parallelize(model, init_device_mesh("cpu", (world,), mesh_dim_names=(f"tp as {rank}",)))
+            yield parallelize(model, init_device_mesh("cpu", (world,), mesh_dim_names=(f"tp as {rank}",)), **options)
     finally:
         dist.destroy_process_group()
 
@@ -47,9 +47,9 @@ def held_bytes(model):
     return sum(x.qdata.nbytes + x.scale.nbytes if isinstance(x, QuantizedTensor) else x.nbytes for x in tensors)
 
 
-def planned_bytes(config, preset, world, folder):
+def planned_bytes(config, preset, world, folder, *flags):
     config.save_pretrained(folder)
-    options = ["--tp", str(world), "--quant", preset, "--dtype", "bfloat16", "--json"]
+    options = ["--tp", str(world), "--quant", preset, "--dtype", "bfloat16", "--json", *flags]
     return json.loads(CliRunner().invoke(cli.app, ["plan", str(folder), *options]).stdout)["bytes_per_rank"]
 
 
@@ -80,3 +80,27 @@ def test_at_full_depth(size, world, tmp_path):
     planned = planned_bytes(config_of(size), "fp8-block", world, tmp_path)
     with sharded(config_of(size), "fp8-block", world - 1, world) as model:
         assert held_bytes(model) == planned[-1]
+
+
+MIXTURES = {
+    "DeepSeek-V3": transformers.DeepseekV3Config(num_hidden_layers=2, first_k_dense_replace=1),
+    "Qwen3-235B": transformers.Qwen3MoeConfig(
+        hidden_size=4096, moe_intermediate_size=1536, num_attention_heads=64, head_dim=128, num_hidden_layers=1
+    ),
+}
+
+
+@pytest.mark.parametrize("world", [24, *(pytest.param(size, marks=pytest.mark.slow) for size in (8, 16))])
+@pytest.mark.parametrize(("name", "experts"), [("DeepSeek-V3", 256), ("Qwen3-235B", 128)])
+def test_whole_experts_are_shared_out_and_the_plan_has_the_true_bytes(name, experts, world, tmp_path):
+    config = MIXTURES[name]
+    planned = planned_bytes(config, "fp8-block", world, tmp_path, "--expert-parallel")
+    fewest, with_one_more = divmod(experts, world)
+    for rank in {0, with_one_more, world - 1}:
+        with sharded(config, "fp8-block", rank, world, expert_parallel=True) as model:
+            # A model that is built in bfloat16 has its routers in that. One that is loaded keeps them in float32.
+            assert 0 <= planned[rank] - held_bytes(model) <= 2 * experts * (config.hidden_size + 1)
+            slot = modules.slot_named(model, f"model.layers.{config.num_hidden_layers - 1}.mlp.experts.down_proj")
+            start = rank * fewest + min(rank, with_one_more)
+            own = ((start, start + fewest + (rank < with_one_more)),)
+            assert slot_region(slot).ranges == (own, ((0, config.hidden_size),), ((0, config.moe_intermediate_size),))

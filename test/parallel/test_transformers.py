@@ -130,11 +130,4 @@ def test_unusual_layers_compile(mesh, family):
 def test_every_style_of_transformers_is_known():
     from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
-    refused = []
-    for name in ALL_PARALLEL_STYLES:
-        try:
-            styles.lookup(name)
-        except ValueError as error:
-            assert "expert parallelism" in str(error)
-            refused.append(name)
-    assert len(refused) <= 3
+    assert all(isinstance(styles.lookup(name), styles.Style) for name in ALL_PARALLEL_STYLES)

@@ -76,20 +76,21 @@ class Entry(NamedTuple):
         return out.view(self.dtype).view(out.shape[: len(self.shape)])
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, as_object: Any = None) -> dict[str, Any]:
+    """`as_object` makes each object from its pairs of key and value."""
     _check_is_file(path)
     if path.stat().st_size > _LARGEST_JSON_BYTES:
         raise ValueError(f"{path} is larger than {_LARGEST_JSON_BYTES >> 20} MiB, the most that tpquant reads as JSON")
-    value = parse_json(path.read_bytes(), str(path))  # from bytes, json finds the encoding and skips a BOM
+    value = parse_json(path.read_bytes(), str(path), as_object)  # from bytes, json finds the encoding and any BOM
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return value
 
 
-def parse_json(text: str | bytes, name: str) -> Any:
+def parse_json(text: str | bytes, name: str, as_object: Any = None) -> Any:
     too_deep = ValueError(f"{name} is nested more than {_DEEPEST_JSON} deep")
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_pairs_hook=as_object)
     except ValueError as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
     except RecursionError:

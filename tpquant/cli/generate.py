@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant.checkpoint.load import load
 from tpquant.cli import common, prompts
+from tpquant.cli.sharding import ExpertParallel, PlanOption, Sharding, sharding_of
 from tpquant.comm.group import exchange, group_of
 from tpquant.engine import limits, unpaged
 from tpquant.engine.agreement import Call
@@ -35,6 +36,7 @@ class Job:
     quant: str | None
     dtype: common.Dtype
     compress: bool
+    sharding: Sharding
     max_batch: int
     call: Call  # whose prompts are still text
     is_from_file: bool
@@ -65,6 +67,8 @@ def generate(
     compress: Annotated[bool, typer.Option("--compress", help="Send sums as int8, for slow links.")] = False,
     as_json: common.Json = False,
     revision: common.Revision = None,
+    plan: PlanOption = None,
+    expert_parallel: ExpertParallel = False,
 ) -> None:
     """Answer a prompt or a file of them, and report the speed and the memory of each rank."""
     common.check_preset(quant)
@@ -74,8 +78,9 @@ def generate(
         raise ValueError("pass --prompt or --prompts, not both")
     texts = prompts.read(prompts_file) if prompts_file else [common.as_typed(_QUESTION if prompt is None else prompt)]
     call = Call(texts, max_new_tokens, temperature, top_k, top_p, range(seed, seed + len(texts)), None)
-    folder = common.fetch(model, revision)
-    job = Job(folder, common.preset_for(folder, quant), dtype, compress, max_batch, call, bool(prompts_file), as_json)
+    sharding, folder = sharding_of(plan, expert_parallel), common.fetch(model, revision)
+    preset = common.preset_for(folder, quant)
+    job = Job(folder, preset, dtype, compress, sharding, max_batch, call, bool(prompts_file), as_json)
     report = launcher.run(functools.partial(_answer, job), tp, threads, device)
     if report is None:
         return
@@ -94,7 +99,7 @@ def generate(
 def _answer(job: Job, mesh: DeviceMesh) -> dict[str, Any]:
     tokenizer = common.load_tokenizer(job.folder)
     encoded = [prompts.encode(tokenizer, text) for text in job.call.prompts]
-    model = load(job.folder, mesh, job.quant, job.dtype.torch, compress=job.compress)
+    model = load(job.folder, mesh, job.quant, job.dtype.torch, compress=job.compress, **job.sharding._asdict())
     call = job.call._replace(prompts=encoded, max_new_tokens=_new_tokens(job, model, encoded))
     held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up
     times = [time.perf_counter()]

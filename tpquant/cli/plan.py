@@ -2,16 +2,17 @@
 
 import itertools
 import json
-import re
 from typing import Annotated, Any
 
 import typer
 from rich import box
 from rich.table import Table
 
+from tpquant._support.modules import kind_of
 from tpquant.checkpoint import model_config, skeleton
 from tpquant.checkpoint.files import read_json
 from tpquant.cli import common
+from tpquant.cli.sharding import ExpertParallel, PlanOption, sharding_of
 from tpquant.comm.transport import Transfer
 from tpquant.parallel.costs import costs_of
 from tpquant.quantize import quantize_
@@ -25,16 +26,19 @@ def plan(
     as_json: common.Json = False,
     tokens: Annotated[int, typer.Option(min=1, help="Also show the traffic of a pass over this many tokens.")] = 1024,
     revision: common.Revision = None,
+    plan: PlanOption = None,
+    expert_parallel: ExpertParallel = False,
 ) -> None:
-    """Show what each rank would hold and send. Only the model's config is read."""
+    """Show the plan, and what each rank would hold and send. Only the model's config is read."""
     common.check_preset(quant)
-    folder = common.fetch(model, revision, weights=False)
+    sharding, folder = sharding_of(plan, expert_parallel), common.fetch(model, revision, weights=False)
     config, model_class = model_config.parse(folder, read_json(folder / "config.json"), trust_remote_code=False)
     empty = skeleton.build(model_class, config, {}, dtype.torch).model
-    costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp, (1, tokens))
+    costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp, (1, tokens), *sharding)
     # Layers that differ only in their index are listed once.
-    layouts = {(re.sub(r"\b\d+\b", "*", name), layout): None for name, layout in costs.layouts.items()}
+    layouts = {(kind_of(name), layout): None for name, layout in costs.layouts.items()}
     report: dict[str, Any] = {
+        "plan": costs.plan,
         "bytes_per_rank": costs.bytes_per_rank,
         "imbalance": max(costs.bytes_per_rank) * tp / sum(costs.bytes_per_rank) - 1,
         "collectives_per_token": len(costs.transfers[1]),
@@ -45,6 +49,7 @@ def plan(
     if as_json:
         print(json.dumps(report))
         return
+    print(f"The plan, which --plan takes in a file and `parallelize` as a dict:\n{json.dumps(costs.plan, indent=2)}")
     weights = Table("Parameter", "Split", "Ranks hold", box=box.SIMPLE_HEAD)
     for name, layout in layouts:
         weights.add_row(name, f"{layout.size} on dim {layout.dim}", _holdings(layout.ranges))

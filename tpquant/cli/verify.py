@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpquant._support import modules
 from tpquant.checkpoint.load import load
 from tpquant.cli import common
+from tpquant.cli.sharding import ExpertParallel, PlanOption, Sharding, sharding_of
 from tpquant.engine import limits
 from tpquant.invariant import recognition
 from tpquant.invariant.apply import invariant_for_now
@@ -69,6 +70,8 @@ def verify(
     threads: common.Threads = None,
     as_json: common.Json = False,
     revision: common.Revision = None,
+    plan: PlanOption = None,
+    expert_parallel: ExpertParallel = False,
 ) -> None:
     """Check sharded runs against the unsharded model, in another batch and phase. Exits 1 on a broken promise."""
     common.check_preset(quant)
@@ -78,9 +81,9 @@ def verify(
     sizes = [given] if given else [int(size) for size in tp.split(",")]
     # Equal bits are promised on one kind of device, so every run gets the kind that the largest can have.
     device = Device(choose(device, torchrun.ranks_here(max(sizes))))
-    folder = common.fetch(model, revision)
+    sharding, folder = sharding_of(plan, expert_parallel), common.fetch(model, revision)
     preset = common.preset_for(folder, quant, "int8-exact")
-    observe = functools.partial(_observe, folder, prompt, dtype, preset)
+    observe = functools.partial(_observe, folder, prompt, dtype, preset, sharding)
     if torchrun.gets_results():
         floats, unsharded = (
             launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("float", "whole")
@@ -156,12 +159,17 @@ def _show(rows: list[dict[str, Any]]) -> None:
         print(f"tp={row['tp']}: {'BROKEN: ' + row['broken'] if row['broken'] else 'promises hold'}{where}")
 
 
-def _observe(folder: Path, text: str, dtype: common.Dtype, quant: str | None, variant: str, mesh: DeviceMesh) -> Run:
+def _observe(
+    folder: Path, text: str, dtype: common.Dtype, quant: str | None, sharding: Sharding, variant: str, mesh: DeviceMesh
+) -> Run:
     tokens = common.load_tokenizer(folder)(common.as_typed(text), return_tensors="pt").input_ids
     if tokens.shape[1] <= _DECODED:
         raise ValueError(f"the prompt needs more than {_DECODED} tokens")
-    model = load(folder, mesh if variant == "sharded" else None, None if variant == "float" else quant, dtype.torch)
-    model, tokens = model if variant == "sharded" else model.to(mesh.device_type), tokens.to(mesh.device_type)
+    if variant == "sharded":
+        model = load(folder, mesh, quant, dtype.torch, **sharding._asdict())
+    else:
+        model = load(folder, None, None if variant == "float" else quant, dtype.torch).to(mesh.device_type)
+    tokens = tokens.to(mesh.device_type)
     for slots in modules.slots_by_parameter(model) if variant == "float" else ():
         # All that is left of a quantized checkpoint's floats is what its codes stand for.
         if isinstance(weight := slots[0].get(), QuantizedTensor):

@@ -105,13 +105,12 @@ def _shard_linears(module: M, ranks: Ranks, style: Style) -> M:
 
 
 def _warn_of_whole_weights(model: nn.Module, resolved: Resolved) -> None:
-    if not all(isinstance(style, DispatchedExperts) for style in resolved.styles.values()):
-        warn_if_much_is_left(
-            model,
-            lambda slot: slot.fqn in resolved.layouts or bool(groups_holding(slot.get(), slot)),
-            "whole on every rank",
-            'Name them in a plan, or pass "auto" with example_inputs that reach them',
-        )
+    warn_if_much_is_left(
+        model,
+        lambda slot: slot.fqn in resolved.layouts or bool(groups_holding(slot.get(), slot)),
+        "whole on every rank",
+        'Name them in a plan, or pass "auto" with example_inputs that reach them',
+    )
 
 
 def _check_agreement(resolved: Resolved, has_example: bool, shapes: list[Shapes], group: Group) -> None:

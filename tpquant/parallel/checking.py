@@ -114,7 +114,7 @@ class _Comparison:
             self._compare(actual, expected, sharded)
 
     def _takes_split_tokens(self, sharded: nn.Module) -> bool:
-        first = next((own for own in sharded.modules() if any(own.parameters(recurse=False))), None)
+        first = next((own for own in sharded.modules() if list(own.parameters(recurse=False))), None)
         return self._token_dim is not None and not (isinstance(first, nn.Embedding) and blocks.scatters(first))
 
     @contextlib.contextmanager

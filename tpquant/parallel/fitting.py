@@ -19,7 +19,6 @@ from tpquant.parallel.flow.pairs import Pair
 from tpquant.parallel.heads import HeadSplitter, stated_heads
 from tpquant.parallel.matching import Matched
 from tpquant.parallel.splitter import Splitter
-from tpquant.parallel.styles.base import Style
 from tpquant.parallel.styles.blocks import LatentKeys, SummedGradients
 from tpquant.parallel.styles.layers import Colwise, LayerStyle, Rowwise
 from tpquant.sharding.layout import length
@@ -99,8 +98,7 @@ class Fitter:
                 return False
             if isinstance(style, Rowwise) and style.parts != 1:
                 return False
-        between = pair.modules_between if not self._why_open(pair) else []
-        styles = (self._matched.modules.get(name, Style()) for name in between)
+        styles = (style for name, style in self._matched.modules.items() if modules.is_within(name, pair.block))
         return all(type(style).__module__.startswith("tpquant.") for style in styles)
 
     def _escapes(self, pair: Pair) -> bool:

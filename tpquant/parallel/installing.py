@@ -26,12 +26,14 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
     for slots in modules.slots_by_parameter(model):
         if named := [slot for slot in slots if slot.fqn in resolved.layouts]:
             _split_parameter(named, mesh, resolved)
+    tied = {id(slots[0].get()) for slots in modules.slots_by_parameter(model) if len(slots) > 1}
     context = Context(getattr(model, "config", None), _lacks_sequence_gather(resolved), resolved.compress)
     for name, style in resolved.styles.items():
         module = model.get_submodule(name)
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         layouts = resolved.layouts_of(name, module)
-        if isinstance(own.get("weight"), DTensor) and "bias" in own and "bias" not in layouts and layouts:
+        has_whole_bias = "bias" in own and "bias" not in layouts and id(own["bias"]) not in tied
+        if isinstance(own.get("weight"), DTensor) and layouts and has_whole_bias:
             module.bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
         site = Site(name, module, style, mesh, layouts, context)
         site.summed = frozenset(key for key in own if modules.join(name, key) in resolved.summed)

@@ -128,6 +128,21 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
+@implements(aten.mul_.Tensor, aten.mul_.Scalar)
+def mul_(x: QuantizedTensor, factor: Any) -> QuantizedTensor:
+    """Only the scales change. RWKV rescales its weights in this way."""
+    is_power_of_two = isinstance(factor, int | float) and math.frexp(factor)[0] == 0.5
+    if not (isinstance(x, QuantizedTensor) and is_power_of_two) or x.grid.hold is Hold.SHARED:
+        raise unsupported("aten.mul_ or aten.div_, except of whole blocks by a power of two")
+    x.scales.multiply(factor)
+    return x
+
+
+@implements(aten.div_.Tensor, aten.div_.Scalar)
+def div_(x: QuantizedTensor, divisor: Any) -> QuantizedTensor:
+    return mul_(x, 1 / divisor if isinstance(divisor, int | float) and divisor else None)
+
+
 def _requantized(values: Tensor, like: QuantizedTensor) -> QuantizedTensor:
     if like.grid.hold is not Hold.WHOLE:
         raise ValueError(

@@ -38,6 +38,9 @@ class Scales(NamedTuple):
     def write(self, source: "Scales") -> None:
         as_bytes(self.stored).copy_(as_bytes(source.stored))
 
+    def multiply(self, factor: float) -> None:
+        self.stored.copy_(self.stored.float() * factor)
+
     def differ_from(self, other: "Scales") -> Tensor:
         """A flag for each block."""
         return as_bytes(self.stored) != as_bytes(other.stored).to(self.stored.device)

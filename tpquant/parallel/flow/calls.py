@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Call = Callable[[Any], Any]  # of a module
 
 _BATCH, _TOKENS = 2, 5
+_MOST_TOKENS = 256
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
@@ -48,19 +50,24 @@ def guesses(module: nn.Module) -> Iterator[list[Call]]:
         return
     signature = inspect.signature(type(module).forward.__get__(module)).parameters
     if modules.is_transformers_model(module):
+        if "grid_thw" in signature:
+            yield [_on_patches]
         for named in _by_names(module, signature):
-            if "input_ids" in named and "use_cache" in signature:
+            if named.keys() & {"input_ids", "decoder_input_ids"} and "use_cache" in signature:
                 yield [functools.partial(_prefill_and_step, named, signature)]
             yield [example_call(((), named))]
         return
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    count = max(1, sum(own.kind in positional and own.default is own.empty for own in signature.values()))
+    required = [name for name, own in signature.items() if own.kind in positional and own.default is own.empty]
+
+    def call_on(x: Tensor) -> Call:
+        return example_call((tuple(None if "mask" in name else x for name in required or ["x"]), {}))
+
     if any(isinstance(inner, nn.Embedding) for inner in module.modules()):
-        yield [example_call(((_token_ids(None),) * count, {}))]
+        yield [call_on(_token_ids(None))]
     # A block that names dim 1 may mean its tokens or its features, so it is shown both.
     for width in list(dict.fromkeys(filter(None, map(_input_width, module.modules()))))[:2]:
-        shapes = (_BATCH, _TOKENS, width), (_TOKENS, width)
-        yield [example_call(((torch.zeros(shape, device="cpu"),) * count, {})) for shape in shapes]
+        yield [call_on(torch.zeros(shape, device="cpu")) for shape in ((_BATCH, _TOKENS, width), (_TOKENS, width))]
 
 
 def _input_width(module: Any) -> int | None:
@@ -69,23 +76,31 @@ def _input_width(module: Any) -> int | None:
     return module.weight.shape[0 if modules.is_conv1d(module) else 1] if modules.is_linear(module) else None
 
 
-def _by_names(model: Any, signature: Mapping[str, Any]) -> list[dict[str, Tensor]]:
-    config, named = model.config, {}
-    vision = getattr(config, "vision_config", None) or config
-    size, audio = getattr(vision, "image_size", None), getattr(config, "audio_config", None) or config
+def _by_names(model: Any, signature: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """An image or a sound of many tokens would take long. A tower that gets none is traced a block at a time."""
+    config, named = model.config, dict[str, Any]()
+    vision, audio = (getattr(config, name, None) or config for name in ("vision_config", "audio_config"))
+    size, patch = getattr(vision, "image_size", None), getattr(vision, "patch_size", 32)
     named["input_ids"] = named["decoder_input_ids"] = _token_ids(config)
-    if isinstance(size, int | list | tuple):
-        sides = [size, size] if isinstance(size, int) else size
-        named["pixel_values"] = _blank(getattr(vision, "num_channels", 3), *sides)
-    if hasattr(audio, "num_mel_bins") and hasattr(audio, "max_source_positions"):
+    if isinstance(size, int) and isinstance(patch, int) and (size // patch) ** 2 <= _MOST_TOKENS:
+        named["pixel_values"] = _blank(getattr(vision, "num_channels", 3), size, size)
+    if hasattr(audio, "num_mel_bins") and getattr(audio, "max_source_positions", math.inf) <= _MOST_TOKENS:
         named["input_features"] = _blank(audio.num_mel_bins, 2 * audio.max_source_positions)
     named["input_values"] = _blank(4000)
     named = {name: x for name, x in named.items() if name in signature}
-    if "input_ids" not in named:  # images and sounds are large
-        named = {name: x[:1] for name, x in named.items()}
     text = {name: x for name, x in named.items() if name.endswith("input_ids")}
-    # Where an image goes among the tokens is up to each model. Its tower is then traced alone.
-    return [own for own in ([text] if hasattr(model, "generate") and "input_ids" in text else []) + [named] if own]
+    # Where an image goes among the tokens is up to each model, so one that generates first gets none.
+    found = [text, named] if hasattr(model, "generate") and "input_ids" in text else [named]
+    if "encoder_outputs" in signature and hasattr(config, "hidden_size"):
+        found.append({"decoder_input_ids": _token_ids(config), "encoder_outputs": (_blank(7, config.hidden_size),)})
+    return [own for own in found if own]
+
+
+def _on_patches(tower: Any) -> Any:
+    """For a vision tower that takes an image of any size as a list of patches."""
+    config = tower.config
+    width = getattr(config, "in_channels", 3) * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
+    return tower(torch.zeros(16, width), grid_thw=torch.tensor([[1, 4, 4]]))
 
 
 def _blank(*shape: int) -> Tensor:
@@ -94,7 +109,7 @@ def _blank(*shape: int) -> Tensor:
 
 def _token_ids(config: Any) -> Tensor:
     """None of them marks an image or padding."""
-    configs = [] if config is None else [config, config.get_text_config()]
+    configs = [] if config is None else [config, getattr(config, "text_config", None) or config]
     special = [value for own in configs for key, value in vars(own).items() if key.endswith(("_id", "_index"))]
     plain = next(number for number in range(100) if number not in special)
     return torch.full((_BATCH, _TOKENS), plain, device="cpu")

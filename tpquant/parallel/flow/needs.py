@@ -28,7 +28,7 @@ class Needs:
         """`wanted` are the layers' inputs, and `ops` all that lead to them, in order."""
         self.width = wanted[0].shape[-1]
         self.mixer: Op | None = None  # the last op in which all inputs come to need one element
-        self.is_certain = True  # that every op on the way had a rule
+        self.is_certain = True  # that it does, since there is a rule for it
         self._by_storage: dict[int, Tensor] = {}
         self._sizes: dict[int, int] = {}
         for view in (*wanted, *(view for op in ops for view in (*op.inputs, *op.outputs))):
@@ -64,12 +64,11 @@ class Needs:
             self._by_storage[view.storage].scatter_reduce_(1, places.reshape(1, -1).expand(2, -1), values, "amin")
 
     def _go_back(self, op: Op, need: Tensor) -> None:
-        found = _by_rule(op, need)
-        if found is None:
-            found = [(view, _everything(need, view)) for view in op.inputs]
-            self.is_certain = False
-        if self.mixer is None and not self._spans_all(need) and any(self._spans_all(own) for _, own in found):
-            self.mixer = op
+        by_rule = _by_rule(op, need)
+        found = [(view, _everything(need, view)) for view in op.inputs] if by_rule is None else by_rule
+        may_mix = not _is_elementwise(op) and op.name not in _MOVES
+        if self.mixer is None and may_mix and any(self._spans_all(own) for _, own in found):
+            self.mixer, self.is_certain = op, by_rule is not None
         for view, own in found:
             self._add(view, own)
 
@@ -77,8 +76,12 @@ class Needs:
         return bool(((need[0] == 0) & (need[1] == 1 - self.width)).any())
 
 
+def _is_elementwise(op: Op) -> bool:
+    return torch.Tag.pointwise in op.func.tags or op.name in _ELEMENTWISE
+
+
 def _by_rule(op: Op, need: Tensor) -> list[tuple[View, Tensor]] | None:
-    if torch.Tag.pointwise in op.func.tags or op.name in _ELEMENTWISE:
+    if _is_elementwise(op):
         return [(view, need) for view in op.inputs]
     if op.name in _ALONG_DIMS:
         return _along_dims(op, need)

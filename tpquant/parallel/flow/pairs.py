@@ -61,6 +61,10 @@ class Shape:
             periods = (period for period in range(1, size + 1) if size % period == 0)
             size = next(period for period in periods if torch.equal(need, need[:, :period].repeat(1, size // period)))
         first, last = need[0, :size], -need[1, :size]
+        # Which heads of a group need a shared element may depend on the input's size, so all of them get it.
+        is_shared = (first < UNNEEDED) & (first // self.head != last // self.head)
+        first = torch.where(is_shared, first // self.group * self.group, first)
+        last = torch.where(is_shared, (last // self.group + 1) * self.group - 1, last)
         ranges = tuple(
             _runs((first < stop) & (last >= start) & (stop > start) | (first == UNNEEDED)) for start, stop in shares
         )

@@ -15,7 +15,6 @@ from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.blocks import Gather
 from tpquant.parallel.styles.routing import Routing, Stacks
 from tpquant.sharding.layout import Layout, end_to_end
-from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.linear import Meeting
 from tpquant.tensor.linear.stages import transfers_of
 from tpquant.tensor.quantized import is_exact
@@ -30,8 +29,8 @@ class Experts(Gather):
         if not _meets_inside(module, site.layouts):
             return super().forward(site, *args, **kwargs)
         stacks = routing.stacks_of(module, site.local)
-        if modules.is_gated_experts(module) and routing.are_plain_floats(module, stacks):
-            return super().forward(site, *args, **kwargs)  # transformers has kernels for these
+        if _suits_transformers(module, stacks, site.layouts):
+            return super().forward(site, *args, **kwargs)
         # The ranks have to meet inside the down projection, to agree on scales and add before rounding.
         down = Meeting(site.group, site.layouts["down_proj"], splits_inputs=True, adds_up=site.group.size > 1)
         routed = routing.routing_of(module, stacks.down.shape[0], args, kwargs)
@@ -40,9 +39,9 @@ class Experts(Gather):
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
         if not _meets_inside(module, layouts):
             return super()._traffic(module, layouts, tokens, model)
-        down = routing.stacks_of(module, module.__getattr__).down
-        sums_each_slot = isinstance(down, QuantizedTensor) or not modules.is_gated_experts(module)
-        return transfers_of(down, layouts["down_proj"], tokens * (_slots(module, model) if sums_each_slot else 1))
+        stacks = routing.stacks_of(module, module.__getattr__)
+        rows = tokens if _suits_transformers(module, stacks, layouts) else tokens * _slots(module, model)
+        return transfers_of(stacks.down, layouts["down_proj"], rows)
 
 
 @dataclass(frozen=True)
@@ -137,6 +136,12 @@ def _meets_inside(experts: Any, layouts: dict[str, Layout]) -> bool:
     if not (modules.is_experts(experts) and routing.up_name(experts) in layouts and "down_proj" in layouts):
         return False
     return layouts["down_proj"].dim == (1 if modules.stores_transposed(experts) else 2)
+
+
+def _suits_transformers(module: Any, stacks: Stacks, layouts: dict[str, Layout]) -> bool:
+    """Its own kernels for floats add no bias just once, and take only rows that are multiples of 16 bytes."""
+    is_aligned = all(size and size * stacks.down.dtype.itemsize % 16 == 0 for size in layouts["down_proj"].sizes)
+    return is_aligned and modules.is_gated_experts(module) and routing.are_plain_floats(module, stacks)
 
 
 def _slots(module: Any, model: Any) -> int:
