@@ -23,7 +23,15 @@ TARGETS = {
     "fp8-dynamic": (1.55, 1.55, 1.3, 1.5),
     "fp8-block": (1.55, 1.4, 1.2, 1.4),
     "mxfp8": (1.05, None, None, 0.8),
+    "int4, groups of 128": (2.3, None, None, None),
+    "int4-exact, groups of 128": (2.3, None, None, None),
+    **dict.fromkeys(("int4", "int4-exact", "mxfp4", "nvfp4"), (None,) * len(ROWS)),
 }
+CONFIGS = {
+    "int4, groups of 128": tpquant.Int4Config(128),
+    "int4-exact, groups of 128": tpquant.Int4Config(128, activations=torch.int16),
+}
+TORCHAO_INT4_TARGET = 1.3  # for those two, with one row
 HOST_TARGET = 0.5  # an eager call takes the host at most twice as long as F.linear does
 Layer = Callable[[Tensor], Tensor]
 
@@ -32,6 +40,7 @@ def torchao_configs() -> dict[str, object]:
     import torchao.quantization as ao
 
     return {
+        **dict.fromkeys(CONFIGS, ao.Int4WeightOnlyConfig(128, int4_packing_format="tile_packed_to_4d")),
         "int8": ao.Int8WeightOnlyConfig(),
         "int8-dynamic": ao.Int8DynamicActivationInt8WeightConfig(),
         "fp8": ao.Float8WeightOnlyConfig(),
@@ -85,7 +94,9 @@ def torchao_layers(floats: nn.ModuleList, preset: str) -> nn.ModuleList | None:
     return layers
 
 
-def torchao_timers(layers: nn.ModuleList, x: Tensor, expected: Tensor) -> dict[str, Callable[[], float]]:
+def torchao_timers(
+    layers: nn.ModuleList, x: Tensor, expected: Tensor, tolerance: float
+) -> dict[str, Callable[[], float]]:
     torch.compiler.reset()
     product = torch.compile(nn.functional.linear, dynamic=False)
     contenders = {
@@ -95,7 +106,7 @@ def torchao_timers(layers: nn.ModuleList, x: Tensor, expected: Tensor) -> dict[s
     timers = {}
     for name, calls in contenders.items():
         try:
-            harness.check(name, calls[0](x), expected, 0.06)
+            harness.check(name, calls[0](x), expected, tolerance)
             timers[name] = device_timer(calls, x)
         except (RuntimeError, AssertionError) as error:
             print(f"{name} cannot run {len(x)} rows: {str(error).splitlines()[0]}", file=sys.stderr)
@@ -107,14 +118,19 @@ def measure() -> list[dict]:
     floats = nn.ModuleList(nn.Linear(SIZE, SIZE, False, "cuda", torch.bfloat16) for _ in range(COPIES))
     results = []
     for preset, targets in TARGETS.items():
-        ours, theirs = tpquant.quantize_(copy.deepcopy(floats), preset), torchao_layers(floats, preset)
+        ours, theirs = (
+            tpquant.quantize_(copy.deepcopy(floats), CONFIGS.get(preset, preset)),
+            torchao_layers(floats, preset),
+        )
+        tolerance = 0.06 if ours[0].weight.packing is None else 0.2
         for rows, target in zip(ROWS, targets):
             x = torch.randn(rows, SIZE, dtype=torch.bfloat16, device="cuda")
-            harness.check(preset, ours[0](x), floats[0](x), 0.06)
-            peers = {} if theirs is None else torchao_timers(theirs, x, floats[0](x))
+            harness.check(preset, ours[0](x), floats[0](x), tolerance)
+            peers = {} if theirs is None else torchao_timers(theirs, x, floats[0](x), tolerance)
             timers = {"bf16": device_timer(list(floats), x), preset: device_timer(list(ours), x), **peers}
             device, work = harness.interleave(timers, ROUNDS), f"{rows} row{'s' * (rows > 1)}"
             host = harness.interleave({"bf16": host_timer(floats[0], x), preset: host_timer(ours[0], x)}, ROUNDS)
+            peer_target = TORCHAO_INT4_TARGET if preset in CONFIGS and rows == 1 else None
             results.append(
                 {
                     "preset": preset,
@@ -122,7 +138,7 @@ def measure() -> list[dict]:
                     "microseconds": harness.medians(device, 1e6),
                     "host_microseconds": harness.medians(host, 1e6),
                     "bf16": harness.speedup(work, device, preset, ["bf16"], target),
-                    "torchao": harness.speedup(work, device, preset, list(peers), None) if peers else None,
+                    "torchao": harness.speedup(work, device, preset, list(peers), peer_target) if peers else None,
                     "host": harness.speedup(work, host, preset, ["bf16"], HOST_TARGET),
                 }
             )

@@ -21,7 +21,7 @@ from fake_gpu import empty, fake_gpu, fake_weight
 from triton.backends.compiler import GPUTarget
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tpquant import Float8Config, Int8Config, MXConfig
+from tpquant import Float8Config, Int4Config, Int8Config, MXConfig
 from tpquant.formats.configs import PRESETS
 from tpquant.kernels.cuda import backend, invariant, siblings
 from tpquant.kernels.cuda.problem import LARGEST_BUCKET
@@ -31,7 +31,7 @@ from tpquant.tensor.quantized import as_weight
 # Code for sm_80 must also fit the consumer GPUs of its family.
 SHARED_KIB = {80: 99, 90: 227}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-PRODUCTS = ("few_tokens", "many_tokens")
+PRODUCTS = ("few_tokens", "many_tokens", "grouped")
 BUCKETS = [1 << power for power in range(LARGEST_BUCKET.bit_length())]
 SQUARE, NARROW, RAGGED, STACK = (8192, 8192), (1024, 4096), (4099, 4779), (8, 4096, 4096)
 OTHER_FORMATS = {
@@ -41,6 +41,9 @@ OTHER_FORMATS = {
     "int8, groups of 48": Int8Config(48),
     "int8 by int8, groups of 128": Int8Config(128, torch.int8),
     "int8 by int16, groups of 128": Int8Config(128, torch.int16),
+    "int4, groups of 128": Int4Config(128),
+    "int4 by int16, groups of 128": Int4Config(128, activations=torch.int16),
+    "int4 by int8, symmetric rows": Int4Config("row", symmetric=True, activations=torch.int8),
     "e5m2": Float8Config(dtype=torch.float8_e5m2),
     "e4m3 by e5m2": Float8Config(activations=torch.float8_e5m2),
     "mxfp8 weights": MXConfig(activations=None),
@@ -104,7 +107,8 @@ def all_cases():
 
 def quick_cases():
     between = Case("int8-exact", (14336, 4096, 128), 1, use="between")
-    return [Case("int8", SQUARE, 1), Case("fp8-block", SQUARE, 32), Case("int8-exact", SQUARE, 512), between]
+    products = [("int8", 1), ("fp8-block", 32), ("int8-exact", 512), ("int4-exact", 1), ("nvfp4", 64)]
+    return [*(Case(preset, SQUARE, tokens) for preset, tokens in products), between]
 
 
 def launches_between_layers(case, arch):
@@ -230,8 +234,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only a few kernels")
     parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_KIB, default=list(SHARED_KIB))
+    parser.add_argument("--only", default="", help="only the cases whose description matches this pattern")
     options = parser.parse_args()
-    cases = quick_cases() if options.quick else all_cases()
+    cases = [case for case in (quick_cases() if options.quick else all_cases()) if re.search(options.only, str(case))]
     with concurrent.futures.ProcessPoolExecutor(len(options.arch), multiprocessing.get_context("fork")) as pool:
         faults = [fault for found in pool.map(check, options.arch, itertools.repeat(cases)) for fault in found]
     sys.exit("\n".join(faults) or 0)

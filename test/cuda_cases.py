@@ -4,15 +4,18 @@ import torch
 from helpers import CONFIGS, assert_close, assert_equal, configs, dtypes, quantized, size_of_terms, varied
 from hypothesis import strategies as st
 
-from tpquant import Float8Config, Int8Config, QuantizedTensor
+from tpquant import Float8Config, Int4Config, Int8Config, QuantizedTensor
 from tpquant.kernels import reference
 from tpquant.kernels.cuda import backend
 from tpquant.kernels.interface import Weight
 from tpquant.tensor.linear.layer import quantized_linear
 from tpquant.tensor.quantized import as_weight
 
-# Blocks that are wider than a chunk, or no power of two, and int16 inputs that are not exact.
-MORE_CONFIGS = [Int8Config(48), Int8Config(320, torch.int8), Int8Config(64, torch.int16), Float8Config(1)]
+# Blocks that are wider than a chunk, or no power of two, or narrower than a dot.
+MORE_CONFIGS = [
+    *(Int8Config(48), Int8Config(320, torch.int8), Int8Config(64, torch.int16), Float8Config(1)),
+    *(Int8Config(8, torch.int8), Int4Config(128), Int4Config(4), Int4Config(6, activations=torch.int16)),
+]
 ALL_CONFIGS = [*CONFIGS, *MORE_CONFIGS]
 FP8_SUMS = 2e-2  # FP8 tensor cores keep fewer bits in their sums than float32 has
 
@@ -131,7 +134,8 @@ def expert_cases(config, tokens):
 def check_experts(device, config, tokens, as_gpu):
     for x, stack, ends in expert_cases(config, tokens):
         expected = quantized_linear(x, stack, ends=ends)
-        there = QuantizedTensor(*moved(device, stack.qdata, stack.scale), stack.grid, stack.format, stack.dtype)
+        codes, scale, extra = moved(device, stack.qdata, stack.scale, stack.extra)
+        there = QuantizedTensor(codes, scale, stack.grid, stack.format, stack.dtype, extra, stack.packing)
         with as_gpu():
             actual = quantized_linear(x.to(device), there, ends=ends.to(device))
         assert_matches(actual, expected, stack.spec, x.dtype, device)

@@ -6,14 +6,16 @@ import torch
 from hypothesis import strategies as st
 from torch import nn
 
-from tpquant import Float8Config, Int8Config, MXConfig, QuantizedTensor, quantize_
+from tpquant import Float8Config, Int4Config, Int8Config, MXConfig, QuantizedTensor, quantize_
 from tpquant._support.modules import slot_named
+from tpquant.formats import casts
 from tpquant.formats.configs import PRESETS
+from tpquant.formats.format import EXTRAS, OFFSET, ZERO_POINT
 from tpquant.parallel.state import gather
 from tpquant.tensor.quantized import as_weight
 
 ALL_PRESETS = list(PRESETS)
-EXACT_PRESETS = ["int8-exact", "int8-dynamic"]
+EXACT_PRESETS = ["int8-exact", "int8-dynamic", "int4-exact"]
 GRAD_MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 # Small blocks, so that small tensors have many.
 CONFIGS = [
@@ -28,6 +30,10 @@ CONFIGS = [
     Float8Config(6, torch.float8_e5m2, torch.float8_e5m2),
     MXConfig(scale_rounding="floor"),
     MXConfig(activations=None, dtype=torch.float8_e5m2),
+    Int8Config(16, torch.int16),
+    Int4Config(5),
+    Int4Config(48, symmetric=True, activations=torch.int8),
+    Int4Config("row", activations=torch.int16),
 ]
 configs = st.sampled_from(CONFIGS)
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -100,11 +106,12 @@ def assert_close(actual, expected, tolerance=None, scale=None):
 
 def size_of_terms(x, weight, bias):
     """For the kernels' `Weight`: how large each output would be if no terms cancelled."""
-    scale = weight.scale.float()
-    for dim, block, offset in [(0, *weight.spec[:2]), (1, *weight.spec[2:4])]:
-        places = torch.arange(weight.codes.shape[dim]) + offset
-        scale = scale.index_select(dim, places // block if block else places * 0)
-    terms = x.double().nan_to_num(0, 0, 0).abs() @ (weight.codes.double() * scale).abs().T
+    spec, codes = weight.spec, weight.unpacked_codes()
+    blocking, kind = [spec[:2], spec[2:4]], EXTRAS[spec.extra]
+    sizes = casts.decode(codes, weight.scale, blocking, weight.element, weight.extra, kind).abs()
+    if kind in (ZERO_POINT, OFFSET):  # a kernel may apply these to a group's sum
+        sizes += casts.decode(codes, weight.scale, blocking, weight.element).abs()
+    terms = x.double().nan_to_num(0, 0, 0).abs() @ sizes.double().T
     return terms + (0 if bias is None else bias.float().abs())
 
 
@@ -118,8 +125,10 @@ def assert_same_weight(actual, expected):
     if not isinstance(expected, QuantizedTensor):
         return assert_equal(actual, expected)
     assert (repr(actual), actual.format) == (repr(expected), expected.format), (actual, expected)
-    assert_equal(actual.qdata.float(), expected.qdata.float())
+    assert_equal(actual.codes.values().float(), expected.codes.values().float())
     assert_equal(actual.scale.float(), expected.scale.float())
+    if expected.extra is not None:
+        assert_equal(actual.scales.spelled_out().extra, expected.scales.spelled_out().extra)
 
 
 def assert_same_state(actual, expected):

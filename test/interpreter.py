@@ -59,10 +59,17 @@ def interpreted_gpu(capability):
     def multiply(builder, left, right):
         return stored_as(widened(left) * widened(right), left.dtype.scalar)
 
-    arithmetic = {"cast_impl": cast, "create_fp_to_fp": cast, "create_fmul": multiply, "create_dot": dot}
+    def subtract(builder, left, right):
+        return stored_as(widened(left) - widened(right), left.dtype.scalar)
+
+    def bfloat16(builder, value):
+        return stored_as(np.array([value]), tl.bfloat16)
+
+    arithmetic = {"cast_impl": cast, "create_fp_to_fp": cast, "create_fmul": multiply, "create_fsub": subtract}
+    arithmetic |= {"create_dot": dot, "get_bf16": bfloat16}
     routes.route_for.cache_clear()
     with (
-        mock.patch.multiple(interpreter.InterpreterBuilder, **arithmetic),
+        mock.patch.multiple(interpreter.InterpreterBuilder, create=True, **arithmetic),
         mock.patch.object(scaled_mm, "capability", lambda device: capability),
         mock.patch.object(cpu, "supports", lambda *operands: False),
         mock.patch.object(cpu.invariant, "supports", lambda *operands: False),

@@ -12,7 +12,12 @@ PRESETS = {  # codes, the block of (outputs, inputs) with 0 for all, the scale's
     "fp8-dynamic": (torch.float8_e4m3fn, (1, 0), "float", torch.float8_e4m3fn),
     "fp8-block": (torch.float8_e4m3fn, (128, 128), "float", torch.float8_e4m3fn),
     "mxfp8": (torch.float8_e4m3fn, (1, 32), "rceil", torch.float8_e4m3fn),
+    "int4": ("int4", (1, 32), "zero points", None),
+    "int4-exact": ("int4", (1, 32), "zero points", torch.int16),
+    "mxfp4": (torch.float4_e2m1fn_x2, (1, 32), "floor", None),
+    "nvfp4": (torch.float4_e2m1fn_x2, (1, 16), "two levels", None),
 }
+F = np.float32
 
 
 def described(config):
@@ -22,42 +27,75 @@ def described(config):
         return config.dtype, (1, 32), config.scale_rounding, config.activations
     block = {"tensor": (0, 0), "row": (1, 0)}.get(config.granularity, config.granularity)
     block = (1, block) if isinstance(block, int) else block
+    if hasattr(config, "symmetric"):
+        return "int4", block, "symmetric" if config.symmetric else "zero points", config.activations
     return getattr(config, "dtype", torch.int8), block, "float", config.activations
 
 
-def rounded_block(values, dtype, rule):
-    fp8 = getattr(ml_dtypes, str(dtype).removeprefix("torch.")) if dtype.is_floating_point else None
-    largest = np.float32(ml_dtypes.finfo(fp8).max if fp8 else torch.iinfo(dtype).max)
+def searched_block(values, is_symmetric, unit):
+    low, high = min(values.min(), F(0)), max(values.max(), F(0))
+    covering = max(high * F(1 / 7), low * F(-1 / 8)) if is_symmetric else high * F(1 / 15) - low * F(1 / 15)
+    tried = []
+    for stretch in (1.06, 0.98, 0.9, 0.82):
+        mantissa, exponent = np.frexp(covering * F(stretch))
+        scale = np.ldexp(np.floor(mantissa * 16 + 0.5) / 16, exponent)
+        scale = F(np.ceil(scale / unit) * unit if unit else scale)
+        centering = np.floor(F(7.5) - (high + low) * F(0.5) * (1 / scale))
+        for zero in [8] if is_symmetric else np.clip([centering, centering + 1], 0, 15):
+            tried.append(np.clip(np.rint(values / scale), -zero, 15 - zero).astype(np.float64) * scale)
+    errors = [np.square(candidate - values).sum() for candidate in tried]
+    return tried[np.argmin(errors)]
+
+
+def rounded_block(values, dtype, rule, unit, whole_peak):
     peak = np.abs(values).max()
     if peak == 0:
         return values
-    scale = peak / largest
+    if dtype == "int4":
+        return searched_block(values, rule == "symmetric", unit)
+    name = str(dtype).removeprefix("torch.").removesuffix("_x2")
+    small_float = getattr(ml_dtypes, name) if dtype.is_floating_point else None
+    largest = F(ml_dtypes.finfo(small_float).max if small_float else torch.iinfo(dtype).max)
+    scale = F(np.ceil(peak / largest / unit) * unit) if unit else peak / largest
     if rule == "rceil":
-        scale = np.float32(2 ** np.ceil(np.log2(np.float64(scale))))
+        scale = F(2 ** np.ceil(np.log2(np.float64(scale))))
     if rule == "floor":
-        scale = np.float32(2 ** (np.floor(np.log2(np.float64(peak))) - np.floor(np.log2(largest))))
-    scaled = np.clip(values / scale, -largest, largest)
-    return (scaled.astype(fp8) if fp8 else np.rint(scaled)).astype(np.float64) * np.float64(scale)
+        scale = F(2 ** (np.floor(np.log2(np.float64(peak))) - np.floor(np.log2(largest))))
+    if rule == "two levels":
+        inner = F(np.float64(peak) / whole_peak * 448).astype(ml_dtypes.float8_e4m3fn)
+        scale = F(inner) / F(6 * 448 / np.float64(whole_peak))
+    scaled = np.clip(values / (scale or np.inf), -largest, largest)
+    return (scaled.astype(small_float) if small_float else np.rint(scaled)).astype(np.float64) * np.float64(scale)
 
 
-def rounded(matrix, dtype, block, rule):
+def unit_of(config):
+    """What scales are whole numbers of, if sums over groups are exact."""
+    dtype, (_, group), _, activations = described(config)
+    if dtype == "int4":
+        return activations and 2.0**-24
+    return 2.0**-28 if group and activations == torch.int16 else None
+
+
+def rounded(matrix, dtype, block, rule, unit=None):
     values = matrix.detach().float().numpy()
     out = np.empty(values.shape)
     height, width = (part or size for part, size in zip(block, values.shape))
     for top in range(0, values.shape[0], height):
         for left in range(0, values.shape[1], width):
             place = np.s_[top : top + height, left : left + width]
-            out[place] = rounded_block(values[place], dtype, rule)
+            out[place] = rounded_block(values[place], dtype, rule, unit, np.abs(values).max())
     return torch.from_numpy(out)
 
 
 def weight(floats, config):
     """What the quantized weight stands for, in float64."""
-    return rounded(floats, *described(config)[:3])
+    return rounded(floats, *described(config)[:3], unit_of(config))
 
 
 def linear(x, floats, bias, config):
     """The layer's output for a matrix of tokens, in float64."""
     _, (_, group), rule, activations = described(config)
+    if unit_of(config):
+        group, rule = 0, "float"
     x = x.double() if activations is None else rounded(x, activations, (1, group), rule)
     return x @ weight(floats, config).T + (0 if bias is None else bias.detach().double())

@@ -7,7 +7,7 @@ from tpquant.checkpoint.load import load
 from tpquant.checkpoint.save import save
 from tpquant.checkpoint.update import update_weights_
 from tpquant.engine.generator import Generator
-from tpquant.formats.configs import Float8Config, Int8Config, MXConfig
+from tpquant.formats.configs import Float8Config, Int4Config, Int8Config, MXConfig
 from tpquant.invariant.apply import invariant_
 from tpquant.invariant.functions import logprobs
 from tpquant.parallel.apply import colwise_shard, parallelize, rowwise_shard
@@ -26,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Float8Config",
     "Generator",
+    "Int4Config",
     "Int8Config",
     "MXConfig",
     "QuantizedTensor",

@@ -61,6 +61,23 @@ def test_every_code_keeps_its_value(preset):
         torch.testing.assert_close(out[0].float().cpu(), weight.qdata[:, 0].float(), rtol=2e-7, atol=0)
 
 
+@pytest.mark.parametrize("preset", ["int4", "mxfp4", "nvfp4"])
+def test_every_4_bit_code_keeps_its_value(preset):
+    weight = quantized(16, 64, config=preset)
+    weight.qdata.copy_(torch.arange(512).view(16, 32))
+    for tokens in (8, 64):
+        out = torch.nn.functional.linear(
+            torch.eye(tokens, 64).to("cuda", torch.bfloat16), weight.to("cuda", torch.bfloat16)
+        )
+        torch.testing.assert_close(out.float().cpu(), weight.dequantize().T[:tokens], rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("config", cuda_cases.MORE_CONFIGS, ids=str)
+def test_other_groups(config):
+    for tokens in (3, 40):
+        check_linear("cuda", *layer(config, tokens, 64, 1280))
+
+
 @pytest.mark.parametrize("preset", ["int8", "fp8", "int8-exact", "fp8-block"])
 def test_the_kernels_chosen_for_sm_80(preset):
     routes.route_for.cache_clear()
@@ -80,7 +97,7 @@ def test_sums_past_int32_are_exact(tokens):
     cuda_cases.check_sums_past_int32("cuda", tokens)
 
 
-@pytest.mark.parametrize("preset", ["int8", "int8-exact", "fp8-block"])
+@pytest.mark.parametrize("preset", ["int8", "int8-exact", "fp8-block", "int4-exact", "mxfp4"])
 def test_experts(preset):
     for tokens in (11, 150):
         cuda_cases.check_experts("cuda", preset, tokens, contextlib.nullcontext)

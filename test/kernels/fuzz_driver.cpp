@@ -1,5 +1,5 @@
 // Runs tpq_linear on problems read from standard input, for builds that Python cannot load: another
-// architecture, or AddressSanitizer. A problem is a LinearCall, then its codes, scales, bias, x and output,
+// architecture, or AddressSanitizer. A problem is a LinearCall, then its codes, scales, extras, bias, x and output,
 // each as a byte count and the bytes. Every buffer gets an allocation of exactly its size.
 #include <cstdio>
 #include <cstdlib>
@@ -15,14 +15,15 @@ static void* read_buffer(i64& bytes) {
 
 int main() {
   for (LinearCall call; fread(&call, sizeof call, 1, stdin) == 1;) {
-    void* buffers[5];
+    void* buffers[6];
     i64 bytes;
     for (void*& buffer : buffers) buffer = read_buffer(bytes);
     call.weight.codes = buffers[0];
     call.weight.scale = buffers[1];
-    call.bias = call.bias ? buffers[2] : nullptr;
-    call.x = buffers[3];
-    call.out = buffers[4];
+    call.weight.extra = buffers[2];
+    call.bias = call.bias ? buffers[3] : nullptr;
+    call.x = buffers[4];
+    call.out = buffers[5];
     if (tpq_linear(&call)) abort();
     fwrite(call.out, 1, bytes, stdout);
     for (void* buffer : buffers) free(buffer);

@@ -7,6 +7,7 @@ from helpers import (
     assert_close,
     assert_equal,
     configs,
+    dtypes,
     linear_problems,
     quantized,
     size_of_terms,
@@ -17,6 +18,8 @@ from hypothesis import strategies as st
 
 from tpquant.kernels import cpu, reference
 from tpquant.kernels.cpu import native
+from tpquant.kernels.cpu import search as cpu_search
+from tpquant.kernels.reference import search as reference_search
 from tpquant.tensor.quantized import as_weight
 
 
@@ -29,6 +32,9 @@ def test_the_native_library_is_in_use():
 def test_matches_the_reference(problem):
     x, weight, bias = problem
     spec = weight.spec
+    if (weight.packing or spec.unit_bits) and spec.col_block % 16:
+        assert not cpu.supports(x, weight, bias)
+        return
     assert cpu.supports(x, weight, bias) or weight.codes.numel() == 0
     compare = assert_equal if spec.exact else functools.partial(assert_close, scale=size_of_terms(*problem))
     out = cpu.linear(*problem)
@@ -54,7 +60,7 @@ def test_integer_sums_are_exact_over_the_full_range(backend, tokens):
     assert_equal(sums, x @ weight.qdata.long().T)
 
 
-@pytest.mark.parametrize("preset", ["fp8", "int8", "int8-exact"])
+@pytest.mark.parametrize("preset", ["fp8", "int8", "int8-exact", "int4", "int4-exact", "mxfp4", "nvfp4"])
 def test_long_inputs_match_float64(preset):
     weight, x = quantized(100, 1100, config=preset), varied(600, 1100, seed=1)
     out = cpu.linear(x, as_weight(weight), None)
@@ -80,6 +86,7 @@ def test_exact_outputs_depend_on_neither_threads_nor_batch(preset):
 @settings(max_examples=34)
 def test_a_bad_token_spoils_only_itself(backend, bad, config, tokens):
     weight, x = quantized(9, 70, config=config), varied(tokens, 70, seed=1)
+    backend = backend if cpu.supports(x, as_weight(weight)) else reference
     x[2] = 0
     clean = backend.linear(x, as_weight(weight), None)
     x[1, 40] = bad
@@ -87,3 +94,32 @@ def test_a_bad_token_spoils_only_itself(backend, bad, config, tokens):
     assert out[1].isnan().all() if bad != bad else not out[1].isfinite().any()
     assert_equal(out[0], clean[0])
     assert not out[2].any()
+
+
+@pytest.mark.parametrize("backend", [cpu, reference])
+@pytest.mark.parametrize("tokens", [1, 3, 7])
+@pytest.mark.parametrize("multiples", [(1, 1), (1, 2184), (2185, 2185), (1 << 20, 15 << 20), (-5, 5), (0, 0)])
+def test_sums_over_groups_are_exact_over_the_full_range(backend, tokens, multiples):
+    """Small and large scales take the short and the long pieces of a panel, and those too large take no panel."""
+    weight = quantized(37, 4480, config="int4-exact")
+    codes, zeros = torch.randint(0, 16, (37, 4480)), torch.randint(0, 16, (37, 140))
+    codes[0], zeros[0], codes[1], zeros[1] = 15, 0, 0, 15
+    scales = torch.randint(multiples[0], multiples[1] + 1, (37, 140)).float()
+    scales[::2] = multiples[1]
+    packed = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)
+    operand = as_weight(weight)._replace(codes=packed, scale=scales * 2.0**-24, extra=zeros.to(torch.uint8))
+    x = torch.randint(-32767, 32768, (tokens, 4480))
+    x[0] = -32767
+    x[6:] //= 300
+    values = (codes - zeros.repeat_interleave(32, 1)) * scales.long().repeat_interleave(32, 1)
+    assert_equal(backend.accumulate(x.float(), operand, torch.ones(tokens, 1)), x @ values.T)
+
+
+@given(st.sampled_from([1, 5, 32, 200]), dtypes, st.booleans(), st.booleans(), st.sampled_from([1, 1e-6, 1e-38, 1e4]))
+def test_the_search_matches_the_reference(size, dtype, symmetric, is_weighted, magnitude):
+    matrix = (varied(9, 4 * size) * magnitude).to(dtype)
+    matrix[0], matrix[1], matrix[2], matrix[3, 0], matrix[4, -1] = 0, matrix[1].abs(), -1, torch.nan, -torch.inf
+    importance = torch.rand(4 * size) if is_weighted else None
+    for smallest in (2.0**-24, 2.0**-120):
+        arguments = matrix, importance, size, symmetric, smallest
+        assert_equal(cpu_search.search(*arguments), reference_search.search(*arguments))

@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tpquant import kernels, quantize_
+from tpquant.formats.configs import PRESETS
 from tpquant.kernels import reference
 from tpquant.kernels.cuda import backend, routes
 from tpquant.tensor.quantized import as_weight
@@ -53,7 +54,7 @@ def test_few_tokens_take_two_launches_at_most_and_no_copy(preset, capability):
     for weight in (whole, whole[3:104, 70:333], whole[:, 512:], whole.t()):
         for tokens in (1, 5, 32, 64):
             names = launched(capability, weight, tokens, empty(len(weight)))
-            assert len(names) <= 2 and set(names) <= {"quantize_tokens", "few_tokens", "many_tokens", "finish_sums"}
+            assert len(names) <= 2 and set(names) <= {"quantize_tokens", "few_tokens", "many_tokens", "grouped"}
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,8 @@ def test_few_tokens_take_two_launches_at_most_and_no_copy(preset, capability):
         ("int8-dynamic", ["quantize_tokens", "many_tokens"]),
         ("fp8-dynamic", ["quantize_tokens", "_scaled_mm"]),
         ("fp8-block", ["quantize_tokens", "_scaled_mm"]),
+        ("int4", ["grouped"]),  # 4-bit weights never get a float copy
+        ("nvfp4", ["grouped"]),
     ],
 )
 def test_many_tokens_take_torchs_products_where_those_win(preset, expected):
@@ -80,7 +83,7 @@ def test_a_weight_is_never_padded_for_torchs_product(preset):
 def test_experts_take_as_many_launches_as_one_weight(preset):
     for count, tokens in [(2, 1), (128, 8), (128, 4096)]:
         names = launched(HOPPER, fake_weight(preset, count, 96, 256), tokens, ends=empty(count, dtype=torch.int32))
-        assert len(names) == (2 if preset in ("int8", "fp8") else 3) and names[-1] == "zeros"
+        assert len(names) == (3 if PRESETS[preset].activations else 2) and names[-1] == "zeros"
 
 
 def test_a_route_is_chosen_once_for_a_bucket():

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from interpreter import interpreted_gpu
 from models import SMOLLM_135M
 
-from tpquant import quantize_
+from tpquant import Int8Config, quantize_
 from tpquant.kernels import experts, reference
 from tpquant.kernels.cuda import backend, routes
 from tpquant.kernels.cuda.choice import Product
@@ -37,8 +37,15 @@ def test_any_layer_matches_the_reference(operands, capability):
         check_stages("cpu", *operands)
 
 
+@pytest.mark.parametrize("tokens", [3, 20])
+@pytest.mark.parametrize("config", ALL_CONFIGS, ids=str)
+def test_every_format_with_few_tokens_and_many(config, tokens):
+    with interpreted_gpu(HOPPER):
+        check_linear("cpu", *layer(config, tokens, 16, 96))
+
+
 @pytest.mark.parametrize("capability", [AMPERE, HOPPER])
-@pytest.mark.parametrize("preset", ["int8-exact", "int8-dynamic", "fp8-block", "mxfp8"])
+@pytest.mark.parametrize("preset", ["int8-exact", "int8-dynamic", "fp8-block", "mxfp8", "int4-exact"])
 def test_unusual_inputs(preset, capability):
     with interpreted_gpu(capability):
         cuda_cases.check_unusual_inputs("cpu", preset)
@@ -59,7 +66,9 @@ def test_sums_past_int32_are_exact(tokens):
 
 
 @pytest.mark.parametrize("tokens", [11, pytest.param(150, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("config", ["int8", "int8-exact", "fp8-block", ALL_CONFIGS[8]], ids=str)
+@pytest.mark.parametrize(
+    "config", ["int8", "int8-exact", "fp8-block", Int8Config("tensor", torch.int16), "int4-exact", "nvfp4"], ids=str
+)
 def test_experts(config, tokens):
     cuda_cases.check_experts("cpu", config, tokens, lambda: interpreted_gpu(HOPPER))
 
@@ -89,7 +98,9 @@ def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
         check_linear("cpu", x, weight, bias)
         check_stages("cpu", x, weight, None)
     torchs_product = Product.SCALED_MM if "fp8-" in preset else Product.DECODED_MM
-    assert (Product.MANY_TOKENS if weight.spec.exact else torchs_product) in chosen
+    assert (
+        Product.GROUPED if weight.packing else Product.MANY_TOKENS if weight.spec.exact else torchs_product
+    ) in chosen
 
 
 @pytest.mark.parametrize("config", ["int8", "fp8-block", "mxfp8", cuda_cases.MORE_CONFIGS[0]], ids=str)

@@ -32,10 +32,11 @@ def spanned_bytes(tensor):
 
 
 def encoded(problem):
-    x, (codes, scale, *_), bias = problem
+    x, weight, bias = problem
     with mock.patch.object(native, "call") as call:
         out = cpu.linear(*problem)
-    buffers = map(spanned_bytes, (codes, scale, bias if bias is None else bias.contiguous(), x.contiguous(), out))
+    bias = bias if bias is None else bias.contiguous()
+    buffers = map(spanned_bytes, (weight.codes, weight.scale, weight.extra, bias, x.contiguous(), out))
     return bytes(call.call_args.args[1]) + b"".join(struct.pack("q", len(data)) + data for data in buffers)
 
 
@@ -58,6 +59,7 @@ def test_matches_the_reference(build, tmp_path):
     subprocess.run([*compiler, *flags, *sources], check=True, timeout=300)
     problems = []
     given(linear_problems())(lambda problem: problems.append(problem))()
+    problems = [problem for problem in problems if cpu.supports(*problem)]
     stream = b"".join(map(encoded, problems))
     result = subprocess.run([*runner, tmp_path / "driver"], input=stream, capture_output=True, timeout=500)
     assert result.returncode == 0, result.stderr.decode()

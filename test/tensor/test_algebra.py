@@ -63,7 +63,7 @@ def tensors(draw):
 def check(actual, expected):
     assert isinstance(actual, QuantizedTensor)
     assert_equal(actual.dequantize(), expected)
-    assert actual.stride() == actual.qdata.stride()
+    assert actual.stride() == actual.codes.stride()
     assert list(actual.scale.shape) == actual.grid.counts(actual.grid.folded_from or actual.shape)
 
 

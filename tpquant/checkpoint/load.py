@@ -15,8 +15,8 @@ from tpquant.parallel.apply import parallelize
 from tpquant.parallel.matching import Plan
 from tpquant.parallel.own_plan import own_plan
 from tpquant.parallel.planning import AUTO
-from tpquant.quantize import Filter
 from tpquant.tensor.linear.stages import EXACT_AND_COMPRESSED
+from tpquant.weights import Filter
 
 
 def load(
@@ -52,7 +52,7 @@ def load(
     mesh = None if mesh is None else as_mesh(mesh)
     with failing_together(*([] if mesh is None else [group_of(mesh)])):
         source = Source(path_or_hub_id, dtype, model, trust_remote_code, revision)
-        if compress and source.is_exact:
+        if compress and source.refuses_compress:
             raise ValueError(EXACT_AND_COMPRESSED)
     source.quantize(config, filter_fn)
     if mesh is not None:

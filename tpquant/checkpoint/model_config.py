@@ -10,7 +10,11 @@ from typing import Any
 
 import torch
 
+from tpquant.checkpoint.files import read_json
+
 _SCHEME_KEYS = ("quantization_config", "compression_config")
+# Some writers keep the scheme in a file of its own.
+_SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 # A config builds a module, or a list entry, for each of these. The limits are far above any real model's.
 _COUNT_LIMITS = {
     re.compile(r"(.*_)?(layers|depths?)|(.*_)?(num|n)_(\w+_)?(layer|blocks?|stages)"): 2048,
@@ -31,7 +35,7 @@ def import_transformers() -> Any:
     return transformers
 
 
-def quantization_scheme(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+def quantization_scheme(folder: Path, fields: Mapping[str, Any]) -> Mapping[str, Any]:
     """Empty for a float checkpoint. A multimodal model can have it in its text model's config."""
     for holder in (fields, fields.get("text_config")):
         for key in _SCHEME_KEYS:
@@ -39,6 +43,11 @@ def quantization_scheme(fields: Mapping[str, Any]) -> Mapping[str, Any]:
                 if not isinstance(holder[key], Mapping):
                     raise ValueError(f"{key} in config.json must be a JSON object; got {holder[key]!r:.80}")
                 return holder[key]
+    for name, method in _SCHEME_FILES.items():
+        if fields and (folder / name).exists():
+            described = read_json(folder / name)
+            inner = described.get("quantization")
+            return {"quant_method": method, **(inner if isinstance(inner, Mapping) else described)}
     return {}
 
 

@@ -35,7 +35,9 @@ def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> Gr
         group = compressed_tensors.describe(format, own.layout_of(weight)[0], slot_region(slots[0]).shape)
         if group is None or any(modules.is_conv1d(slot.module) for slot in slots):
             return {}
-        if not layers and group["format"] == "pack-quantized":
+        if weight.packing is not None and not (layers and _has_one_outer_scale_at_most(weight)):
+            return {}
+        if not layers and compressed_tensors.is_packed_group(group):
             group |= {"format": "naive-quantized"}  # transformers cannot build an embedding whose weight is packed
         groups |= {slot.fqn: group for slot in layers or slots}
     is_transformers = hasattr(model, "base_model_prefix")
@@ -58,6 +60,12 @@ def _untying(holders: list[list[Slot]], groups: Groups) -> dict[str, Any]:
         if any(slot.fqn in groups for slot in slots) and len(slots) > 1 and any(map(_is_embedding, slots)):
             return {"tie_word_embeddings": False}
     return {}
+
+
+def _has_one_outer_scale_at_most(weight: QuantizedTensor) -> bool:
+    """Layers that a checkpoint kept apart bring one each to a fused weight."""
+    outer = weight.extra if weight.scales.has_outer_scale else None
+    return outer is None or outer.is_meta or len(outer.unique()) <= 1
 
 
 def _is_embedding(slot: Slot) -> bool:
@@ -83,7 +91,7 @@ def _transformers_opens(model: Any, holders: list[list[Slot]], groups: Groups) -
     if any(name in groups for pair in twin.all_tied_weights_keys.items() for name in pair):
         return False
     for name, group in groups.items():
-        if group["format"] == "pack-quantized":
+        if compressed_tensors.is_packed_group(group):
             torch_private.own_parameters(twin.get_submodule(name.removesuffix(".weight"))).pop("weight", None)
     try:
         skeleton.initialize_again(twin)

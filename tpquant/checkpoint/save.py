@@ -84,8 +84,8 @@ class _Writer:
 
     def __init__(self, folder: Path, names: list[str], metadata: dict[str, str]) -> None:
         self._folder, self._common = folder, metadata
-        # Enough for every weight to have four tensors and a description.
-        self._room = 256 + len(json.dumps(metadata)) + sum(5 * len(json.dumps(name)) + 800 for name in names)
+        # Enough for every weight to have five tensors and a description.
+        self._room = 256 + len(json.dumps(metadata)) + sum(6 * len(json.dumps(name)) + 1000 for name in names)
         self._files: list[files.FileWriter] = []
         self._next_file()
 

@@ -22,13 +22,16 @@ from tpquant.formats.configs import Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES
 from tpquant.formats.grid import weight_grid
 from tpquant.kernels.interface import linear_spec
-from tpquant.quantize import Filter, converted_like, quantize_
+from tpquant.quantize import quantize_
 from tpquant.sharding.region import groups_of, slot_region, with_local
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.linear.sibling_hooks import share_inputs_
+from tpquant.weights import Filter, converted_like
 
 _ADAPTER = "adapter_config.json"
-_PART_OF_A_QUANTIZED_WEIGHT = re.compile(r"[._](qdata|packed|shape|scale|scale_inv|zero_point|qscale_weight)$")
+_PART_OF_A_QUANTIZED_WEIGHT = re.compile(
+    r"[._](qdata|packed|shape|scales?|scale_inv|scale_2|zero_point|extra|qscale_weight)$"
+)
 
 
 class Source:
@@ -48,7 +51,7 @@ class Source:
         )
         fields = self._read_config(is_needed=model is None)
         entries, metadata = files.read_headers(self.path)
-        self._on_disk = formats.read_weights(entries, metadata, model_config.quantization_scheme(fields))
+        self._on_disk = formats.read_weights(entries, metadata, model_config.quantization_scheme(self.path, fields))
         if model is None:
             config, model_class = model_config.parse(self.path, own.retied(fields, metadata), trust_remote_code)
             matched: skeleton.Skeleton | None = skeleton.build(model_class, config, self._on_disk, dtype)
@@ -75,8 +78,8 @@ class Source:
         return bool(self._quantized)
 
     @property
-    def is_exact(self) -> bool:
-        return any(linear_spec(weight_grid(2, weight.block), weight.format).exact for weight in self._quantized)
+    def refuses_compress(self) -> bool:
+        return any(linear_spec(weight_grid(2, part.block), part.format).refuses_compress for part in self._quantized)
 
     @property
     def _quantized(self) -> list[Quantized]:
@@ -194,4 +197,8 @@ def _looks_like_a_weight(name: str, stored: Stored | None) -> bool:
         return False
     if not isinstance(stored, files.Entry):
         return True
-    return stored.dtype in FLOAT_DTYPES and (len(stored.shape) > 1 or name.endswith(("weight", "bias")))
+    if stored.dtype not in FLOAT_DTYPES:
+        return False
+    if name.endswith("bias"):
+        return bool(stored.read().any())  # GPTQ's packers give every layer one, of zeros if it had none
+    return len(stored.shape) > 1 or name.endswith("weight")

@@ -13,11 +13,12 @@ from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
 from tpquant.comm.group import exchange
 from tpquant.parallel.held_shard import HeldShard, local_part
-from tpquant.quantize import check_finite, converted_like
 from tpquant.sharding.layout import Range, with_local_starts
 from tpquant.sharding.marks import mark_of
 from tpquant.sharding.region import Region, groups_of, slot_region
-from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
+from tpquant.tensor import rounding
+from tpquant.tensor.quantized import QuantizedTensor, check_quantizable, largest_magnitude
+from tpquant.weights import check_finite, converted_like
 
 _DDP_PREFIX = "module."
 
@@ -136,6 +137,8 @@ class _Update:
         if isinstance(own, QuantizedTensor) or isinstance(target, Piece):
             check_quantizable(local, name)
             check_finite(local.to(own.dtype), name)
+        if isinstance(own, QuantizedTensor) and own.packing is not None and local is tensor and slot is target:
+            rounding.fitted_format(largest_magnitude(tensor), shape, own.grid, own.format, name)
 
 
 def _check_ties(found: list[tuple[Slot, Tensor]]) -> None:

@@ -52,7 +52,7 @@ def preset_for(folder: Path, name: str | None, default: str = "int8") -> str | N
 
 
 def is_quantized(folder: Path) -> bool:
-    return (folder / "config.json").exists() and bool(quantization_scheme(read_json(folder / "config.json")))
+    return (folder / "config.json").exists() and bool(quantization_scheme(folder, read_json(folder / "config.json")))
 
 
 def console(*, stderr: bool = False) -> Console:

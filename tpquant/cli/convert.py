@@ -1,16 +1,21 @@
 """`tpquant convert`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
 from tpquant.checkpoint.files import INDEX
 from tpquant.checkpoint.ownership import weight_files
-from tpquant.checkpoint.save import write_checkpoint
+from tpquant.checkpoint.save import save, write_checkpoint
 from tpquant.checkpoint.source import Source
-from tpquant.cli import common
+from tpquant.cli import common, prompts
+from tpquant.formats.configs import PRESETS, Int4Config
+from tpquant.quantize import quantize_
+
+_CALIBRATION_TOKENS, _SEQUENCE_TOKENS = 8192, 512
+_MOST_CHARACTERS_IN_A_TOKEN = 32
 
 
 def convert(
@@ -21,14 +26,39 @@ def convert(
         common.Dtype | None, typer.Option(help="Of the unquantized weights.", show_default="the source's")
     ] = None,
     revision: common.Revision = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help=f"For int4: UTF-8 text, of which the first {_CALIBRATION_TOKENS} tokens guide the rounding. "
+            "The whole float model is then held in memory.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Quantize a float checkpoint and save it, one tensor at a time."""
     common.check_preset(quant)
+    if calibration is not None and not isinstance(PRESETS.get(quant), Int4Config):
+        raise ValueError(f"--calibration needs --quant int4 or int4-exact; got {quant}")
+    text = None if calibration is None else prompts.read_text(calibration).strip()
+    if text == "":
+        raise ValueError(f"{calibration} has no text to calibrate on")
     checkpoint = Source(common.fetch(source, revision), dtype.torch if dtype else None, None, trust_remote_code=False)
     if checkpoint.is_quantized:
         raise ValueError(f"{source} is already quantized; tpquant loads it as it is")
-    checkpoint.quantize(common.preset_for(checkpoint.path, quant), None)
-    write_checkpoint(checkpoint.model, destination, lambda slots: checkpoint.read(slots, torch.device("cpu")))
+    if text is None:
+        checkpoint.quantize(common.preset_for(checkpoint.path, quant), None)
+        write_checkpoint(checkpoint.model, destination, lambda slots: checkpoint.read(slots, torch.device("cpu")))
+    else:
+        batches = _batches(text, common.load_tokenizer(checkpoint.path), checkpoint.model.config)
+        save(quantize_(checkpoint.fill(torch.device("cpu")), quant, calibration=batches), destination)
     folder = destination.expanduser()
     size = sum(file.stat().st_size for file in map(folder.joinpath, weight_files(folder) - {INDEX}))
     print(f"wrote {common.megabytes(size)} of weights to {destination}")
+
+
+def _batches(text: str, tokenizer: Any, config: Any) -> list[dict[str, torch.Tensor]]:
+    ids = tokenizer(text[: _CALIBRATION_TOKENS * _MOST_CHARACTERS_IN_A_TOKEN], return_tensors="pt")["input_ids"]
+    length = min(_SEQUENCE_TOKENS, getattr(config.get_text_config(), "max_position_embeddings", 0) or _SEQUENCE_TOKENS)
+    names = ["input_ids", "decoder_input_ids"] if config.is_encoder_decoder else ["input_ids"]
+    return [dict.fromkeys(names, part) for part in ids[:, :_CALIBRATION_TOKENS].split(length, 1)]

@@ -1,4 +1,4 @@
-"""Reads a file of prompts, and turns a prompt into token ids."""
+"""Reads a file of text or of prompts, and turns a prompt into token ids."""
 
 import io
 import json
@@ -8,18 +8,23 @@ from typing import Any
 LARGEST_FILE = 64 << 20
 
 
-def read(path: Path) -> list[str]:
-    """A prompt on each line that is not blank. In a `.jsonl` file, a line is a string or has a "prompt"."""
+def read_text(path: Path) -> str:
     with path.open("rb") as file:
         data = file.read(LARGEST_FILE + 1)
     if len(data) > LARGEST_FILE:
         raise ValueError(f"{path} is larger than {LARGEST_FILE >> 20} MiB; split it")
     try:
-        lines = list(io.StringIO(data.decode("utf-8-sig"), newline=None))
+        text = io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as that ({error})") from None
     if b"\0" in data:
         raise ValueError(f"{path} is not UTF-8 text, since it has zero bytes; save it as that")
+    return text
+
+
+def read(path: Path) -> list[str]:
+    """A prompt on each line that is not blank. In a `.jsonl` file, a line is a string or has a "prompt"."""
+    lines = read_text(path).split("\n")
     numbered = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
     if not numbered:
         raise ValueError(f"{path} has no prompt")

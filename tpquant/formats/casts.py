@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant.formats.elements import element_of
+from tpquant.formats.elements import FP4, INT4, MIDDLE_CODE, element_of
+from tpquant.formats.format import DIVISOR, FACTOR, OFFSET, ZERO_POINT
 from tpquant.formats.grid import block_count
 
 # For each dim: the block size (0 spans the dim), and how far into its first block the tensor starts.
@@ -54,32 +55,92 @@ def scale_for(absmax: Tensor, element: torch.dtype, rule: str) -> Tensor:
 def scale_values(scale: Tensor) -> Tensor:
     """Scales as float32."""
     if scale.dtype != torch.float8_e8m0fnu:
-        return scale
+        return scale.float()
     bits = scale.view(torch.uint8).to(torch.int32) << _MANTISSA_BITS
     return bits.clamp(min=_SMALLEST_E8M0_BITS).view(torch.float32)
 
 
 def spread(scale: Tensor, shape: Sequence[int], blocking: Blocking) -> Tensor:
     """Float scales repeated over their blocks, ready to broadcast against `shape`."""
-    scale = scale_values(scale)
+    return repeated(scale_values(scale), shape, blocking)
+
+
+def repeated(by_block: Tensor, shape: Sequence[int], blocking: Blocking) -> Tensor:
     for dim, (block, offset) in enumerate(blocking):
-        if block > 1 and scale.shape[dim] != 1:
-            elements = torch.arange(offset, offset + shape[dim], device=scale.device)
-            scale = scale.index_select(dim, elements // block)
-    return scale
+        if block > 1 and by_block.shape[dim] != 1:
+            by_block = by_block.unsqueeze(dim + 1).expand(*by_block.shape[: dim + 1], block, *by_block.shape[dim + 1 :])
+            by_block = by_block.flatten(dim, dim + 1).narrow(dim, offset if shape[dim] else 0, shape[dim])
+    return by_block
 
 
-def encode(x: Tensor, scale: Tensor, blocking: Blocking, element: torch.dtype) -> Tensor:
-    """Codes: rounded to nearest with ties to even, and saturating."""
-    return round_to(x.to(torch.float32, copy=True).div_(spread(scale, x.shape, blocking)), element)
+def encode(
+    x: Tensor,
+    scale: Tensor,
+    blocking: Blocking,
+    element: torch.dtype,
+    extra: Tensor | None = None,
+    kind: str | None = None,
+) -> Tensor:
+    """Codes: rounded to nearest with ties to even, and saturating. `kind` says what `extra` is."""
+    steps = spread(_with_outer_scale(scale, extra, kind), x.shape, blocking)
+    scaled = x.to(torch.float32, copy=True).div_(steps)
+    if element != INT4:
+        return round_to(scaled, element)
+    zero: Tensor | int = MIDDLE_CODE
+    if extra is not None:  # the offsets that we choose are whole steps
+        zero = spread(extra if kind == ZERO_POINT else MIDDLE_CODE - (extra / scale).nan_to_num(0.0), x.shape, blocking)
+    return scaled.nan_to_num_(0.0).round_().add_(zero).clamp_(0, 15).to(torch.uint8)
 
 
 def round_to(scaled: Tensor, element: torch.dtype) -> Tensor:
     """The last step of `encode`. It overwrites `scaled`."""
     largest = element_of(element).largest
     scaled.nan_to_num_(0.0).clamp_(-largest, largest)
+    if element == FP4:
+        return _fp4_codes(scaled)
     return (scaled if element.is_floating_point else scaled.round_()).to(element)
 
 
-def decode(codes: Tensor, scale: Tensor, blocking: Blocking) -> Tensor:
-    return codes.float().mul_(spread(scale, codes.shape, blocking))
+def code_values(codes: Tensor, element: torch.dtype) -> Tensor:
+    """As float32, in memory of their own."""
+    if element == INT4:
+        return codes.float().sub_(MIDDLE_CODE)
+    if element == FP4:
+        # Moved into place, a code is a float16 with too small an exponent.
+        bits = codes.to(torch.int16)
+        return ((bits & 7) << 9 | (bits >> 3) * -0x8000).view(torch.float16).float().mul_(2.0**14)
+    return codes.float()
+
+
+def decode(
+    codes: Tensor,
+    scale: Tensor,
+    blocking: Blocking,
+    element: torch.dtype | None = None,
+    extra: Tensor | None = None,
+    kind: str | None = None,
+) -> Tensor:
+    """`element` is needed for unpacked 4-bit codes, whose dtype does not say it."""
+    values = code_values(codes, element or codes.dtype)
+    if extra is not None and kind == ZERO_POINT:
+        values.sub_(spread(extra.float() - MIDDLE_CODE, codes.shape, blocking))
+    values.mul_(spread(_with_outer_scale(scale, extra, kind), codes.shape, blocking))
+    if extra is not None and kind == OFFSET:
+        values.add_(spread(extra, codes.shape, blocking))
+    return values
+
+
+def _with_outer_scale(scale: Tensor, extra: Tensor | None, kind: str | None) -> Tensor:
+    if extra is not None and kind == FACTOR:
+        return scale_values(scale) * extra
+    if extra is not None and kind == DIVISOR:
+        return scale_values(scale) / extra.clamp(min=2.0**-126)  # padding has zeros for both
+    return scale
+
+
+def _fp4_codes(values: Tensor) -> Tensor:
+    """The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6: the step doubles at 2 and again at 4."""
+    size = values.abs()
+    # Each line counts steps rightly in its own stretch, and counts too many outside it.
+    codes = torch.minimum((size * 2).round(), torch.minimum(size.round() + 2, (size * 0.5).round() + 4))
+    return codes.to(torch.uint8) | values.signbit().to(torch.uint8) << 3

@@ -6,12 +6,13 @@ from typing import Literal
 import torch
 
 from tpquant.formats import torchao_names
-from tpquant.formats.elements import fp8_dtypes, integer_dtypes
-from tpquant.formats.format import Format
+from tpquant.formats.elements import FP4, INT4, fp8_dtypes, integer_dtypes
+from tpquant.formats.format import DIVISOR, ZERO_POINT, Format
 
 Granularity = Literal["tensor", "row"] | int | tuple[int, int]
 
 MX_BLOCK = 32
+NVFP4_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,28 @@ class Int8Config:
 
     def __post_init__(self) -> None:
         _check_granularity(self)
+        _check_choice(self, "activations", [None, *integer_dtypes()])
+
+
+@dataclass(frozen=True)
+class Int4Config:
+    """4-bit integer weights. Each group's range is searched for the least error.
+
+    Args:
+        granularity: What shares a scale: a group size along the input dim, or "row".
+        symmetric: Whether groups do without zero points.
+        activations: None for float, or `torch.int8` or `torch.int16` to quantize each token on the fly.
+    """
+
+    granularity: Literal["row"] | int = 32
+    symmetric: bool = False
+    activations: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        _check_granularity(self)
+        if not (self.granularity == "row" or isinstance(self.granularity, int)):
+            raise ValueError(f"Int4Config: granularity must be a group size or 'row'; got {self.granularity!r}")
+        _check_choice(self, "symmetric", [False, True])
         _check_choice(self, "activations", [None, *integer_dtypes()])
 
 
@@ -72,7 +95,15 @@ class MXConfig:
         _check_choice(self, "scale_rounding", ["rceil", "floor"])
 
 
-Config = Int8Config | Float8Config | MXConfig
+@dataclass(frozen=True)
+class Float4Config:
+    """What the presets mxfp4 and nvfp4 stand for."""
+
+    has_outer_scale: bool
+    activations: None = None
+
+
+Config = Int8Config | Int4Config | Float8Config | MXConfig | Float4Config
 
 
 def _check_choice(config: Config, field: str, choices: list) -> None:
@@ -82,7 +113,7 @@ def _check_choice(config: Config, field: str, choices: list) -> None:
         raise ValueError(f"{type(config).__name__}: {field} must be one of {options}; got {value!r}")
 
 
-def _check_granularity(config: Int8Config | Float8Config) -> None:
+def _check_granularity(config: Int8Config | Int4Config | Float8Config) -> None:
     if torchao_names.is_torchao(config.granularity):
         object.__setattr__(config, "granularity", torchao_names.granularity(config.granularity))
     value = config.granularity
@@ -106,6 +137,10 @@ PRESETS: dict[str, Config] = {
     "fp8-dynamic": Float8Config(activations=torch.float8_e4m3fn),
     "fp8-block": Float8Config((128, 128), activations=torch.float8_e4m3fn),
     "mxfp8": MXConfig(),
+    "int4": Int4Config(),
+    "int4-exact": Int4Config(activations=torch.int16),
+    "mxfp4": Float4Config(has_outer_scale=False),
+    "nvfp4": Float4Config(has_outer_scale=True),
 }
 
 
@@ -118,13 +153,19 @@ def resolve(config: str | Config) -> Config:
             return Int8Config(granularity, activations)
         return Float8Config(granularity, activations, element)
     if not isinstance(config, str):
-        raise TypeError(f"config must be a preset name, Int8Config, Float8Config or MXConfig; got {config!r}")
+        raise TypeError(
+            f"config must be a preset name, Int8Config, Int4Config, Float8Config or MXConfig; got {config!r}"
+        )
     if config not in PRESETS:
         raise ValueError(f"unknown preset {config!r}; choose from {', '.join(PRESETS)}")
     return PRESETS[config]
 
 
 def format_of(config: Config) -> Format:
+    if isinstance(config, Int4Config):
+        return Format(INT4, "bfloat16", config.activations, extra=None if config.symmetric else ZERO_POINT)
+    if isinstance(config, Float4Config):
+        return Format(FP4, "e4m3", None, extra=DIVISOR) if config.has_outer_scale else Format(FP4, "floor", None)
     if isinstance(config, MXConfig):
         return Format(config.dtype, config.scale_rounding, config.activations)
     return Format(torch.int8 if isinstance(config, Int8Config) else config.dtype, "float", config.activations)
@@ -132,6 +173,8 @@ def format_of(config: Config) -> Format:
 
 def block_of(config: Config) -> tuple[int, int]:
     """The `(outputs, inputs)` that share a scale; 0 spans the dim."""
+    if isinstance(config, Float4Config):
+        return 1, NVFP4_BLOCK if config.has_outer_scale else MX_BLOCK
     granularity = MX_BLOCK if isinstance(config, MXConfig) else config.granularity
     if isinstance(granularity, str):
         return (0, 0) if granularity == "tensor" else (1, 0)

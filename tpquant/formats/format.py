@@ -4,8 +4,24 @@ from typing import NamedTuple
 
 import torch
 
-# A scale is a float32, or else a power of two that is rounded down ("floor") or up ("rceil").
-SCALE_RULES = ("float", "floor", "rceil")
+# The first three are also how activations are scaled: by a float32, or by a power of two that is rounded down or up.
+SCALE_DTYPES = {
+    "float": torch.float32,
+    "floor": torch.float8_e8m0fnu,
+    "rceil": torch.float8_e8m0fnu,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "e4m3": torch.float8_e4m3fn,
+}
+SCALE_RULES = tuple(SCALE_DTYPES)
+
+# What a 4-bit format can keep beside each scale. The last two are outer scales, which many blocks have in common.
+ZERO_POINT = "zero_point"  # value = (code - zero point) * scale
+OFFSET = "offset"  # value = (code - 8) * scale + offset
+FACTOR = "factor"  # value = code * (scale * factor)
+DIVISOR = "divisor"  # value = code * (scale / divisor)
+EXTRAS = (None, ZERO_POINT, OFFSET, FACTOR, DIVISOR)
+OUTER_SCALES = (FACTOR, DIVISOR)
 
 
 class Format(NamedTuple):
@@ -13,7 +29,27 @@ class Format(NamedTuple):
     scale_rule: str
     activations: torch.dtype | None  # what a layer rounds its input to
     static_scale: float | None = None  # a checkpoint's calibrated activation scale
+    extra: str | None = None
+    sums_floats: bool = False  # set for grouped int8 weights that are too large or small for exact sums
+
+    def as_configured(self) -> "Format":
+        return self._replace(sums_floats=False)
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return torch.float32 if self.scale_rule == "float" else torch.float8_e8m0fnu
+        return SCALE_DTYPES[self.scale_rule]
+
+    @property
+    def extra_dtype(self) -> torch.dtype | None:
+        return extra_dtype(self.extra, self.scale_dtype)
+
+
+def extra_dtype(extra: str | None, scale_dtype: torch.dtype) -> torch.dtype | None:
+    if extra in OUTER_SCALES:
+        return torch.float32
+    return {None: None, ZERO_POINT: torch.uint8, OFFSET: scale_dtype}[extra]
+
+
+def float_rule(scale_dtype: torch.dtype) -> str:
+    """The rule that keeps a checkpoint's float scales as they are."""
+    return {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(scale_dtype, "float")

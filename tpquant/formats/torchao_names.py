@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant.formats.format import Format
+from tpquant.formats.elements import FLOAT_DTYPES, INT4, MIDDLE_CODE
+from tpquant.formats.format import OFFSET, ZERO_POINT, Format, float_rule
 
+PACKED_INT4, UNPACKED_INT4 = "Int4Tensor", "IntxUnpackedToInt8Tensor"
+_TENSORS = ("Int8Tensor", "Float8Tensor", PACKED_INT4, UNPACKED_INT4)
 # Options that choose a kernel, and change no value.
 _HARMLESS = {"set_inductor_config", "version", "mm_config", "kernel_preference", "alg_id"}
 # For each config: its fields that name the weight's and the activations' dtypes, or those dtypes.
@@ -66,9 +69,37 @@ def block(block_size: Sequence[int], shape: Sequence[int], name: str) -> tuple[i
     return 1 if rows == 1 else rows % shape[-2], cols % shape[-1]
 
 
+def four_bit_block(block_size: Sequence[int], shape: Sequence[int], name: str) -> tuple[int, int]:
+    rows, cols = block(block_size, shape, name)
+    if rows != 1:
+        raise NotImplementedError(f"{name} shares int4 scales between rows")
+    return rows, cols
+
+
 def check_tensor_kind(kind: str, name: str) -> None:
-    if kind not in ("Int8Tensor", "Float8Tensor"):
-        raise NotImplementedError(f"{name} is a torchao {kind}; tpquant takes Int8Tensor and Float8Tensor")
+    if kind not in _TENSORS:
+        raise NotImplementedError(f"{name} is a torchao {kind}; tpquant takes {', '.join(_TENSORS)}")
+
+
+def four_bit_format(kind: str, scale_dtype: torch.dtype, get: Callable[[str], Any], name: str) -> Format:
+    """`get` gives a tensor's attribute or part by torchao's name, or None."""
+    if kind == UNPACKED_INT4 and str(get("target_dtype")) != "torch.int4":
+        raise NotImplementedError(f"{name} is a torchao {kind} of {get('target_dtype')}; tpquant takes one of int4")
+    for option in ("act_pre_scale", "activation_quantization"):
+        if get(option) is not None:
+            raise NotImplementedError(f"{name} has torchao's {option}, which has no equivalent")
+    if get("activation_dtype") not in (None, *FLOAT_DTYPES):
+        raise NotImplementedError(
+            f"{name} has torchao's {get('activation_dtype')} activations, which have no equivalent"
+        )
+    return Format(INT4, float_rule(scale_dtype), None, extra=OFFSET if kind == PACKED_INT4 else ZERO_POINT)
+
+
+def unsigned(signed: Tensor, name: str) -> Tensor:
+    """For codes or zero points from -8 to 7."""
+    if not signed.is_meta and ((signed < -8) | (signed > 7)).any():
+        raise ValueError(f"{name} holds values outside int4's range")
+    return (signed + MIDDLE_CODE).to(torch.uint8)
 
 
 def tensor_format(

@@ -17,7 +17,10 @@ from tpquant.checkpoint.views import quantization_of
 from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, resolve
 from tpquant.parallel.state import gather_slot
-from tpquant.quantize import (
+from tpquant.sharding.region import groups_of, slot_region, with_local
+from tpquant.tensor import QuantizedTensor
+from tpquant.tensor.linear.sibling_hooks import share_inputs_
+from tpquant.weights import (
     check_finite,
     chosen_weights,
     default_filter,
@@ -25,9 +28,6 @@ from tpquant.quantize import (
     quantized_part,
     warn_of_floats,
 )
-from tpquant.sharding.region import groups_of, slot_region, with_local
-from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.linear.sibling_hooks import share_inputs_
 
 
 class TransformersConfig(QuantizationConfigMixin):
@@ -94,7 +94,7 @@ class Quantizer(HfQuantizer):
                     f"{stored} of shape {list(stored.shape)} fits no weight of this {type(model).__name__}; "
                     "load it with the class that saved it"
                 )
-        scales = {re.escape(f"{name}_scale") for name in self._names}
+        scales = {re.escape(f"{name}_{part}") for name in self._names for part in ("scale", "extra")}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *scales}
 
     def _choose(self, model: Any) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 from tpquant._support import modules, patches
 from tpquant._support.delicate import is_router_class
 from tpquant.formats.configs import Config
-from tpquant.quantize import quantize_weights_
+from tpquant.weights import quantize_weights_
 
 
 def _quantize(module: nn.Module, config: Config, *, parameter_name: str = "weight") -> nn.Module:

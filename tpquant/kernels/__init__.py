@@ -20,7 +20,7 @@ def backend_for(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Backen
 
 def prepare(weight: Weight, dtype: torch.dtype) -> Prepared | None:
     codes = weight.codes
-    if codes.is_meta or codes.device != weight.scale.device or codes.ndim != 2 or not codes.numel():
+    if codes.is_meta or codes.device != weight.scale.device or len(weight.shape) != 2 or not codes.numel():
         return None
     weight.check()
     return backend_for(codes.new_empty(0, dtype=dtype), weight).prepare(weight, dtype)

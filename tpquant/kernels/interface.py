@@ -10,11 +10,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tpquant.formats.elements import ELEMENTS, Element, element_of, weight_dtypes
-from tpquant.formats.format import SCALE_RULES, Format
+from tpquant.formats import nibbles, units
+from tpquant.formats.elements import ELEMENTS, Element, byte_weight_dtypes, element_of
+from tpquant.formats.format import EXTRAS, OUTER_SCALES, SCALE_DTYPES, SCALE_RULES, Format, extra_dtype
 from tpquant.formats.grid import Axis, Grid, block_count
+from tpquant.formats.nibbles import Packing
 
-_SCALE_DTYPES = (torch.float32, torch.float8_e8m0fnu)
+_BYTE_SCALE_DTYPES = (torch.float32, torch.float8_e8m0fnu)
 
 
 class LinearSpec(NamedTuple):
@@ -29,11 +31,13 @@ class LinearSpec(NamedTuple):
     col_offset: int
     stack_block: int = 0
     stack_offset: int = 0
+    extra: int = 0  # into EXTRAS
     activations: int = 0  # the element's place in ELEMENTS, counted from 1; 0 leaves the input in float
     rule: int = 0  # into SCALE_RULES
     group: int = 0  # inputs that share an activation scale
     group_offset: int = 0
     static_scale_bits: int = 0  # a calibrated activation scale, as the bits of a float32
+    unit_bits: int = 0  # if sums over groups are exact: see formats/units.py
 
     @property
     def activation_element(self) -> Element:
@@ -46,28 +50,34 @@ class LinearSpec(NamedTuple):
 
     @property
     def exact(self) -> bool:
-        """Whether one scale covers each whole dot product, so that it can be summed in integers."""
-        return bool(self.activations) and not self.col_block and not self.group and self.activation_element.is_integer
+        """Whether each dot product is summed in integers: one scale covers it, or it is counted in units."""
+        has_one_scale = not self.col_block and not self.group
+        return bool(self.unit_bits or (self.activations and has_one_scale and self.activation_element.is_integer))
+
+    @property
+    def refuses_compress(self) -> bool:
+        """Grouped int8 was released as taking `compress=True`. It still does, and its sums travel whole."""
+        return self.exact and self.unit_bits != units.INT8_UNIT_BITS
 
     @property
     def sums_dtype(self) -> torch.dtype:
         return torch.int64 if self.exact else torch.float32
 
     def with_float_input(self) -> "LinearSpec":
-        return LinearSpec(
-            self.row_block, self.row_offset, self.col_block, self.col_offset, self.stack_block, self.stack_offset
-        )
+        return LinearSpec(*self[: self._fields.index("activations")])
 
 
 def linear_spec(grid: Grid, format: Format) -> LinearSpec:
     """For a weight `[..., outputs, inputs]`."""
     *stack, rows, cols = grid.axes
-    spec = LinearSpec(rows.block, rows.offset, cols.block, cols.offset)
+    spec = LinearSpec(rows.block, rows.offset, cols.block, cols.offset, extra=EXTRAS.index(format.extra))
     if stack:
         spec = spec._replace(stack_block=stack[0].block, stack_offset=stack[0].offset)
     if format.activations is None or not cols.is_input:
         return spec
     place = ELEMENTS.index(element_of(format.activations))
+    if bits := units.unit_bits(format, cols.home):
+        return spec._replace(activations=place + 1, unit_bits=bits)
     spec = spec._replace(activations=place + 1, rule=SCALE_RULES.index(format.scale_rule))
     if format.static_scale is not None:
         (bits,) = struct.unpack("i", struct.pack("f", format.static_scale))
@@ -82,52 +92,112 @@ class Weight(NamedTuple):
     scale: Tensor
     spec: LinearSpec
     ends: Tensor | None = None  # the tokens are sorted by expert, and these are the ends of their runs
+    extra: Tensor | None = None  # it broadcasts against `scale`
+    packing: Packing | None = None  # of 4-bit codes, with its offset counted from the start of `codes`
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape if self.packing is None else self.packing.shape
+
+    @property
+    def stride(self) -> tuple[int, ...]:
+        return self.codes.stride() if self.packing is None else self.packing.stride
+
+    @property
+    def element(self) -> torch.dtype:
+        return self.codes.dtype if self.packing is None else self.packing.element
 
     @property
     def outputs(self) -> int:
-        return self.codes.shape[-2]
+        return self.shape[-2]
 
     @property
     def inputs(self) -> int:
-        return self.codes.shape[-1]
+        return self.shape[-1]
+
+    @property
+    def extra_strides(self) -> tuple[int, ...]:
+        """In blocks, with 0 along a dim that shares one outer scale."""
+        if self.extra is None:
+            return (0,) * self.scale.ndim
+        return tuple(stride if size > 1 else 0 for size, stride in zip(self.extra.shape, self.extra.stride()))
+
+    def unpacked_codes(self) -> Tensor:
+        return self.codes if self.packing is None else nibbles.read(self.codes, self.packing)
 
     def transposed(self) -> "Weight":
         """For the backward product, which leaves the gradient in float."""
-        old = self.spec
-        spec = LinearSpec(
-            old.col_block, old.col_offset, old.row_block, old.row_offset, old.stack_block, old.stack_offset
+        old = self.spec.with_float_input()
+        spec = old._replace(
+            row_block=old.col_block, row_offset=old.col_offset, col_block=old.row_block, col_offset=old.row_offset
         )
-        return Weight(self.codes.mT, self.scale.mT, spec, self.ends)
+        if self.packing is None:
+            return Weight(self.codes.mT, self.scale.mT, spec, self.ends)
+        extra = None if self.extra is None else self.extra.mT
+        return Weight(self.codes, self.scale.mT, spec, self.ends, extra, self.packing.transposed())
 
     def rows(self, start: int, count: int) -> "Weight":
-        codes, scale, offset = self._narrowed(-2, self.spec.row_block, self.spec.row_offset, start, count)
-        return Weight(codes, scale, self.spec._replace(row_offset=offset), self.ends)
+        narrowed, offset = self._narrowed(-2, self.spec.row_block, self.spec.row_offset, start, count)
+        return narrowed._replace(spec=self.spec._replace(row_offset=offset))
 
     def columns(self, start: int, count: int, group_offset: int) -> "Weight":
-        codes, scale, offset = self._narrowed(-1, self.spec.col_block, self.spec.col_offset, start, count)
-        return Weight(codes, scale, self.spec._replace(col_offset=offset, group_offset=group_offset), self.ends)
+        narrowed, offset = self._narrowed(-1, self.spec.col_block, self.spec.col_offset, start, count)
+        return narrowed._replace(spec=self.spec._replace(col_offset=offset, group_offset=group_offset))
 
     def expert(self, index: int) -> "Weight":
-        blocks = Axis(self.spec.stack_block, self.spec.stack_block, self.spec.stack_offset)
-        return Weight(self.codes[index], self.scale[blocks.block_of(index)], self.spec)
+        block = Axis(self.spec.stack_block, self.spec.stack_block, self.spec.stack_offset).block_of(index)
+        if self.packing is None:
+            return Weight(self.codes[index], self.scale[block], self.spec)
+        extra = None if self.extra is None else self.extra.expand(self.scale.shape)[block]
+        return Weight(self.codes, self.scale[block], self.spec, None, extra, self.packing.selected(index))
 
     def check(self) -> None:
         """The kernels read raw memory, and a swap of `.data` can leave any tensor in the place of these."""
-        codes, scale, spec, _ = self
+        codes, scale, spec, _, extra, packing = self
         row_blocks = block_count(self.outputs, spec.row_block, spec.row_offset)
         col_blocks = block_count(self.inputs, spec.col_block, spec.col_offset)
-        types_fit = scale.dtype in _SCALE_DTYPES and codes.dtype in weight_dtypes()
+        if packing is None:
+            types_fit = scale.dtype in _BYTE_SCALE_DTYPES and codes.dtype in byte_weight_dtypes()
+        else:
+            types_fit = packed_parts_fit(codes, packing, scale, extra, EXTRAS[spec.extra])
         if not types_fit or scale.shape[-2:] != (row_blocks, col_blocks):
             raise RuntimeError(
                 f"this weight's parts have been changed: {codes.dtype} codes of {list(codes.shape)} do not go with "
                 f"{scale.dtype} scales of {list(scale.shape)}. Assign a whole QuantizedTensor instead"
             )
 
-    def _narrowed(self, dim: int, block: int, offset: int, start: int, count: int) -> tuple[Tensor, Tensor, int]:
+    def _narrowed(self, dim: int, block: int, offset: int, start: int, count: int) -> tuple["Weight", int]:
         blocks = Axis(block, block, offset)
         own = blocks.at(start)
-        scale = self.scale.narrow(dim, blocks.block_of(start), own.count(count))
-        return self.codes.narrow(dim, start, count), scale, own.offset
+        touched = dim, blocks.block_of(start), own.count(count)
+        scale = self.scale.narrow(*touched)
+        if self.packing is None:
+            return Weight(self.codes.narrow(dim, start, count), scale, self.spec, self.ends), own.offset
+        extra = None if self.extra is None else self.extra.expand(self.scale.shape).narrow(*touched)
+        return self._replace(scale=scale, extra=extra, packing=self.packing.narrowed(dim, start, count)), own.offset
+
+
+def packed_parts_fit(
+    codes: Tensor, packing: Packing | None, scale: Tensor, extra: Tensor | None, kind: str | None
+) -> bool:
+    """Whether every code, and every block's extra, lies in the memory that is given for it."""
+    if packing is None:
+        return extra is None and kind is None
+    has_codes = (
+        codes.dtype == torch.uint8
+        and codes.is_contiguous()
+        and len(packing.shape) == len(packing.stride)
+        and min((packing.offset, *packing.shape, *packing.stride)) >= 0
+        and (not packing.span or packing.offset + packing.span <= 2 * codes.numel())
+    )
+    if not has_codes or scale.dtype not in SCALE_DTYPES.values():
+        return False
+    if extra is None:
+        return kind is None
+    may_be_shared = kind in OUTER_SCALES
+    sizes_fit = all(own == size or (may_be_shared and own == 1) for own, size in zip(extra.shape, scale.shape))
+    types_fit = (extra.dtype, extra.device, extra.ndim) == (extra_dtype(kind, scale.dtype), scale.device, scale.ndim)
+    return sizes_fit and types_fit
 
 
 # `linear` for one weight, of an input and a bias. It gives None for any that need a closer look.

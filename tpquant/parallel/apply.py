@@ -20,7 +20,7 @@ from tpquant.parallel.styles import Colwise, Rowwise, Style
 from tpquant.parallel.styles.experts import DispatchedExperts
 from tpquant.sharding.region import groups_holding
 from tpquant.tensor.linear.stages import EXACT_AND_COMPRESSED
-from tpquant.tensor.quantized import is_exact
+from tpquant.tensor.quantized import refuses_compress
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -56,7 +56,7 @@ def parallelize(
         planned = work_out(inner, plan, group.size, shapes, example, expert_parallel)
         resolved = planned.resolved
         resolved.compress = compress
-        if compress and any(is_exact(parameter) for parameter in inner.parameters()):
+        if compress and any(refuses_compress(parameter) for parameter in inner.parameters()):
             raise ValueError(EXACT_AND_COMPRESSED)
     if resolved.styles:  # with none, only adapters are left to do, and the ranks hold different shards already
         _check_agreement(resolved, example is not None, shapes, group)

@@ -9,10 +9,10 @@ from torch.distributed.tensor import DTensor, Shard
 
 from tpquant._support import modules, torch_private
 from tpquant.parallel.held_shard import HeldShard, local_part
-from tpquant.quantize import converted_like
 from tpquant.sharding.marks import mark_of, marked_slots
 from tpquant.sharding.region import as_dtensor, region_of, with_local
 from tpquant.tensor.regrid import as_whole
+from tpquant.weights import converted_like
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """The largest magnitude in each block of a split tensor, as one rank would find it if it held the whole."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,14 +8,18 @@ from torch import Tensor
 
 from tpquant.comm.collectives import all_max
 from tpquant.comm.group import Group
-from tpquant.formats.grid import Grid, block_count
-from tpquant.sharding.layout import Layout, Ranges
+from tpquant.formats.grid import Axis, Grid, block_count
+from tpquant.sharding.layout import Layout, Range, Ranges
 from tpquant.sharding.region import Region
 
 
 def cuts_blocks(layout: Layout, block: int) -> bool:
     """Whether some block is on several ranks. A block of 0 spans the dim."""
     return not block or layout.cuts % block != 0
+
+
+def blocks_cut_by(layout: Layout, axis: Axis) -> list[int]:
+    return _blocks_cut_at([edges for own in layout.ranges for edges in own], axis, layout.size)
 
 
 def along_last_dim(own: Tensor, block: int, layout: Layout, group: Group) -> Tensor:
@@ -36,15 +41,15 @@ def over_region(maxima: list[Tensor], boxes: list[Ranges], region: Region, grid:
     """Corrects each box's maxima in place. Only blocks on the edge of some box are stored or sent."""
     counts, device = grid.counts(region.shape), maxima[0].device
     touched = [grid.cut_to(region.shape, box)[1] for box in boxes]
-    for dim, cut_blocks in enumerate(_cut_blocks(region, grid, device)):
-        if not cut_blocks:
+    for dim, blocks in enumerate(cut_blocks(region, grid, device)):
+        if not blocks:
             continue
-        edge = maxima[0].new_zeros([len(cut_blocks) if d == dim else count for d, count in enumerate(counts)])
+        edge = maxima[0].new_zeros([len(blocks) if d == dim else count for d, count in enumerate(counts)])
         # For each cut block in each box: its view of that box's maxima, and its place in `edge`.
         overlaps: list[tuple[Tensor, Any]] = []
         for own, slices in zip(maxima, touched):
             own_blocks = range(counts[dim])[slices[dim]]
-            for place, block in enumerate(cut_blocks):
+            for place, block in enumerate(blocks):
                 if block in own_blocks:
                     in_edge = (*slices[:dim], place, *slices[dim + 1 :])
                     overlaps.append((own.select(dim, own_blocks.index(block)), in_edge))
@@ -56,15 +61,19 @@ def over_region(maxima: list[Tensor], boxes: list[Ranges], region: Region, grid:
             own.copy_(edge[in_edge])
 
 
-def _cut_blocks(region: Region, grid: Grid, device: torch.device) -> list[list[int]]:
+def cut_blocks(region: Region, grid: Grid, device: torch.device) -> list[list[int]]:
     """For each dim, the blocks within which a range of any rank starts or stops."""
     # A block of one element cannot be cut, and needs no flag.
     counts = [0 if axis.block == 1 else axis.count(size) for axis, size in zip(grid.axes, region.shape)]
     flags = torch.zeros(sum(counts), dtype=torch.int32, device="cpu")
     for is_cut, axis, size, ranges in zip(flags.split(counts), grid.axes, region.shape, region.ranges):
-        for edge in (edge for edges in ranges for edge in edges if 0 < edge < size):
-            if axis.block_of(edge - 1) == axis.block_of(edge):
-                is_cut[axis.block_of(edge)] = 1
+        for block in _blocks_cut_at(ranges, axis, size):
+            is_cut[block] = 1
     for group in region.groups if len(flags) else ():
         flags = all_max(flags.to(device), group).cpu()
     return [is_cut.nonzero().flatten().tolist() for is_cut in flags.split(counts)]
+
+
+def _blocks_cut_at(ranges: Sequence[Range], axis: Axis, size: int) -> list[int]:
+    inner = (edge for edges in ranges for edge in edges if 0 < edge < size)
+    return sorted({axis.block_of(edge) for edge in inner if axis.block_of(edge - 1) == axis.block_of(edge)})

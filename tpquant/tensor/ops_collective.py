@@ -51,7 +51,8 @@ def all_gather(x: QuantizedTensor, size: int, group: Any) -> Tensor:
         raise unsupported("gathering block scales inside torch.compile, where ranks cannot compare grids")
     stacked = _gathered(x, gather(x.codes.unpacked()), shards, 0)
     if len(x) == 1:  # DTensor joins single rows with a view, so each must be made of whole blocks
-        stacked = regrid.with_whole_blocks(stacked)
+        refined = [dim for dim, axis in enumerate(stacked.grid.axes) if axis.block != axis.home]
+        stacked = regrid.with_whole_blocks(stacked, refined)
     # Shards of another dim are only stacked for now. That dim stays refined, which tells `cat` to reunite it.
     return regrid.as_whole(stacked, except_dims=range(1, x.ndim))
 
@@ -126,9 +127,12 @@ def fsdp_post_all_gather(
     shards, dim, shape = metadata
     codes = outputs[0].view(-1)[: torch.Size(shape).numel()].view(shape)
     whole = regrid.coarsened(_gathered(self, codes, shards, dim))
+    repacked = () if whole.packing is None else (whole.qdata,)  # else the codes are FSDP's own buffer
     if out is None:
-        return from_parts(whole.codes, whole.scales, whole.format, dtype), ()
-    held: Any = torch_private.local_tensor(out)  # its codes are FSDP's own buffer, which is already filled
+        return from_parts(whole.codes, whole.scales, whole.format, dtype), repacked
+    held: Any = torch_private.local_tensor(out)
+    if repacked:
+        held.qdata.data.copy_(whole.qdata)  # autograd has saved these bytes, and they are what they were
     held.adopt(whole.scales)
     return None
 

@@ -1,5 +1,6 @@
 """Ops that copy, allocate or overwrite codes and scales. None of them rounds a value again."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpquant.formats.elements import FLOAT_DTYPES
+from tpquant.formats.format import OFFSET
 from tpquant.formats.grid import SEPARATE, SPANNING, Grid, Hold, may_reunite, picked
 from tpquant.tensor import regrid
-from tpquant.tensor.codes import TensorOp
 from tpquant.tensor.quantized import QuantizedTensor, from_parts, implements, quantize, unsupported
 
 aten = torch.ops.aten
@@ -26,12 +27,12 @@ def to_copy(
     **where: Any,
 ) -> Tensor:
     """A new dtype changes what the tensor dequantizes to. Codes and scales keep theirs."""
-    return _with_both_copied(x, lambda part: aten._to_copy(part, memory_format=memory_format, **where), dtype)
+    return _with_both_copied(x, aten._to_copy, dtype, memory_format=memory_format, **where)
 
 
 @implements(aten.empty_like.default, aten.zeros_like.default, folded=True)
 def zeros_like(x: QuantizedTensor, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    return _with_both_copied(x, lambda part: aten.zeros_like(part, **options), dtype)
+    return _with_both_copied(x, aten.zeros_like, dtype, **options)
 
 
 @implements(aten.new_zeros.default, aten.new_empty.default)
@@ -45,8 +46,13 @@ def new_zeros(x: QuantizedTensor, shape: Sequence[int], *, dtype: torch.dtype | 
         ]
     splits_blocks = any(axis.block != axis.home for axis in axes)
     grid = Grid(tuple(axes), Hold.CUT if splits_blocks else x.grid.hold.copied())
-    codes = x.codes.copied(lambda codes: aten.new_zeros(codes, shape, **where))
-    scales = x.scales.copied(lambda blocks: aten.new_zeros(blocks, grid.counts(shape), **where), grid)
+    scales = x.scales
+    if scales.has_outer_scale and tuple(shape) != x.shape:
+        grid = grid._replace(hold=Hold.CUT)
+        if any(axis.is_input and old != new for axis, old, new in zip(axes, x.shape, shape)):
+            scales = scales.spelled_out()  # or a chunk would share its outer scales with the padding
+    codes = x.codes.repacked(aten.new_zeros(x.qdata, shape, dtype=torch.uint8, **where))
+    scales = scales.copied(lambda blocks: aten.new_zeros(blocks, grid.counts(shape), **where), grid)
     return from_parts(codes, scales, x.format, _float_dtype(dtype or x.dtype))
 
 
@@ -54,10 +60,14 @@ def new_zeros(x: QuantizedTensor, shape: Sequence[int], *, dtype: torch.dtype | 
 def pad(x: QuantizedTensor, padding: Sequence[int], value: float = 0) -> Tensor:
     if value != 0 or any(padding[::2]) or min(padding, default=0) < 0:
         raise unsupported("aten.constant_pad_nd with anything but zeros at the end of a dim")
-    codes = x.codes.copied(lambda codes: F.pad(codes, padding))
-    added = [new - old for new, old in zip(x.grid.counts(codes.shape), x.scales.shape)]
+    shape = F.pad(torch.empty(x.shape, device="meta"), padding).shape
+    if x.format.extra == OFFSET:  # no code stands for zero, so the padding needs blocks of its own
+        x = regrid.with_whole_blocks(x, [dim for dim, size in enumerate(shape) if size != x.shape[dim]])
+    added = [new - old for new, old in zip(x.grid.counts(shape), x.scales.shape)]
     block_padding = [side for count in reversed(added) for side in (0, count)]
-    return x.rebuilt(codes, x.scales.copied(lambda blocks: F.pad(blocks, block_padding)))
+    scales = x.scales.copied(lambda blocks: F.pad(blocks, block_padding))
+    old_zeros, new_zeros = x.scales.zero_codes(x.format.element, x.shape), scales.zero_codes(x.format.element, shape)
+    return x.rebuilt(x.codes.copied(lambda codes: F.pad(codes ^ old_zeros, padding) ^ new_zeros), scales)
 
 
 @implements(aten.cat.default)
@@ -77,7 +87,8 @@ def index_select(x: QuantizedTensor, dim: int, index: Tensor) -> QuantizedTensor
     codes = x.codes.copied(lambda codes: codes.index_select(dim, index))
     dim %= x.ndim
     axis = x.grid.axes[dim]
-    grid = x.grid.copied().with_axis(dim, picked(axis), Hold.WHOLE if axis.home == 1 else Hold.CUT)
+    takes_whole_blocks = axis.home == 1 and not x.scales.has_outer_scale
+    grid = x.grid.copied().with_axis(dim, picked(axis), Hold.WHOLE if takes_whole_blocks else Hold.CUT)
     if not axis.block:
         return x.rebuilt(codes, x.scales.copied(Tensor.clone, grid))
     own_blocks = (index + axis.offset) // axis.block
@@ -97,7 +108,7 @@ def index(x: QuantizedTensor, indices: Sequence[Tensor | None]) -> Tensor:
 def embedding(table: QuantizedTensor, ids: Tensor, *training_options: Any) -> Tensor:
     rows, flat = table.grid.axes[0], ids.reshape(-1)
     own_blocks = (flat + rows.offset) // rows.block if rows.block else torch.zeros_like(flat)
-    codes = table.codes.copied(lambda codes: codes.index_select(0, flat))
+    codes = table.codes.rows(flat)
     scales = table.scales.copied(lambda blocks: blocks.index_select(0, own_blocks), table.grid.with_axis(0, SEPARATE))
     return scales.decode(codes).to(table.dtype).view(*ids.shape, table.shape[1])
 
@@ -115,7 +126,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if source.format != target.format:
         raise ValueError(f"cannot copy {source} into {target}: the formats differ, so it would round twice")
     scales = regrid.moved(source, target.grid)
-    if scales is None:
+    if scales is None or not target.scales.can_hold(scales):
         raise ValueError(f"cannot copy {source} into {target}: the target's blocks cannot hold its scales")
     if target.grid.hold is not Hold.SHARED:
         target.scales.write(scales)
@@ -173,8 +184,11 @@ def dequantize(x: QuantizedTensor) -> Tensor:
     return x.dequantize()
 
 
-def _with_both_copied(x: QuantizedTensor, op: TensorOp, dtype: torch.dtype | None) -> Tensor:
-    return from_parts(x.codes.copied(op), x.scales.copied(op), x.format, _float_dtype(dtype or x.dtype))
+def _with_both_copied(x: QuantizedTensor, op: Any, dtype: torch.dtype | None, **options: Any) -> Tensor:
+    copy = functools.partial(op, **options)
+    reorders = options.get("memory_format") not in (None, torch.preserve_format) and not x.is_contiguous()
+    codes = x.codes.copied(copy) if reorders else x.codes.copied_in_order(copy)
+    return from_parts(codes, x.scales.copied(copy), x.format, _float_dtype(dtype or x.dtype))
 
 
 def _float_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,5 +1,6 @@
 """The tensor subclass. Its aten ops are in the `ops_*` modules, which fill the tables here."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from tpquant import kernels
 from tpquant._support import oplib, patches, torch_private
-from tpquant.formats import casts, torchao_names
+from tpquant.formats import torchao_names
 from tpquant.formats.configs import Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES, dtype_name
 from tpquant.formats.format import Format
 from tpquant.formats.grid import Axis, Grid, Hold, weight_grid
-from tpquant.kernels.interface import LinearSpec, Prepared, Weight, linear_spec
+from tpquant.formats.nibbles import Packing
+from tpquant.kernels.interface import LinearSpec, Prepared, Weight, linear_spec, packed_parts_fit
 from tpquant.tensor import rounding
 from tpquant.tensor.codes import Codes
 from tpquant.tensor.hollow import HollowTensor
@@ -24,7 +26,7 @@ _ATEN_OPS: dict[Any, Handler] = {}
 _FOLDED_OPS: set[Any] = set()
 TORCH_FUNCTIONS: dict[Any, Handler] = {}
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2  # which added packed codes; a tensor without them is still written as version 1
 
 
 def implements(*ops: Any, folded: bool = False) -> Callable[[Handler], Handler]:
@@ -42,63 +44,86 @@ def implements(*ops: Any, folded: bool = False) -> Callable[[Handler], Handler]:
 
 
 class QuantizedTensor(HollowTensor):
-    """8-bit codes and block scales that stand for a float tensor. Make one with `from_float`.
+    """8-bit or 4-bit codes and block scales that stand for a float tensor. Make one with `from_float`.
 
     Attributes:
-        qdata: The codes, int8 or FP8, in the tensor's own shape.
-        scale: One scale for each block that the tensor touches: float32, or E8M0 for MX formats.
+        qdata: The codes: int8 or FP8 in the tensor's own shape, or for a 4-bit format the packed bytes.
+        scale: One scale for each block that the tensor touches.
+        extra: A 4-bit format's zero points, offsets or outer scales, or None.
     """
 
     qdata: Tensor
     scale: Tensor
+    extra: Tensor | None
     grid: Grid
     format: Format
+    packing: Packing | None
     spec: LinearSpec | None  # for the kernels, if this is a matrix or a stack of them
-    _prepared: tuple[tuple[int, int], Prepared | None] | None  # with the addresses that it is for
+    _prepared: tuple[tuple[int, ...], Prepared | None] | None  # with the addresses that it is for
 
     remedy = (
         "a QuantizedTensor has its data in .qdata and .scale. Call .dequantize() for its values, and save a quantized "
         "model with tpquant.save"
     )
 
-    def __new__(cls, qdata: Tensor, *description: Any, requires_grad: bool = False, **named: Any) -> Any:
+    def __new__(
+        cls,
+        qdata: Tensor,
+        scale: Any = False,
+        grid: Any = None,
+        format: Any = None,
+        dtype: Any = None,
+        extra: Tensor | None = None,
+        packing: Packing | None = None,
+        **others: Any,
+    ) -> Any:
         if isinstance(qdata, QuantizedTensor):
-            # Libraries such as accelerate make a parameter anew as `type(old)(value, requires_grad=...)`.
-            return torch.nn.Parameter(qdata, *description or [requires_grad])
-        dtype = named["dtype"] if named else description[-1]
-        return torch_private.make_wrapper(cls, Codes(qdata), dtype)
+            # Libraries such as accelerate make a parameter anew as `type(old)(value, requires_grad)`.
+            return torch.nn.Parameter(qdata, others.get("requires_grad", scale is True))
+        return torch_private.make_wrapper(cls, Codes(qdata, packing), dtype)
 
     def __init__(
-        self, qdata: Tensor, scale: Any = None, grid: Any = None, format: Any = None, dtype: Any = None, **unused: Any
+        self,
+        qdata: Tensor,
+        scale: Any = False,
+        grid: Any = None,
+        format: Any = None,
+        dtype: Any = None,
+        extra: Tensor | None = None,
+        packing: Packing | None = None,
+        **others: Any,
     ) -> None:
         if not isinstance(qdata, QuantizedTensor):
             spec = linear_spec(grid, format) if len(grid.axes) >= 2 and not grid.folded_from else None
-            self.__dict__.update(qdata=qdata, scale=scale, grid=grid, format=format, spec=spec, _prepared=None)
+            self.__dict__.update(qdata=qdata, scale=scale, extra=extra, grid=grid, format=format, packing=packing)
+            self.__dict__.update(spec=spec, _prepared=None)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("qdata", "scale"):
+        if name in ("qdata", "scale", "extra"):
             old = getattr(self, name)
-            if not isinstance(value, Tensor) or (value.dtype, value.shape) != (old.dtype, old.shape):
-                given = f"{value.dtype} of {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-                raise ValueError(f"this tensor's .{name} must stay {old.dtype} of {list(old.shape)}; got {given}")
+            if _described(value) != _described(old):
+                raise ValueError(f"this tensor's .{name} must stay {_described(old)}; got {_described(value)}")
             self._prepared = None
         super().__setattr__(name, value)
 
     def parts(self) -> list[Tensor]:
-        return [self.qdata, self.scale]
+        return [self.qdata, self.scale] if self.extra is None else [self.qdata, self.scale, self.extra]
 
     @property
     def codes(self) -> Codes:
-        return Codes(self.qdata)
+        return Codes(self.qdata, self.packing)
 
     @property
     def scales(self) -> Scales:
-        return Scales(self.scale, self.grid)
+        return Scales(self.scale, self.grid, self.extra, self.format.extra)
 
     @property
     def prepared(self) -> Prepared | None:
         """It is prepared anew whenever the codes or scales have moved, as under FSDP or after a swap of `.data`."""
-        addresses, kept = (torch_private.address(self.qdata), torch_private.address(self.scale)), self._prepared
+        addresses: tuple[int, ...] = torch_private.address(self.qdata), torch_private.address(self.scale)
+        if self.extra is not None:
+            addresses += (torch_private.address(self.extra),)
+        kept = self._prepared
         if kept is None or kept[0] != addresses:
             has_kernels = self.spec is not None and all(addresses)
             kept = self._prepared = addresses, kernels.prepare(as_weight(self), self.dtype) if has_kernels else None
@@ -121,7 +146,8 @@ class QuantizedTensor(HollowTensor):
 
     def dequantize(self) -> Tensor:
         """The plain tensor that this one stands for."""
-        return Scales(self.scale, self.grid).decode(Codes(self.qdata)).to(self.dtype)
+        scales = Scales(self.scale, self.grid, self.extra, self.format.extra)
+        return scales.decode(Codes(self.qdata, self.packing)).to(self.dtype)
 
     @property
     def data(self) -> Tensor:
@@ -133,20 +159,21 @@ class QuantizedTensor(HollowTensor):
         if not isinstance(value, QuantizedTensor):
             raise TypeError("cannot assign floats to a QuantizedTensor's .data; .copy_() requantizes them")
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        QuantizedTensor.__init__(self, value.qdata, value.scale, value.grid, value.format, value.dtype)
+        QuantizedTensor.__init__(self, *_arguments(value.codes, value.scales, value.format, value.dtype))
 
     def rebuilt(self, codes: Codes, scales: Scales) -> "QuantizedTensor":
         return from_parts(codes, scales, self.format, self.dtype)
 
     def adopt(self, scales: Scales) -> None:
         """Puts other scales beside the same codes."""
-        QuantizedTensor.__init__(self, self.qdata, scales.stored, scales.grid, self.format, self.dtype)
+        QuantizedTensor.__init__(self, *_arguments(self.codes, scales, self.format, self.dtype))
 
     def __repr__(self) -> str:  # type: ignore[override]
         fields = {
             "shape": list(self.shape),
             "codes": dtype_name(self.format.element),
             "block_size": self.block_size,
+            "extra": self.format.extra,
             "activations": dtype_name(self.format.activations),
             "dtype": dtype_name(self.dtype),
             "device": None if self.is_cpu else self.device,
@@ -154,25 +181,32 @@ class QuantizedTensor(HollowTensor):
         return f"QuantizedTensor({', '.join(f'{k}={v}' for k, v in fields.items() if v is not None)})"
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["qdata", "scale"], (self.grid, self.format, self.dtype)
+        names = ["qdata", "scale"] if self.extra is None else ["qdata", "scale", "extra"]
+        return names, (self.grid, self.format, self.dtype, self.packing)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Tensor:
-        return QuantizedTensor(inner["qdata"], inner["scale"], *context)
+        grid, format, dtype, packing = context
+        return QuantizedTensor(inner["qdata"], inner["scale"], grid, format, dtype, inner.get("extra"), packing)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Only tensors and plain values, so that stored files outlive changes to the classes here.
         description = {
-            "version": PICKLE_VERSION,
+            "version": 1,
             "axes": [tuple(axis) for axis in self.grid.axes],
             "hold": int(self.grid.hold is not Hold.WHOLE),
             "folded_from": self.grid.folded_from,
-            "format": tuple(self.format),
+            "format": tuple(self.format)[:4],
             "dtype": self.dtype,
             "scale_dtype": self.scale.dtype,
             "is_parameter": isinstance(self, torch.nn.Parameter),
         }
-        return restore, (self.codes.unpacked(), as_bytes(self.scale), description)
+        if self.format.sums_floats:  # a shard's own scales might not show it
+            description["sums_floats"] = True
+        if self.packing is not None:
+            description |= {"version": 2, "format": tuple(self.format), "extra": self.extra}
+            description["packing"] = tuple(self.codes.local_packing)
+        return restore, (as_bytes(self.qdata), as_bytes(self.scale), description)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         clone = self.detach().clone()
@@ -228,33 +262,56 @@ def check_quantizable(tensor: Tensor, name: str) -> None:
 
 
 def from_parts(codes: Codes, scales: Scales, format: Format, dtype: torch.dtype) -> QuantizedTensor:
-    return QuantizedTensor(codes.stored, scales.stored, scales.grid, format, dtype)
+    return QuantizedTensor(*_arguments(codes, scales, format, dtype))
+
+
+def _arguments(codes: Codes, scales: Scales, format: Format, dtype: torch.dtype) -> tuple[Any, ...]:
+    return codes.stored, scales.stored, scales.grid, format, dtype, scales.extra, codes.packing
 
 
 def as_weight(tensor: QuantizedTensor, ends: Tensor | None = None) -> Weight:
     """A matrix or a stack, as the kernels take it."""
     assert tensor.spec is not None
-    return Weight(tensor.qdata, tensor.scale, tensor.spec, ends)
+    packing = None if tensor.packing is None else Codes(tensor.qdata, tensor.packing).local_packing
+    return Weight(tensor.qdata, tensor.scale, tensor.spec, ends, tensor.extra, packing)
 
 
 def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
-    absmax = casts.block_absmax(tensor, grid.blocking)
-    can_look = not torch.compiler.is_compiling() and torch_private.has_values(absmax)
-    if can_look and not absmax.isfinite().all():
-        raise ValueError(f"cannot quantize a tensor of shape {list(tensor.shape)} that holds NaN or infinity")
-    codes, scales = rounding.rounded(tensor, absmax, grid, format)
-    if can_look and rounding.may_lose_rows(grid):
-        rounding.warn_of_lost_rows(rounding.nonzero_rows(tensor, codes), f"a tensor of shape {list(tensor.shape)}")
+    can_look = not torch.compiler.is_compiling() and torch_private.has_values(tensor)
+    name = f"a tensor of shape {list(tensor.shape)}" if can_look else ""
+    if can_look:
+        if not math.isfinite(peak := largest_magnitude(tensor)):
+            raise ValueError(f"cannot quantize {name} that holds NaN or infinity")
+        format = rounding.fitted_format(peak, tensor.shape, grid, format, name)
+    scales = rounding.scales_of_whole(tensor, grid, format)
+    codes = rounding.rounded(tensor, scales, format.element)
+    if can_look and rounding.may_lose_rows(grid, format):
+        rounding.warn_of_lost_rows(rounding.nonzero_rows(tensor, codes, scales), name)
     return from_parts(codes, scales, format, tensor.dtype)
+
+
+def largest_magnitude(tensor: Tensor) -> float:
+    """As a float32, in which all rounding is done. NaN if there is one."""
+    return torch.stack(tensor.aminmax()).float().abs().max().item() if tensor.numel() and not tensor.is_meta else 0.0
 
 
 def is_exact(tensor: Tensor) -> bool:
     """Whether a layer with this weight gives the same bits at every world size."""
+    spec = _spec_as_a_layer(tensor)
+    return spec is not None and spec.exact
+
+
+def refuses_compress(tensor: Tensor) -> bool:
+    spec = _spec_as_a_layer(tensor)
+    return spec is not None and spec.refuses_compress
+
+
+def _spec_as_a_layer(tensor: Tensor) -> LinearSpec | None:
     local = torch_private.stored_local(tensor)
     if not isinstance(local, QuantizedTensor) or local.spec is None:
-        return False
+        return None
     *stack, rows, cols = local.grid.axes
-    return linear_spec(Grid((*stack, cols, rows)) if rows.is_input else local.grid, local.format).exact
+    return linear_spec(Grid((*stack, cols, rows)) if rows.is_input else local.grid, local.format)
 
 
 def stored_bytes(tensor: Tensor) -> int:
@@ -270,23 +327,33 @@ def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor
     axes = tuple(Axis(*axis) for axis in description["axes"])
     grid = Grid(axes, Hold.CUT if description["hold"] else Hold.WHOLE, description["folded_from"])
     format = Format(*description["format"])
-    tensor = assemble(
-        codes.view(format.element), scale.view(description["scale_dtype"]), grid, format, description["dtype"]
-    )
+    packing = Packing(*description["packing"]) if "packing" in description else None
+    scales = Scales(scale.view(description["scale_dtype"]), grid, description.get("extra"), format.extra)
+    own_codes = Codes.of(codes, format.element) if packing is None else Codes(codes, packing)
+    if description.get("sums_floats"):
+        format = format._replace(sums_floats=True)
+    format = rounding.format_for_stored(lambda: scales.stored, own_codes.shape, grid, format, "a stored tensor")
+    tensor = assemble(own_codes, scales, format, description["dtype"])
     return torch.nn.Parameter(tensor, requires_grad=False) if description["is_parameter"] else tensor
 
 
-def assemble(codes: Tensor, scale: Tensor, grid: Grid, format: Format, dtype: torch.dtype) -> QuantizedTensor:
+def assemble(codes: Codes, scales: Scales, format: Format, dtype: torch.dtype) -> QuantizedTensor:
     """The constructor for parts that come from a file: the kernels trust a tensor's grid."""
+    scale, grid, extra, _ = scales
     shape = grid.folded_from or codes.shape
     if (
         len(grid.axes) != len(shape)
         or any(min(axis) < 0 or (axis.home and not axis.block) for axis in grid.axes)
         or (list(scale.shape), scale.dtype) != (grid.counts(shape), format.scale_dtype)
-        or codes.dtype != format.element
+        or codes.element != format.element
+        or not packed_parts_fit(codes.stored, codes.packing and codes.local_packing, scale, extra, format.extra)
     ):
         raise ValueError(f"{scale.dtype} scales of {list(scale.shape)} do not fit codes of {list(shape)} in {grid}")
-    return from_parts(Codes.of(codes), Scales(scale, grid), format, dtype)
+    return from_parts(codes, scales, format, dtype)
+
+
+def _described(part: Any) -> str:
+    return f"{part.dtype} of {list(part.shape)}" if isinstance(part, Tensor) else type(part).__name__
 
 
 def _is_folded(arg: Any) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tpquant._support import torch_private
 from tpquant.formats import casts
+from tpquant.formats.elements import INT4
 from tpquant.formats.grid import Axis, Grid, Hold, joined, narrowest, overlaid
 from tpquant.tensor.quantized import QuantizedTensor
 from tpquant.tensor.scales import Scales
@@ -42,10 +43,12 @@ def moved(x: QuantizedTensor, target: Grid) -> Scales | None:
     if not has_values(x):
         return candidate if x.is_meta else None
     differs = sampled(candidate, x.shape, common).differ_from(fine)
-    # Padding has scales of its own, but zero codes are zero under any scale.
-    if differs.any() and (differs & (casts.block_absmax(x.codes.unpacked(), common.blocking) > 0)).any():
-        return None
-    return candidate
+    if not differs.any():
+        return candidate
+    # Padding has scales of its own, but its zeros can be zeros under other scales too.
+    if x.format.element == INT4:
+        return candidate if torch.equal(candidate.decode(x.codes), x.scales.decode(x.codes)) else None
+    return None if (differs & (casts.block_absmax(x.codes.unpacked(), common.blocking) > 0)).any() else candidate
 
 
 def has_values(x: QuantizedTensor) -> bool:
@@ -61,11 +64,11 @@ def coarsened(x: QuantizedTensor, except_dims: Container[int] = ()) -> Quantized
     return x
 
 
-def with_whole_blocks(x: QuantizedTensor) -> QuantizedTensor:
-    """Refines each dim that is refined already, until it neither starts nor ends within a block."""
+def with_whole_blocks(x: QuantizedTensor, dims: Container[int]) -> QuantizedTensor:
+    """Refines these dims until they neither start nor end within a block."""
     axes = tuple(
-        axis if axis.block == axis.home else axis.with_block(math.gcd(axis.block, axis.offset, size))
-        for axis, size in zip(x.grid.axes, x.shape)
+        axis.with_block(math.gcd(axis.block, axis.offset, size)) if dim in dims else axis
+        for dim, (axis, size) in enumerate(zip(x.grid.axes, x.shape))
     )
     return x.rebuilt(x.codes, sampled(x.scales, x.shape, x.grid._replace(axes=axes)))
 

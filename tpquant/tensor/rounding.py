@@ -1,48 +1,139 @@
-"""Rounds floats to codes."""
+"""Rounds floats to codes: first the scales, by the format's rule, and then each value."""
 
+import math
+import operator
 import warnings
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant.formats import casts
-from tpquant.formats.format import Format
-from tpquant.formats.grid import Grid, cut
+from tpquant.formats import casts, units
+from tpquant.formats.elements import FP4, INT4, MIDDLE_CODE, element_of
+from tpquant.formats.format import DIVISOR, OFFSET, OUTER_SCALES, Format
+from tpquant.formats.grid import SPANNING, Grid, cut
+from tpquant.kernels.search import search_groups
 from tpquant.tensor.codes import Codes
-from tpquant.tensor.scales import Scales
+from tpquant.tensor.scales import Scales, as_bytes
 
 _CPU_PANEL_ELEMENTS = 1 << 18
 _DEVICE_PANEL_ELEMENTS = 1 << 24  # smaller launches would leave a GPU waiting for the host
+_SMALLEST_SCALE = 2.0**-120
 
 
-def rounded(floats: Tensor, absmax: Tensor, grid: Grid, format: Format) -> tuple[Codes, Scales]:
-    """`absmax` has the largest magnitude of each block, including any part of it that `floats` lacks."""
-    scale = casts.scale_for(absmax, format.element, format.scale_rule)
-    return Codes.of(_encode(floats, scale, grid, format.element)), Scales(scale, grid)
+def is_searched(format: Format) -> bool:
+    """Whether a block's scale depends on all its values, and not on their largest alone."""
+    return format.element == INT4
 
 
-def _encode(floats: Tensor, scale: Tensor, grid: Grid, element: torch.dtype) -> Tensor:
+def scales_of_whole(floats: Tensor, grid: Grid, format: Format) -> Scales:
+    """For a tensor that has all of its blocks."""
+    if is_searched(format):
+        return searched_scales(floats, grid, format)
+    absmax = casts.block_absmax(floats, grid.blocking)
+    peaks = casts.block_absmax(absmax, by_matrix(grid).blocking) if format.extra in OUTER_SCALES else None
+    return scales_from_maxima(absmax, grid, format, peaks)
+
+
+def by_matrix(grid: Grid) -> Grid:
+    """A block for each matrix of a stack."""
+    return Grid((*grid.axes[:-2], *[SPANNING] * len(grid.axes[-2:])))
+
+
+def scales_from_maxima(absmax: Tensor, grid: Grid, format: Format, peaks: Tensor | None = None) -> Scales:
+    """`absmax` has the largest magnitude of each whole block. An outer scale needs that of each matrix, `peaks`."""
+    if peaks is None:
+        scale = casts.scale_for(absmax, format.element, format.scale_rule)
+        bits = units.unit_bits(format, group_size(grid))
+        return Scales(units.snapped(scale, bits) if bits else scale, grid)
+    largest_scale, largest_code = element_of(format.scale_dtype).largest, element_of(FP4).largest
+    peaks = peaks.double().clamp(min=2.0**-100)
+    if format.extra == DIVISOR:
+        outer = (largest_scale * largest_code / peaks).float()
+    else:
+        outer = (peaks / (largest_scale * largest_code)).float()
+    scale = casts.round_to((absmax / peaks * largest_scale).float(), format.scale_dtype)
+    shape = [min(count, 1) if axis.is_input else count for axis, count in zip(grid.axes, absmax.shape)]
+    return Scales(scale, grid, outer.expand(shape).contiguous(), format.extra)
+
+
+def searched_scales(floats: Tensor, grid: Grid, format: Format, importance: Tensor | None = None) -> Scales:
+    """`floats` starts where a group does. `importance` weighs each input's errors: `[..., inputs]` for each matrix."""
+    grouped = [dim for dim, axis in enumerate(grid.axes) if axis.block != 1 and floats.shape[dim] != 1]
+    if len(grouped) > 1 or any(axis.offset for axis in grid.axes):
+        raise ValueError(f"cannot choose int4 scales for a view of shape {list(floats.shape)} that rearranges groups")
+    dim = grouped[0] if grouped else floats.ndim - 1
+    rows, size = floats.movedim(dim, -1), grid.axes[dim].block or max(1, floats.shape[dim])
+    if missing := -rows.shape[-1] % size:  # zero is in every range, and has no error
+        rows, importance = F.pad(rows, (0, missing)), None if importance is None else F.pad(importance, (0, missing))
+
+    is_coarse = units.unit_bits(format, size) or format.scale_dtype == torch.float16
+    smallest = 2.0**-units.INT4_UNIT_BITS if is_coarse else _SMALLEST_SCALE
+    *stack, height, width = rows.shape if rows.ndim > 1 else (1, len(rows))
+    matrices = rows.reshape(math.prod(stack), height, width)
+    weights = None if importance is None else importance.reshape(math.prod(stack), width)
+    found = search_groups(matrices, weights, size, format.extra is None, smallest)
+    scale, zero = (part.view(*rows.shape[:-1], width // size).movedim(-1, dim) for part in found)
+    if not width and not grid.axes[dim].block:
+        scale, zero = (part.new_ones(grid.counts(floats.shape)) for part in (scale, zero))
+
+    extra = zero if format.extra else None
+    if format.extra == OFFSET:
+        extra = ((MIDDLE_CODE - zero.float()) * scale).to(format.scale_dtype)
+    return Scales(scale.to(format.scale_dtype), grid, extra, format.extra)
+
+
+def group_size(grid: Grid) -> int:
+    """The inputs that share a scale, as it was quantized; 0 is all of them."""
+    return next((axis.home for axis in grid.axes if axis.is_input), 0)
+
+
+def fitted_format(peak: float, shape: Sequence[int], grid: Grid, format: Format, name: str) -> Format:
+    inputs = next((size for size, axis in zip(shape, grid.axes) if axis.is_input), 1)
+    return units.fitted(format, peak, group_size(grid), inputs, name)
+
+
+def format_for_stored(
+    scale: Callable[[], Tensor], shape: Sequence[int], grid: Grid, format: Format, name: str
+) -> Format:
+    """Grouped int8 from a file may have any size. Only then are the scales read."""
+    if format.element == INT4 or not units.unit_bits(format, group_size(grid)):
+        return format
+    values = scale()
+    peak = values.float().abs().max().item() if values.numel() and not values.is_meta else 0
+    return fitted_format(peak * element_of(format.element).largest, shape, grid, format, name)
+
+
+def rounded(floats: Tensor, scales: Scales, element: torch.dtype) -> Codes:
     panel = _CPU_PANEL_ELEMENTS if floats.is_cpu else _DEVICE_PANEL_ELEMENTS
     if torch.compiler.is_compiling() or floats.is_meta or floats.numel() <= panel:
-        return casts.encode(floats, scale, grid.blocking, element).contiguous()
+        return Codes.of(_encode(floats, scales, element).contiguous(), element)
     # A panel at a time, so that the float32 copy is small and stays in cache.
-    codes, rows = floats.new_empty(floats.shape, dtype=element), len(floats)
+    codes, rows = floats.new_empty(floats.shape, dtype=torch.uint8), len(floats)
     height = max(1, panel * rows // floats.numel())
     for top in range(0, rows, height):
-        axis, touched, _ = cut(grid.axes[0], rows, top, min(rows, top + height))
-        blocking = grid.with_axis(0, axis).blocking
-        codes[top : top + height] = casts.encode(floats[top : top + height], scale[touched], blocking, element)
-    return codes
+        axis, touched, _ = cut(scales.grid.axes[0], rows, top, min(rows, top + height))
+        own = scales.viewed(operator.itemgetter(touched), scales.grid.with_axis(0, axis))
+        codes[top : top + height] = _encode(floats[top : top + height], own, element).view(torch.uint8)
+    return Codes.of(codes, element)
 
 
-def may_lose_rows(grid: Grid) -> bool:
+def _encode(floats: Tensor, scales: Scales, element: torch.dtype) -> Tensor:
+    return casts.encode(floats, scales.stored, scales.grid.blocking, element, scales.extra, scales.kind)
+
+
+def may_lose_rows(grid: Grid, format: Format) -> bool:
     """Rounding turns the quiet half of a fused weight into zeros, unless each row has scales of its own."""
-    return len(grid.axes) >= 2 and grid.axes[-1].is_input and grid.axes[-2].home != 1
+    if len(grid.axes) < 2 or not grid.axes[-1].is_input:
+        return False
+    return grid.axes[-2].home != 1 or format.extra in OUTER_SCALES
 
 
-def nonzero_rows(floats: Tensor, codes: Codes) -> Tensor:
+def nonzero_rows(floats: Tensor, codes: Codes, scales: Scales) -> Tensor:
     """`[2, ..., rows]`: whether each row has any value but zero, before and after rounding."""
-    return torch.stack([floats.any(-1), codes.magnitudes().any(-1).bool()])
+    after = as_bytes(scales.stored) if scales.has_outer_scale else codes.magnitudes()  # it is the scales that vanish
+    return torch.stack([floats.any(-1), after.any(-1).bool()])
 
 
 def warn_of_lost_rows(nonzero: Tensor, name: str) -> None:

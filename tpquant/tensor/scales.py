@@ -6,57 +6,137 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tpquant._support import torch_private
 from tpquant.formats import casts
-from tpquant.formats.grid import Grid
+from tpquant.formats.elements import INT4, MIDDLE_CODE
+from tpquant.formats.format import DIVISOR, FACTOR, OFFSET, OUTER_SCALES, ZERO_POINT, Format
+from tpquant.formats.grid import Grid, Hold, narrowest
 from tpquant.tensor.codes import Codes, TensorOp
 
 
 class Scales(NamedTuple):
-    """The ops given to these methods see a tensor with an element for each block."""
+    """The ops given to these methods see a tensor with an element for each block.
+
+    `extra` has one for each block too, except that an outer scale is kept once for all the inputs that share it.
+    """
 
     stored: Tensor
     grid: Grid
+    extra: Tensor | None = None
+    kind: str | None = None  # of `extra`, as in `Format`
 
     @property
     def shape(self) -> torch.Size:
         return self.stored.shape
 
+    @property
+    def has_outer_scale(self) -> bool:
+        return self.kind in OUTER_SCALES
+
     def on(self, grid: Grid) -> "Scales":
-        return Scales(self.stored, grid)
+        return self._replace(grid=grid)
+
+    def spelled_out(self) -> "Scales":
+        """With an extra for each block."""
+        return self if self.extra is None else self._replace(extra=self.extra.expand(self.shape))
 
     def viewed(self, op: TensorOp, grid: Grid) -> "Scales":
-        return Scales(op(self.stored), grid)
+        if self.extra is None:
+            return Scales(op(self.stored), grid)
+        stored, extra = op(self.stored), op(self.extra.expand(self.shape))
+        for dim, stride in enumerate(extra.stride()):
+            extra = extra.narrow(dim, 0, 1) if stride == 0 and extra.shape[dim] else extra
+        if self.has_outer_scale and stored.numel() < self.stored.numel():
+            hold = Hold.SHARED if extra.numel() == self.extra.numel() else Hold.CUT
+            grid = grid._replace(hold=narrowest(grid.hold, hold))
+        return Scales(stored, grid, extra, self.kind)
 
     def copied(self, op: TensorOp, grid: Grid | None = None) -> "Scales":
-        return Scales(op(as_bytes(self.stored)).view(self.stored.dtype), self.grid.copied() if grid is None else grid)
+        grid = self.grid.copied() if grid is None else grid
+        stored = op(as_bytes(self.stored)).view(self.stored.dtype)
+        if self.extra is None:
+            return Scales(stored, grid)
+        extra = op(self.extra.expand(self.shape))
+        for dim in self._shared_dims():
+            if dim < extra.ndim and grid.axes[dim].is_input and extra.shape[dim] > 1:
+                extra = extra.narrow(dim, 0, 1).clone()
+        return Scales(stored, grid, extra, self.kind)
 
     @staticmethod
     def cat(pieces: Sequence["Scales"], dim: int, grid: Grid) -> "Scales":
-        joined = torch.cat([as_bytes(piece.stored) for piece in pieces], dim)
-        return Scales(joined.view(pieces[0].stored.dtype), grid)
+        first = pieces[0]
+        stored = torch.cat([as_bytes(piece.stored) for piece in pieces], dim).view(first.stored.dtype)
+        if first.extra is None:
+            return Scales(stored, grid)
+        extra = torch.cat([piece.spelled_out().extra for piece in pieces], dim)  # type: ignore[misc]
+        for along, axis in enumerate(grid.axes):
+            if first.has_outer_scale and axis.is_input and extra.shape[along] > 1:
+                was_shared = along != dim and all(along in piece._shared_dims() for piece in pieces)
+                if was_shared or _is_constant(extra, along):
+                    extra = extra.narrow(along, 0, 1).clone()
+        return Scales(stored, grid, extra, first.kind)
+
+    def can_hold(self, source: "Scales") -> bool:
+        """For scales on the same blocks."""
+        return source.extra is None or all(_is_constant(source.extra, dim) for dim in self._shared_dims())
 
     def write(self, source: "Scales") -> None:
         as_bytes(self.stored).copy_(as_bytes(source.stored))
+        if self.extra is not None and source.extra is not None and self.stored.numel():
+            self.extra.copy_(source.extra[tuple(map(slice, self.extra.shape))])
 
     def multiply(self, factor: float) -> None:
-        self.stored.copy_(self.stored.float() * factor)
+        if self.extra is not None and self.kind in (OFFSET, FACTOR, DIVISOR):
+            self.extra.mul_(1 / factor if self.kind == DIVISOR else factor)
+        if not self.has_outer_scale:
+            self.stored.copy_(self.stored.float() * factor)
 
     def differ_from(self, other: "Scales") -> Tensor:
         """A flag for each block."""
-        return as_bytes(self.stored) != as_bytes(other.stored).to(self.stored.device)
+        differs = as_bytes(self.stored) != as_bytes(other.stored).to(self.stored.device)
+        if self.extra is None or other.extra is None:
+            return differs
+        return differs | (self.extra != other.extra.to(self.extra.device))
 
     def decode(self, codes: Codes) -> Tensor:
         """As float32."""
         values = codes.values().reshape(self.grid.folded_from or codes.shape)
-        return casts.decode(values, self.stored, self.grid.blocking).reshape(codes.shape)
+        decoded = casts.decode(values, self.stored, self.grid.blocking, codes.element, self.extra, self.kind)
+        return decoded.reshape(codes.shape)
+
+    def zero_codes(self, element: torch.dtype, shape: Sequence[int]) -> Tensor | int:
+        """The codes that stand for zero, ready to broadcast against `shape`. Blocks with offsets may have none."""
+        if self.extra is not None and self.kind == ZERO_POINT:
+            return casts.repeated(self.extra, shape, self.grid.blocking)
+        return MIDDLE_CODE if element == INT4 else 0
+
+    def _shared_dims(self) -> list[int]:
+        if self.extra is None or not self.has_outer_scale:
+            return []
+        return [dim for dim, axis in enumerate(self.grid.axes) if axis.is_input and self.extra.shape[dim] == 1]
 
     def __reduce__(self) -> Any:
         # Ranks send these to each other, and plain pickle cannot read E8M0 back.
-        return _from_bytes, (as_bytes(self.stored), self.stored.dtype, self.grid)
+        return _from_bytes, (as_bytes(self.stored), self.stored.dtype, self.grid, self.extra, self.kind)
 
 
-def _from_bytes(raw: Tensor, dtype: torch.dtype, grid: Grid) -> Scales:
-    return Scales(raw.view(dtype), grid)
+def _from_bytes(raw: Tensor, dtype: torch.dtype, *others: Any) -> Scales:
+    return Scales(raw.view(dtype), *others)
+
+
+def _is_constant(values: Tensor, dim: int) -> bool:
+    if values.shape[dim] <= 1 or values.is_meta:
+        return True
+    return torch_private.has_values(values) and bool((values == values.narrow(dim, 0, 1)).all())
+
+
+def grid_of_box(
+    grid: Grid, format: Format, shape: Sequence[int], box: Sequence[tuple[int, int]]
+) -> tuple[Grid, tuple[slice, ...]]:
+    """For a copy of a part of a tensor: its grid, and the scales that it touches."""
+    own, touched = grid.cut_to(shape, box)
+    shares_outer_scale = format.extra in OUTER_SCALES and any(edges != (0, size) for edges, size in zip(box, shape))
+    return own._replace(hold=Hold.CUT) if shares_outer_scale else own.copied(), touched
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from torch import nn
 from tpquant._support import modules, patches, torch_private
 from tpquant._support.delicate import delicate_modules
 from tpquant.comm import collectives
-from tpquant.formats.configs import block_of
+from tpquant.formats.configs import Int4Config, block_of
 from tpquant.parallel.styles import products, routing
-from tpquant.quantize import Filter, chosen_weights
 from tpquant.tensor import QuantizedTensor
 from tpquant.training import gather, linear, recipes, straight_through
+from tpquant.weights import Filter, chosen_weights
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -39,7 +39,8 @@ def quantize_for_training_(
         raise TypeError(f"quantize_for_training_ takes an nn.Module; got {type(model).__name__}")
     product: linear.TrainingProduct
     if integers := recipes.integer_config(recipe):
-        product = straight_through.StraightThrough(block_of(integers), integers.activations)
+        bits, symmetric = (4, integers.symmetric) if isinstance(integers, Int4Config) else (8, True)
+        product = straight_through.StraightThrough(block_of(integers), integers.activations, bits, symmetric)
         slots = [slot for tied in chosen_weights(model, filter_fn) for slot in tied]
         layers = {slot.fqn.rpartition(".")[0] or type(model).__name__: slot.module for slot in slots}
     else:

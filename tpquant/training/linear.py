@@ -96,4 +96,4 @@ def product(
     is_native = not emulate and scaled_mm.is_supported(x.device, mx=bool(RECIPES[recipe].block))
     arithmetic = Fp8Arithmetic(RECIPES[recipe], scaled_mm.on_device if is_native else scaled_mm.emulated)
     meeting = Meeting(*decode_split(split, name), splits_inputs, adds_up, scatter_dim)
-    return LinearFunction.apply(x, weight, bias, None, None, None, arithmetic, meeting)
+    return LinearFunction.apply(x, weight, bias, None, None, None, None, arithmetic, meeting)

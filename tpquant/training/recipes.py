@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tpquant.formats import configs, torchao_names
-from tpquant.formats.configs import MX_BLOCK, Int8Config, MXConfig
+from tpquant.formats.configs import MX_BLOCK, Int4Config, Int8Config, MXConfig
 
 
 class Recipe(NamedTuple):
@@ -23,14 +23,14 @@ RECIPES = {
 }
 
 
-INTEGER_PRESETS = [name for name, config in configs.PRESETS.items() if isinstance(config, Int8Config)]
+INTEGER_PRESETS = [name for name, config in configs.PRESETS.items() if isinstance(config, Int8Config | Int4Config)]
 
 
-def integer_config(recipe: Any) -> Int8Config | None:
+def integer_config(recipe: Any) -> Int8Config | Int4Config | None:
     """The config, if this asks for straight-through training."""
     is_torchaos = torchao_names.is_torchao(recipe) and type(recipe).__name__.startswith("Int8")
     config = configs.resolve(recipe) if is_torchaos or recipe in INTEGER_PRESETS else recipe
-    return config if isinstance(config, Int8Config) else None
+    return config if isinstance(config, Int8Config | Int4Config) else None
 
 
 def resolve(recipe: Any) -> tuple[str, bool]:
@@ -45,8 +45,8 @@ def resolve(recipe: Any) -> tuple[str, bool]:
         return "mxfp8", False
     if not any(cls.__name__ == "Float8LinearConfig" for cls in type(recipe).__mro__):
         raise TypeError(
-            f"recipe must be one of {', '.join([*RECIPES, *INTEGER_PRESETS])}, an Int8Config, an MXConfig or torchao's "
-            f"Float8LinearConfig; got {recipe!r}"
+            f"recipe must be one of {', '.join([*RECIPES, *INTEGER_PRESETS])}, an Int8Config, an Int4Config, an "
+            f"MXConfig or torchao's Float8LinearConfig; got {recipe!r}"
         )
     if recipe.enable_fsdp_float8_all_gather:
         raise NotImplementedError("enable_fsdp_float8_all_gather has no equivalent: FSDP gathers the float weights")

@@ -10,18 +10,22 @@ from torch import Tensor
 
 from tpquant._support.gradients import with_gradient_of
 from tpquant.comm.collectives import needs_grad
-from tpquant.formats import casts
+from tpquant.formats import casts, units
+from tpquant.formats.configs import Int4Config, format_of
 from tpquant.formats.format import Format
-from tpquant.formats.grid import weight_grid
+from tpquant.formats.grid import Grid, weight_grid
+from tpquant.kernels.interface import linear_spec
 from tpquant.parallel.styles import products
 from tpquant.parallel.styles.base import site_of, with_parameters
 from tpquant.sharding import maxima
 from tpquant.sharding.op_arguments import decode_split, encode_split
-from tpquant.tensor import rounding
+from tpquant.sharding.region import Region
+from tpquant.tensor import rounding, shard_rounding
 from tpquant.tensor.linear import ALONE, Meeting, linear
 from tpquant.tensor.linear.autograd import differentiable
 from tpquant.tensor.linear.layer import matched
-from tpquant.tensor.quantized import as_weight, from_parts
+from tpquant.tensor.quantized import as_weight
+from tpquant.tensor.scales import Scales
 from tpquant.training.linear import TrainingProduct
 
 
@@ -31,19 +35,25 @@ class StraightThrough(TrainingProduct):
 
     block: tuple[int, int]
     activations: torch.dtype | None
+    bits: int = 8
+    symmetric: bool = True
 
     @property
     def is_exact(self) -> bool:
-        return self.activations is not None and not self.block[1]
+        return linear_spec(weight_grid(2, self.block), _format(*self._kind)).exact
+
+    @property
+    def _kind(self) -> tuple[torch.dtype | None, int, bool]:
+        return self.activations, self.bits, self.symmetric
 
     def on_shards(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, ends: Tensor | None
     ) -> Tensor:
-        return product(x, weight, bias, ends, self.block, self.activations, *_encoded(meeting))
+        return product(x, weight, bias, ends, self.block, self._kind, *_encoded(meeting))
 
     def rounded(self, table: Tensor, meeting: Meeting) -> Tensor:
         """The values that an embedding's quantized table stands for."""
-        return rounded_table(table, self.block, *_encoded(meeting))
+        return rounded_table(table, self.block, self._kind, *_encoded(meeting))
 
 
 def embedding_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -60,17 +70,29 @@ def product(
     bias: Tensor | None,
     ends: Tensor | None,
     block: tuple[int, int],
-    activations: torch.dtype | None,
+    kind: tuple[Any, ...],
     *encoded_meeting: Any,
 ) -> Tensor:
     """This and `rounded_table` take only what can stand in a compiled graph."""
     meeting = _decoded(*encoded_meeting)
-    quantized = as_weight(_quantized(weight, block, activations, meeting), ends)
-    return differentiable(matched(x, weight.dtype), quantized, bias, meeting, weight if needs_grad(weight) else None)
+    quantized = as_weight(_quantized(weight, block, _format(*kind), meeting), ends)
+    x = matched(x, weight.dtype)
+    if (bits := quantized.spec.unit_bits) and weight.numel():
+        # Integer sums would hide a weight that has diverged, and to raise we would have to wait for the device.
+        inputs = meeting.layout.size if meeting.splits_inputs else quantized.inputs
+        peak = torch.stack(weight.detach().aminmax()).abs().max()
+        x = x * torch.where(peak < units.largest_weight(bits, inputs), 1, torch.nan).to(x.dtype)
+    return differentiable(x, quantized, bias, meeting, weight if needs_grad(weight) else None)
 
 
-def rounded_table(table: Tensor, block: tuple[int, int], *encoded_meeting: Any) -> Tensor:
-    return with_gradient_of(table, _quantized(table, block, None, _decoded(*encoded_meeting)).dequantize())
+def rounded_table(table: Tensor, block: tuple[int, int], kind: tuple[Any, ...], *encoded_meeting: Any) -> Tensor:
+    return with_gradient_of(table, _quantized(table, block, _format(*kind), _decoded(*encoded_meeting)).dequantize())
+
+
+def _format(activations: torch.dtype | None, bits: int, symmetric: bool) -> Format:
+    if bits == 4:
+        return format_of(Int4Config(symmetric=symmetric, activations=activations))
+    return Format(torch.int8, "float", activations)
 
 
 def _encoded(meeting: Meeting) -> tuple[Any, ...]:
@@ -81,20 +103,33 @@ def _decoded(split: Sequence[int], name: str, *others: Any) -> Meeting:
     return Meeting(*decode_split(split, name), *others)
 
 
-def _quantized(weight: Tensor, block: tuple[int, int], activations: torch.dtype | None, meeting: Meeting) -> Any:
+def _quantized(weight: Tensor, block: tuple[int, int], format: Format, meeting: Meeting) -> Any:
     """This rank's part of what `quantize_` makes of the whole weight. Unlike that, it never waits for the device."""
-    weight, grid, format = weight.detach(), weight_grid(weight.ndim, block), Format(torch.int8, "float", activations)
+    weight, grid = weight.detach(), weight_grid(weight.ndim, block)
     dim = weight.ndim - (1 if meeting.splits_inputs else 2)
-    axis, pieces, grids = grid.axes[dim], [weight], [grid]
-    if meeting.group.size > 1 and axis.block > 1:  # each of this rank's ranges starts somewhere else in a block
-        ranges = meeting.layout.ranges[meeting.group.rank]
-        pieces = list(weight.split([stop - start for start, stop in ranges], dim))
-        grids = [grid.with_axis(dim, axis.at(start)) for start, _ in ranges]
-    own = [casts.block_absmax(piece, own_grid.blocking) for piece, own_grid in zip(pieces, grids)]
+    axis, shape = grid.axes[dim], list(weight.shape)
+    ranges: list[Any] = [((0, size),) for size in shape]
+    # Otherwise it does not matter where in the whole this rank's ranges lie.
+    cuts_matter = meeting.group.size > 1 and (axis.block > 1 or (rounding.is_searched(format) and not axis.block))
+    if cuts_matter:
+        shape[dim], ranges[dim] = meeting.layout.size, meeting.layout.ranges[meeting.group.rank]
+    region = Region(tuple(shape), tuple(ranges), (meeting.group,))
+    if rounding.is_searched(format):
+        cut_blocks = maxima.blocks_cut_by(meeting.layout, axis) if cuts_matter else []
+        all_scales = shard_rounding.searched_scales(weight, region, grid, format, cut_blocks)
+    else:
+        all_scales = _scales_from_maxima(weight, region, grid, format, dim, meeting)
+    return shard_rounding.rounded_boxes(weight, region, all_scales, format)
+
+
+def _scales_from_maxima(
+    weight: Tensor, region: Region, grid: Grid, format: Format, dim: int, meeting: Meeting
+) -> list[Scales]:
+    axis = grid.axes[dim]
+    grids = [grid.with_axis(dim, axis.at(start)) for start, _ in region.ranges[dim]]
+    own = [casts.block_absmax(piece, own_grid.blocking) for (_, piece), own_grid in zip(region.boxes(weight), grids)]
     agreed = maxima.along_last_dim(torch.cat(own, dim).movedim(dim, -1), axis.block, meeting.layout, meeting.group)
     absmaxes = agreed.movedim(-1, dim).split([absmax.shape[dim] for absmax in own], dim)
-    parts = [
-        from_parts(*rounding.rounded(piece, absmax.contiguous(), own_grid, format), format, weight.dtype)
-        for piece, absmax, own_grid in zip(pieces, absmaxes, grids)
+    return [
+        rounding.scales_from_maxima(absmax.contiguous(), own_grid, format) for absmax, own_grid in zip(absmaxes, grids)
     ]
-    return parts[0] if len(parts) == 1 else torch.cat([*parts], dim)

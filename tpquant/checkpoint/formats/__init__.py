@@ -1,11 +1,21 @@
 """One reader for each way that checkpoints store quantized weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tpquant.checkpoint.files import Entry
-from tpquant.checkpoint.formats import compressed_tensors, fine_grained_fp8, own, torchao
+from tpquant.checkpoint.formats import compressed_tensors, fine_grained_fp8, fp4, gptq_and_awq, own, torchao
 from tpquant.checkpoint.stored import Stored
+
+_READERS: dict[str, Callable[[Mapping[str, Entry], Mapping[str, Any]], Mapping[str, Stored]]] = {
+    "compressed-tensors": compressed_tensors.read,
+    "fp8": fine_grained_fp8.read,
+    "mxfp8": fine_grained_fp8.read,
+    "gptq": gptq_and_awq.read_gptq,
+    "awq": gptq_and_awq.read_awq,
+    "mxfp4": fp4.read_gpt_oss,
+    "modelopt": fp4.read_modelopt,
+}
 
 
 def read_weights(
@@ -23,18 +33,17 @@ def read_weights(
 def _read_quantized(
     entries: dict[str, Entry], metadata: Mapping[str, str], scheme: Mapping[str, Any]
 ) -> Mapping[str, Stored]:
-    method = scheme.get("quant_method") or ("compressed-tensors" if "config_groups" in scheme else None)
     if own.is_own(metadata):
         return own.read(entries, metadata)
     if torchao.is_torchao(metadata):
         return torchao.read(entries, metadata)
-    if method in ("fp8", "mxfp8"):
-        return fine_grained_fp8.read(entries, scheme)
-    if method == "compressed-tensors":
-        return compressed_tensors.read(entries, scheme)
-    if scheme:
+    if not scheme:
+        return {}
+    method = scheme.get("quant_method") or ("compressed-tensors" if "config_groups" in scheme else None)
+    method = "modelopt" if "quant_algo" in scheme else method
+    if method not in _READERS:
         raise NotImplementedError(
-            f"this checkpoint is quantized with {method!r}, which tpquant does not read. It reads fp8, "
-            "compressed-tensors and torchao checkpoints with 8-bit weights, and float ones"
+            f"this checkpoint is quantized with {method!r}, which tpquant does not read. It reads "
+            f"{', '.join(_READERS)} and torchao checkpoints, and float ones"
         )
-    return {}
+    return _READERS[method](entries, scheme)

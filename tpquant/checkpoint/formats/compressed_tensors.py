@@ -11,9 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpquant.checkpoint.files import Entry
-from tpquant.checkpoint.stored import Box, Quantized, Stored, companion, require_zero
-from tpquant.formats.configs import MX_BLOCK
-from tpquant.formats.format import Format
+from tpquant.checkpoint.formats.reordered import regrouped
+from tpquant.checkpoint.stored import (
+    Box,
+    Nibbles,
+    Quantized,
+    Stored,
+    companion,
+    require_zero,
+    warn_of_wider_activations,
+)
+from tpquant.formats import nibbles
+from tpquant.formats.configs import MX_BLOCK, NVFP4_BLOCK, PRESETS, format_of
+from tpquant.formats.elements import FP4, INT4, is_packed
+from tpquant.formats.format import DIVISOR, ZERO_POINT, Format, float_rule
 
 E4M3 = torch.float8_e4m3fn
 
@@ -40,8 +51,33 @@ class Packed:
         return self.words._replace(dtype=torch.int8, shape=(*rows, 4 * words)).read(ranges).bitwise_xor_(-128)
 
 
-def pack(codes: Tensor) -> Tensor:
-    return F.pad(codes ^ -128, (0, -codes.shape[-1] % 4)).contiguous().view(torch.int32)
+def packed_weight(entries: Mapping[str, Entry], words: Entry, block: tuple[int, int], format: Format) -> Quantized:
+    """For a tensor named `weight_packed`."""
+
+    def part(name: str) -> Entry:
+        return companion(entries, words, words.name.removesuffix("packed") + name)
+
+    if format.element == FP4:
+        return Quantized(Nibbles(words), part("scale"), block, format, part("global_scale") if format.extra else None)
+    if format.element != INT4:
+        return Quantized(Packed.of(entries, words), part("scale"), block, format)
+    *_, outputs, inputs = part("shape").read().tolist()
+    zeros = Nibbles(part("zero_point"), dim=-2, size=outputs) if format.extra else None
+    return Quantized(Nibbles(words, size=inputs), part("scale"), block, format, zeros)
+
+
+def packed_parts(name: str, codes: Tensor, extra: Tensor | None, element: torch.dtype) -> dict[str, Tensor]:
+    """What `packed_weight` reads, except for the scales."""
+    if element == FP4:
+        outer = {} if extra is None else {f"{name}_global_scale": extra.flatten()[:1].clone()}
+        return {f"{name}_packed": nibbles.pack(codes), **outer}
+    packed = _in_words(nibbles.pack(codes) if element == INT4 else codes ^ -128)
+    zeros = {} if extra is None else {f"{name}_zero_point": _in_words(nibbles.pack(extra.T)).T}
+    return {f"{name}_packed": packed, f"{name}_shape": torch.tensor(codes.shape), **zeros}
+
+
+def _in_words(data: Tensor) -> Tensor:
+    return F.pad(data, (0, -data.shape[-1] % 4)).contiguous().view(torch.int32)
 
 
 def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Quantized]:
@@ -49,22 +85,10 @@ def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Q
     weights = {}
     for name, entry in entries.items():
         module, dot, kind = name.rpartition(".")
-        if kind != "weight_packed" and not (kind == "weight" and entry.dtype in (torch.int8, E4M3)):
-            continue
-        prefix, group = module + dot, _group_for(module, scheme)
-        if prefix + "weight_g_idx" in entries:
-            raise NotImplementedError(f"{entry} has reordered groups (weight_g_idx), which tpquant does not read")
-        if kind == "weight_packed" and not group["weights"].get("symmetric", True):
-            raise NotImplementedError(f"{entry} has zero points; tpquant reads symmetric quantization")
-        require_zero(entries, prefix + "weight_zero_point")
-        codes: Stored = Packed.of(entries, entry) if kind == "weight_packed" else entry
-        scale = companion(entries, entry, prefix + "weight_scale")
-        inputs, static = group.get("input_activations"), None
-        if inputs and not inputs.get("dynamic"):
-            static = companion(entries, entry, prefix + "input_scale").read().item()
-        rule = "rceil" if scale.dtype in (torch.uint8, torch.float8_e8m0fnu) else "float"
-        format = Format(_element(group["weights"]), rule, _element(inputs) if inputs else None, static)
-        weights[prefix + "weight"] = Quantized(codes, scale, _block(group["weights"]), format)
+        if kind == "weight_packed" or (kind == "weight" and entry.dtype in (torch.int8, E4M3)):
+            prefix, group = module + dot, _group_for(module, scheme)
+            read_weight = _four_bit_weight if group["weights"].get("num_bits") == 4 else _byte_weight
+            weights[prefix + "weight"] = read_weight(entries, entry, prefix, group)
     # The status is no guide: published checkpoints have codes under "frozen".
     if not weights and scheme.get("config_groups"):
         warnings.warn(
@@ -73,6 +97,39 @@ def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Q
             stacklevel=2,
         )
     return weights
+
+
+def _byte_weight(entries: Mapping[str, Entry], entry: Entry, prefix: str, group: Mapping[str, Any]) -> Quantized:
+    is_in_words = entry.name.endswith("_packed")
+    if prefix + "weight_g_idx" in entries:
+        raise NotImplementedError(f"{entry} has reordered groups (weight_g_idx), which tpquant reads only with 4 bits")
+    if is_in_words and not group["weights"].get("symmetric", True):
+        raise NotImplementedError(f"{entry} has zero points; tpquant reads symmetric 8-bit quantization")
+    require_zero(entries, prefix + "weight_zero_point")
+    codes: Stored = Packed.of(entries, entry) if is_in_words else entry
+    scale = companion(entries, entry, prefix + "weight_scale")
+    inputs, static = group.get("input_activations"), None
+    if inputs and not inputs.get("dynamic"):
+        static = companion(entries, entry, prefix + "input_scale").read().item()
+    rule = "rceil" if scale.dtype in (torch.uint8, torch.float8_e8m0fnu) else "float"
+    format = Format(_element(group["weights"]), rule, _element(inputs) if inputs else None, static)
+    return Quantized(codes, scale, _block(group["weights"]), format)
+
+
+def _four_bit_weight(entries: Mapping[str, Entry], entry: Entry, prefix: str, group: Mapping[str, Any]) -> Quantized:
+    args, block = group["weights"], _block(group["weights"])
+    scale_dtype = companion(entries, entry, prefix + "weight_scale").dtype
+    if not entry.name.endswith("_packed") or block[0] != 1:
+        raise NotImplementedError(f"{entry} has 4-bit codes that are not packed or share scales between rows")
+    if args.get("type") != "float":
+        format = Format(INT4, float_rule(scale_dtype), None, extra=None if args.get("symmetric", True) else ZERO_POINT)
+    elif not args.get("symmetric", True):
+        raise NotImplementedError(f"{entry} is FP4 with zero points, which tpquant does not read")
+    elif scale_dtype == E4M3:
+        format = Format(FP4, "e4m3", None, extra=DIVISOR)
+    else:
+        format = Format(FP4, format_of(PRESETS["mxfp4"]).scale_rule, None)
+    return regrouped(packed_weight(entries, entry, block, format), entries.get(prefix + "weight_g_idx"))
 
 
 def _check_supported(scheme: Mapping[str, Any]) -> None:
@@ -89,15 +146,20 @@ def _check_supported(scheme: Mapping[str, Any]) -> None:
         if not isinstance(group, Mapping):
             refuse(f"only the preset name {name!r} in place of a scheme")
         weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
-        for what, args in (("weights", weights), ("activations", inputs)):
-            if args.get("num_bits", 8) != 8:
-                refuse(f"{args['num_bits']}-bit {what}")
-        if weights.get("actorder") in ("group", "dynamic", True):
-            refuse("reordered groups (actorder)")
-        if not inputs.get("symmetric", True):
-            refuse("activations with zero points")
+        if weights.get("num_bits", 8) not in (4, 8):
+            refuse(f"{weights['num_bits']}-bit weights")
         if group.get("output_activations"):
             refuse("quantized outputs")
+        if weights.get("num_bits") == 4:
+            if inputs:
+                warn_of_wider_activations(f"{inputs.get('num_bits', 8)}-bit activations")
+            continue
+        if inputs.get("num_bits", 8) != 8:
+            refuse(f"{inputs['num_bits']}-bit activations beside 8-bit weights")
+        if weights.get("actorder") in ("group", "dynamic", True):
+            refuse("reordered groups (actorder) of 8-bit weights")
+        if not inputs.get("symmetric", True):
+            refuse("activations with zero points")
         if inputs.get("group_size") and weights and inputs["group_size"] != _block(weights)[1]:
             refuse("activation groups that differ from the weights' groups")
 
@@ -129,6 +191,7 @@ def _block(args: Mapping[str, Any]) -> tuple[int, int]:
         structure = args["block_structure"]
         rows, cols = map(int, structure.split("x") if isinstance(structure, str) else structure)
         return rows, cols
+    strategy = "group" if strategy == "tensor_group" else strategy
     if strategy not in ("tensor", "channel", "group"):
         raise NotImplementedError(f"tpquant does not read the compressed-tensors strategy {strategy!r}")
     return {"tensor": (0, 0), "channel": (1, 0), "group": (1, size)}[strategy]
@@ -142,6 +205,8 @@ def describe(format: Format, block: tuple[int, int], shape: tuple[int, ...]) -> 
     rows, cols = block
     # Readers work the block size out from the shapes, which goes wrong for a ragged last block.
     ragged = any(size % part for size, part in zip(shape, block) if part)
+    if is_packed(format.element):
+        return None if len(shape) != 2 or ragged else _describe_four_bits(format, cols)
     has_known_types = {format.element, format.activations} <= {torch.int8, torch.int16, E4M3, None}
     is_float = format.element == E4M3
     if len(shape) != 2 or ragged or not has_known_types or (rows > 1 and not is_float):
@@ -169,6 +234,35 @@ def describe(format: Format, block: tuple[int, int], shape: tuple[int, ...]) -> 
         for args in filter(None, (weights, inputs)):
             args["scale_dtype"] = "torch.uint8"
     return {"weights": weights, "input_activations": inputs, "format": f"{layout}-quantized"}
+
+
+def _describe_four_bits(format: Format, size: int) -> dict[str, Any] | None:
+    """Activations are left out here too."""
+    weights: dict[str, Any] = {
+        "num_bits": 4,
+        "type": "float",
+        "symmetric": True,
+        "strategy": "group",
+        "group_size": size,
+    }
+    if format.element == INT4 and format.extra in (None, ZERO_POINT):
+        layout = "pack"
+        weights |= {"type": "int", "symmetric": format.extra is None}
+        weights |= {} if size else {"strategy": "channel", "group_size": None}
+    elif (format.element, format.extra, size) == (FP4, DIVISOR, NVFP4_BLOCK):
+        layout = "nvfp4-pack"
+        weights |= {"strategy": "tensor_group", "scale_dtype": str(E4M3)}
+    elif (format.element, format.extra, size) == (FP4, None, MX_BLOCK):
+        layout = "mxfp4-pack"
+        weights |= {"scale_dtype": "torch.uint8"}
+    else:
+        return None
+    return {"weights": weights, "input_activations": None, "format": f"{layout}-quantized"}
+
+
+def is_packed_group(group: Mapping[str, Any]) -> bool:
+    """Whether its codes are stored as `weight_packed`, with no `weight`."""
+    return group["format"].endswith("pack-quantized")
 
 
 def scheme_of(groups: Mapping[str, dict[str, Any]], ignored: list[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from tpquant.formats.format import Format
 
 def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Quantized]:
     if scheme.get("expert_dtype") == "fp4":
-        raise NotImplementedError("this checkpoint has 4-bit (fp4) experts; tpquant reads 8-bit weights")
+        raise NotImplementedError("this fp8 checkpoint has 4-bit (fp4) experts, which tpquant does not read")
     is_mx = scheme["quant_method"] == "mxfp8"
     block = scheme.get("weight_block_size", [1, MX_BLOCK] if is_mx else [128, 128]) or [0, 0]
     rule = "rceil" if is_mx or scheme.get("scale_fmt") == "ue8m0" else "float"

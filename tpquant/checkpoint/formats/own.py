@@ -10,17 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpquant._support import torch_private
 from tpquant._support.modules import Slot
 from tpquant.checkpoint.files import Entry, parse_json
 from tpquant.checkpoint.formats import compressed_tensors
-from tpquant.checkpoint.stored import Quantized, Stored, companion
+from tpquant.checkpoint.stored import Nibbles, Quantized, Stored, companion
 from tpquant.checkpoint.views import transposed as transposed_view
-from tpquant.formats.elements import dtype_name
+from tpquant.formats import nibbles
+from tpquant.formats.elements import dtype_name, is_packed
 from tpquant.formats.format import Format
+from tpquant.tensor.from_torchao import adopted
 from tpquant.tensor.quantized import QuantizedTensor
 from tpquant.tensor.scales import as_bytes
 
-VERSION = 1
+VERSION = 2  # which added 4-bit weights; a checkpoint without them is still written as version 1
 _VERSION_KEY, _WEIGHT_KEY, _TIED_KEY = "tpquant_version", "tpquant:", "tpquant_tied"
 
 
@@ -44,12 +47,14 @@ def retied(config: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, 
 
 def quantization_config() -> dict[str, Any]:
     """For config.json, where the checkpoint is no compressed-tensors one."""
-    return {"quant_method": "tpquant", "version": VERSION}
+    return {"quant_method": "tpquant", "version": 1}
 
 
 def file_metadata(holders: list[list[Slot]]) -> dict[str, str]:
     tied = [[slot.fqn for slot in slots] for slots in holders if len(slots) > 1]
-    return {_VERSION_KEY: str(VERSION), _TIED_KEY: json.dumps(tied)}
+    weights = [adopted(torch_private.stored_local(slots[0].get()), slots[0].fqn) for slots in holders]
+    has_four_bits = any(isinstance(weight, QuantizedTensor) and weight.packing for weight in weights)
+    return {_VERSION_KEY: "2" if has_four_bits else "1", _TIED_KEY: json.dumps(tied)}
 
 
 def read(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str, Stored]:
@@ -65,10 +70,15 @@ def read(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str,
         if name == key or not found:
             continue
         fields, entry = parse_json(text, f"the metadata {key} of {found[0].file}"), found[0]
-        codes: Stored = compressed_tensors.Packed.of(entries, entry) if entry.name == f"{name}_packed" else entry
         activations = fields["activations"] and getattr(torch, fields["activations"])
         format = Format(getattr(torch, fields["element"]), fields["scale_rule"], activations, fields["static_scale"])
-        weight = Quantized(codes, companion(entries, entry, f"{name}_scale"), tuple(fields["block"]), format)
+        format, block = format._replace(extra=fields.get("extra")), tuple(fields["block"])
+        if entry.name == f"{name}_packed":
+            weight = compressed_tensors.packed_weight(entries, entry, block, format)
+        else:
+            codes: Stored = Nibbles(entry, size=fields["inputs"]) if is_packed(format.element) else entry
+            extra = companion(entries, entry, f"{name}_extra") if format.extra else None
+            weight = Quantized(codes, companion(entries, entry, f"{name}_scale"), block, format, extra)
         weights[name] = transposed_view(weight) if fields["transposed"] else weight
     for names in tied_names(metadata):
         # Copies, and an embedding's floats beside a head's codes, are there for other readers.
@@ -93,16 +103,26 @@ def write(name: str, weight: Tensor, group: Mapping[str, Any] | None) -> tuple[d
     if any(axis.offset for axis in matrix.grid.axes) or any(a.count(n) != n for a, n in zip(stack, matrix.shape)):
         raise ValueError(f"{name} is a slice that starts partway into a scale block, which cannot be saved")
     # Scales that a checkpoint gave separately, such as those of gate and up, can need a finer block.
-    codes, scale = matrix.codes.values(), as_bytes(matrix.scales.stored)
+    codes, scale = matrix.codes.values(), matrix.scale
+    scale = as_bytes(scale) if scale.dtype == torch.float8_e8m0fnu else scale
     format, block = weight.format, (rows.block, cols.block)
-    if group is None:
-        tensors = {f"{name}_qdata": codes}  # other readers must not take these codes for a float weight
-    elif group["format"] == "pack-quantized":
-        tensors = {f"{name}_packed": compressed_tensors.pack(codes), f"{name}_shape": torch.tensor(codes.shape)}
+    if group is None:  # other readers must not take these codes for a float weight
+        tensors = {f"{name}_qdata": codes if matrix.packing is None else nibbles.pack(codes)}
+        tensors |= {} if matrix.extra is None else {f"{name}_extra": matrix.extra}
+    elif compressed_tensors.is_packed_group(group):
+        tensors = compressed_tensors.packed_parts(name, codes, matrix.extra, format.element)
     else:
         tensors = {name: codes}
     tensors[f"{name}_scale"] = scale.flatten() if scale.numel() == 1 and block == (0, 0) else scale
     if group and group["input_activations"] and format.static_scale is not None:
         tensors[name.removesuffix("weight") + "input_scale"] = torch.tensor([format.static_scale])
-    fields = format._asdict() | {"element": dtype_name(format.element), "activations": dtype_name(format.activations)}
-    return tensors, {_WEIGHT_KEY + name: json.dumps(fields | {"block": block, "transposed": transposed})}
+    fields = {
+        "element": dtype_name(format.element),
+        "scale_rule": format.scale_rule,
+        "activations": dtype_name(format.activations),
+        "static_scale": format.static_scale,
+        "block": block,
+        "transposed": transposed,
+    }
+    fields |= {} if matrix.packing is None else {"extra": format.extra, "inputs": codes.shape[-1]}
+    return tensors, {_WEIGHT_KEY + name: json.dumps(fields)}

@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tpquant.checkpoint.files import Entry, parse_json
-from tpquant.checkpoint.stored import Quantized, companion
+from tpquant.checkpoint.stored import Box, Nibbles, Quantized, Stored, companion
+from tpquant.checkpoint.views import transposed
 from tpquant.formats import torchao_names
+from tpquant.formats.elements import MIDDLE_CODE
 
 
 def is_torchao(metadata: Mapping[str, str]) -> bool:
@@ -32,6 +35,8 @@ def _weight(entries: Mapping[str, Entry], name: str, kind: str, attributes: Mapp
     if prefix + "qdata" not in entries:
         raise ValueError(f"the checkpoint describes {name}, but has no {prefix}qdata")
     codes, activations = entries[prefix + "qdata"], None
+    if kind in (torchao_names.PACKED_INT4, torchao_names.UNPACKED_INT4):
+        return _four_bit_weight(entries, prefix, kind, attributes)
     if options := (attributes.get("act_quant_kwargs") or {}).get("_data"):
         if "ASYMMETRIC" in json.dumps(options.get("mapping_type")):
             raise NotImplementedError(f"{codes} has asymmetric activations; tpquant reads symmetric quantization")
@@ -43,3 +48,34 @@ def _weight(entries: Mapping[str, Entry], name: str, kind: str, attributes: Mapp
     format = torchao_names.tensor_format(codes.dtype, activations, read_part, str(codes))
     block = torchao_names.block(attributes["block_size"], codes.shape, str(codes))
     return Quantized(codes, companion(entries, codes, prefix + "scale"), block, format)
+
+
+def _four_bit_weight(entries: Mapping[str, Entry], prefix: str, kind: str, attributes: Mapping[str, Any]) -> Quantized:
+    def get(name: str) -> Any:
+        value = attributes.get(name, entries.get(prefix + name))
+        is_dtype = isinstance(value, dict) and value["_type"] == "torch.dtype"
+        return getattr(torch, value["_data"]) if is_dtype else value
+
+    stored = entries[prefix + "qdata"]
+    scale, zero = (companion(entries, stored, prefix + part) for part in ("scale", "zero_point"))
+    format = torchao_names.four_bit_format(kind, scale.dtype, get, str(stored))
+    codes: Stored = Nibbles(stored, added=MIDDLE_CODE) if kind == torchao_names.PACKED_INT4 else _Unsigned(stored)
+    block = torchao_names.four_bit_block(attributes["block_size"], codes.shape, str(stored))
+    if kind == torchao_names.PACKED_INT4:
+        return Quantized(codes, transposed(scale), block, format, transposed(zero))
+    return Quantized(codes, scale, block, format, _Unsigned(zero))
+
+
+@dataclass(frozen=True)
+class _Unsigned:
+    signed: Entry
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.signed.shape
+
+    def __str__(self) -> str:
+        return str(self.signed)
+
+    def read(self, ranges: Box) -> Tensor:
+        return torchao_names.unsigned(self.signed.read(ranges), str(self))

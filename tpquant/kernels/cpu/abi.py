@@ -5,6 +5,8 @@ from ctypes import POINTER, Structure, c_bool, c_float, c_int64, c_void_p
 
 import torch
 
+from tpquant.formats.elements import FP4, INT4
+
 _DTYPES = (
     None,
     torch.float32,
@@ -18,6 +20,8 @@ _DTYPES = (
     torch.float8_e4m3fn,
     torch.float8_e5m2,
     torch.float8_e8m0fnu,
+    INT4,
+    FP4,
 )
 DTYPE_IDS = {dtype: index for index, dtype in enumerate(_DTYPES)}
 
@@ -60,12 +64,13 @@ class Element(Structure):
 
 class Spec(Structure):
     _fields_ = (
-        *_integers("row_block", "row_offset", "col_block", "col_offset"),
+        *_integers("row_block", "row_offset", "col_block", "col_offset", "extra"),
         ("quantizes_input", c_bool),
         ("exact", c_bool),
         ("activations", Element),
         *_integers("rule", "group", "group_offset"),
         ("static_scale", c_float),
+        ("unit", c_float),
     )
 
 
@@ -73,9 +78,11 @@ class Weight(Structure):
     _fields_ = (
         ("spec", Spec),
         ("codes", c_void_p),
-        *_integers("dtype", "outputs", "inputs", "row_stride"),
+        *_integers("dtype", "outputs", "inputs", "row_stride", "first_code", "readable_codes"),
         ("scale", c_void_p),
         *_integers("scale_dtype", "scale_row_stride", "scale_col_stride"),
+        ("extra", c_void_p),
+        *_integers("extra_row_stride", "extra_col_stride"),
     )
 
 
@@ -112,6 +119,16 @@ class RowsCall(Structure):
         ("function", c_int64),
         *((name, c_bool) for name in ("centers", "adds_one", "takes_log")),
         ("threads", c_int64),
+    )
+
+
+class SearchCall(Structure):
+    _fields_ = (
+        ("x", Rows),
+        *_pointers("importance", "scales", "zeros"),
+        *_integers("rows", "width", "size", "threads"),
+        ("symmetric", c_bool),
+        ("smallest", c_float),
     )
 
 
@@ -153,7 +170,7 @@ class ReplayCall(Structure):
 
 STRUCTS = (
     *(Element, Spec, Weight, LinearCall, Channel, CollectiveCall, Rows, RowsCall, Cache, Strided, StoreCall),
-    *(AttentionCall, ArithmeticCall, Step, ReplayCall),
+    *(SearchCall, AttentionCall, ArithmeticCall, Step, ReplayCall),
 )
 
 

@@ -3,29 +3,34 @@
 import ctypes
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tpquant.formats.elements import FP4, INT4
 from tpquant.formats.grid import block_count
+from tpquant.formats.nibbles import Packing
 from tpquant.kernels.cpu import abi, native
 from tpquant.kernels.cpu.abi import DTYPE_IDS
 from tpquant.kernels.interface import LinearSpec, Weight
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)  # that csrc/ can decode
+_CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, INT4, FP4)  # that csrc/ can decode
+_FINEST_GROUP = 16  # kFinestCell in csrc/grouped_rows.h
 _CPU = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def supports(x: Tensor, weight: Weight, bias: Tensor | None = None) -> bool:
-    codes = weight.codes
+    needs_whole_cells = weight.packing is not None or weight.spec.unit_bits
     return (
         x.is_cpu
         and x.dtype in FLOATS
         and (bias is None or bias.dtype in FLOATS)
-        and codes.dtype in _CODES
-        and (codes.stride(-1) == 1 or weight.inputs <= 1)
+        and weight.element in _CODES
+        and (weight.stride[-1] == 1 or weight.inputs <= 1)
+        and not (needs_whole_cells and weight.spec.col_block % _FINEST_GROUP)
         and native.library() is not None
     )
 
@@ -94,7 +99,7 @@ class PreparedLinear:
 
 @functools.lru_cache(maxsize=4096)
 def _spec_struct(spec: LinearSpec) -> abi.Spec:
-    struct = abi.Spec(spec.row_block, spec.row_offset, spec.col_block, spec.col_offset)
+    struct = abi.Spec(spec.row_block, spec.row_offset, spec.col_block, spec.col_offset, spec.extra)
     if spec.activations:
         element = spec.activation_element
         struct.quantizes_input, struct.exact = True, spec.exact
@@ -103,32 +108,34 @@ def _spec_struct(spec: LinearSpec) -> abi.Spec:
         )
         struct.rule, struct.group, struct.group_offset = spec.rule, spec.group, spec.group_offset
         struct.static_scale = spec.static_scale or 0
+        struct.unit = 2.0**-spec.unit_bits if spec.unit_bits else 0
     return struct
 
 
 def _weight_struct(weight: Weight) -> abi.Weight:
-    codes, scale, spec, _ = weight
-    return _struct_of_parts(
-        spec, codes.data_ptr(), codes.dtype, codes.shape, codes.stride(0), scale.data_ptr(), scale.dtype, scale.stride()
-    )
+    codes, scale, spec, _, extra, packing = weight
+    layout = packing or (codes.dtype, codes.shape, codes.stride(), 0)
+    extras = (0, 0, 0) if extra is None else (extra.data_ptr(), *weight.extra_strides)
+    scales = scale.data_ptr(), scale.dtype, scale.stride()
+    return _struct_of_parts(spec, codes.data_ptr(), layout, 0 if packing is None else codes.numel(), scales, extras)
 
 
 @functools.lru_cache(maxsize=4096)  # filling a struct takes longer than a small layer's product
 def _struct_of_parts(
     spec: LinearSpec,
     codes: int,
-    dtype: torch.dtype,
-    shape: torch.Size,
-    row_stride: int,
-    scale: int,
-    scale_dtype: torch.dtype,
-    scale_strides: tuple[int, ...],
+    layout: tuple[Any, ...],
+    packed_bytes: int,
+    scales: tuple[int, torch.dtype, tuple[int, ...]],
+    extras: tuple[int, ...],
 ) -> abi.Weight:
-    struct = abi.Weight(_spec_struct(spec))
-    struct.codes, struct.dtype, struct.row_stride = codes, DTYPE_IDS[dtype], row_stride
-    struct.outputs, struct.inputs = shape
-    struct.scale, struct.scale_dtype = scale, DTYPE_IDS[scale_dtype]
-    struct.scale_row_stride, struct.scale_col_stride = scale_strides
+    struct, packing = abi.Weight(_spec_struct(spec)), Packing(*layout)
+    struct.codes, struct.dtype, struct.row_stride = codes, DTYPE_IDS[packing.element], packing.stride[0]
+    struct.outputs, struct.inputs = packing.shape
+    struct.first_code, struct.readable_codes = packing.offset, 2 * packed_bytes or packing.span
+    struct.scale, scale_dtype, (struct.scale_row_stride, struct.scale_col_stride) = scales
+    struct.scale_dtype = DTYPE_IDS[scale_dtype]
+    struct.extra, struct.extra_row_stride, struct.extra_col_stride = extras
     return struct
 
 

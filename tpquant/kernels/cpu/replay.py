@@ -113,6 +113,8 @@ class _Recorder(torch_private.TorchDispatchMode):
         if func in oplib.IMPLEMENTATIONS:
             return self._own_op(func, args, kwargs)
         result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.is_meta:  # it only works out a layout
+            return result
         if func in _ALLOCATIONS:
             return self._arena.like(result)
         outputs = _tensors([result])

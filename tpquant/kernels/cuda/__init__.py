@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpquant.formats.elements import FP4, INT4
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.interface import Backend, Weight
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)  # that triton_elements.py can decode
+_CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, INT4, FP4)  # that the kernels can decode
 
 
 def backend_for(x: Tensor, weight: Weight) -> Backend | None:
     """backend.py, if its kernels take these operands."""
-    return _kernels_for("backend", x) if weight.codes.dtype in _CODES else None
+    return _kernels_for("backend", x) if weight.element in _CODES else None
 
 
 def invariant_backend_for(x: Tensor, *others: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """The stages of a linear layer, which `Backend` describes, on an NVIDIA GPU. Importing this needs Triton."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def prepare(weight: Weight, dtype: torch.dtype) -> "PreparedLinear":
 
 
 def _product(x: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-    if not (x.numel() and weight.codes.numel()):
+    if not (x.numel() and math.prod(weight.shape)):
         zeros = x.new_zeros((*x.shape[:-1], weight.outputs), dtype=out_dtype)
         return zeros if bias is None else zeros.copy_(bias)
     problem = describe(x.numel() // weight.inputs, x.dtype, out_dtype, weight, bias)

@@ -20,6 +20,7 @@ _SHALLOWEST_DOT = 32
 class Product(enum.Enum):
     FEW_TOKENS = enum.auto()  # our kernel for when reading the weight takes the time
     MANY_TOKENS = enum.auto()  # our kernel for when arithmetic does
+    GROUPED = enum.auto()  # our kernel for 4-bit weights, and for exact sums over groups
     SCALED_MM = enum.auto()  # torch's FP8 product
     DECODED_MM = enum.auto()  # decode the weight, then torch's float product
 
@@ -55,11 +56,13 @@ class Choice(NamedTuple):
 
 def choose(problem: Problem, capability: Capability) -> Choice:
     operand = _operand(problem, capability)
+    rows = next_power_of_2(max(1, problem.tokens // problem.layout.experts)) * operand.limbs
+    if problem.is_grouped:
+        return Choice(Product.GROUPED, operand, _grouped_tiles(problem, operand, rows))
     if _suits_scaled_mm(problem, operand, capability):
         return Choice(Product.SCALED_MM, operand)
     if _suits_decoding(problem, operand):
         return Choice(Product.DECODED_MM, operand)
-    rows = next_power_of_2(max(1, problem.tokens // problem.layout.experts)) * operand.limbs
     if rows <= 16:
         product, tiles = Product.FEW_TOKENS, Tiles(16, 8 if rows <= 8 else 16, 256, warps=4, stages=3, chunks=4)
     else:
@@ -139,6 +142,23 @@ def _many_token_tiles(problem: Problem, operand: Operand, rows: int, capability:
     height = next((height for height in (128, 64, 32) if rows >= height and results >= 128 * 64 * height), 16)
     chunk *= 2 if height <= 64 else 1
     return Tiles(64, height, chunk, warps=4, stages=4 if is_large_gpu else 3, tma=tma)
+
+
+def _grouped_tiles(problem: Problem, operand: Operand, rows: int) -> Tiles:
+    block, is_exact = problem.spec.col_block, problem.spec.exact
+    is_plain = problem.has_aligned_rows and operand.dtype != torch.float32  # others need many more registers
+    widest, shallowest = 128 if is_plain else 32, _SHALLOWEST_DOT if is_exact else _SHALLOWEST_DOT // 2
+    in_one_block = min(widest, max(next_power_of_2(block), shallowest)) if block else widest
+    if rows <= 16 and (is_exact or not 0 < block < shallowest):
+        height = 8 if rows <= 8 else 16
+        chunks = min(1024 // in_one_block, 128 // height) if is_plain else 4
+        return Tiles(16, height, in_one_block, warps=4, stages=3, chunks=chunks)
+    if is_exact:  # an int64 for each sum leaves room for few
+        return Tiles(64, 32 if is_plain else 16, in_one_block, warps=4, stages=3)
+    chunk = min(widest, 64) if block == next_power_of_2(block) else min(in_one_block, 64)
+    if is_plain and rows >= 128 and rows * problem.layout.outputs * problem.layout.experts >= 256 * 128 * 128:
+        return Tiles(128, 128, chunk, warps=8, stages=3, scales_elements=True)
+    return Tiles(64, min(max(rows, 16), 64 if is_plain else 16), chunk, warps=4, stages=3, scales_elements=True)
 
 
 def _fitted(tiles: Tiles, problem: Problem, operand: Operand) -> Tiles:

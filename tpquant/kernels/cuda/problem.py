@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tpquant.formats.elements import is_packed
 from tpquant.kernels.interface import LinearSpec, Weight
 
 ALIGNMENT = 16  # bytes: the widest load, and what TMA and cuBLAS ask of an address or a stride
@@ -30,6 +31,15 @@ class Layout(NamedTuple):
     row_offset: int
     col_offset: int
     group_offset: int
+
+    def in_loads_of(self, codes: int) -> "Layout":
+        """Counted in loads, each of which brings this many codes of a row."""
+        counted = ("inputs", "expert_stride", "row_stride", "col_offset")
+        return self._replace(**{name: getattr(self, name) // codes for name in counted})
+
+    def with_scale_strides(self, strides: tuple[int, ...]) -> "Layout":
+        *_, expert, row, col = 0, 0, 0, *strides
+        return self._replace(scale_expert_stride=expert, scale_row_stride=row, scale_col_stride=col)
 
     def transposed(self, col_block: int) -> "Layout":
         return self._replace(
@@ -57,6 +67,22 @@ class Problem(NamedTuple):
     scale_aligned: bool
     layout: Layout
     spec: LinearSpec
+    first_code: int = 0  # where packed codes start in their bytes
+    extra_strides: tuple[int, ...] = ()
+    extra_aligned: bool = True
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether it is for triton_grouped.py."""
+        return is_packed(self.element) or bool(self.spec.unit_bits)
+
+    @property
+    def codes_in_a_load(self) -> int:
+        """Two, if they are packed and no row or scale block starts within a byte."""
+        layout = self.layout
+        steps = layout.inputs, layout.row_stride, layout.expert_stride, layout.col_offset, self.spec.col_block
+        fill_bytes = layout.col_stride == 1 and not any(step % 2 for step in (*steps, self.first_code))
+        return 2 if is_packed(self.element) and fill_bytes else 1
 
     @property
     def is_stack(self) -> bool:
@@ -66,8 +92,9 @@ class Problem(NamedTuple):
     def has_aligned_rows(self) -> bool:
         """Whether every row, and every scale block in it, can be read 16 bytes at a time."""
         layout = self.layout
-        steps = layout.inputs, layout.row_stride, layout.expert_stride, layout.col_offset
-        return self.codes_aligned and layout.col_stride == 1 and all(step % ALIGNMENT == 0 for step in steps)
+        steps = layout.inputs, layout.row_stride, layout.expert_stride, layout.col_offset, self.first_code
+        codes = ALIGNMENT * (2 if is_packed(self.element) else 1)
+        return self.codes_aligned and layout.col_stride == 1 and all(step % codes == 0 for step in steps)
 
 
 def bucket_of(tokens: int) -> int:
@@ -80,15 +107,14 @@ def is_aligned(tensor: Tensor) -> bool:
 
 
 def layout_of(weight: Weight) -> Layout:
-    codes, scale, spec, ends = weight
-    is_stack = ends is not None
+    scale, spec, stride, is_stack = weight.scale, weight.spec, weight.stride, weight.ends is not None
     return Layout(
-        experts=len(codes) if is_stack else 1,
+        experts=weight.shape[0] if is_stack else 1,
         outputs=weight.outputs,
         inputs=weight.inputs,
-        expert_stride=codes.stride(0) if is_stack else 0,
-        row_stride=codes.stride(-2),
-        col_stride=codes.stride(-1),
+        expert_stride=stride[0] if is_stack else 0,
+        row_stride=stride[-2],
+        col_stride=stride[-1],
         scale_expert_stride=scale.stride(0) if is_stack else 0,
         scale_row_stride=scale.stride(-2),
         scale_col_stride=scale.stride(-1),
@@ -102,17 +128,20 @@ def layout_of(weight: Weight) -> Layout:
 
 
 def describe(tokens: int, dtype: torch.dtype, out_dtype: torch.dtype, weight: Weight, bias: Tensor | None) -> Problem:
-    codes, scale, spec, ends = weight
+    codes, scale, spec, ends, extra, packing = weight
     return Problem(
         tokens=bucket_of(tokens),
         dtype=dtype,
         out_dtype=out_dtype,
         bias_dtype=None if bias is None else bias.dtype,
         ends_dtype=None if ends is None else ends.dtype,
-        element=codes.dtype,
+        element=weight.element,
         scale_dtype=scale.dtype,
         codes_aligned=is_aligned(codes),
         scale_aligned=is_aligned(scale),
         layout=layout_of(weight),
         spec=spec,
+        first_code=0 if packing is None else packing.offset,
+        extra_strides=() if extra is None else weight.extra_strides,
+        extra_aligned=extra is None or is_aligned(extra),
     )

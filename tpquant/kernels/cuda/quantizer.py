@@ -96,7 +96,7 @@ def quantizer_for(
 ) -> Quantizer:
     """Layers that quantize their inputs alike get the same object."""
     without_weight = spec._replace(row_block=0, row_offset=0, col_block=0, col_offset=0, stack_block=0, stack_offset=0)
-    return _kept_quantizer(without_weight, width, dtype, operand, device)
+    return _kept_quantizer(without_weight._replace(extra=0, unit_bits=0), width, dtype, operand, device)
 
 
 _kept_quantizer = functools.lru_cache(maxsize=4096)(Quantizer)

@@ -1,21 +1,34 @@
 """Prepares the launches of a problem's product once, so that a call only allocates and launches."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tpquant._support import torch_private
+from tpquant.formats.elements import FP4, is_packed
+from tpquant.formats.format import EXTRAS, OUTER_SCALES, ZERO_POINT
 from tpquant.kernels import scaled_mm
-from tpquant.kernels.cuda import siblings, triton_elements, triton_products, triton_results
-from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Product, choose, next_power_of_2
+from tpquant.kernels.cuda import siblings, triton_elements, triton_grouped, triton_products, triton_results
+from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Product, Tiles, choose, next_power_of_2
 from tpquant.kernels.cuda.launch import Descriptor, Launcher, packed, tiles_in
-from tpquant.kernels.cuda.problem import Problem
+from tpquant.kernels.cuda.problem import Layout, Problem
 from tpquant.kernels.cuda.quantizer import Input, quantizer_for
 from tpquant.kernels.interface import Weight
 
 _DECODED_AT_ONCE = 4096
 _FINISHED_AT_ONCE = 1024
+
+
+class _Parts(NamedTuple):
+    """A layer's tensors, as the kernels read them."""
+
+    codes: Tensor
+    scale: Tensor
+    extra: Tensor | None
+    bias: Tensor | None
+    ends: Tensor | None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,6 +38,8 @@ def route_for(problem: Problem, device: torch.device) -> "Route":
         return _ScaledMM(problem, choice, device)
     if choice.product is Product.DECODED_MM:
         return _DecodedMM(problem, choice, device)
+    if choice.product is Product.GROUPED:
+        return _Grouped(problem, choice, device)
     return _OwnProduct(problem, choice, device)
 
 
@@ -39,7 +54,7 @@ class Route:
         self._lacks_e4m3 = problem.element == torch.float8_e4m3fn and scaled_mm.capability(device) < FIRST_WITH_FP8
 
     def __call__(self, x: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None = None) -> Tensor:
-        codes, scale, _, ends = weight
+        codes, scale, _, ends, extra, _ = weight
         *leading, inputs = x.shape
         tokens = x.numel() // inputs
         if self._quantizer is None:
@@ -51,11 +66,10 @@ class Route:
         codes = codes.view(torch.uint8) if self._lacks_e4m3 else codes
         bias = None if bias is None else packed(bias)
         ends = None if ends is None else packed(ends)
-        return self._multiply(prepared, codes, _readable(scale), bias, ends, (*leading, self.problem.layout.outputs))
+        parts = _Parts(codes, _readable(scale), extra, bias, ends)
+        return self._multiply(prepared, parts, (*leading, self.problem.layout.outputs))
 
-    def _multiply(
-        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, shape: tuple[int, ...]
-    ) -> Tensor:
+    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
         raise NotImplementedError
 
 
@@ -70,7 +84,7 @@ class _OwnProduct(Route):
             triton_products.few_tokens if self._is_for_few else triton_products.many_tokens,
             warps=tiles.warps,
             fuses_multiply_add=not spec.exact,  # the CPU rounds the product before it adds the bias
-            steps=tiles_in(_chunk_count(layout.inputs, spec.col_block, spec.col_offset, tiles.chunk), tiles.chunks),
+            steps=_step_count(problem, tiles),
             layout=layout,
             LIMBS=choice.operand.limbs,
             BLOCK=spec.col_block,
@@ -87,9 +101,8 @@ class _OwnProduct(Route):
         self._finisher = Finisher(problem, tiles.splits)
         self._sum_rows = Launcher(triton_elements.sum_rows, layout=layout, CHUNK=4096)
 
-    def _multiply(
-        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, shape: tuple[int, ...]
-    ) -> Tensor:
+    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
+        codes, scale, _, bias, ends = parts
         allocate = torch.empty if ends is None else torch.zeros  # tokens past the last expert's get zeros
         if self._tiles.splits == 1:
             out = allocate(shape, dtype=self.problem.out_dtype, device=self.device)
@@ -106,9 +119,7 @@ class _OwnProduct(Route):
     ) -> None:
         tiles, layout = self._tiles, self.problem.layout
         rows = x.tokens * self.choice.operand.limbs
-        output_tiles = tiles_in(layout.outputs, tiles.outputs)
-        # However the tokens are routed, each expert in use past the first starts at most one more tile.
-        token_tiles = min(x.tokens, tiles_in(rows, tiles.rows) + layout.experts - 1)
+        output_tiles, token_tiles = tiles_in(layout.outputs, tiles.outputs), _token_tiles(x.tokens, rows, tiles, layout)
         others = scale, bias, ends, out, x.tokens, x.pitch
         if self._is_for_few:
             self._product((output_tiles, token_tiles, tiles.splits), x.rows, x.scales, codes, *others)
@@ -126,10 +137,57 @@ class _OwnProduct(Route):
         self._product((token_tiles, output_tiles, tiles.splits), operand, x.scales, codes, *others, row_sums)
 
 
+class _Grouped(Route):
+    def __init__(self, problem: Problem, choice: Choice, device: torch.device) -> None:
+        super().__init__(problem, choice, device)
+        assert choice.tiles is not None
+        self._tiles = tiles = choice.tiles
+        layout, spec, per_load = problem.layout, problem.spec, problem.codes_in_a_load
+        extra, extra_layout = EXTRAS[spec.extra], layout.with_scale_strides(problem.extra_strides)
+        outer_by_row = extra in OUTER_SCALES and not extra_layout.scale_col_stride
+        has_short_scales = problem.scale_dtype not in (torch.float32, torch.float16)
+        has_only_scales = extra in (None, ZERO_POINT) or outer_by_row
+        self._product = Launcher(
+            triton_grouped.grouped,
+            warps=tiles.warps,
+            fuses_multiply_add=not spec.exact,
+            steps=_step_count(problem, tiles),
+            first_load=problem.first_code // per_load,
+            layout=layout,
+            load_layout=layout.in_loads_of(per_load),
+            extra_layout=extra_layout,
+            PER_LOAD=per_load,
+            IS_PACKED=is_packed(problem.element),
+            IS_FP4=problem.element == FP4,
+            EXTRA=spec.extra,
+            OUTER_BY_ROW=outer_by_row,
+            SCALES_FIT_OPERAND=choice.operand.dtype == torch.bfloat16 and has_short_scales and has_only_scales,
+            UNIT_BITS=spec.unit_bits,
+            LIMBS=choice.operand.limbs,
+            BLOCK=spec.col_block,
+            BY_ELEMENT=tiles.scales_elements,
+            EXPERTS=next_power_of_2(layout.experts),
+            OUTPUTS=tiles.outputs,
+            ROWS=tiles.rows,
+            CHUNK=tiles.chunk,
+            CHUNKS=tiles.chunks,
+            STAGES=tiles.stages,
+        )
+
+    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
+        codes, *others = parts
+        tiles, layout = self._tiles, self.problem.layout
+        allocate = torch.empty if parts.ends is None else torch.zeros  # tokens past the last expert's get zeros
+        out = allocate(shape, dtype=self.problem.out_dtype, device=self.device)
+        token_tiles = _token_tiles(x.tokens, x.tokens * self.choice.operand.limbs, tiles, layout)
+        grid = token_tiles * tiles_in(layout.outputs, tiles.outputs), 1, 1
+        self._product(grid, x.rows, x.scales, codes.view(torch.int8), *others, out, x.tokens, token_tiles)
+        return out
+
+
 class _ScaledMM(Route):
-    def _multiply(
-        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, shape: tuple[int, ...]
-    ) -> Tensor:
+    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
+        codes, scale, _, bias, _ = parts
         assert x.scales is not None
         has_blocks = self.problem.spec.col_block > 0
         scales = (x.scales.t(), scale.t()) if has_blocks else (x.scales.view(-1, 1), scale.view(1, -1))
@@ -148,12 +206,15 @@ class _DecodedMM(Route):
         chunk = min(next_power_of_2(block), 128) if block else 128
         chunks = _DECODED_AT_ONCE // chunk
         self._shape = layout.outputs, layout.inputs
-        self._grid = layout.outputs, tiles_in(_chunk_count(layout.inputs, block, layout.col_offset, chunk), chunks), 1
+        self._grid = (
+            layout.outputs,
+            tiles_in(_chunk_count(layout.inputs, block, layout.col_offset, chunk, False), chunks),
+            1,
+        )
         self._decode = Launcher(triton_elements.decode_rows, layout=layout, BLOCK=block, CHUNK=chunk, CHUNKS=chunks)
 
-    def _multiply(
-        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, shape: tuple[int, ...]
-    ) -> Tensor:
+    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
+        codes, scale, _, bias, _ = parts
         decoded = torch.empty(self._shape, dtype=x.rows.dtype, device=self.device)
         self._decode(self._grid, codes, scale, decoded)
         left = x.rows.view(-1, self.problem.layout.inputs)[: x.tokens]
@@ -177,6 +238,7 @@ class Finisher:
         self._launcher = Launcher(
             triton_results.finish_sums,
             layout=problem.layout,
+            UNIT_BITS=problem.spec.unit_bits,
             SPLITS=splits,
             EXPERTS=next_power_of_2(problem.layout.experts),
             OUTPUTS=_FINISHED_AT_ONCE,
@@ -196,14 +258,27 @@ class Finisher:
 
 
 def _readable(scale: Tensor) -> Tensor:
-    return scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
+    if scale.itemsize > 1:
+        return scale
+    return scale.view(torch.uint8 if scale.dtype == torch.float8_e8m0fnu else torch.int8)
 
 
-def _chunk_count(inputs: int, block: int, offset: int, chunk: int) -> int:
+def _token_tiles(tokens: int, rows: int, tiles: Tiles, layout: Layout) -> int:
+    """However the tokens are routed, each expert in use past the first starts at most one more tile."""
+    return min(tokens, tiles_in(rows, tiles.rows) + layout.experts - 1)
+
+
+def _step_count(problem: Problem, tiles: Tiles) -> int:
+    spec = problem.spec
+    chunks = _chunk_count(problem.layout.inputs, spec.col_block, spec.col_offset, tiles.chunk, tiles.scales_elements)
+    return tiles_in(chunks, tiles.chunks)
+
+
+def _chunk_count(inputs: int, block: int, offset: int, chunk: int, may_join_blocks: bool) -> int:
     """How many of `chunk_columns`'s chunks it takes to cover the inputs."""
     if not block:
         return tiles_in(inputs, chunk)
-    if chunk % block == 0:
+    if may_join_blocks and chunk % block == 0:
         return tiles_in(offset + inputs, chunk)
     whole_blocks, rest = divmod(offset + inputs, block)
     return whole_blocks * tiles_in(block, chunk) + tiles_in(rest, chunk)

@@ -1,6 +1,7 @@
 """Reads a weight's codes and scales on the device.
 
-Triton has no E8M0 type, and no e4m3 type before compute capability 8.9. Both then arrive as uint8.
+Triton has no E8M0 type, and no e4m3 type before compute capability 8.9. Both then arrive as uint8, except that
+e4m3 scales arrive as int8.
 """
 
 import triton
@@ -8,7 +9,7 @@ import triton.language as tl
 
 from tpquant.kernels.cuda.problem import Layout
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 # Four int8 codes to four bfloat16: 128 plus the low seven bits, less 128 or, if the sign bit is set, 256.
 _INT8_TO_BFLOAT16 = tl.constexpr("""{
@@ -46,7 +47,7 @@ def widen(codes: tl.tensor, TO: tl.constexpr) -> tl.tensor:
         values = codes
     elif codes.dtype == tl.float8e5:
         values = codes.to(tl.float16).to(TO)
-    elif tl.bfloat16 == TO and not _INTERPRETED:  # Triton's own conversions can go through a slow unit
+    elif tl.bfloat16 == TO and not INTERPRETED:  # Triton's own conversions can go through a slow unit
         PROGRAM: tl.constexpr = _INT8_TO_BFLOAT16 if codes.dtype == tl.int8 else _E4M3_TO_BFLOAT16
         stored = codes.to(tl.int8, bitcast=True)
         values = tl.inline_asm_elementwise(PROGRAM, "=r,=r,r", [stored], tl.bfloat16, is_pure=True, pack=4)
@@ -81,16 +82,22 @@ def scale_row_starts(scale: tl.tensor, layout: Layout, expert: tl.tensor, rows: 
 
 @triton.jit
 def chunk_columns(
-    chunk: tl.tensor, lanes: tl.tensor, layout: Layout, CHUNK: tl.constexpr, BLOCK: tl.constexpr
+    chunk: tl.tensor,
+    lanes: tl.tensor,
+    layout: Layout,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    MAY_JOIN_BLOCKS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The inputs at `lanes` of a chunk, and which of them exist.
 
-    Chunks start where the first scale block does, and none holds part of a block beside another block.
+    Chunks start where the first scale block does, and none holds part of a block beside another block. Only with
+    MAY_JOIN_BLOCKS does one hold several whole blocks.
     """
     if BLOCK == 0:
         columns = chunk * CHUNK + lanes
         exists = columns < layout.inputs
-    elif BLOCK % CHUNK == 0 or CHUNK % BLOCK == 0:
+    elif BLOCK % CHUNK == 0 or (MAY_JOIN_BLOCKS and CHUNK % BLOCK == 0):
         columns = chunk * CHUNK + lanes - layout.col_offset
         exists = (columns >= 0) & (columns < layout.inputs)
     else:
@@ -132,7 +139,7 @@ def decode_rows(
     """Dequantizes a weight. The grid is (rows, groups of CHUNKS chunks), and a chunk lies in one block."""
     row, expert = tl.program_id(0), tl.zeros((), tl.int32)
     chunks = tl.program_id(1) * CHUNKS + tl.arange(0, CHUNKS)[:, None]
-    columns, exists = chunk_columns(chunks, tl.arange(0, CHUNK)[None, :], layout, CHUNK, BLOCK)
+    columns, exists = chunk_columns(chunks, tl.arange(0, CHUNK)[None, :], layout, CHUNK, BLOCK, False)
     stored = tl.load(row_starts(codes, layout, expert, row) + columns.to(tl.int64) * layout.col_stride, mask=exists)
     scale_row = scale_row_starts(scale, layout, expert, row)
     if BLOCK:

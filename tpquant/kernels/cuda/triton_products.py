@@ -24,7 +24,7 @@ _UNSPECIALIZED = ["tokens", "scale_pitch", "steps"]
 
 
 @triton.jit
-def _token_tile(
+def token_tile(
     tile: tl.tensor,
     tokens: tl.tensor,
     ends: tl.tensor | None,
@@ -62,7 +62,7 @@ def _group_of(block: tl.tensor, layout: Layout, BLOCK: tl.constexpr, GROUP: tl.c
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor | None = None) -> tl.tensor:
+def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor | None = None) -> tl.tensor:
     if left.dtype == tl.int8:
         sums = tl.dot(left, right, sums, out_dtype=tl.int32)
     elif left.dtype.is_fp8() and sums is not None:
@@ -104,7 +104,7 @@ def few_tokens(
 
     The grid is (tiles of outputs, tiles of tokens, SPLITS).
     """
-    expert, first_token, end_token = _token_tile(tl.program_id(1), tokens, ends, layout, ROWS // LIMBS, EXPERTS)
+    expert, first_token, end_token = token_tile(tl.program_id(1), tokens, ends, layout, ROWS // LIMBS, EXPERTS)
     if ends is not None and first_token >= end_token:
         return
     outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -120,11 +120,11 @@ def few_tokens(
     row_sums = tl.zeros((CHUNKS, OUTPUTS, 8), tl.int32)
     for step in tl.range(tl.program_id(2) if SPLITS > 1 else 0, steps, SPLITS, num_stages=STAGES):
         chunks = step * CHUNKS + tl.arange(0, CHUNKS)[:, None, None]
-        columns, exists = chunk_columns(chunks, lanes, layout, CHUNK, BLOCK)
+        columns, exists = chunk_columns(chunks, lanes, layout, CHUNK, BLOCK, SCALES_ELEMENTS)
         left = tl.load(code_rows + columns.to(tl.int64) * layout.col_stride, mask=exists, other=0.0)
         right = tl.trans(tl.load(x_rows + columns, mask=exists & has_row, other=0.0), 0, 2, 1)
         if SCALES_ELEMENTS:
-            sums = _dot(scaled_codes(left, scale_rows[None, :, None], chunks, layout, OPERAND, BLOCK), right, sums)
+            sums = dot(scaled_codes(left, scale_rows[None, :, None], chunks, layout, OPERAND, BLOCK), right, sums)
         elif BLOCK:
             blocks = (step * CHUNKS + tl.arange(0, CHUNKS)[:, None]) // ((BLOCK + CHUNK - 1) // CHUNK)
             has_block = block_exists(blocks, layout, BLOCK)
@@ -133,12 +133,12 @@ def few_tokens(
             if x_scales is not None:
                 places = _group_of(blocks, layout, BLOCK, GROUP) * scale_pitch + rows[None, :]
                 factors *= tl.load(x_scales + places, mask=has_block & (rows < end_token)[None, :], other=0)[:, None, :]
-            sums += _dot(widen(left, OPERAND), right) * factors
+            sums += dot(widen(left, OPERAND), right) * factors
         else:
             left = widen(left, OPERAND)
-            sums = _dot(left, right, sums)
+            sums = dot(left, right, sums)
             if LIMBS == 2:
-                row_sums = _dot(left, tl.full((CHUNKS, CHUNK, 8), 1, tl.int8), row_sums)
+                row_sums = dot(left, tl.full((CHUNKS, CHUNK, 8), 1, tl.int8), row_sums)
 
     if SPLITS > 1:
         out += tl.program_id(2).to(tl.int64) * tokens * layout.outputs
@@ -178,7 +178,7 @@ def many_tokens(
 
     The grid is (tiles of tokens, tiles of outputs, SPLITS), so that programs that run together share their weights.
     """
-    expert, first_token, end_token = _token_tile(tl.program_id(0), tokens, ends, layout, ROWS // LIMBS, EXPERTS)
+    expert, first_token, end_token = token_tile(tl.program_id(0), tokens, ends, layout, ROWS // LIMBS, EXPERTS)
     if ends is not None and first_token >= end_token:
         return
     first_output = tl.program_id(1) * OUTPUTS
@@ -196,25 +196,25 @@ def many_tokens(
             first_column = chunk * CHUNK - layout.col_offset if BLOCK else chunk * CHUNK
             left, right = codes.load([first_output, first_column]), x.load([first_token * LIMBS, first_column])
         else:
-            columns, exists = chunk_columns(chunk, tl.arange(0, CHUNK)[None, :], layout, CHUNK, BLOCK)
+            columns, exists = chunk_columns(chunk, tl.arange(0, CHUNK)[None, :], layout, CHUNK, BLOCK, SCALES_ELEMENTS)
             code_rows = row_starts(codes, layout, expert, safe_outputs)[:, None]
             left = tl.load(code_rows + columns.to(tl.int64) * layout.col_stride, mask=exists, other=0.0)
             x_rows = x + rows.to(tl.int64)[:, None] * layout.inputs
             right = tl.load(x_rows + columns, mask=exists & has_row[:, None], other=0.0)
         if SCALES_ELEMENTS:
-            sums = _dot(scaled_codes(left, scale_rows[:, None], chunk, layout, OPERAND, BLOCK), right.T, sums)
+            sums = dot(scaled_codes(left, scale_rows[:, None], chunk, layout, OPERAND, BLOCK), right.T, sums)
         elif BLOCK:
             block = chunk // ((BLOCK + CHUNK - 1) // CHUNK)
             factors = scale_values(tl.load(scale_rows + block * layout.scale_col_stride))[:, None]
             if x_scales is not None:
                 places = _group_of(block, layout, BLOCK, GROUP) * scale_pitch + rows
                 factors *= tl.load(x_scales + places, mask=has_row, other=0)[None, :]
-            sums += _dot(widen(left, OPERAND), right.T) * factors
+            sums += dot(widen(left, OPERAND), right.T) * factors
         else:
             left = widen(left, OPERAND)
-            sums = _dot(left, right.T, sums)
+            sums = dot(left, right.T, sums)
             if LIMBS == 2 and known_row_sums is None:
-                row_sums = _dot(left, tl.full((CHUNK, 16), 1, tl.int8), row_sums)
+                row_sums = dot(left, tl.full((CHUNK, 16), 1, tl.int8), row_sums)
 
     if SPLITS > 1:
         out += tl.program_id(2).to(tl.int64) * tokens * layout.outputs

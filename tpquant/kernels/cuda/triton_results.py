@@ -62,6 +62,7 @@ def finish_sums(
     ends: tl.tensor | None,
     out: tl.tensor,
     layout: Layout,
+    UNIT_BITS: tl.constexpr,
     SPLITS: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -83,9 +84,13 @@ def finish_sums(
             experts = tl.arange(0, EXPERTS)
             each_end = tl.load(ends + experts, mask=experts < layout.experts, other=2**31 - 1)
             expert = tl.sum((each_end <= token).to(tl.int32))
-        row_scales = tl.load(scale_row_starts(scale, layout, tl.minimum(expert, layout.experts - 1), outputs), exists)
+        if UNIT_BITS:
+            row_scales = 2.0**-UNIT_BITS
+        else:
+            rows = scale_row_starts(scale, layout, tl.minimum(expert, layout.experts - 1), outputs)
+            row_scales = scale_values(tl.load(rows, exists))
         x_scale = tl.load(x_scales + token, mask=expert < layout.experts, other=0)  # a token with no expert stays zero
-        total = total.to(tl.float32) * x_scale * scale_values(row_scales)
+        total = total.to(tl.float32) * x_scale * row_scales
     if bias is not None:
         total += tl.load(bias + outputs, mask=exists).to(tl.float32)
     tl.store(out + places, total, mask=exists)

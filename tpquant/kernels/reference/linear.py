@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tpquant.formats import casts
-from tpquant.formats.format import SCALE_RULES
+from tpquant.formats import casts, units
+from tpquant.formats.format import EXTRAS, SCALE_RULES
 from tpquant.kernels.interface import LinearSpec, Weight
 
 # The weight is widened this many elements at a time, never as a whole.
 _PANEL_ELEMENTS = 1 << 20
+# A weight in units has up to 38 bits. Half of them, times an int16, leave float64 room for half a million terms.
+_LIMB_BITS = 19
 
 
 def activation_scales(x: Tensor, spec: LinearSpec) -> Tensor:
@@ -34,13 +36,16 @@ def accumulate(x: Tensor, weight: Weight, x_scales: Tensor | None) -> Tensor:
     sums = x.new_empty((*x.shape[:-1], weight.outputs), dtype=spec.sums_dtype)
     with torch.autocast(x.device.type, enabled=False):
         for rows, panel in _panels(weight):
-            sums[..., rows] = x @ panel.T
+            sums[..., rows] = _product_in_limbs(x, panel) if spec.unit_bits else x @ panel.T
     return sums
 
 
 def finish(sums: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     spec = weight.spec
-    if spec.exact:
+    if spec.unit_bits:
+        assert x_scales is not None
+        sums = sums.float() * x_scales * 2.0**-spec.unit_bits
+    elif spec.exact:
         assert x_scales is not None
         row_scales = casts.spread(weight.scale[:, 0], [weight.outputs], [(spec.row_block, spec.row_offset)])
         sums = sums.float() * x_scales * row_scales
@@ -68,11 +73,22 @@ def _panels(weight: Weight) -> Iterator[tuple[slice, Tensor]]:
     height = max(1, _PANEL_ELEMENTS // max(1, weight.inputs))
     for start in range(0, weight.outputs, height):
         rows = slice(start, start + height)
-        codes, scale, spec, _ = weight.rows(start, min(height, weight.outputs - start))
-        if spec.exact:
-            yield rows, codes.double()
-        else:
-            yield (
-                rows,
-                casts.decode(codes, scale, [(spec.row_block, spec.row_offset), (spec.col_block, spec.col_offset)]),
-            )
+        yield rows, _values(weight.rows(start, min(height, weight.outputs - start)))
+
+
+def _values(weight: Weight) -> Tensor:
+    """What the input is multiplied by: whole units, bare codes, or floats."""
+    codes, spec = weight.unpacked_codes(), weight.spec
+    blocking = [(spec.row_block, spec.row_offset), (spec.col_block, spec.col_offset)]
+    if not spec.exact:
+        return casts.decode(codes, weight.scale, blocking, weight.element, weight.extra, EXTRAS[spec.extra])
+    if not spec.unit_bits:
+        return codes.double()
+    ones = torch.ones_like(weight.scale, dtype=torch.float32)
+    steps = casts.decode(codes, ones, blocking, weight.element, weight.extra, EXTRAS[spec.extra]).long()
+    return steps * casts.repeated(units.multiples(weight.scale, spec.unit_bits), codes.shape, blocking)
+
+
+def _product_in_limbs(x: Tensor, panel: Tensor) -> Tensor:
+    high, low = panel >> _LIMB_BITS, panel & ((1 << _LIMB_BITS) - 1)
+    return ((x @ high.double().T).long() << _LIMB_BITS) + (x @ low.double().T).long()

@@ -32,9 +32,20 @@ def replaced_forward(module: nn.Module) -> Callable[..., Any] | None:
     return module.__dict__.get("_tpquant_forward")
 
 
+def uninstall(layer: nn.Module) -> None:
+    _remove(layer, "_tpquant_product")
+
+
 def restore_forward(module: nn.Module) -> None:
-    del module.__dict__["_tpquant_forward"]
-    if isinstance(module.forward, _OwnForward) and "_tpquant_product" not in module.__dict__:
+    _remove(module, "_tpquant_forward")
+
+
+def _remove(module: nn.Module, key: str) -> None:
+    del module.__dict__[key]
+    if (
+        isinstance(module.forward, _OwnForward)
+        and not {"_tpquant_product", "_tpquant_forward"} & module.__dict__.keys()
+    ):
         del module.__dict__["forward"]
 
 

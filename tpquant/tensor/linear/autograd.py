@@ -10,6 +10,7 @@ from torch import Tensor
 from tpquant._support import torch_private
 from tpquant.comm import collectives
 from tpquant.comm.collectives import needs_grad
+from tpquant.formats.nibbles import Packing
 from tpquant.kernels.interface import LinearSpec, Weight, as_matrix
 from tpquant.tensor.linear import ops, stages
 from tpquant.tensor.linear.meeting import ALONE, Meeting
@@ -27,6 +28,7 @@ class Operands(NamedTuple):
     codes: Any = None
     scale: Any = None
     ends: Tensor | None = None
+    extra: Tensor | None = None
 
 
 class Arithmetic(Protocol):
@@ -56,10 +58,11 @@ class LinearFunction(torch.autograd.Function):
         codes: Tensor | None,
         scale: Tensor | None,
         ends: Tensor | None,
+        extra: Tensor | None,
         arithmetic: Arithmetic,
         meeting: Meeting,
     ) -> Tensor:
-        out, saved = arithmetic.forward(Operands(x, weight, bias, codes, scale, ends), meeting)
+        out, saved = arithmetic.forward(Operands(x, weight, bias, codes, scale, ends, extra), meeting)
         ctx.save_for_backward(*saved)
         ctx.arithmetic, ctx.meeting = arithmetic, meeting
         ctx.x_dtype, ctx.weight_dtype = x.dtype, None if weight is None else weight.dtype
@@ -76,7 +79,7 @@ class LinearFunction(torch.autograd.Function):
             grad = collectives.fan_out(grad, meeting.group)  # for a second derivative
         x_dtype, weight_dtype = ctx.x_dtype if for_x else None, ctx.weight_dtype if for_weight else None
         x_grad, weight_grad = ctx.arithmetic.backward(grad, ctx.saved_tensors, meeting, x_dtype, weight_dtype)
-        return x_grad, weight_grad, bias_grad, None, None, None, None, None
+        return x_grad, weight_grad, bias_grad, None, None, None, None, None, None
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,12 @@ class Quantized:
     """The `Arithmetic` of a quantized weight. Gradients are as if the input were not rounded."""
 
     spec: LinearSpec
+    packing: Packing | None
 
     def forward(self, operands: Operands, meeting: Meeting) -> tuple[Tensor, Saved]:
-        x, trained, bias, codes, scale, ends = operands
-        out = ops.run(x, Weight(codes, scale, self.spec, ends), bias, meeting)
-        return out, (codes, scale, ends, None if trained is None else x)
+        x, trained, bias, codes, scale, ends, extra = operands
+        out = ops.run(x, Weight(codes, scale, self.spec, ends, extra, self.packing), bias, meeting)
+        return out, (codes, scale, ends, extra, None if trained is None else x)
 
     def backward(
         self,
@@ -98,10 +102,11 @@ class Quantized:
         x_dtype: torch.dtype | None,
         weight_dtype: torch.dtype | None,
     ) -> Gradients:
-        codes, scale, ends, x = saved
+        codes, scale, ends, extra, x = saved
         x_grad = weight_grad = None
         if x_dtype is not None:
-            x_grad = differentiable(grad, Weight(codes, scale, self.spec, ends).transposed(), None, ALONE)
+            weight = Weight(codes, scale, self.spec, ends, extra, self.packing)
+            x_grad = differentiable(grad, weight.transposed(), None, ALONE)
         if weight_dtype is not None and ends is None:
             weight_grad = as_matrix(grad).t() @ as_matrix(x)
         elif weight_dtype is not None:
@@ -114,12 +119,12 @@ def differentiable(
     x: Tensor, weight: Weight, bias: Tensor | None, meeting: Meeting, trained: Tensor | None = None
 ) -> Tensor:
     """`trained` gets the weight's gradient."""
-    codes, scale, spec, ends = weight
+    codes, scale, spec, ends, extra, packing = weight
     is_frozen_matrix = trained is None and ends is None and not meeting.adds_up
     if is_frozen_matrix and not torch.compiler.is_compiling() and torch_private.is_transformed():
-        return _UnderTransforms.apply(x, None, bias, codes, scale, None, Quantized(spec), None)
+        return _UnderTransforms.apply(x, None, bias, codes, scale, None, extra, Quantized(spec, packing), None)
     if needs_grad(x) or trained is not None or (bias is not None and needs_grad(bias)):
-        return LinearFunction.apply(x, trained, bias, codes, scale, ends, Quantized(spec), meeting)
+        return LinearFunction.apply(x, trained, bias, codes, scale, ends, extra, Quantized(spec, packing), meeting)
     return ops.run(x, weight, bias, meeting)
 
 
@@ -139,14 +144,14 @@ class _UnderTransforms(LinearFunction):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, _, _, codes, scale, _, arithmetic, _ = inputs
-        ctx.save_for_backward(codes, scale, None, None)
-        ctx.save_for_forward(codes, scale, None, None)
+        x, _, _, codes, scale, _, extra, arithmetic, _ = inputs
+        ctx.save_for_backward(codes, scale, None, extra, None)
+        ctx.save_for_forward(codes, scale, None, extra, None)
         ctx.arithmetic, ctx.meeting, ctx.x_dtype = arithmetic, ALONE, x.dtype
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         x_tangent, _, bias_tangent, *_ = tangents
-        codes, scale, *_ = ctx.saved_tensors
-        weight = Weight(codes, scale, ctx.arithmetic.spec.with_float_input())
+        codes, scale, _, extra, _ = ctx.saved_tensors
+        weight = Weight(codes, scale, ctx.arithmetic.spec.with_float_input(), None, extra, ctx.arithmetic.packing)
         return differentiable(x_tangent, weight, bias_tangent, ALONE)

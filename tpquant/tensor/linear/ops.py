@@ -5,22 +5,23 @@ import functools
 from torch import Tensor
 
 from tpquant._support import oplib
+from tpquant.formats.nibbles import decode_packing, encode_packing
 from tpquant.kernels.interface import LinearSpec, Weight
 from tpquant.sharding.op_arguments import decode_split, encode_split
 from tpquant.tensor.linear import sibling_merging, stages
 from tpquant.tensor.linear.meeting import ALONE, Meeting
 
-_OPERANDS = "Tensor x, Tensor codes, Tensor scale, int[] spec, Tensor? ends, Tensor? bias"
+_OPERANDS = "Tensor x, Tensor codes, Tensor scale, int[] spec, Tensor? ends, Tensor? extra, int[] packing, Tensor? bias"
 
 
 def run(x: Tensor, weight: Weight, bias: Tensor | None, meeting: Meeting) -> Tensor:
     if not oplib.needs_dispatcher(x):
         return stages.run(x, weight, bias, meeting)
-    codes, scale, spec, ends = weight
+    operands = weight.codes, weight.scale, weight.spec, weight.ends, weight.extra, encode_packing(weight.packing)
     if not meeting.adds_up:
-        return linear_op(x, codes, scale, spec, ends, bias)
+        return linear_op(x, *operands, bias)
     split, group = encode_split(meeting.group, meeting.layout)
-    return summed_linear_op(x, codes, scale, spec, ends, bias, split, group, meeting.scatter_dim)
+    return summed_linear_op(x, *operands, bias, split, group, meeting.scatter_dim)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -34,13 +35,15 @@ def _run(
     scale: Tensor,
     spec: list[int],
     ends: Tensor | None,
+    extra: Tensor | None,
+    packing: list[int],
     bias: Tensor | None,
     split: list[int] | None = None,
     group: str = "",
     scatter_dim: int | None = None,
 ) -> Tensor:
     meeting = ALONE if split is None else _decoded_meeting(tuple(split), group, scatter_dim)
-    return stages.run(x, Weight(codes, scale, LinearSpec(*spec), ends), bias, meeting)
+    return stages.run(x, Weight(codes, scale, LinearSpec(*spec), ends, extra, decode_packing(packing)), bias, meeting)
 
 
 def _fake(
@@ -49,12 +52,14 @@ def _fake(
     scale: Tensor,
     spec: list[int],
     ends: Tensor | None,
+    extra: Tensor | None,
+    packing: list[int],
     bias: Tensor | None,
     split: list[int] | None = None,
     group: str = "",
     scatter_dim: int | None = None,
 ) -> Tensor:
-    weight = Weight(codes, scale, LinearSpec(*spec), ends)
+    weight = Weight(codes, scale, LinearSpec(*spec), ends, extra, decode_packing(packing))
     stages.check_operands(x, weight.outputs, weight.inputs, bias, codes, scale)
     shape = [*x.shape[:-1], weight.outputs]
     if split is None:

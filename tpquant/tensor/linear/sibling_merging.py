@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from tpquant._support import oplib, patches
+from tpquant.formats.nibbles import decode_packing
 from tpquant.kernels import cuda
 from tpquant.kernels.cuda import siblings
 from tpquant.kernels.interface import LinearSpec, Weight
@@ -14,6 +15,7 @@ from tpquant.tensor.linear import stages
 from tpquant.tensor.linear.meeting import ALONE
 
 _SPEC_FIELDS = len(LinearSpec._fields)
+_NUMBERS = _SPEC_FIELDS + 6  # and a matrix's packing, whose first number is never 0
 
 
 def merge_if_it_gains(linear_op: Any, x: Tensor, weight: Weight) -> None:
@@ -32,8 +34,8 @@ def _merge_from_now_on(linear_op: Any) -> None:
 
 
 def _weight_of(layer: Any) -> Weight:
-    _, codes, scale, spec, ends, _ = fx.map_arg(layer.args, lambda node: node.meta["val"])
-    return Weight(codes, scale, LinearSpec(*spec), ends)
+    _, codes, scale, spec, ends, extra, packing, _ = fx.map_arg(layer.args, lambda node: node.meta["val"])
+    return Weight(codes, scale, LinearSpec(*spec), ends, extra, decode_packing(packing))
 
 
 def _merge_siblings(layer: fx.Node) -> None:
@@ -45,9 +47,13 @@ def _merge_siblings(layer: fx.Node) -> None:
     nodes = [node for node in ready if _gains(x.meta["val"], _weight_of(node))]
     if len(nodes) < 2:
         return
-    _, codes, scales, specs, _, biases = map(list, zip(*(node.args for node in nodes)))
+    _, codes, scales, specs, _, extras, packings, biases = map(list, zip(*(node.args for node in nodes)))
+    # A list of lists cannot be an op's argument, so each weight's numbers are padded to one length.
+    padded = [
+        [*spec, *packing, *[0] * (_NUMBERS - _SPEC_FIELDS - len(packing))] for spec, packing in zip(specs, packings)
+    ]
     with graph.inserting_before(first):
-        merged = graph.call_function(_op, (x, codes, scales, biases, [field for spec in specs for field in spec]))
+        merged = graph.call_function(_op, (x, codes, scales, extras, biases, [n for own in padded for n in own]))
         merged.meta["val"] = [node.meta["val"] for node in nodes]
         for index, node in enumerate(nodes):
             out = graph.call_function(operator.getitem, (merged, index))
@@ -57,9 +63,19 @@ def _merge_siblings(layer: fx.Node) -> None:
         graph.erase_node(node)
 
 
-def _run(x: Tensor, codes: list[Tensor], scales: list[Tensor], biases: list[Any], fields: list[int]) -> list[Tensor]:
-    specs = [LinearSpec(*fields[start : start + _SPEC_FIELDS]) for start in range(0, len(fields), _SPEC_FIELDS)]
-    weights = list(map(Weight, codes, scales, specs))
+def _weights(codes: list[Tensor], scales: list[Tensor], extras: list[Any], numbers: list[int]) -> list[Weight]:
+    weights = []
+    for index, (own_codes, scale, extra) in enumerate(zip(codes, scales, extras)):
+        own = numbers[index * _NUMBERS : (index + 1) * _NUMBERS]
+        packing = decode_packing(own[_SPEC_FIELDS:]) if own[_SPEC_FIELDS] else None
+        weights.append(Weight(own_codes, scale, LinearSpec(*own[:_SPEC_FIELDS]), None, extra, packing))
+    return weights
+
+
+def _run(
+    x: Tensor, codes: list[Tensor], scales: list[Tensor], extras: list[Any], biases: list[Any], numbers: list[int]
+) -> list[Tensor]:
+    weights = _weights(codes, scales, extras, numbers)
     siblings.start_sharing([x])
     try:
         return [stages.run(x, weight, bias, ALONE) for weight, bias in zip(weights, biases)]
@@ -67,8 +83,11 @@ def _run(x: Tensor, codes: list[Tensor], scales: list[Tensor], biases: list[Any]
         siblings.stop_sharing()
 
 
-_op = oplib.define(
-    "sibling_linears(Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, int[] specs) -> Tensor[]",
-    _run,
-    lambda x, codes, *others: [x.new_empty((*x.shape[:-1], own.shape[0])) for own in codes],
-)
+def _fake(
+    x: Tensor, codes: list[Tensor], scales: list[Tensor], extras: list[Any], biases: list[Any], numbers: list[int]
+) -> list[Tensor]:
+    return [x.new_empty((*x.shape[:-1], weight.outputs)) for weight in _weights(codes, scales, extras, numbers)]
+
+
+_OPERANDS = "Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] extras, Tensor?[] biases, int[] numbers"
+_op = oplib.define(f"sibling_linears({_OPERANDS}) -> Tensor[]", _run, _fake)

@@ -31,8 +31,11 @@ def run(x: Tensor, weight: Weight, bias: Tensor | None, meeting: Meeting) -> Ten
     backend, spec, group = kernels.backend_for(x, weight, bias), weight.spec, meeting.group
     if not meeting.adds_up:
         return backend.linear(x, weight, bias)
-    if group.compress and spec.exact:
+    if group.compress and spec.refuses_compress:
         raise ValueError(EXACT_AND_COMPRESSED)
+    if group.compress and spec.exact:
+        group = group._replace(compress=False)
+        meeting = meeting._replace(group=group)
 
     if spec.group and maxima.cuts_blocks(meeting.layout, spec.group):
         x_scales, sums = None, _accumulate_range_by_range(backend, x, weight, meeting)

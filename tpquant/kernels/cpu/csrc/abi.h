@@ -4,9 +4,11 @@
 
 using i64 = int64_t;
 
-enum Dtype : i64 { kNone, kF32, kBF16, kF16, kF64, kI8, kI16, kI32, kI64, kE4M3, kE5M2, kE8M0 };
+enum Dtype : i64 { kNone, kF32, kBF16, kF16, kF64, kI8, kI16, kI32, kI64, kE4M3, kE5M2, kE8M0, kU4, kE2M1 };
 // The order of SCALE_RULES in formats/format.py.
 enum ScaleRule : i64 { kFloatScale, kFloorScale, kCeilScale };
+// The order of EXTRAS in formats/format.py.
+enum Extra : i64 { kNoExtra, kZeroPoint, kOffset, kFactor, kDivisor };
 
 // A row of the table in formats/elements.py. An integer type has no mantissa bits.
 struct Element {
@@ -17,21 +19,26 @@ struct Element {
 // LinearSpec in interface.py.
 struct Spec {
   i64 row_block, row_offset, col_block, col_offset;
+  Extra extra;
   bool quantizes_input, exact;
   Element activations;
   ScaleRule rule;
   i64 group, group_offset;
   float static_scale;  // or 0
+  float unit;          // of exact sums over groups, or 0
 };
 
 struct Weight {
   Spec spec;
   const void* codes;
   Dtype dtype;
-  i64 outputs, inputs, row_stride;
+  i64 outputs, inputs, row_stride;  // strides count codes, not bytes
+  i64 first_code, readable_codes;   // where the weight starts in `codes`, and where that memory ends
   const void* scale;
   Dtype scale_dtype;
   i64 scale_row_stride, scale_col_stride;
+  const void* extra;
+  i64 extra_row_stride, extra_col_stride;
 };
 
 struct LinearCall {
@@ -82,6 +89,17 @@ struct RowsCall {
   Function function;
   bool centers, adds_one, takes_log;
   i64 threads;
+};
+
+// The operands of `search` in reference/search.py.
+struct SearchCall {
+  Rows x;
+  const float* importance;
+  float* scales;
+  uint8_t* zeros;
+  i64 rows, width, size, threads;
+  bool symmetric;
+  float smallest;
 };
 
 constexpr i64 kPage = 16;  // PAGE in kernels/functions.py
@@ -154,6 +172,7 @@ int tpq_linear(const LinearCall* call);
 int tpq_activation_scales(const LinearCall* call);
 // x holds the sums, int64 or float. Scales them if need be, adds the bias and writes out.
 int tpq_finish(const LinearCall* call);
+int tpq_search(const SearchCall* call);
 int tpq_normalize(const RowsCall* call);
 int tpq_elementwise(const RowsCall* call);
 int tpq_softmax(const RowsCall* call);

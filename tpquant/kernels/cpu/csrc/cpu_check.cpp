@@ -14,6 +14,7 @@ int tpq_size_of(const char* name) {
   ANSWER_FOR(CollectiveCall);
   ANSWER_FOR(Rows);
   ANSWER_FOR(RowsCall);
+  ANSWER_FOR(SearchCall);
   ANSWER_FOR(Cache);
   ANSWER_FOR(StoreCall);
   ANSWER_FOR(AttentionCall);

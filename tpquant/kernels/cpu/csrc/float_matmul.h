@@ -159,20 +159,21 @@ INLINE void tile(const float* rows, const float* x, i64 x_stride, i64 count, flo
   UNROLL for (int i = 0; i < 4 * kRows; i++) sums[i / kRows * kPanel + i % kRows] += totals[i];
 }
 
-template <Dtype Code>
-Status many_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
+// fill(row, left, right, out) dequantizes a part of a row that is `width` long.
+template <typename Fill>
+Status many_tokens(const LinearCall& call, const Tokens& x, i64 width, i64 begin, i64 end, Fill fill) {
   const Weight& w = call.weight;
   Scratch<float> panel(kPanel * kPanelStride), sums(kTokenBlock * kPanel);
   if (!panel.data || !sums.data) return kOutOfMemory;
   for (i64 top = 0; top < call.tokens; top += kTokenBlock)
     for (i64 first = begin; first < end; first += kPanel) {
       i64 tokens = std::min(kTokenBlock, call.tokens - top), count = std::min(kPanel, end - first);
-      Prefetcher ahead = {uintptr_t(row_codes(w, first + count)), ceil_div(kRows * kLanes, ceil_div(tokens, 4))};
+      Prefetcher ahead = {row_address(w, first + count), ceil_div(kRows * kLanes, ceil_div(tokens, 4))};
       std::fill_n(sums.data, round_up(tokens, 4) * kPanel, 0.f);
-      for (i64 left = 0; left < w.inputs; left += kChunk) {
-        i64 right = std::min(left + kChunk, w.inputs);
+      for (i64 left = 0; left < width; left += kChunk) {
+        i64 right = std::min(left + kChunk, width);
         for (i64 row = 0; row < round_up(count, kRows); row++)
-          dequantize<Code>(w, first + std::min(row, count - 1), left, right, panel.data + row * kPanelStride);
+          fill(first + std::min(row, count - 1), left, right, panel.data + row * kPanelStride);
         for (i64 token = 0; token < tokens; token += 4)
           for (i64 row = 0; row < count; row += kRows)
             tile(panel.data + row * kPanelStride, x.values + (top + token) * x.stride + left, x.stride, right - left,
@@ -185,7 +186,10 @@ Status many_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) 
 
 template <Dtype Code>
 Status run(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
-  return call.tokens <= kFewTokens ? few_tokens<Code>(call, x, begin, end) : many_tokens<Code>(call, x, begin, end);
+  if (call.tokens <= kFewTokens) return few_tokens<Code>(call, x, begin, end);
+  return many_tokens(call, x, call.weight.inputs, begin, end, [&](i64 row, i64 left, i64 right, float* out) {
+    dequantize<Code>(call.weight, row, left, right, out);
+  });
 }
 
 }  // namespace float_matmul

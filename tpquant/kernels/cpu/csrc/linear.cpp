@@ -1,23 +1,25 @@
 // A quantized linear layer: prepare the tokens, then share the weight's rows among threads.
 #include "activations.h"
 #include "float_matmul.h"
+#include "grouped_floats.h"
+#include "grouped_integers.h"
 #include "integer_matmul.h"
 
 namespace {
 
-Blocks groups_of(const LinearCall& call) {
-  return {call.width, call.weight.spec.group, call.weight.spec.group_offset};
-}
+Blocks groups_of(const LinearCall& call) { return {call.width, call.weight.spec.group, call.weight.spec.group_offset}; }
 
-// Calls visit(token, values) with each token as floats.
+// Calls visit(token, values) with each token as floats. It has `left` zeros before it, and `right` after it.
 template <typename Visit>
-Status for_each_token(const LinearCall& call, Visit visit) {
+Status for_each_token(const LinearCall& call, Visit visit, i64 left = 0, i64 right = 0) {
   return in_parallel(call.tokens, 1, call.threads, call.tokens * call.width * 4, [&](i64 begin, i64 end) {
-    Scratch<float> values(call.width);
-    if (!values.data) return kOutOfMemory;
+    Scratch<float> padded(left + call.width + right);
+    if (!padded.data) return kOutOfMemory;
+    float* values = std::fill_n(padded.data, left, 0.f);
+    std::fill_n(values + call.width, right, 0.f);
     for (i64 token = begin; token < end; token++) {
-      read_floats(call.x, call.x_dtype, token * call.width, call.width, values.data);
-      visit(token, values.data);
+      read_floats(call.x, call.x_dtype, token * call.width, call.width, values);
+      visit(token, values);
     }
     return kOk;
   });
@@ -62,36 +64,87 @@ Status integer_linear(const LinearCall& call) {
   return share_rows(call, [&](i64 begin, i64 end) { return integer_matmul::run(call, x, begin, end); });
 }
 
-Status float_linear(const LinearCall& call) {
-  i64 width = call.width, stride = round_up(width, kStep) + kStep, padded = round_up(call.tokens, 4);
+template <Dtype Code>
+Status grouped_integer_linear(const LinearCall& call) {
+  grouped::Layout<Code> layout(call.weight);
+  i64 width = layout.width, stride = round_up(width + width / 4, 64) + 32;
+  Scratch<int16_t> codes(call.tokens * stride);
+  Scratch<float> scales(call.tokens);
+  Scratch<grouped_integers::Loads> loads(call.tokens);
+  if (!codes.data || !scales.data || !loads.data) return kOutOfMemory;
+  auto prepare = [&](i64 token, float* values) {
+    scales.data[token] = encode_group(call, token, 0, values);
+    grouped_integers::arrange<Code>(values - layout.left, width, codes.data + token * stride);
+    if (call.tokens > kFewTokens) loads.data[token] = grouped_integers::loads_of(codes.data + token * stride, width);
+  };
+  if (Status status = for_each_token(call, prepare, layout.left, width - layout.left - call.width)) return status;
+  grouped_integers::Tokens x = {codes.data, stride, scales.data, loads.data};
+  return share_rows(call, [&](i64 begin, i64 end) { return grouped_integers::run(call, layout, x, begin, end); });
+}
+
+// arrange(token, out) writes a token that has been padded to `width`, and multiply(tokens, begin, end) does some rows.
+template <typename Arrange, typename Multiply>
+Status float_linear(const LinearCall& call, i64 left, i64 width, Arrange arrange, Multiply multiply) {
+  i64 stride = round_up(width, kStep) + kStep, padded = round_up(call.tokens, 4);
   Scratch<float> prepared(padded * stride);
   if (!prepared.data) return kOutOfMemory;
   if (call.tokens > kFewTokens) std::fill(prepared.data + call.tokens * stride, prepared.data + padded * stride, 0.f);
   Blocks groups = groups_of(call);
-  Status status = for_each_token(call, [&](i64 token, float* values) {
+  auto prepare = [&](i64 token, float* values) {
     for (i64 group = 0; call.weight.spec.quantizes_input && group < groups.count(); group++) {
       float scale = encode_group(call, token, group, values);
       for (i64 k = groups.start(group), stop = groups.stop(group); k < stop; k++) values[k] *= scale;
     }
     float* row = prepared.data + token * stride;
-    std::fill(std::copy_n(values, width, row), row + stride, 0.f);
-  });
-  if (status) return status;
+    arrange(values - left, row);
+    std::fill(row + width, row + stride, 0.f);
+  };
+  if (Status status = for_each_token(call, prepare, left, width - left - call.width)) return status;
   float_matmul::Tokens x = {prepared.data, stride};
-  return share_rows(call, [&](i64 begin, i64 end) {
-    if (call.weight.dtype == kE4M3) return float_matmul::run<kE4M3>(call, x, begin, end);
-    if (call.weight.dtype == kE5M2) return float_matmul::run<kE5M2>(call, x, begin, end);
-    if (call.weight.dtype == kI8) return float_matmul::run<kI8>(call, x, begin, end);
-    return kUnknownElement;
-  });
+  return share_rows(call, [&](i64 begin, i64 end) { return multiply(x, begin, end); });
+}
+
+template <Dtype Code>
+Status bytes_by_floats(const LinearCall& call) {
+  return float_linear(
+      call, 0, call.width, [&](const float* token, float* out) { std::copy_n(token, call.width, out); },
+      [&](const auto& x, i64 begin, i64 end) { return float_matmul::run<Code>(call, x, begin, end); });
+}
+
+template <Dtype Code>
+Status nibbles_by_floats(const LinearCall& call) {
+  grouped::Layout<Code> layout(call.weight);
+  return float_linear(
+      call, layout.left, layout.width,
+      [&](const float* token, float* out) { grouped_floats::arrange(token, layout.width, out); },
+      [&](const auto& x, i64 begin, i64 end) { return grouped_floats::run(call, layout, x, begin, end); });
 }
 
 }  // namespace
 
 int tpq_linear(const LinearCall* call) {
-  if (!call->weight.spec.exact) return float_linear(*call);
-  bool fits_bytes = call->weight.spec.activations.largest <= 127;
-  return fits_bytes ? integer_linear<integer_matmul::Narrowest>(*call) : integer_linear<int16_t>(*call);
+  const Spec& spec = call->weight.spec;
+  Dtype code = call->weight.dtype;
+  if (spec.unit && code == kU4) return grouped_integer_linear<kU4>(*call);
+  if (spec.unit && code == kI8) return grouped_integer_linear<kI8>(*call);
+  if (spec.exact) {
+    bool fits_bytes = spec.activations.largest <= 127;
+    return fits_bytes ? integer_linear<integer_matmul::Narrowest>(*call) : integer_linear<int16_t>(*call);
+  }
+  switch (code) {
+    case kI8:
+      return bytes_by_floats<kI8>(*call);
+    case kE4M3:
+      return bytes_by_floats<kE4M3>(*call);
+    case kE5M2:
+      return bytes_by_floats<kE5M2>(*call);
+    case kU4:
+      return nibbles_by_floats<kU4>(*call);
+    case kE2M1:
+      return nibbles_by_floats<kE2M1>(*call);
+    default:
+      return kUnknownElement;
+  }
 }
 
 int tpq_activation_scales(const LinearCall* call) {

@@ -2,6 +2,7 @@
 //
 // Each header gives the same small vocabulary:
 //   Floats   kLanes floats        Shorts   twice as many int16        Ints   kLanes int32
+//   Longs    half as many int64   Table    the values of the sixteen 4-bit codes
 // and says how many of these fit its registers.
 #pragma once
 // Standard headers come first: their inline functions must stay baseline code.

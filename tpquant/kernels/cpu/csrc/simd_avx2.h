@@ -43,7 +43,7 @@ INLINE __m256i in_both_halves(const uint8_t* p) {
 INLINE Shorts widen(const uint8_t* p) { return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p)); }
 INLINE Ints zero_ints() { return _mm256_setzero_si256(); }
 
-// Adds two products to each lane.
+// Adds two products to each lane, from the same half of the vector.
 INLINE Ints mul_add(Shorts a, Shorts b, Ints sum) {
   return in_register(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
 }
@@ -86,6 +86,55 @@ template <Dtype Code>
 constexpr float kGain = Code == kI8     ? 0x1p-24f
                         : Code == kE4M3 ? 0x1p120f
                                         : 0x1p112f;
+
+using Longs = __m256i;
+using Table = __m256i;
+
+INLINE Ints load(const int32_t* p) { return _mm256_loadu_si256((const __m256i*)p); }
+INLINE Ints load_codes(const uint8_t* p) { return in_register(_mm256_loadu_si256((const __m256i*)p)); }
+INLINE void store(int16_t* p, Shorts v) { _mm256_storeu_si256((__m256i*)p, v); }
+INLINE Shorts as_shorts(Ints v) { return v; }
+INLINE Longs zero_longs() { return _mm256_setzero_si256(); }
+
+// Lane i gets p[index[i]], with every index below half of kLanes.
+INLINE Floats spread(const float* p, Ints index) { return _mm256_permutevar8x32_ps(_mm256_loadu_ps(p), index); }
+INLINE Ints spread(const int32_t* p, Ints index) { return _mm256_permutevar8x32_epi32(load(p), index); }
+
+// From each int16, the code at this place: an unsigned half byte, or a signed byte.
+template <Dtype Code>
+INLINE Shorts codes_at(Ints v, int place) {
+  if constexpr (Code == kI8) return _mm256_srai_epi16(place ? v : _mm256_slli_epi16(v, 8), 8);
+  return place == 3 ? _mm256_srli_epi16(v, 12)
+                    : _mm256_and_si256(_mm256_srli_epi16(v, 4 * place), _mm256_set1_epi16(15));
+}
+
+INLINE Shorts mul_sub(Shorts a, Shorts b, Shorts less) { return _mm256_sub_epi16(_mm256_mullo_epi16(a, b), less); }
+// The two products of each lane, added.
+INLINE Ints products(Shorts a, Shorts b) { return _mm256_madd_epi16(a, b); }
+// As `mul_add`, for a caller that relies on which lane a product goes to.
+INLINE Ints add_products(Shorts a, Shorts b, Ints sum) { return mul_add(a, b, sum); }
+
+// Adds each pair of lanes, times the factor that both have.
+INLINE Longs mul_add_pairs(Ints v, Ints factors, Longs sum) {
+  return _mm256_add_epi64(sum, _mm256_mul_epi32(_mm256_add_epi32(v, _mm256_shuffle_epi32(v, 0xb1)), factors));
+}
+
+INLINE i64 total(Longs v) {
+  __m128i half = _mm_add_epi64(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
+  return _mm_cvtsi128_si64(half) + _mm_extract_epi64(half, 1);
+}
+
+INLINE Table table_of(const int8_t* values) { return in_both_halves((const uint8_t*)values); }
+
+// The value of each lane's half byte at this place, divided by kTableGain.
+INLINE Floats look_up(Table table, Ints v, int place) {
+  __m256i values =
+      _mm256_shuffle_epi8(table, _mm256_and_si256(_mm256_srli_epi16(v, place % 2 * 4), _mm256_set1_epi8(15)));
+  int first = place / 2 << 24 | 0x808080, next = 4 << 24;
+  __m128i to_top = _mm_setr_epi32(first, first + next, first + 2 * next, first + 3 * next);
+  return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(values, _mm256_set_m128i(to_top, to_top)));
+}
+constexpr float kTableGain = 0x1p-24f;
 
 INLINE float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
 INLINE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }

@@ -94,6 +94,46 @@ INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {
 template <Dtype Code>
 constexpr float kGain = Code == kE4M3 ? 256.f : 1.f;
 
+using Longs = __m512i;
+using Table = __m512;
+
+INLINE Ints load(const int32_t* p) { return _mm512_loadu_si512(p); }
+INLINE Ints load_codes(const uint8_t* p) { return in_register(_mm512_loadu_si512(p)); }
+INLINE void store(int16_t* p, Shorts v) { _mm512_storeu_si512(p, v); }
+INLINE Shorts as_shorts(Ints v) { return v; }
+INLINE Longs zero_longs() { return _mm512_setzero_si512(); }
+
+// Half a vector is enough, and crosses a cache line half as often.
+INLINE Floats spread(const float* p, Ints index) {
+  return _mm512_permutexvar_ps(index, _mm512_castps256_ps512(_mm256_loadu_ps(p)));
+}
+INLINE Ints spread(const int32_t* p, Ints index) { return _mm512_castps_si512(spread((const float*)p, index)); }
+
+template <Dtype Code>
+INLINE Shorts codes_at(Ints v, int place) {
+  if constexpr (Code == kI8) return _mm512_srai_epi16(place ? v : _mm512_slli_epi16(v, 8), 8);
+  return place == 3 ? _mm512_srli_epi16(v, 12)
+                    : _mm512_and_si512(_mm512_srli_epi16(v, 4 * place), _mm512_set1_epi16(15));
+}
+
+INLINE Shorts mul_sub(Shorts a, Shorts b, Shorts less) { return _mm512_sub_epi16(_mm512_mullo_epi16(a, b), less); }
+INLINE Ints products(Shorts a, Shorts b) { return _mm512_madd_epi16(a, b); }
+INLINE Ints add_products(Shorts a, Shorts b, Ints sum) { return mul_add(a, b, sum); }
+
+INLINE Longs mul_add_pairs(Ints v, Ints factors, Longs sum) {
+  return _mm512_add_epi64(sum, _mm512_mul_epi32(_mm512_add_epi32(v, _mm512_shuffle_epi32(v, _MM_PERM_CDAB)), factors));
+}
+
+INLINE i64 total(Longs v) { return _mm512_reduce_add_epi64(v); }
+
+INLINE Table table_of(const int8_t* values) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)values)));
+}
+INLINE Floats look_up(Table table, Ints v, int place) {
+  return _mm512_permutexvar_ps(_mm512_srli_epi32(v, 4 * place), table);
+}
+constexpr float kTableGain = 1;
+
 INLINE float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
 INLINE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 INLINE void pause() { _mm_pause(); }

@@ -69,6 +69,74 @@ INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {
 template <Dtype Code>
 constexpr float kGain = Code == kE4M3 ? 256.f : 1.f;
 
+using Longs = int64x2_t;
+using Table = int8x16_t;
+
+INLINE Ints load(const int32_t* p) { return {vld1q_s32(p), vld1q_s32(p + 4)}; }
+INLINE Ints load_codes(const uint8_t* p) {
+  return {vreinterpretq_s32_u8(vld1q_u8(p)), vreinterpretq_s32_u8(vld1q_u8(p + 16))};
+}
+INLINE void store(int16_t* p, Shorts v) { vst1q_s16(p, v.low), vst1q_s16(p + 8, v.high); }
+INLINE Shorts as_shorts(Ints v) { return {vreinterpretq_s16_s32(v.low), vreinterpretq_s16_s32(v.high)}; }
+INLINE Longs zero_longs() { return vdupq_n_s64(0); }
+
+INLINE int32x4_t spread(uint8x16_t values, int32x4_t index) {
+  int32x4_t bytes = vmlaq_n_s32(vdupq_n_s32(0x03020100), index, 0x04040404);
+  return vreinterpretq_s32_u8(vqtbl1q_u8(values, vreinterpretq_u8_s32(bytes)));
+}
+INLINE Ints spread(const int32_t* p, Ints index) {
+  uint8x16_t values = vld1q_u8((const uint8_t*)p);
+  return {spread(values, index.low), spread(values, index.high)};
+}
+INLINE Floats spread(const float* p, Ints index) {
+  Ints bits = spread((const int32_t*)p, index);
+  return {vreinterpretq_f32_s32(bits.low), vreinterpretq_f32_s32(bits.high)};
+}
+
+template <Dtype Code>
+INLINE int16x8_t codes_at(int16x8_t v, int place) {
+  if constexpr (Code == kI8) return vshrq_n_s16(place ? v : vshlq_n_s16(v, 8), 8);
+  return vandq_s16(vshlq_s16(v, vdupq_n_s16(-4 * place)), vdupq_n_s16(15));
+}
+template <Dtype Code>
+INLINE Shorts codes_at(Ints v, int place) {
+  Shorts words = as_shorts(v);
+  return {codes_at<Code>(words.low, place), codes_at<Code>(words.high, place)};
+}
+
+INLINE Shorts mul_sub(Shorts a, Shorts b, Shorts less) {
+  return {vsubq_s16(vmulq_s16(a.low, b.low), less.low), vsubq_s16(vmulq_s16(a.high, b.high), less.high)};
+}
+
+INLINE int32x4_t products(int16x8_t a, int16x8_t b) {
+  return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+INLINE Ints products(Shorts a, Shorts b) { return {products(a.low, b.low), products(a.high, b.high)}; }
+
+// Unlike `mul_add`, this keeps each product in its own lane.
+INLINE Ints add_products(Shorts a, Shorts b, Ints sum) {
+  Ints added = products(a, b);
+  return {vaddq_s32(sum.low, added.low), vaddq_s32(sum.high, added.high)};
+}
+
+INLINE Longs mul_add_pairs(Ints v, Ints factors, Longs sum) {
+  int32x4_t pairs = vpaddq_s32(v.low, v.high), shared = vuzp1q_s32(factors.low, factors.high);
+  return vmlal_high_s32(vmlal_s32(sum, vget_low_s32(pairs), vget_low_s32(shared)), pairs, shared);
+}
+
+INLINE i64 total(Longs v) { return vaddvq_s64(v); }
+
+INLINE Table table_of(const int8_t* values) { return vld1q_s8(values); }
+INLINE float32x4_t look_up(Table table, int32x4_t v, int place) {
+  uint8x16_t bytes = vreinterpretq_u8_s32(v);
+  int8x16_t values = vqtbl1q_s8(table, place % 2 ? vshrq_n_u8(bytes, 4) : vandq_u8(bytes, vdupq_n_u8(15)));
+  return vcvtq_f32_s32(vshrq_n_s32(vshlq_s32(vreinterpretq_s32_s8(values), vdupq_n_s32(24 - place / 2 * 8)), 24));
+}
+INLINE Floats look_up(Table table, Ints v, int place) {
+  return {look_up(table, v.low, place), look_up(table, v.high, place)};
+}
+constexpr float kTableGain = 1;
+
 INLINE float from_half(uint16_t bits) {
   return vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(bits))), 0);
 }

@@ -36,8 +36,11 @@ struct RowScales {
   }
 };
 
-INLINE const uint8_t* row_codes(const Weight& w, i64 row) {
-  return (const uint8_t*)w.codes + row * w.row_stride;
+INLINE const uint8_t* row_codes(const Weight& w, i64 row) { return (const uint8_t*)w.codes + row * w.row_stride; }
+
+// The same for a weight that may have two codes to a byte. It is only good for prefetching.
+INLINE uintptr_t row_address(const Weight& w, i64 row) {
+  return uintptr_t(w.codes) + (w.first_code + row * w.row_stride) / (w.dtype == kU4 || w.dtype == kE2M1 ? 2 : 1);
 }
 
 // Walks through the codes that are needed next, so that memory is read while the cores compute.
@@ -62,13 +65,14 @@ inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, float* v
   write_floats(values, count, call.out, call.out_dtype, token * call.weight.outputs + row);
 }
 
-// The same for at most 64 integer sums, which first take the token's scale and then the row's.
+// The same for at most 64 integer sums, which first take the token's scale and then the row's, or the unit.
 inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, const i64* sums, float x_scale) {
-  if (call.out_dtype == kI64)
-    return (void)std::copy_n(sums, count, (i64*)call.out + token * call.weight.outputs + row);
+  if (call.out_dtype == kI64) return (void)std::copy_n(sums, count, (i64*)call.out + token * call.weight.outputs + row);
   float values[64];
   const Weight& w = call.weight;
-  if (w.spec.row_block == 1 && w.scale_row_stride == 1 && w.scale_dtype == kF32)  // this loop takes whole vectors
+  if (w.spec.unit)
+    for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * w.spec.unit;
+  else if (w.spec.row_block == 1 && w.scale_row_stride == 1 && w.scale_dtype == kF32)  // this loop takes whole vectors
     for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * ((const float*)w.scale)[row + i];
   else
     for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * *RowScales(w, row + i).at(0);

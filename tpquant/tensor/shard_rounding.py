@@ -1,0 +1,108 @@
+"""Rounds one rank's part of a weight as the whole would be rounded. Ranks exchange only what cut blocks need."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant.comm.collectives import all_max
+from tpquant.formats import casts, units
+from tpquant.formats.format import OUTER_SCALES, Format
+from tpquant.formats.grid import Grid
+from tpquant.sharding import maxima
+from tpquant.sharding.halos import with_whole_blocks
+from tpquant.sharding.layout import Ranges, take
+from tpquant.sharding.region import Region
+from tpquant.tensor import rounding
+from tpquant.tensor.quantized import from_parts, largest_magnitude
+from tpquant.tensor.scales import Scales, grid_of_box
+
+
+def fitted_format(local: Tensor, region: Region, grid: Grid, format: Format, name: str) -> Format:
+    """`rounding.fitted_format` for a split weight. Every rank gets the same answer, or the same error."""
+    if local.is_meta or not units.has_limits(format, rounding.group_size(grid)):
+        return format
+    peak = _over_all_ranks(torch.tensor([largest_magnitude(local)], device=local.device), region)
+    return rounding.fitted_format(peak.item(), region.shape, grid, format, name)
+
+
+def quantize_region(
+    local: Tensor, region: Region, grid: Grid, format: Format, name: str, importance: Tensor | None = None
+) -> Tensor:
+    """This rank's part of the quantized whole, whose grid is `grid`. `importance` is `[..., inputs]` of the whole."""
+    if not grid.axes[-1].is_input and grid.axes[-2].is_input:
+        # Inputs go last in memory, where the kernels want them.
+        *stack, cols, rows = grid.axes
+        flipped = quantize_region(local.mT, region.transposed(), Grid((*stack, rows, cols)), format, name, importance)
+        return flipped.mT.detach()
+    if rounding.is_searched(format):
+        cut_blocks = [] if local.is_meta else maxima.cut_blocks(region, grid, local.device)[-1]
+        all_scales = searched_scales(local, region, grid, format, cut_blocks, importance)
+    else:
+        all_scales = _scales_from_maxima(local, region, grid, format)
+    quantized = rounded_boxes(local, region, all_scales, format)
+    if rounding.may_lose_rows(grid, format) and not local.is_meta:
+        rounding.warn_of_lost_rows(_whole_nonzero_rows(local, quantized, region), name)
+    return quantized
+
+
+def rounded_boxes(local: Tensor, region: Region, all_scales: list[Scales], format: Format) -> Tensor:
+    parts = [
+        from_parts(rounding.rounded(piece, scales, format.element), scales, format, local.dtype)
+        for (_, piece), scales in zip(region.boxes(local), all_scales)
+    ]
+    return region.joined(parts)
+
+
+def searched_scales(
+    local: Tensor, region: Region, grid: Grid, format: Format, cut_blocks: list[int], importance: Tensor | None = None
+) -> list[Scales]:
+    """For each box. Every rank that holds a part of a group searches all of it."""
+    found = []
+    for (box, _), (widened, piece) in zip(
+        region.boxes(local), with_whole_blocks(local, region, grid.axes[-1], cut_blocks)
+    ):
+        own_importance = None if importance is None else _part_of(importance, (*widened[:-2], widened[-1]))
+        scales = rounding.searched_scales(piece, grid, format, own_importance)
+        found.append(scales.on(grid_of_box(grid, format, region.shape, box)[0]))
+    return found
+
+
+def _part_of(whole: Tensor, box: Ranges) -> Tensor:
+    for dim, edges in enumerate(box):
+        whole = take(whole, dim, (edges,))
+    return whole
+
+
+def _scales_from_maxima(local: Tensor, region: Region, grid: Grid, format: Format) -> list[Scales]:
+    absmaxes: Any = _maxima(local, region, grid)
+    peaks: Any = (
+        _maxima(local, region, rounding.by_matrix(grid)) if format.extra in OUTER_SCALES else [None] * len(absmaxes)
+    )
+    return [
+        rounding.scales_from_maxima(absmax, grid_of_box(grid, format, region.shape, box)[0], format, peak)
+        for (box, _), absmax, peak in zip(region.boxes(local), absmaxes, peaks)
+    ]
+
+
+def _maxima(local: Tensor, region: Region, grid: Grid) -> list[Tensor]:
+    """For each box, the largest magnitude in each whole block that it touches."""
+    boxes, pieces = zip(*region.boxes(local))
+    own = [casts.block_absmax(piece, grid.cut_to(region.shape, box)[0].blocking) for box, piece in zip(boxes, pieces)]
+    if not local.is_meta:
+        maxima.over_region(own, list(boxes), region, grid)
+    return own
+
+
+def _whole_nonzero_rows(floats: Tensor, quantized: Any, region: Region) -> Tensor:
+    whole = floats.new_zeros((2, *region.shape[:-1]), dtype=torch.int32)
+    rows = Region(tuple(whole.shape), (((0, 2),), *region.ranges[:-1]), ())
+    for box, own in rows.boxes(rounding.nonzero_rows(floats, quantized.codes, quantized.scales)):
+        whole[tuple(slice(*edges) for edges in box)] = own
+    return _over_all_ranks(whole, region).bool()
+
+
+def _over_all_ranks(values: Tensor, region: Region) -> Tensor:
+    for group in region.groups:
+        values = all_max(values, group)
+    return values
