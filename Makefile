@@ -61,7 +61,7 @@ bench-peers: install
 	$(BIN)/pip install --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
 
 bench: install
-	for name in layer collectives decode quality memory training slow_link soak report; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in layer collectives decode plans quality memory training slow_link soak report; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf $(VENV) .venv-* build dist *.egg-info tpquant/kernels/cpu/*.so

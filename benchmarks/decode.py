@@ -30,6 +30,7 @@ from tpquant.launch import launcher
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROMPT, STEPS, BATCH, SHORT_PROMPT, ROUNDS = 256, 48, 16, 32, 9
 OURS, ORACLE = "int8-exact, 2 ranks", "transformers fp32 eager"
+FOUR_BITS = "int4-exact, 2 ranks"
 BATCHED = f", batch of {BATCH}"
 transformers = common.quiet_transformers()
 
@@ -91,12 +92,12 @@ class Transformers:
         return self.forward(torch.tensor(tokens)[:, None], cache=self.cache, use_cache=True).logits[:, -1]
 
 
-def llama_cpp(flash_attention: bool, folder: Path, mesh: DeviceMesh) -> Any:
+def llama_cpp(kind: str, flash_attention: bool, folder: Path, mesh: DeviceMesh) -> Any:
     import llama_cpp_peer
 
     with tempfile.TemporaryDirectory() as scratch:
-        llama_cpp_peer.convert(folder, Path(scratch, "q8_0.gguf"))
-        return llama_cpp_peer.Decoder(Path(scratch, "q8_0.gguf"), 2, flash_attention)
+        llama_cpp_peer.convert(folder, Path(scratch, "model.gguf"), kind)
+        return llama_cpp_peer.Decoder(Path(scratch, "model.gguf"), 2, flash_attention)
 
 
 def contenders() -> dict[str, tuple[Callable, int, int]]:
@@ -110,10 +111,12 @@ def contenders() -> dict[str, tuple[Callable, int, int]]:
     if importlib.util.find_spec("torchao"):
         peers["transformers torchao int8 compiled"] = partial(Transformers, torch.bfloat16, True, True)
     if importlib.util.find_spec("llama_cpp"):
-        peers["llama.cpp Q8_0"] = partial(llama_cpp, False)
-        peers["llama.cpp Q8_0, flash attention"] = partial(llama_cpp, True)
+        for kind in ("Q8_0", "Q4_0"):
+            peers[f"llama.cpp {kind}"] = partial(llama_cpp, kind, False)
+            peers[f"llama.cpp {kind}, flash attention"] = partial(llama_cpp, kind, True)
     return {
         OURS: (partial(Ours, "int8-exact"), 2, 1),
+        FOUR_BITS: (partial(Ours, "int4-exact"), 2, 1),
         "int8, 2 ranks": (partial(Ours, "int8"), 2, 1),
         "int8-exact, 1 rank of 2 threads": (partial(Ours, "int8-exact"), 1, 2),
         "int8-exact, 1 rank of 1 thread": (partial(Ours, "int8-exact"), 1, 1),
@@ -143,7 +146,8 @@ def check(folder: Path, answers: list[tuple[str, list[int], list[int]]], mesh: D
     for name, prompt, tokens in answers:
         logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
         regret = (logits.amax(-1) - logits[range(len(tokens)), tokens]).mean().item()
-        assert regret < 0.05, f"{name} gives the wrong answer: its tokens are {regret:.2g} nats below the best"
+        allowed = 0.3 if "int4" in name or "Q4_0" in name else 0.05
+        assert regret < allowed, f"{name} gives the wrong answer: its tokens are {regret:.2g} nats below the best"
 
 
 def main() -> None:
@@ -171,6 +175,7 @@ def main() -> None:
     prefill = {name: [own.prefill_seconds / PROMPT for own in samples[name]] for name in pipes}
     decode = {name: [own.decode_seconds / STEPS / len(works[name][1]) for own in samples[name]] for name in works}
     llama = ["llama.cpp Q8_0", "llama.cpp Q8_0, flash attention"]
+    llama_4 = [name.replace("Q8", "Q4") for name in llama]
     harness.publish(
         None if sys.argv[1:] else "decode",
         prefill_tokens_per_s={name: harness.spread([1 / t for t in times]) for name, times in prefill.items()},
@@ -183,6 +188,11 @@ def main() -> None:
             harness.speedup("Decode", decode, OURS + BATCHED, [OURS], 3.5),
             harness.speedup("Decode", decode, OURS + BATCHED, [name + BATCHED for name in llama], 1.0),
             harness.speedup("Prefill", prefill, OURS, llama, 1.5),
+            harness.speedup("Decode", decode, FOUR_BITS, [OURS], 1.3),
+            harness.speedup("Decode", decode, FOUR_BITS, llama_4, 1.2),
+            harness.speedup("Decode", decode, FOUR_BITS + BATCHED, [name + BATCHED for name in llama_4], None),
+            harness.speedup("Prefill", prefill, FOUR_BITS, [OURS], 0.85),
+            harness.speedup("Prefill", prefill, FOUR_BITS, llama_4, 1.0),
         ],
     )
 

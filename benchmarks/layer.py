@@ -17,24 +17,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tpquant import quantize_
+from tpquant import QuantizedTensor, quantize_
 from tpquant.formats.configs import PRESETS
+from tpquant.tensor.quantized import stored_bytes
 
 SIZE, THREADS = 4096, 2
 COPIES = 16  # 268 MB of int8
 ROUNDS = {1: 21, 16: 11, 512: 9}
+FOUR_BIT_TARGETS = {"int4": 0.75, "int4-exact": 0.75, "mxfp4": 0.6, "nvfp4": 0.6}  # of the read roof
 # A contender is its dtype, the error that it may have, and one callable for each copy of the weight.
 Contender = tuple[torch.dtype, float, list[Callable[[Tensor], Tensor]]]
 
 
-def copies(layer: nn.Module) -> list[nn.Module]:
-    return [copy.deepcopy(layer) for _ in range(COPIES)]
+def copies(layer: nn.Module, count: int = COPIES) -> list[nn.Module]:
+    return [copy.deepcopy(layer) for _ in range(count)]
 
 
 def ours(layer: nn.Linear) -> Iterator[tuple[str, Contender]]:
     for preset in PRESETS:
-        tolerance = 0.02 if preset.startswith("int8") else 0.05
-        yield preset, (torch.float32, tolerance, copies(quantize_(copy.deepcopy(layer), preset)))
+        tolerance, count = (0.02 if preset.startswith("int8") else 0.05), COPIES
+        if preset in FOUR_BIT_TARGETS:
+            tolerance, count = 0.15, 2 * COPIES
+        yield preset, (torch.float32, tolerance, copies(quantize_(copy.deepcopy(layer), preset), count))
 
 
 def torch_peers(layer: nn.Linear) -> Iterator[tuple[str, Contender]]:
@@ -99,12 +103,15 @@ def targets(rows: int, samples: harness.Samples) -> Iterator[dict]:
 
     weight_only = named("torchao int8", "_weight_int8pack_mm")
     fp8 = [preset for preset in PRESETS if "fp8" in preset]
+    bytes_wide = [preset for preset in PRESETS if preset not in FOUR_BIT_TARGETS]
     goals = {
-        1: [("int8", weight_only, 1.4), *((p, named("read roof"), 0.7 if p in fp8 else 0.85) for p in PRESETS)],
+        1: [("int8", weight_only, 1.4), *((p, named("read roof"), 0.7 if p in fp8 else 0.85) for p in bytes_wide)],
         16: [
             *((preset, weight_only, 1.5) for preset in ("int8", "int8-exact")),
             ("int8-dynamic", ["FBGEMM"], 0.9),
             *((preset, named("torchao fp8"), 10) for preset in fp8),
+            ("int4", ["int8"], None),
+            ("int4-exact", ["int8-exact"], None),
         ],
         512: [
             *(
@@ -112,10 +119,17 @@ def targets(rows: int, samples: harness.Samples) -> Iterator[dict]:
                 for preset, goal in [("int8", 0.95), ("fp8", 0.95), ("int8-exact", 1.3)]
             ),
             ("int8-dynamic", ["FBGEMM"], 0.9),
+            ("int4", ["int8"], None),
+            ("int4-exact", ["int8-exact"], None),
         ],
     }
+    work = f"4096x4096, {rows} row{'s' * (rows > 1)}"
     for preset, peers, target in goals[rows]:
-        yield harness.speedup(f"4096x4096, {rows} row{'s' * (rows > 1)}", samples, preset, peers, target)
+        yield harness.speedup(work, samples, preset, peers, target)
+    for preset, target in FOUR_BIT_TARGETS.items() if rows == 1 else ():
+        share = stored_bytes(QuantizedTensor.from_float(torch.empty(SIZE, SIZE, device="meta"), preset)) / SIZE**2
+        roofs = {name: [seconds * share for seconds in samples[name]] for name in named("read roof")}
+        yield harness.speedup(work, samples | roofs, preset, list(roofs), target)
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""llama.cpp with Q8_0 weights, converted here from the same checkpoint."""
+"""llama.cpp with Q8_0 or Q4_0 weights, converted here from the same checkpoint."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 CAPACITY = 512
 
 
-def convert(folder: Path, target: Path) -> None:
+def convert(folder: Path, target: Path, kind: str) -> None:
     config = json.loads((folder / "config.json").read_text())
     heads, kv_heads, layers = config["num_attention_heads"], config["num_key_value_heads"], config["num_hidden_layers"]
     writer = gguf.GGUFWriter(target, "llama")
@@ -29,14 +29,14 @@ def convert(folder: Path, target: Path) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
     writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["merges"]])
-    names, q8_0 = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), gguf.GGMLQuantizationType.Q8_0
+    names, blocks = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), gguf.GGMLQuantizationType[kind]
     for name, tensor in load_file(folder / "model.safetensors").items():
         if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
             # llama.cpp rotates neighbouring pairs, where transformers rotates a head's two halves.
             tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
         values, renamed = tensor.float().numpy(), names.get_name(name, try_suffixes=[".weight"])
         if values.ndim == 2:
-            writer.add_tensor(renamed, gguf.quantize(values, q8_0), raw_dtype=q8_0)
+            writer.add_tensor(renamed, gguf.quantize(values, blocks), raw_dtype=blocks)
         else:
             writer.add_tensor(renamed, values)
     writer.write_header_to_file()

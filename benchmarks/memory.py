@@ -51,9 +51,9 @@ def generate(folder: Path, layers: int, sizes: dict, mesh: DeviceMesh) -> int:
     return (folder / "0.safetensors").stat().st_size
 
 
-def measure_load(idle: Path, folder: Path, mesh: DeviceMesh) -> list[tuple[float, int, int]]:
-    tpquant.load(idle, mesh, "int8")  # a tiny model, so that imports and code pages count as the idle process
-    model, seconds, peak = watch(lambda: tpquant.load(folder, mesh, "int8"))
+def measure_load(idle: Path, folder: Path, preset: str, mesh: DeviceMesh) -> list[tuple[float, int, int]]:
+    tpquant.load(idle, mesh, preset)  # a tiny model, so that imports and code pages count as the idle process
+    model, seconds, peak = watch(lambda: tpquant.load(folder, mesh, preset))
     return exchange((seconds, peak, sum(map(stored_bytes, model.parameters()))), group_of(mesh))
 
 
@@ -61,6 +61,15 @@ def measure_quantize(idle: Path, folder: Path, mesh: DeviceMesh) -> tuple[float,
     tpquant.quantize_(tpquant.load(idle))
     model = tpquant.load(folder)
     return watch(lambda: tpquant.quantize_(model))[1:]
+
+
+def convert(folder: Path, destination: Path, mesh: DeviceMesh) -> None:
+    tpquant.save(tpquant.load(folder, config="int4"), destination)
+    os.sync()
+
+
+def gigabytes(folder: Path) -> str:
+    return f"{sum(file.stat().st_size for file in folder.glob('*.safetensors')) / 1e9:.2f} GB"
 
 
 def main() -> None:
@@ -71,19 +80,24 @@ def main() -> None:
         for layers in (8, 84):
             folder = Path(scratch, str(layers))
             layer = launcher.launch(functools.partial(generate, folder, layers, SIZES), 1)
-            size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-            runs = [
-                rank for _ in range(2) for rank in launcher.launch(functools.partial(measure_load, idle, folder), 2)
-            ]
-            seconds, (_, peak, share) = min(run[0] for run in runs), max(runs, key=lambda run: run[1])
-            loads[f"{size / 1e9:.2f} GB"] = {
-                "seconds": round(seconds, 1),
-                "peak_mb": round(peak / 1e6),
-                "share_mb": round(share / 1e6),
-                "bound_mb": round((1.15 * share + layer) / 1e6),
-            }
+            packed = Path(scratch, f"{layers} in int4")
+            launcher.launch(functools.partial(convert, folder, packed), 1, 2)
+            for source, kind, preset in [
+                (folder, "bfloat16", "int8"),
+                (folder, "bfloat16", "int4"),
+                (packed, "int4", "int4"),
+            ]:
+                measure = functools.partial(measure_load, idle, source, preset)
+                runs = [rank for _ in range(2) for rank in launcher.launch(measure, 2)]
+                seconds, (_, peak, share) = min(run[0] for run in runs), max(runs, key=lambda run: run[1])
+                loads[f"{gigabytes(source)} of {kind}, as {preset}"] = {
+                    "seconds": round(seconds, 1),
+                    "peak_mb": round(peak / 1e6),
+                    "share_mb": round(share / 1e6),
+                    "layer_mb": round(layer / 1e6),
+                }
             seconds, peak = launcher.launch(functools.partial(measure_quantize, idle, folder), 1)
-            quantizes[f"{size / 1e9:.2f} GB"] = {
+            quantizes[gigabytes(folder)] = {
                 "seconds": round(seconds, 1),
                 "extra_mb": round(peak / 1e6),
                 "layer_mb": round(layer / 1e6),

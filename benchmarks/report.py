@@ -1,4 +1,4 @@
-"""Turns docs/benchmarks.json into the chart and the tables of docs/performance.md."""
+"""Turns docs/benchmarks.json into the charts and the tables of docs/performance.md."""
 
 import json
 import re
@@ -45,6 +45,29 @@ def chart(ratios: list[dict], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def chart_of_presets(results: dict, path: Path) -> None:
+    quality, milliseconds = results["quality"]["presets"], results["layer"]["milliseconds"]
+    names = [name for name in quality if name != "fp32"]
+
+    def speeds(rows: int) -> list[float]:
+        times = [milliseconds[f"{name.partition(',')[0]}, {rows} rows"]["median"] for name in names]
+        return [milliseconds[f"fp32 F.linear, {rows} rows"]["median"] / own for own in times]
+
+    panels = {
+        "Bits a weight": [quality[name]["bits"] for name in names],
+        "Speed over fp32, 1 token": speeds(1),
+        "Speed over fp32, 512 tokens": speeds(512),
+        "KL from fp32 (lower is better)": [quality[name]["kl"] for name in names],
+    }
+    figure, all_axes = plt.subplots(1, len(panels), figsize=(11, 4), sharey=True, layout="constrained")
+    colors = ["tab:orange" if quality[name]["bits"] < 8 else "tab:blue" for name in names]
+    for axes, (title, values) in zip(all_axes, panels.items()):
+        axes.bar_label(axes.barh(names, values, color=colors), fmt="%.3g", fontsize=8, padding=2)
+        axes.set(xlim=(0, 1.25 * max(values)), ylim=(len(names) - 0.4, -0.6))
+        axes.set_title(title, fontsize=10)
+    figure.savefig(path, dpi=100)
+
+
 def fill(page: Path, blocks: dict[str, str]) -> None:
     """Replaces what stands between `<!-- name -->` and `<!-- end -->`."""
     marked = re.compile(r"(?s)<!-- (\w+) -->.*?<!-- end -->")
@@ -55,10 +78,14 @@ def main() -> None:
     results = json.loads(harness.RESULTS.read_text())
     ratios = {name: [r for r in part.get("ratios", []) if "median" in r] for name, part in results.items()}
     decode, memory, training, link, soak = map(results.get, ("decode", "memory", "training", "slow_link", "soak"))
-    prefill = decode["prefill_tokens_per_s"]
+    prefill, planning = decode["prefill_tokens_per_s"], results["plans"]["planning_seconds"]
     blocks = {
         "machine": machine_table(results),
-        **{name: ratio_table(ratios[name]) for name in ("layer", "collectives", "decode", "training")},
+        **{name: ratio_table(ratios[name]) for name in ("layer", "collectives", "decode", "training", "plans")},
+        "planning": (
+            f'With `"auto"` and 16 example tokens, `parallelize` takes {planning["32"]} s to find, check and apply a '
+            f"plan for\nSmolLM2-360M. With 4 of its 32 layers it takes {planning['4']} s."
+        ),
         "losses": table(
             ["Recipe", "Final loss, 1 rank", "2 ranks", "Gather, bytes"],
             [
@@ -98,11 +125,15 @@ def main() -> None:
             ],
         ),
         "quality": table(
-            ["Preset", "KL from fp32", "Perplexity"],
+            ["Preset", "Bits a weight", "KL from fp32", "Perplexity"],
             [[f"`{name}`", *row.values()] for name, row in results["quality"]["presets"].items()],
         ),
+        "four_bits": table(
+            ["With the head in float", "Bits a weight", "KL from fp32", "Perplexity", "KL over Q4_0's"],
+            [[name, *row.values()] for name, row in results["quality"]["four_bits"].items()],
+        ),
         "load": table(
-            ["Checkpoint", "Seconds", "Peak, MB", "Quantized share, MB", "Bound, MB"],
+            ["Checkpoint", "Seconds", "Peak, MB", "Quantized share, MB", "One float layer, MB"],
             [[size, *row.values()] for size, row in memory["load"].items()],
         ),
         "quantize": table(
@@ -112,6 +143,7 @@ def main() -> None:
     }
     fill(DOCS / "performance.md", blocks)
     chart([*ratios["layer"], *ratios["collectives"], *ratios["decode"]], DOCS / "benchmarks.png")
+    chart_of_presets(results, DOCS / "presets.png")
 
 
 if __name__ == "__main__":

@@ -55,15 +55,15 @@ FAULTS = [
     Fault(
         "the backward product keeps the row offset",
         "kernels/interface.py",
-        "old.col_block, old.col_offset, old.row_block",
-        "old.col_block, old.row_offset, old.row_block",
+        "row_offset=old.col_offset",
+        "row_offset=old.row_offset",
         "parallel/test_layers.py",
     ),
     Fault(
         "every expert has the first one's scales",
         "kernels/interface.py",
-        "self.scale[blocks.block_of(index)]",
-        "self.scale[0]",
+        "self.codes[index], self.scale[block]",
+        "self.codes[index], self.scale[0]",
         "tensor/test_matmul.py",
     ),
     Fault(
@@ -167,8 +167,8 @@ FAULTS = [
     Fault(
         "a loaded shard takes the first scales",
         "checkpoint/stored.py",
-        "as_bytes(scale)[touched]",
-        "as_bytes(scale).flip(-2)[touched]",
+        "own.indices(count)[:2]",
+        "(0, len(range(count)[own]))",
         "checkpoint/test_save.py",
     ),
     Fault(
@@ -184,6 +184,20 @@ FAULTS = [
         "del self._by_content[self._contents.pop(page)]",
         "pass",
         "engine/test_scheduler.py",
+    ),
+    Fault(
+        "a cut group is searched without its other part",
+        "sharding/halos.py",
+        "shared = all_max(shared, group)",
+        "shared = shared.clamp(min=0)",
+        "parallel/test_four_bits.py",
+    ),
+    Fault(
+        "GPTQ v1's zero points are taken as stored",
+        "checkpoint/formats/gptq_and_awq.py",
+        "added=1",
+        "added=0",
+        "checkpoint/test_four_bit_formats.py",
     ),
 ]
 

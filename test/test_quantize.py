@@ -71,7 +71,7 @@ def test_quantizing_twice_never_rounds_again():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: quantize_(MLP(2, 2), "int4"), "unknown preset 'int4'; choose from int8, "),
+        (lambda: quantize_(MLP(2, 2), "int3"), "unknown preset 'int3'; choose from int8, "),
         (lambda: quantize_(MLP(2, 2), Int8Config), "config must be a preset name"),
         (lambda: quantize_(nn.ReLU()), "no linear layer"),
         (lambda: quantize_(MLP(2, 2), filter_fn=lambda module, fqn: False), "filter_fn chose no"),

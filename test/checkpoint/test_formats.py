@@ -5,91 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 from helpers import assert_close, assert_equal, assert_same_state
-from models import TOKENS, tiny
+from models import TOKENS
+from other_writers import source, write_compressed_tensors, write_fine_grained, write_torchao
 from ranks import on_ranks
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import tpquant
 from tpquant import QuantizedTensor, full_state_dict
-
-
-def source(family="llama"):
-    return tiny(family, hidden_size=256, num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=1)
-
-
-def write_compressed_tensors(folder, scheme, weights=None):
-    from compressed_tensors import ModelCompressor
-    from compressed_tensors import quantization as ct
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    model, scheme = source(), ct.preset_name_to_scheme(scheme, ["Linear"])
-    if weights:
-        scheme.weights = ct.QuantizationArgs(**weights)
-    ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))
-    expected = {}
-    for name, layer in model.named_modules():
-        if not hasattr(layer, "weight_scale"):
-            continue
-        rows, cols = layer.weight_scale.shape if layer.weight_scale.ndim == 2 else (1, 1)
-        blocks = layer.weight.data.unflatten(1, (cols, -1)).unflatten(0, (rows, -1))
-        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
-        layer.weight_scale.data = scale.reshape(layer.weight_scale.shape)
-        if hasattr(layer, "weight_zero_point"):
-            layer.weight_zero_point.data = zero.reshape(layer.weight_scale.shape)
-        if hasattr(layer, "input_scale"):
-            layer.input_scale.data.fill_(0.0625)
-        expected[f"{name}.weight"] = ct.fake_quantize(
-            layer.weight.data, layer.weight_scale.data, zero.reshape(layer.weight_scale.shape), scheme.weights
-        )
-    with torch.no_grad():
-        logits = model(TOKENS).logits
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-    return expected, logits
-
-
-def write_fine_grained(folder, family="llama"):
-    from types import SimpleNamespace
-
-    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
-
-    source(family).save_pretrained(folder)
-    config = transformers.FineGrainedFP8Config()
-    quantizer, tensors, expected = SimpleNamespace(quantization_config=config), {}, {}
-    for name, value in load_file(folder / "model.safetensors").items():
-        if "layers" not in name or value.ndim != 2 or name.endswith("gate.weight"):
-            tensors[name] = value.clone()
-            continue
-        tensors |= (parts := Fp8Quantize(quantizer).convert({name: [value]}))
-        expected[name] = Fp8Dequantize(quantizer)._dequantize_one(
-            parts[name], parts[f"{name}_scale_inv"], torch.float32
-        )
-    save_file(tensors, folder / "model.safetensors")
-    edit_config(folder, quantization_config=config.to_dict())
-    return expected, None
-
-
-def write_torchao(folder, config):
-    import torchao.quantization as ao
-    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
-
-    model = source()
-    model.config.save_pretrained(folder)
-    ao.quantize_(model.model.layers, getattr(ao, config)(set_inductor_config=False))
-    state = {name: value for name, value in model.state_dict().items() if name != "lm_head.weight"}
-    tensors, metadata = flatten_tensor_state_dict(state)
-    save_file(tensors, folder / "model.safetensors", metadata)
-    return {name: value.dequantize() for name, value in state.items() if hasattr(value, "qdata")}, None
-
-
-def edit_config(folder, **fields):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
-
 
 WRITERS = {
     **{
@@ -186,7 +110,7 @@ def test_a_quantized_checkpoint_is_never_rounded_again(tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "weights", "message"),
     [
-        ("W4A16", None, "4-bit weights"),
+        ("W4A16", {"num_bits": 2, "strategy": "channel"}, "2-bit weights"),
         ("W8A8", {"num_bits": 8, "strategy": "channel", "symmetric": False}, "zero points"),
     ],
 )

@@ -184,9 +184,9 @@ DAMAGE = {
         lambda f: edit_json(f / "config.json", lambda c: c.update(hidden_act="SILU")),
         r"cannot build a LlamaForCausalLM from \S+config\.json: KeyError\('SILU'\)",
     ),
-    "4-bit": (
-        lambda f: edit_json(f / "config.json", lambda c: c.update(quantization_config={"quant_method": "awq"})),
-        "'awq'",
+    "another method": (
+        lambda f: edit_json(f / "config.json", lambda c: c.update(quantization_config={"quant_method": "hqq"})),
+        "'hqq'",
     ),
 }
 

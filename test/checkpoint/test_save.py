@@ -24,7 +24,7 @@ from tpquant.checkpoint.formats import own
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # Between them: uneven and repeated heads, a tied head, packed weights, transposed ones, and experts.
-CASES = list(zip(["llama", "phi3", "gpt2", "mixtral"] * 2, [*ALL_PRESETS, "fp8-block"]))
+CASES = list(zip(["llama", "phi3", "gpt2", "mixtral"] * 3, [*ALL_PRESETS, "int4-exact"]))
 
 
 def small(family, config, **options):
@@ -65,8 +65,8 @@ def test_every_format_of_a_users_own_module(mesh, tmp_path):
 def test_plain_transformers_opens_the_result(tmp_path, preset, tied):
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 128}
     model = small("llama", preset, tie_word_embeddings=tied, **sizes)
-    if preset == "mxfp8":
-        model.bfloat16()  # all that compressed-tensors decompresses this format to
+    if preset in ("mxfp8", "mxfp4", "nvfp4"):
+        model.bfloat16()  # all that compressed-tensors decompresses these formats to
     tpquant.save(model, tmp_path)
     opened, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values()), report
@@ -130,8 +130,8 @@ def test_failures_reach_every_rank(mesh, tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     with mock.patch.object(own, "VERSION", own.VERSION + 1):
-        tpquant.save(MLP(64, 96), tmp_path)
-    with pytest.raises(ValueError, match=r"model\.safetensors has format version 2.*upgrade tpquant"):
+        tpquant.save(quantize_(MLP(64, 96), "int4"), tmp_path)
+    with pytest.raises(ValueError, match=r"model\.safetensors has format version 3.*upgrade tpquant"):
         reopened(tmp_path)
 
 
@@ -152,7 +152,9 @@ def test_version_1_pickles_still_open():
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize(("family", "preset"), [*CASES[:4], ("phi3", "fp8-block"), ("gemma", "mxfp8"), ("phi3", None)])
+@pytest.mark.parametrize(
+    ("family", "preset"), [*CASES[:4], ("phi3", "fp8-block"), ("gemma", "mxfp8"), ("phi3", None), *CASES[7:]]
+)
 def test_distributed_checkpoints_reshard(mesh, tmp_path, family, preset):
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
     for index, (first, second) in enumerate([(everyone, mesh["tp"]), (mesh["tp"], everyone), (everyone, None)]):

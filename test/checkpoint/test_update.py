@@ -27,7 +27,7 @@ def zeroed(model):
 @on_ranks(3)
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "mixtral"])
 def test_equals_a_cold_start_in_the_same_memory(mesh, family):
-    for preset in ("int8-exact", "fp8-block"):
+    for preset in ("int8-exact", "fp8-block", "nvfp4" if family in ("phi3", "mixtral") else "int4-exact"):
         model, cold = (parallelize(quantize_(m, preset), mesh) for m in (zeroed(tiny(family)), tiny(family)))
         before = addresses(model)
         update_weights_(model, tiny(family).named_parameters())
@@ -73,7 +73,7 @@ def through_one_buffer(tensors):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("config", ["int8-exact", Int8Config("tensor"), None], ids=str)
+@pytest.mark.parametrize("config", ["int8-exact", Int8Config("tensor"), "int4", None], ids=str)
 def test_takes_the_names_on_disk_an_expert_at_a_time(mesh, config):
     model, cold = (
         parallelize(quantize_(m, config) if config else m, mesh) for m in (zeroed(tiny("mixtral")), tiny("mixtral"))

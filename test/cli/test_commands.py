@@ -14,7 +14,7 @@ from helpers import assert_same_state
 from models import SMOLLM_135M, tiny
 from ranks import run_command as tpquant
 
-from tpquant import Generator, load
+from tpquant import Generator, load, quantize_
 from tpquant.checkpoint import skeleton
 from tpquant.cli import prompts, verify
 from tpquant.cli.convert import convert
@@ -155,7 +155,7 @@ def test_a_skeleton_allocates_no_weight():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["generate", SMOLLM_135M, "--quant", "int4"], "unknown preset 'int4'"),
+        (["generate", SMOLLM_135M, "--quant", "int3"], "unknown preset 'int3'"),
         (["generate", SMOLLM_135M, "--dtype", "int8"], "'int8' is not one of"),
         (["generate", "./no/such/folder"], "there is no folder ./no/such/folder"),
         (["generate", "not a model id"], "neither a folder nor a model"),
@@ -181,6 +181,23 @@ def test_convert_writes_what_generate_then_runs(folder, tmp_path):
     assert tpquant("convert", folder, tmp_path, "--quant", "int8-exact").returncode == 0
     assert_same_state(load(tmp_path).state_dict(), load(folder, config="int8-exact").state_dict())
     assert len(report("generate", tmp_path, "--tp", 2, "--max-new-tokens", 3)["token_ids"]) == 3
+
+
+def test_convert_calibrates_on_a_text_however_it_was_saved(folder, tmp_path):
+    text, file = "A café opens early.\nIt closes late.", tmp_path / "text.txt"
+    file.write_bytes(("\ufeff" + text + "\n").replace("\n", "\r\n").encode())
+    convert(str(folder), tmp_path / "out", "int4-exact", calibration=file)
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    expected = quantize_(load(folder), "int4-exact", calibration=[ids])
+    assert_same_state(load(tmp_path / "out").state_dict(), expected.state_dict())
+    for content, preset, message in [
+        (b"a", "int8", "needs --quant int4"),
+        (b" \n", "int4", "no text"),
+        (b"\xff", "int4", "not UTF-8"),
+    ]:
+        file.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            convert(str(folder), tmp_path / "other", preset, calibration=file)
 
 
 def test_version():

@@ -11,7 +11,15 @@ from tpquant import QuantizedTensor, TransformersConfig, quantize_
 
 
 @pytest.mark.parametrize(
-    ("family", "preset"), [("llama", "int8-exact"), ("qwen2", "fp8-block"), ("gpt2", "fp8"), ("mixtral", "mxfp8")]
+    ("family", "preset"),
+    [
+        ("llama", "int8-exact"),
+        ("qwen2", "fp8-block"),
+        ("gpt2", "fp8"),
+        ("mixtral", "mxfp8"),
+        ("gpt2", "int4-exact"),
+        ("mixtral", "nvfp4"),
+    ],
 )
 def test_from_pretrained_and_save_pretrained(family, preset, tmp_path):
     tiny(family).save_pretrained(tmp_path / "float")
@@ -54,7 +62,7 @@ def test_pipeline():
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize(("family", "config"), [("llama", "int8"), ("mistral", "fp8-block"), ("phi3", "mxfp8")])
+@pytest.mark.parametrize(("family", "config"), [("llama", "int8"), ("mistral", "fp8-block"), ("phi3", "int4")])
 def test_their_tensor_parallelism_changes_no_weight(mesh, family, config, tmp_path):
     def build():
         return tiny(family, num_attention_heads=4, num_key_value_heads=4, vocab_size=104)

@@ -112,7 +112,7 @@ def test_tensors_with_no_equivalent_leave_the_model_unchanged(mesh):
         quantize_(model)
     for weight, message in [
         (ao.Int8Tensor.from_hp(varied(256, 384), ao.PerRow(), ao.MappingType.ASYMMETRIC), "has torchao's zero_point"),
-        (ao.IntxUnpackedToInt8Tensor.from_hp(varied(256, 384), (1, 32), torch.int4), "is a torchao IntxUnpacked"),
+        (ao.IntxUnpackedToInt8Tensor.from_hp(varied(256, 384), (1, 32), torch.int2), "is a torchao IntxUnpacked"),
     ]:
         model.down.weight = torch.nn.Parameter(weight, requires_grad=False)
         with pytest.raises(NotImplementedError, match=f"down.weight {message}"):

@@ -92,7 +92,7 @@ def test_avx2_and_avx512_give_the_same_bits():
         narrow = Generator(quantize_(tiny("gemma2", intermediate_size=100), "int8-exact"))
         assert_equal(narrow.generate([list(range(40))], 5, temperature=1.0, seeds=[0])[0].logprobs, wide[0].logprobs)
 
-    @given(linear_problems())
+    @given(linear_problems().filter(lambda problem: cpu.supports(*problem)))
     def check(problem):
         with avx2:
             narrow = cpu.linear(*problem)

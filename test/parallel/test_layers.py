@@ -34,6 +34,7 @@ from tpquant import (
     shard,
 )
 from tpquant.comm.transport import recording
+from tpquant.formats.configs import PRESETS
 from tpquant.styles import Rowwise
 
 
@@ -149,7 +150,9 @@ def test_traffic_is_one_sum_and_at_most_one_max(mesh):
         model(varied(3, 128))  # the first collective also sets up the transport
         with torch.inference_mode(), recording() as sent, CommDebugMode() as through_torch:
             model(varied(3, 128))
-        maxima = {"int8": [], "fp8": [], "mxfp8": [], "fp8-block": [("max", 3 * 3)]}.get(preset, [("max", 3)])
+        maxima = {"mxfp8": [], "fp8-block": [("max", 3 * 3)]}.get(
+            preset, [("max", 3)] * bool(PRESETS[preset].activations)
+        )
         assert [(kind, numel) for kind, _, numel in sent] == [*maxima, ("sum", 3 * 128)]
         assert through_torch.get_total_counts() == 0
 
@@ -165,7 +168,7 @@ def test_compiled_layers_pass_a_dtensor(mesh):
 
 
 @on_ranks(2, slow=[3])
-@pytest.mark.parametrize("preset", ["int8-exact", "fp8-block"])
+@pytest.mark.parametrize("preset", ["int8-exact", "fp8-block", "int4-exact"])
 def test_the_whole_model_compiles_and_recompiles_stop(mesh, preset):
     model, reference = sharded_mlp(mesh, preset)
     compiled, compare = (

@@ -38,7 +38,7 @@ def test_a_shard_owns_its_memory(mesh):
         whole = quantized(256, 256, config=preset)
         for dim in (0, 1):
             local = shard(whole, mesh, [Shard(dim)]).to_local()
-            assert local.qdata.untyped_storage().nbytes() == 128 * 256
+            assert local.qdata.untyped_storage().nbytes() == whole.qdata.nbytes // 2
             assert local.scale.untyped_storage().nbytes() == local.scale.nbytes
             assert local.scale.untyped_storage().data_ptr() != whole.scale.untyped_storage().data_ptr()
     assert shard(torch.ones(8, 4), mesh, [Shard(-2)]).to_local().untyped_storage().nbytes() == 64

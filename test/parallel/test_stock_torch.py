@@ -23,10 +23,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tpquant import Int8Config, QuantizedTensor, full_state_dict, parallelize, shard
+from tpquant import Int4Config, Int8Config, QuantizedTensor, full_state_dict, parallelize, shard
 
 PLACEMENTS = [Shard(0), Shard(1), Replicate()]
-GRIDS = ["int8", "mxfp8", Int8Config("tensor"), Int8Config((5, 7))]
+GRIDS = ["int8", "mxfp8", Int8Config("tensor"), Int8Config((5, 7)), Int4Config(5), "nvfp4"]
 
 
 def stock_tp(model, mesh):
@@ -101,7 +101,7 @@ def test_parallelize_module_on_uneven_widths(mesh):
 
 @on_ranks(2)
 def test_stock_styles_compile_and_the_cache_tells_formats_apart(mesh):
-    for config in (None, "int8", "fp8-dynamic"):
+    for config in (None, "int8", "fp8-dynamic", "int4"):
         torch.compiler.reset()
         model = stock_tp(with_reference(MLP(8, 16), config)[0], mesh)
         with torch.no_grad():

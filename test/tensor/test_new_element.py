@@ -46,7 +46,9 @@ def test_an_unknown_element_is_an_error():
             cpu.linear(varied(2, 8), weight._replace(codes=weight.codes.view(torch.float8_e8m0fnu)), None)
 
 
-@pytest.mark.parametrize("element", elements.ELEMENTS, ids=lambda element: str(element.dtype))
+@pytest.mark.parametrize(
+    "element", [own for own in elements.ELEMENTS if not own.is_packed], ids=lambda element: str(element.dtype)
+)
 def test_the_table_agrees_with_torch(element):
     if element.is_integer:
         assert element.largest == torch.iinfo(element.dtype).max

@@ -26,7 +26,7 @@ def base(preset="int8"):
 
 
 @on_ranks(2, 3)
-@pytest.mark.parametrize("preset", ["int8", "int8-exact", "fp8-block"])
+@pytest.mark.parametrize("preset", ["int8", "int8-exact", "fp8-block", "int4-exact"])
 def test_adapter_gradients_match_in_either_order(mesh, preset):
     def wrap(model):
         return adapted(model, ["up", "down"], lora_dropout=0.25)

@@ -1,9 +1,10 @@
 """Recognizes the kinds of module that hold weights, without importing the libraries that define them."""
 
+import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -102,6 +103,12 @@ def is_linear(module: nn.Module) -> bool:
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether its class computes a product and a bias, and nothing more."""
     return type(module).forward is nn.Linear.forward or type(module).__name__ in ("Conv1D", "FalconLinear")
+
+
+def forward_signature(module: nn.Module) -> inspect.Signature:
+    """That of its class's `forward`, without `self`, whatever has been set on the instance."""
+    forward: Any = type(module).forward
+    return inspect.signature(forward.__get__(module) if hasattr(forward, "__get__") else forward)
 
 
 def is_layer(module: nn.Module | None) -> bool:

@@ -1,11 +1,11 @@
 """Splits attention by whole heads, at any world size."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from tpquant._support import modules
 from tpquant.parallel.splitter import Splitter, balanced
 from tpquant.sharding.layout import Layout, Range, Ranges, end_to_end, take
 
@@ -94,7 +94,7 @@ def stated_heads(attention: nn.Module) -> int:
 
 def argument_names(module: nn.Module) -> list[str]:
     """Of those that can be given by position."""
-    parameters = inspect.signature(type(module).forward.__get__(module)).parameters.values()
+    parameters = modules.forward_signature(module).parameters.values()
     return [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
 
 

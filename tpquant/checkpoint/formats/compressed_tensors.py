@@ -77,7 +77,7 @@ def packed_parts(name: str, codes: Tensor, extra: Tensor | None, element: torch.
 
 
 def _in_words(data: Tensor) -> Tensor:
-    return F.pad(data, (0, -data.shape[-1] % 4)).contiguous().view(torch.int32)
+    return F.pad(data, (0, -data.shape[-1] % 4)).flatten().view(torch.int32).view(len(data), -1)
 
 
 def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Quantized]:

@@ -54,7 +54,7 @@ def file_metadata(holders: list[list[Slot]]) -> dict[str, str]:
     tied = [[slot.fqn for slot in slots] for slots in holders if len(slots) > 1]
     weights = [adopted(torch_private.stored_local(slots[0].get()), slots[0].fqn) for slots in holders]
     has_four_bits = any(isinstance(weight, QuantizedTensor) and weight.packing for weight in weights)
-    return {_VERSION_KEY: "2" if has_four_bits else "1", _TIED_KEY: json.dumps(tied)}
+    return {_VERSION_KEY: str(VERSION if has_four_bits else 1), _TIED_KEY: json.dumps(tied)}
 
 
 def read(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str, Stored]:

@@ -48,7 +48,7 @@ def guesses(module: nn.Module) -> Iterator[list[Call]]:
     """Lists of calls, the most telling first. All that work in a list should be traced."""
     if type(module).forward is nn.Module.forward:
         return
-    signature = inspect.signature(type(module).forward.__get__(module)).parameters
+    signature = modules.forward_signature(module).parameters
     if modules.is_transformers_model(module):
         if "grid_thw" in signature:
             yield [_on_patches]

@@ -53,6 +53,12 @@ class DryRun(TorchFunctionMode):
             module: Any = self.model.get_submodule(self.running[-1])
             if isinstance(module, nn.Linear) and args[1] is module.weight:
                 return self._checked_layer(self.running[-1], args[0], *module.weight.shape)
+        if (
+            func in (Tensor.mul_, Tensor.div_)
+            and isinstance(args[0], nn.Parameter)
+            and isinstance(args[-1], int | float)
+        ):
+            return args[0]  # RWKV rescales its weights, which works on any shard and cannot on a stand-in
         return func(*args, **(kwargs or {}))
 
     def _checked_layer(self, name: str, x: Tensor, outputs: int, inputs: int) -> Tensor:

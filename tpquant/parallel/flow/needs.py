@@ -131,6 +131,8 @@ def _moved(op: Op, need: Tensor) -> list[tuple[View, Tensor]]:
     numbers = op.func(**arguments).reshape(1, -1).expand(2, -1)
     needs = need.new_full((2, total), UNNEEDED).scatter_reduce_(1, numbers, need.reshape(2, -1), "amin")
     found = [(view, needs[:, first : first + math.prod(view.shape)].view(2, *view.shape)) for view, first in moved]
+    if op.name == "gather":  # another input would pick other places, as ProphetNet's relative positions do
+        found = [(view, own.amin(op.arguments["dim"] % len(view.shape) + 1, keepdim=True)) for view, own in found]
     return found + [(view, _everything(need, view)) for view in op.indices]
 
 

@@ -1,7 +1,6 @@
 """What a style is, and what it is given when its module runs."""
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant._support import torch_private
+from tpquant._support import modules, torch_private
 from tpquant.comm.collectives import fan_out, needs_grad
 from tpquant.comm.group import group_of
 from tpquant.comm.transport import Transfer, resized
@@ -77,7 +76,7 @@ class Site:
         self._look_ahead()
         self.shared = {attribute for attribute, layout in layouts.items() if whole or layout.overlaps}
         self.patched_forward: Callable[..., Any] | None = products.patched_forward(module)
-        self.first_argument = next(iter(inspect.signature(type(module).forward.__get__(module)).parameters), None)
+        self.first_argument = next(iter(modules.forward_signature(module).parameters), None)
         LIVE_SITES.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

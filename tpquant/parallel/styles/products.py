@@ -81,4 +81,4 @@ class _OwnForward(functools.partial):
     def __signature__(self) -> inspect.Signature:
         """transformers' `generate` passes a model only the arguments that its `forward` names."""
         (module,) = self.args
-        return inspect.signature(type(module).forward.__get__(module))
+        return modules.forward_signature(module)
