@@ -24,7 +24,7 @@ template <Dtype Code>
 struct Layout {
   i64 left, width;  // the codes that are imagined before a row, and its length with all padding
   int cell_bits;
-  i64 cells, cells_per_group;
+  i64 groups, cells;
   int32_t lane_cells[kLanes];  // within one vector
 
   explicit Layout(const Weight& w) {
@@ -32,8 +32,8 @@ struct Layout {
     left = w.spec.col_offset;
     width = round_up(left + w.inputs, kPerVector<Code>);
     cell_bits = group ? __builtin_ctzll(group) : 62;
-    cells_per_group = group ? group >> cell_bits : 1;
-    cells = cells_per_group * Blocks{w.inputs, group, left}.count();
+    groups = Blocks{w.inputs, group, left}.count();
+    cells = groups * (group ? group >> cell_bits : 1);
     for (i64 lane = 0; lane < kLanes; lane++) lane_cells[lane] = int32_t(lane * kPerLane<Code> >> cell_bits);
   }
 };
@@ -48,27 +48,49 @@ INLINE float from_small_float(uint32_t bits) {
   return float_of(bits_of(size >> MantissaBits ? normal : subnormal) | bits >> kSign << 31);
 }
 
+// out[i] = convert(the i-th stored value, i). Left to itself the compiler widens slowly, and ends with single values.
 template <typename Stored, typename Out, typename Convert>
 INLINE void read_run(const void* data, i64 start, i64 stride, i64 count, Out* __restrict out, Convert convert) {
-  const Stored* __restrict from = (const Stored*)data + start;
-  if (stride == 1)  // this loop takes whole vectors
-    for (i64 i = 0; i < count; i++) out[i] = convert(from[i], i);
-  else
+  const Stored* from = (const Stored*)data + start;
+  if (stride != 1 || count < kLanes) {
     for (i64 i = 0; i < count; i++) out[i] = convert(from[i * stride], i);
+    return;
+  }
+  for (i64 next = 0; next < count; next += kLanes) {
+    i64 at = std::min(next, count - kLanes);  // the last vector overlaps the one before
+    int32_t bits[kLanes];
+    if constexpr (sizeof(Stored) == 4)
+      memcpy(bits, from + at, sizeof bits);
+    else
+      simd::store(bits, simd::to_lanes(from + at));
+#pragma GCC unroll 1  // so that it is vectorized instead
+    for (int i = 0; i < kLanes; i++) out[at + i] = convert(bits[i], at + i);
+  }
 }
 
 // out[i] = finish(the i-th scale as a float)
 template <typename Out, typename Finish>
 INLINE void read_scales(const void* data, Dtype dtype, i64 start, i64 stride, i64 count, Out* out, Finish finish) {
   auto read = [&](auto stored, auto widen) __attribute__((always_inline)) {
-    using Stored = decltype(stored);
-    read_run<Stored>(data, start, stride, count, out, [&](Stored bits, i64) { return finish(widen(bits)); });
+    read_run<decltype(stored)>(data, start, stride, count, out,
+                               [=](uint32_t bits, i64) { return finish(widen(bits)); });
   };
-  if (dtype == kF32) read(float(), [](float value) { return value; });
+  if (dtype == kF32) read(uint32_t(), [](uint32_t bits) { return float_of(bits); });
   if (dtype == kBF16) read(uint16_t(), [](uint32_t bits) { return float_of(bits << 16); });
   if (dtype == kF16) read(uint16_t(), [](uint32_t bits) { return from_small_float<5, 10>(bits); });
   if (dtype == kE4M3) read(uint8_t(), [](uint32_t bits) { return from_small_float<4, 3>(bits); });
   if (dtype == kE8M0) read(uint8_t(), [](uint32_t bits) { return from_e8m0(bits); });
+}
+
+// For at least kStep values. With a scale for every 16 codes, `read_scales` would take a third of the time.
+INLINE void decode_e4m3(const uint8_t* codes, i64 count, float* out) {
+  for (i64 next = 0; next < count; next += kStep) {
+    i64 at = std::min(next, count - kStep);
+    simd::Floats low, high, gain = simd::splat(simd::kGain<kE4M3>);
+    simd::decode<kE4M3>(codes + at, low, high);
+    simd::store(out + at, simd::mul(low, gain));
+    simd::store(out + at + kLanes, simd::mul(high, gain));
+  }
 }
 
 // With floats, a weight is `value of its code * scale + shift`. With integers it is `(code - zero point) * scale`,
@@ -87,8 +109,9 @@ class Reader {
   Reader(const Weight& w, const Layout<Code>& layout)
       : w(w),
         layout(layout),
-        run(std::max<i64>(1, kRunCells / std::max<i64>(1, layout.cells))),
-        capacity(run * layout.cells + 2 * kLanes),
+        cells(layout.cells),
+        run(std::max<i64>(1, kRunCells / std::max<i64>(1, cells))),
+        capacity(round_up(run * cells + 2 * kLanes, kLanes)),
         numbers(2 * capacity),
         copy(layout.width) {
     if (numbers.data) std::fill_n(numbers.data, 2 * capacity, Number());
@@ -98,94 +121,110 @@ class Reader {
 
   // The row is good until the next call.
   INLINE Row<Number> fetch(i64 row) {
-    if (row < first || row >= stop) convert_from(row);
-    const Number* scales = numbers.data + (row - first) * layout.cells;
-    if (row + run < w.outputs) prefetch_scales(row + run);
-    return {codes_of(row), scales, scales + capacity};
+    if (uint64_t(row - first) >= uint64_t(count)) start_run(row);
+    const Number* scales = numbers.data + (row - first) * cells;
+    return {run_codes ? run_codes + (row - first) * row_bytes : codes_of(row), scales, scales + capacity};
   }
 
  private:
-  static constexpr i64 kRunCells = 512;
+  static constexpr i64 kRunCells = 256;
   const Weight& w;
   const Layout<Code>& layout;
-  i64 run, capacity, first = 0, stop = 0;
+  i64 cells, run, capacity, first = 0, count = 0, row_bytes = w.row_stride / kPerByte<Code>;
+  const uint8_t* run_codes = nullptr;  // null if some row of this run needs a copy
   Scratch<Number> numbers;
   Scratch<uint8_t> copy;
 
-  INLINE const uint8_t* codes_of(i64 row) {
-    i64 start = w.first_code + row * w.row_stride - layout.left;
+  INLINE i64 start_of(i64 row) const { return w.first_code + row * w.row_stride - layout.left; }
+
+  // Null for a row that starts within a byte, or whose padding lies outside the weight's memory.
+  INLINE const uint8_t* in_place(i64 row) const {
+    i64 start = start_of(row);
     bool is_readable = start >= 0 && start % kPerByte<Code> == 0 && start + layout.width <= w.readable_codes;
-    return is_readable ? (const uint8_t*)w.codes + start / kPerByte<Code> : copied(start);
+    return is_readable ? (const uint8_t*)w.codes + start / kPerByte<Code> : nullptr;
   }
 
-  // For a row that starts within a byte, or whose padding lies outside the weight's memory.
-  __attribute__((noinline)) const uint8_t* copied(i64 start) {
+  __attribute__((noinline)) const uint8_t* codes_of(i64 row) {
+    if (const uint8_t* codes = in_place(row)) return codes;
     const uint8_t* codes = (const uint8_t*)w.codes;
-    i64 left = layout.left, right = left + w.inputs;
+    i64 start = start_of(row), left = layout.left, right = left + w.inputs;
     memset(copy.data, 0, layout.width / kPerByte<Code>);
     if (Code == kI8) return memcpy(copy.data + left, codes + (start + left), w.inputs), copy.data;
     auto code = [&](i64 k) { return codes[(start + k) >> 1] >> ((start + k) & 1) * 4 & 15; };
     if (left % 2 && left < right) copy.data[left / 2] = code(left) << 4;
     if (right % 2 && left < right) copy.data[right / 2] = code(right - 1);
-    i64 whole = (left + 1) / 2, count = right / 2 - whole;
+    i64 whole = (left + 1) / 2, bytes = right / 2 - whole;
     const uint8_t* __restrict from = codes + ((start + 2 * whole) >> 1);
     uint8_t* __restrict to = copy.data + whole;
     if (start & 1)
-      for (i64 i = 0; i < count; i++) to[i] = from[i] >> 4 | from[i + 1] << 4;
+      for (i64 i = 0; i < bytes; i++) to[i] = from[i] >> 4 | from[i + 1] << 4;
     else
-      for (i64 i = 0; i < count; i++) to[i] = from[i];
+      for (i64 i = 0; i < bytes; i++) to[i] = from[i];
     return copy.data;
   }
 
-  INLINE void prefetch_scales(i64 row) const {
+  __attribute__((noinline)) void start_run(i64 row) {
+    first = row, count = std::min(run, w.outputs - row);
+    run_codes = w.row_stride % kPerByte<Code> == 0 && in_place(first + count - 1) ? in_place(first) : nullptr;
+    i64 groups = layout.groups;
+    bool scales_adjoin = w.spec.row_block == 1 && w.scale_row_stride == groups * w.scale_col_stride;
+    bool extras_adjoin = has_outer_scale() || w.extra_row_stride == groups * w.extra_col_stride;
+    i64 together = scales_adjoin && extras_adjoin ? count : 1;
+    for (; row < first + count; row += together) {
+      Number *scales = numbers.data + (row - first) * cells, *shifts = scales + capacity;
+      convert(Blocks{w.outputs, w.spec.row_block, w.spec.row_offset}.index(row), together, scales, shifts);
+      for (i64 cell = cells > groups ? together * cells : 0; cell--;)
+        scales[cell] = scales[cell / (cells / groups)], shifts[cell] = shifts[cell / (cells / groups)];
+    }
+    if (together > 1 || run == 1) prefetch_scales(first + 2 * run, run * groups);
+  }
+
+  INLINE bool has_outer_scale() const { return w.spec.extra == kFactor || w.spec.extra == kDivisor; }
+
+  INLINE void prefetch_scales(i64 row, i64 groups) const {
     i64 size = w.scale_dtype == kF32 ? 4 : w.scale_dtype == kBF16 || w.scale_dtype == kF16 ? 2 : 1;
     uintptr_t scales = uintptr_t(w.scale) + row * w.scale_row_stride * size;
-    for (i64 at = 0; at < layout.cells * size; at += 64) __builtin_prefetch((const void*)(scales + at));
-    for (i64 at = 0; w.spec.extra == kZeroPoint && at < layout.cells; at += 64)
+    for (i64 at = 0; at < groups * size; at += 64) __builtin_prefetch((const void*)(scales + at));
+    for (i64 at = 0; w.spec.extra == kZeroPoint && at < groups; at += 64)
       __builtin_prefetch((const void*)(uintptr_t(w.extra) + row * w.extra_row_stride + at));
   }
 
-  __attribute__((noinline)) void convert_from(i64 row) {
-    first = row, stop = std::min(row + run, w.outputs);
-    i64 groups = layout.cells / layout.cells_per_group;
-    bool scales_adjoin = w.spec.row_block == 1 && w.scale_row_stride == groups * w.scale_col_stride;
-    bool extras_adjoin = w.extra_row_stride == groups * w.extra_col_stride;
-    i64 together = scales_adjoin && extras_adjoin ? stop - first : 1;
-    for (; row < stop; row += together) {
-      Number *scales = numbers.data + (row - first) * layout.cells, *shifts = scales + capacity;
-      convert(Blocks{w.outputs, w.spec.row_block, w.spec.row_offset}.index(row), together * groups, scales, shifts);
-      for (i64 cell = layout.cells_per_group > 1 ? together * layout.cells : 0; cell--;)
-        scales[cell] = scales[cell / layout.cells_per_group], shifts[cell] = shifts[cell / layout.cells_per_group];
-    }
-  }
-
-  INLINE void convert(i64 row, i64 count, int32_t* scales, int32_t* shifts) const {
+  INLINE void convert(i64 row, i64 rows, int32_t* scales, int32_t* shifts) const {
     constexpr int32_t kPair = 1 + (kZeroSplit << 16);
-    float per_unit = 1 / w.spec.unit;
-    read_scales(w.scale, w.scale_dtype, row * w.scale_row_stride, w.scale_col_stride, count, scales, [=](float scale) {
-      return int32_t(std::min(std::max(-0x1p31f, std::rint(scale * per_unit)), 0x1.fffffep30f));
-    });
+    i64 groups = rows * layout.groups;
+    read_scales(w.scale, w.scale_dtype, row * w.scale_row_stride, w.scale_col_stride, groups, scales,
+                [per_unit = 1 / w.spec.unit](float scale) { return int32_t(std::rint(scale * per_unit)); });
     if (w.spec.extra == kZeroPoint)
-      read_run<uint8_t>(w.extra, row * w.extra_row_stride, w.extra_col_stride, count, shifts,
-                        [](int32_t zero, i64) { return zero | zero * kZeroSplit << 16; });
-    else
-      std::fill_n(shifts, count, Code == kI8 ? 0 : 8 * kPair);
+      read_run<uint8_t>(w.extra, row * w.extra_row_stride, w.extra_col_stride, groups, shifts,
+                        [](int32_t zero, i64) { return zero * kPair; });
+    else if constexpr (Code != kI8)
+      std::fill_n(shifts, groups, 8 * kPair);
   }
 
-  INLINE void convert(i64 row, i64 count, float* __restrict scales, float* __restrict shifts) const {
-    i64 start = row * w.extra_row_stride, stride = w.extra_col_stride;
-    auto outer = [&](float value) { return w.spec.extra == kFactor ? value : 1 / std::max(value, 0x1p-126f); };
-    bool has_outer = w.spec.extra == kFactor || w.spec.extra == kDivisor;
-    float common = has_outer && !stride && count ? outer(((const float*)w.extra)[start]) : 1;
-    read_scales(w.scale, w.scale_dtype, row * w.scale_row_stride, w.scale_col_stride, count, scales,
-                [=](float scale) { return scale * common; });
-    for (i64 i = 0; has_outer && stride && i < count; i++)
-      scales[i] *= outer(((const float*)w.extra)[start + i * stride]);
+  INLINE void convert(i64 row, i64 rows, float* __restrict scales, float* __restrict shifts) const {
+    i64 start = row * w.extra_row_stride, stride = w.extra_col_stride, groups = rows * layout.groups;
+    auto same = [](float value) { return value; };
+    if (w.scale_dtype == kE4M3 && w.scale_col_stride == 1 && groups >= kStep)
+      decode_e4m3((const uint8_t*)w.scale + row * w.scale_row_stride, groups, scales);
+    else
+      read_scales(w.scale, w.scale_dtype, row * w.scale_row_stride, w.scale_col_stride, groups, scales, same);
     if (w.spec.extra == kZeroPoint)
-      read_run<uint8_t>(w.extra, start, stride, count, shifts,
+      read_run<uint8_t>(w.extra, start, stride, groups, shifts,
                         [=](int32_t zero, i64 i) { return float(8 - zero) * scales[i]; });
-    if (w.spec.extra == kOffset)
-      read_scales(w.extra, w.scale_dtype, start, stride, count, shifts, [](float offset) { return offset; });
+    if (w.spec.extra == kOffset) read_scales(w.extra, w.scale_dtype, start, stride, groups, shifts, same);
+    for (i64 r = 0; has_outer_scale() && groups && r < rows; r++)
+      apply_outer_scales((const float*)w.extra + start + r * w.extra_row_stride, scales + r * layout.groups);
+  }
+
+  INLINE void apply_outer_scales(const float* outer, float* __restrict scales) const {
+    auto factor = [&](i64 i) { return w.spec.extra == kFactor ? outer[i] : 1 / std::max(outer[i], 0x1p-126f); };
+    i64 groups = layout.groups, i = 0;
+    if (!w.extra_col_stride && groups >= kLanes) {
+      simd::Floats common = simd::splat(factor(0)), last = simd::load(scales + groups - kLanes);
+      for (; i + kLanes < groups; i += kLanes) simd::store(scales + i, simd::mul(simd::load(scales + i), common));
+      return simd::store(scales + groups - kLanes, simd::mul(last, common));
+    }
+    for (; i < groups; i++) scales[i] *= factor(i * w.extra_col_stride);
   }
 };
 

@@ -93,6 +93,10 @@ using Table = __m256i;
 INLINE Ints load(const int32_t* p) { return _mm256_loadu_si256((const __m256i*)p); }
 INLINE Ints load_codes(const uint8_t* p) { return in_register(_mm256_loadu_si256((const __m256i*)p)); }
 INLINE void store(int16_t* p, Shorts v) { _mm256_storeu_si256((__m256i*)p, v); }
+INLINE void store(int32_t* p, Ints v) { _mm256_storeu_si256((__m256i*)p, v); }
+// kLanes unsigned values, one to a lane.
+INLINE Ints to_lanes(const uint8_t* p) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)p)); }
+INLINE Ints to_lanes(const uint16_t* p) { return _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)); }
 INLINE Shorts as_shorts(Ints v) { return v; }
 INLINE Longs zero_longs() { return _mm256_setzero_si256(); }
 

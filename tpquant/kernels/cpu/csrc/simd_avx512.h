@@ -100,6 +100,9 @@ using Table = __m512;
 INLINE Ints load(const int32_t* p) { return _mm512_loadu_si512(p); }
 INLINE Ints load_codes(const uint8_t* p) { return in_register(_mm512_loadu_si512(p)); }
 INLINE void store(int16_t* p, Shorts v) { _mm512_storeu_si512(p, v); }
+INLINE void store(int32_t* p, Ints v) { _mm512_storeu_si512(p, v); }
+INLINE Ints to_lanes(const uint8_t* p) { return _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)p)); }
+INLINE Ints to_lanes(const uint16_t* p) { return _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)); }
 INLINE Shorts as_shorts(Ints v) { return v; }
 INLINE Longs zero_longs() { return _mm512_setzero_si512(); }
 

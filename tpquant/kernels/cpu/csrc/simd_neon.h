@@ -77,6 +77,12 @@ INLINE Ints load_codes(const uint8_t* p) {
   return {vreinterpretq_s32_u8(vld1q_u8(p)), vreinterpretq_s32_u8(vld1q_u8(p + 16))};
 }
 INLINE void store(int16_t* p, Shorts v) { vst1q_s16(p, v.low), vst1q_s16(p + 8, v.high); }
+INLINE void store(int32_t* p, Ints v) { vst1q_s32(p, v.low), vst1q_s32(p + 4, v.high); }
+INLINE Ints to_lanes(uint16x8_t v) {
+  return {vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(v))), vreinterpretq_s32_u32(vmovl_high_u16(v))};
+}
+INLINE Ints to_lanes(const uint8_t* p) { return to_lanes(vmovl_u8(vld1_u8(p))); }
+INLINE Ints to_lanes(const uint16_t* p) { return to_lanes(vld1q_u16(p)); }
 INLINE Shorts as_shorts(Ints v) { return {vreinterpretq_s16_s32(v.low), vreinterpretq_s16_s32(v.high)}; }
 INLINE Longs zero_longs() { return vdupq_n_s64(0); }
 
