@@ -1,7 +1,7 @@
 """Compiles the kernels that the dispatch can choose, with no GPU, and inspects their machine code.
 
 `python test/check_cuda.py [--quick] [--arch 80 90]` prints a line for each kernel, and fails on a register spill, too
-much shared memory, a main loop without tensor cores, or a main loop that has grown.
+much shared memory, a main loop without tensor cores or one that has grown, or a dot that Triton gets wrong.
 """
 
 import argparse
@@ -81,6 +81,7 @@ class MachineCode(NamedTuple):
     spilled_bytes: int
     shared_kib: float
     loop: list[str]  # the shortest loop that uses tensor cores
+    has_shallow_dot: bool
 
 
 class OfflineDriver:
@@ -107,7 +108,7 @@ def all_cases():
 
 def quick_cases():
     between = Case("int8-exact", (14336, 4096, 128), 1, use="between")
-    products = [("int8", 1), ("fp8-block", 32), ("int8-exact", 512), ("int4-exact", 1), ("nvfp4", 64)]
+    products = [("int8", 1), ("fp8-block", 32), ("int8-exact", 512), ("int4-exact", 1), ("nvfp4", 1)]
     return [*(Case(preset, SQUARE, tokens) for preset, tokens in products), between]
 
 
@@ -176,7 +177,14 @@ def disassemble(compiled):
             loops.append([name for address, name, _ in instructions if int(target[0], 16) <= address <= end])
     with_tensor_cores = [loop for loop in loops if any(name.endswith("MMA") for name in loop)]
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
-    return MachineCode(registers, stack, compiled.metadata.shared / 1024, min(with_tensor_cores, key=len, default=[]))
+    loop = min(with_tensor_cores, key=len, default=[])
+    return MachineCode(registers, stack, compiled.metadata.shared / 1024, loop, has_shallow_dot(compiled.asm["ttgir"]))
+
+
+def has_shallow_dot(ir):
+    """Four threads each take `kWidth` inputs. With fewer inputs than that, a GPU added half of them twice."""
+    operands = re.findall(r"tt\.dot .* : tensor<[\dx]*x(\d+)x\w+, #ttg.dot_op<{opIdx = 0, .*?kWidth = (\d+)}", ir)
+    return any(int(depth) < 4 * int(width) for depth, width in operands)
 
 
 def loop_budget(case, launch, arch):
@@ -203,6 +211,8 @@ def faults_in(code, launch, arch, budget):
     multiplies = launch.name in PRODUCTS or (launch.name == "attend" and launch.arguments[0].itemsize == 2)
     if multiplies and not code.loop:
         faults.append("has no loop on tensor cores")
+    if code.has_shallow_dot:
+        faults.append("has a dot that is shallower than its layout")
     if budget and len(code.loop) > budget * ALLOWED_GROWTH:
         faults.append(f"has a loop more than {ALLOWED_GROWTH} times the measured {budget:.0f}")
     return faults

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from tpquant import Float8Config, Int4Config, Int8Config, QuantizedTensor
 from tpquant.kernels import reference
 from tpquant.kernels.cuda import backend
+from tpquant.kernels.cuda.choice import choose
+from tpquant.kernels.cuda.problem import describe
 from tpquant.kernels.interface import Weight
 from tpquant.tensor.linear.layer import quantized_linear
 from tpquant.tensor.quantized import as_weight
@@ -15,6 +17,7 @@ from tpquant.tensor.quantized import as_weight
 MORE_CONFIGS = [
     *(Int8Config(48), Int8Config(320, torch.int8), Int8Config(64, torch.int16), Float8Config(1)),
     *(Int8Config(8, torch.int8), Int4Config(128), Int4Config(4), Int4Config(6, activations=torch.int16)),
+    *(Int4Config(128, activations=torch.int16), Int4Config(192, activations=torch.int8), Int4Config(256)),
 ]
 ALL_CONFIGS = [*CONFIGS, *MORE_CONFIGS]
 FP8_SUMS = 2e-2  # FP8 tensor cores keep fewer bits in their sums than float32 has
@@ -112,6 +115,18 @@ def check_unusual_inputs(device, config):
     x, *weight = unusual_inputs(config)
     check_stages(device, x, *weight)
     check_linear(device, x[[0, 1, 2, 5, 6, 7]], *weight)
+
+
+HALVED_CONFIGS = ["int4", "mxfp4", "nvfp4", Int4Config("row"), *MORE_CONFIGS[-3:]]
+
+
+def check_halves(device, config):
+    """Takes two steps through an aligned shard that starts and ends within the larger groups."""
+    weight = as_weight(quantized(20, 1280, config=config)[1:, 96:1248])
+    for tokens, dtype in [(2, torch.bfloat16), (7, torch.float16)]:
+        x = varied(tokens, weight.inputs, seed=1, dtype=dtype)
+        assert choose(describe(tokens, dtype, dtype, weight, None), (9, 0)).tiles.in_halves
+        check_linear(device, x, weight, None)
 
 
 def check_sums_past_int32(device, tokens):

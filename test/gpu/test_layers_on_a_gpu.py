@@ -78,6 +78,11 @@ def test_other_groups(config):
         check_linear("cuda", *layer(config, tokens, 64, 1280))
 
 
+@pytest.mark.parametrize("config", cuda_cases.HALVED_CONFIGS, ids=str)
+def test_even_and_odd_inputs_in_dots_of_their_own(config):
+    cuda_cases.check_halves("cuda", config)
+
+
 @pytest.mark.parametrize("preset", ["int8", "fp8", "int8-exact", "fp8-block"])
 def test_the_kernels_chosen_for_sm_80(preset):
     routes.route_for.cache_clear()

@@ -146,7 +146,19 @@ def test_some_kernels_compile_to_good_code():
 
 def test_the_check_finds_each_fault():
     (launch,) = check_cuda.launches_of(check_cuda.Case("int8", check_cuda.SQUARE, 1), 80)
-    good = check_cuda.MachineCode(registers=64, spilled_bytes=0, shared_kib=64, loop=["HMMA"] * 100)
+    good = check_cuda.MachineCode(
+        registers=64, spilled_bytes=0, shared_kib=64, loop=["HMMA"] * 100, has_shallow_dot=False
+    )
     assert check_cuda.faults_in(good, launch, 80, budget=100) == []
-    for change in ({"spilled_bytes": 8}, {"shared_kib": 100}, {"loop": []}, {"loop": ["HMMA"] * 116}):
+    loops = {"loop": []}, {"loop": ["HMMA"] * 116}
+    for change in ({"spilled_bytes": 8}, {"shared_kib": 100}, {"has_shallow_dot": True}, *loops):
         assert len(check_cuda.faults_in(good._replace(**change), launch, 80, budget=100)) == 1
+
+
+@pytest.mark.parametrize("depth, is_shallow", [(16, True), (32, False)])
+def test_the_check_reads_a_dots_depth(depth, is_shallow):
+    """As Triton 3.6 wrote the dot that was wrong on an H200."""
+    left = f"tensor<16x16x{depth}xbf16, #ttg.dot_op<{{opIdx = 0, parent = #mma, kWidth = 8}}>>"
+    right = f"tensor<16x{depth}x8xbf16, #ttg.dot_op<{{opIdx = 1, parent = #mma, kWidth = 8}}>>"
+    line = f"%part = tt.dot %a, %b, %c, inputPrecision = tf32 : {left} * {right} -> tensor<16x16x8xf32, #mma>"
+    assert check_cuda.has_shallow_dot(line) == is_shallow

@@ -44,6 +44,12 @@ def test_every_format_with_few_tokens_and_many(config, tokens):
         check_linear("cpu", *layer(config, tokens, 16, 96))
 
 
+@pytest.mark.parametrize("config", cuda_cases.HALVED_CONFIGS, ids=str)
+def test_even_and_odd_inputs_in_dots_of_their_own(config):
+    with interpreted_gpu(HOPPER):
+        cuda_cases.check_halves("cpu", config)
+
+
 @pytest.mark.parametrize("capability", [AMPERE, HOPPER])
 @pytest.mark.parametrize("preset", ["int8-exact", "int8-dynamic", "fp8-block", "mxfp8", "int4-exact"])
 def test_unusual_inputs(preset, capability):

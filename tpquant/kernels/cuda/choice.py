@@ -14,7 +14,7 @@ FIRST_WITH_FP8 = (8, 9)
 _WITH_TMA_AND_227_KIB = (9, 10)  # major versions; every other GPU has at least 99 KiB of shared memory
 _MOST_INT32_TERMS = 1 << 15  # a term is at most 2^15, and a program's share can pass this by a tile
 _LARGEST_DECODED_WEIGHT = 1 << 28  # elements; its float copy lives for one call
-_SHALLOWEST_DOT = 32
+_SHALLOWEST_DOT = 32  # for int8; and Triton compiles a float dot of 16 interleaved codes to wrong sums
 
 
 class Product(enum.Enum):
@@ -45,6 +45,7 @@ class Tiles(NamedTuple):
     splits: int = 1  # programs that share out the inputs; above one, another launch adds their sums
     tma: bool = False
     scales_elements: bool = False  # block scales multiply the codes, and not each chunk's sum
+    in_halves: bool = False  # the low and the high halves of packed bytes each get a dot
     sums_rows_first: bool = False  # an earlier launch adds up each row of codes, which two limbs need
 
 
@@ -147,10 +148,15 @@ def _many_token_tiles(problem: Problem, operand: Operand, rows: int, capability:
 def _grouped_tiles(problem: Problem, operand: Operand, rows: int) -> Tiles:
     block, is_exact = problem.spec.col_block, problem.spec.exact
     is_plain = problem.has_aligned_rows and operand.dtype != torch.float32  # others need many more registers
-    widest, shallowest = 128 if is_plain else 32, _SHALLOWEST_DOT if is_exact else _SHALLOWEST_DOT // 2
-    in_one_block = min(widest, max(next_power_of_2(block), shallowest)) if block else widest
-    if rows <= 16 and (is_exact or not 0 < block < shallowest):
-        height = 8 if rows <= 8 else 16
+    widest = 128 if is_plain else _SHALLOWEST_DOT
+    in_one_block = min(widest, max(next_power_of_2(block), _SHALLOWEST_DOT)) if block else widest
+    height = 8 if rows <= 8 else 16
+    # Exact sums need a dot for each block, and halves make it half as deep.
+    suits_halves = block % 64 == 0 if is_exact else block % 128 == 0 or block in (16, 32, 64)
+    if rows <= 16 and is_plain and problem.codes_in_a_load == 2 and suits_halves:
+        chunk = in_one_block if is_exact else 128
+        return Tiles(32, height, chunk, warps=8, stages=3, chunks=8, scales_elements=not is_exact, in_halves=True)
+    if rows <= 16 and (is_exact or not 0 < block < _SHALLOWEST_DOT):
         chunks = min(1024 // in_one_block, 128 // height) if is_plain else 4
         return Tiles(16, height, in_one_block, warps=4, stages=3, chunks=chunks)
     if is_exact:  # an int64 for each sum leaves room for few

@@ -166,6 +166,7 @@ class _Grouped(Route):
             LIMBS=choice.operand.limbs,
             BLOCK=spec.col_block,
             BY_ELEMENT=tiles.scales_elements,
+            IN_HALVES=tiles.in_halves,
             EXPERTS=next_power_of_2(layout.experts),
             OUTPUTS=tiles.outputs,
             ROWS=tiles.rows,

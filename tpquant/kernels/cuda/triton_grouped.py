@@ -1,6 +1,8 @@
 """`x @ weight.T` for 4-bit weights, and for exact sums over groups. Codes widen in registers, a tile at a time.
 
 The conventions are those of triton_products.py. With CHUNKS above one, a tile has a leading dim for its chunks.
+With IN_HALVES, which needs that dim, the even and the odd inputs each get a dot. The bytes then reach the tensor cores
+in the order in which they lie, and shared memory gives them out many times faster.
 """
 
 import triton
@@ -66,8 +68,12 @@ def _load_codes(
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
     BY_ELEMENT: tl.constexpr,
-) -> tl.tensor:
-    """An int8 for each code. `starts` and `layout` count loads: bytes, or lone halves of bytes if rows split any."""
+    IN_HALVES: tl.constexpr,
+) -> tl.tuple:
+    """An int8 for each code: one tile, or with IN_HALVES the even inputs' and the odd inputs'.
+
+    `starts` and `layout` count loads: bytes, or lone halves of bytes if rows split any.
+    """
     lanes = tl.arange(0, CHUNK // PER_LOAD)[None, :]
     columns, exists = chunk_columns(chunks, lanes, layout, CHUNK // PER_LOAD, BLOCK // PER_LOAD, BY_ELEMENT)
     places = starts + columns.to(tl.int64) * layout.col_stride
@@ -80,8 +86,48 @@ def _load_codes(
             even, odd = values & 15, (values >> 4) & 15
         else:
             even, odd = tl.inline_asm_elementwise(_HALVES, "=r,=r,r", [values], (tl.int8, tl.int8), True, 4)
-        values = tl.interleave(even, odd)
-    return values
+        tiles = (even, odd) if IN_HALVES else (tl.interleave(even, odd),)
+    else:
+        tiles = (values,)
+    return tiles
+
+
+@triton.constexpr_function
+def _integer_of(bits: int) -> tl.dtype:
+    return tl.dtype(f"int{bits}")
+
+
+@triton.jit
+def _load_even_and_odd(
+    x_rows: tl.tensor,
+    has_row: tl.tensor,
+    chunks: tl.tensor,
+    layout: Layout,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BY_ELEMENT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Reads two inputs as one integer. `layout` counts such pairs."""
+    OPERAND: tl.constexpr = x_rows.dtype.element_ty
+    BITS: tl.constexpr = OPERAND.primitive_bitwidth
+    lanes = tl.arange(0, CHUNK // 2)[None, :]
+    columns, exists = chunk_columns(chunks, lanes, layout, CHUNK // 2, BLOCK // 2, BY_ELEMENT)
+    pairs = tl.load(x_rows.to(tl.pointer_type(_integer_of(2 * BITS))) + columns, mask=exists & has_row, other=0)
+    pairs = tl.trans(pairs, 0, 2, 1)
+    even, odd = pairs.to(_integer_of(BITS)), (pairs >> BITS).to(_integer_of(BITS))
+    return even.to(OPERAND, bitcast=True), odd.to(OPERAND, bitcast=True)
+
+
+@triton.jit
+def _dots(lefts: tl.tuple, rights: tl.tuple, sums: tl.tensor | None = None) -> tl.tensor:
+    for index in tl.static_range(len(lefts)):
+        sums = dot(lefts[index], rights[index], sums)
+    return sums
+
+
+@triton.jit
+def _ones_like(tiles: tl.tuple) -> tl.tuple:
+    return [tl.full(tile.shape, 1, tile.dtype) for tile in tiles]
 
 
 @triton.constexpr_function
@@ -152,6 +198,13 @@ def _in_units(scales: tl.tensor, UNIT_BITS: tl.constexpr) -> tl.tensor:
     return ((units + magic) - magic).to(tl.int32)
 
 
+@triton.constexpr_function
+def _scales_in_a_chunk(chunk: int, block: int, in_halves: bool) -> int:
+    whole_blocks = chunk // block if block and chunk % block == 0 else 1
+    # For a lone scale Triton would send all the codes through shared memory, so it is read four times.
+    return max(whole_blocks, 4) if in_halves else whole_blocks
+
+
 @triton.jit
 def _over_elements(by_block: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     """From `[..., blocks of a chunk]` to what broadcasts against `[..., CHUNK]`."""
@@ -198,6 +251,7 @@ def grouped(
     LIMBS: tl.constexpr,
     BLOCK: tl.constexpr,
     BY_ELEMENT: tl.constexpr,
+    IN_HALVES: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -223,50 +277,58 @@ def grouped(
     x_rows, has_row = x + rows.to(tl.int64)[:, None] * layout.inputs, rows[:, None] < end_token * LIMBS
 
     OPERAND: tl.constexpr = x.dtype.element_ty
-    BLOCKS: tl.constexpr = CHUNK // BLOCK if BY_ELEMENT and BLOCK and CHUNK % BLOCK == 0 else 1  # in a chunk
+    SCALES: tl.constexpr = _scales_in_a_chunk(CHUNK, BLOCK, IN_HALVES) if BY_ELEMENT else 1
+    WIDTH: tl.constexpr = CHUNK // 2 if IN_HALVES else CHUNK  # of a dot
     STACKED: tl.constexpr = (CHUNKS,) if CHUNKS > 1 else ()
     sums = tl.zeros(STACKED + (OUTPUTS, ROWS), tl.int64 if UNIT_BITS else tl.float32)  # noqa: RUF005
     for step in tl.range(steps, num_stages=STAGES):
         chunks = (
             step * CHUNKS + tl.arange(0, CHUNKS)[:, None, None] if CHUNKS > 1 else step + tl.zeros((1, 1), tl.int32)
         )
-        left = _load_codes(codes, starts, chunks, load_layout, PER_LOAD, IS_PACKED, CHUNK, BLOCK, BY_ELEMENT)
-        columns, exists = chunk_columns(chunks, tl.arange(0, CHUNK)[None, :], layout, CHUNK, BLOCK, BY_ELEMENT)
-        right = tl.load(x_rows + columns, mask=exists & has_row, other=0.0)
-        if CHUNKS > 1:
-            left, right = _dealt_in_runs(left), _dealt_in_runs(right)
-        right = tl.trans(right, 0, 2, 1) if CHUNKS > 1 else tl.trans(right)
-        if BLOCKS > 1:
-            blocks = chunks * BLOCKS + tl.arange(0, BLOCKS)[None, :]
+        lefts = _load_codes(
+            codes, starts, chunks, load_layout, PER_LOAD, IS_PACKED, CHUNK, BLOCK, BY_ELEMENT, IN_HALVES
+        )
+        if IN_HALVES:
+            rights = _load_even_and_odd(x_rows, has_row, chunks, load_layout, CHUNK, BLOCK, BY_ELEMENT)
+        else:
+            columns, exists = chunk_columns(chunks, tl.arange(0, CHUNK)[None, :], layout, CHUNK, BLOCK, BY_ELEMENT)
+            right = tl.load(x_rows + columns, mask=exists & has_row, other=0.0)
+            if CHUNKS > 1:
+                lefts, rights = (_dealt_in_runs(lefts[0]),), (tl.trans(_dealt_in_runs(right), 0, 2, 1),)
+            else:
+                rights = (tl.trans(right),)
+        if SCALES > 1:
+            runs = chunks * SCALES + tl.arange(0, SCALES)[None, :]
+            blocks = runs // (BLOCK * SCALES // CHUNK) if BLOCK else runs * 0
         else:
             blocks = chunks // ((BLOCK + CHUNK - 1) // CHUNK) if BLOCK else chunks * 0
         scales, zeros, offsets = _load_blocks(scale_rows, extra_rows, blocks, layout, extra_layout, BLOCK, EXTRA)
 
         if UNIT_BITS:
             # With two limbs a code meets 256 * high + low + 128, and the low row takes the 128.
-            part, code_sums = dot(left, right), dot(left, tl.full(right.shape, 1, tl.int8))
+            part, code_sums = _dots(lefts, rights), _dots(lefts, _ones_like(rights))
             if IS_PACKED:
-                part -= zeros * dot(tl.full(left.shape, 1, tl.int8), right)
+                part -= zeros * _dots(_ones_like(lefts), rights)
                 code_sums -= zeros * _inputs_in(chunks, layout, CHUNK, BLOCK)
             if LIMBS == 2:
                 part += code_sums * (rows[None, :] % 2 * 128)
             sums += part.to(tl.int64) * _in_units(scales, UNIT_BITS).to(tl.int64)
         elif BY_ELEMENT:
-            values = _as_floats(left, OPERAND, IS_FP4)
-            if not IS_FP4:
-                values -= _over_elements((zeros + _lift(OPERAND)).to(OPERAND), CHUNK)
-            if SCALES_FIT_OPERAND:
-                values *= _over_elements(scales.to(OPERAND), CHUNK)
-            else:
-                values = (values.to(tl.float32) * _over_elements(scales, CHUNK) + _over_elements(offsets, CHUNK)).to(
-                    OPERAND
-                )
-            sums = dot(values, right, sums)
+            for index in tl.static_range(len(lefts)):
+                values = _as_floats(lefts[index], OPERAND, IS_FP4)
+                if not IS_FP4:
+                    values -= _over_elements((zeros + _lift(OPERAND)).to(OPERAND), WIDTH)
+                if SCALES_FIT_OPERAND:
+                    values *= _over_elements(scales.to(OPERAND), WIDTH)
+                else:
+                    values = values.to(tl.float32) * _over_elements(scales, WIDTH) + _over_elements(offsets, WIDTH)
+                sums = dot(values.to(OPERAND), rights[index], sums)
         else:
             # Taken from the codes, the zero points would send the whole tile through shared memory.
-            part = dot(_as_floats(left, OPERAND, IS_FP4), right)
+            lefts = [_as_floats(left, OPERAND, IS_FP4) for left in lefts]
+            part = _dots(lefts, rights)
             if not IS_FP4:
-                x_sums = dot(tl.full(left.shape, 1, OPERAND), right)
+                x_sums = _dots(_ones_like(lefts), rights)
                 part -= (zeros + _lift(OPERAND)).to(tl.float32) * x_sums
                 if EXTRA == _OFFSET:
                     sums += offsets * x_sums
