@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from tpquant.formats.elements import FP4
 from tpquant.formats.format import SCALE_RULES
 from tpquant.kernels.cuda.problem import ALIGNMENT, Problem
 
@@ -155,8 +156,8 @@ def _grouped_tiles(problem: Problem, operand: Operand, rows: int) -> Tiles:
     suits_halves = block % 64 == 0 if is_exact else block % 128 == 0 or block in (16, 32, 64)
     if rows <= 16 and is_plain and problem.codes_in_a_load == 2 and suits_halves:
         chunk = in_one_block if is_exact else 128
-        has_spare_registers = is_exact or (height == 8 and operand.dtype == torch.bfloat16)
-        outputs, warps = (32, 8) if has_spare_registers else (16, 4)
+        would_spill = operand.dtype == torch.float16 or (not is_exact and height == 16 and problem.element != FP4)
+        outputs, warps = (16, 4) if would_spill else (32, 8)
         return Tiles(outputs, height, chunk, warps, 3, chunks=warps, scales_elements=not is_exact, in_halves=True)
     if rows <= 16 and (is_exact or not 0 < block < _SHALLOWEST_DOT):
         chunks = min(1024 // in_one_block, 128 // height) if is_plain else 4
