@@ -27,6 +27,7 @@ inline void arrange(const float* __restrict token, i64 width, float* __restrict 
 }
 
 // One token against four rows. `lane_sums` has the sum of the token's values in each lane, for the rows' shifts.
+// The rows take turns, so that no sum waits for its last step.
 template <Dtype Code>
 INLINE void dot_rows(const Layout<Code>& layout, const Row<float>* rows, const float* x, const float* lane_sums,
                      float* out) {
@@ -37,12 +38,18 @@ INLINE void dot_rows(const Layout<Code>& layout, const Row<float>* rows, const f
   for (i64 k = 0; k < layout.width; k += kVector) {
     grouped::prefetch_codes<Code>(rows, k);
     i64 cell = k >> layout.cell_bits;
+    simd::Ints codes[4];
+    Floats sums[4];
+    UNROLL for (int r = 0; r < 4; r++) codes[r] = simd::load_codes(rows[r].codes + (k >> 1));
+    UNROLL for (int place = 0; place < 8; place++) {
+      Floats token = simd::load(x + k + place * kLanes);
+      UNROLL for (int r = 0; r < 4; r++) {
+        Floats own = simd::look_up(values, codes[r], place);
+        sums[r] = place ? simd::mul_add(own, token, sums[r]) : simd::mul(own, token);
+      }
+    }
     UNROLL for (int r = 0; r < 4; r++) {
-      simd::Ints codes = simd::load_codes(rows[r].codes + (k >> 1));
-      Floats sum = simd::mul(simd::look_up(values, codes, 0), simd::load(x + k));
-      UNROLL for (int place = 1; place < 8; place++) sum =
-          simd::mul_add(simd::look_up(values, codes, place), simd::load(x + k + place * kLanes), sum);
-      total[r] = simd::mul_add(sum, simd::spread(rows[r].scales + cell, lane_cells), total[r]);
+      total[r] = simd::mul_add(sums[r], simd::spread(rows[r].scales + cell, lane_cells), total[r]);
       if constexpr (Code == kU4)
         total[r] =
             simd::mul_add(simd::load(lane_sums + (k >> 3)), simd::spread(rows[r].shifts + cell, lane_cells), total[r]);

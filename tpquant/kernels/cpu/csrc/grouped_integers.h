@@ -71,7 +71,7 @@ inline Loads loads_of(const int16_t* codes, i64 width) {
   return loads;
 }
 
-// One token against four rows, straight from the codes.
+// One token against four rows, straight from the codes. The rows take turns, so that no sum waits for its last step.
 template <Dtype Code>
 INLINE void dot_rows(const Layout<Code>& layout, const Row* rows, const int16_t* x, i64* out) {
   Ints lane_cells = simd::load(layout.lane_cells);
@@ -81,15 +81,21 @@ INLINE void dot_rows(const Layout<Code>& layout, const Row* rows, const int16_t*
   for (i64 k = 0, at = 0; k < layout.width; k += kPerVector<Code>, at += 4 * kLanes, lane_sums += kStep) {
     grouped::prefetch_codes<Code>(rows, k);
     i64 cell = k >> layout.cell_bits;
+    Ints codes[4], sums[4];
+    UNROLL for (int r = 0; r < 4; r++) codes[r] = simd::load_codes(rows[r].codes + at);
+    UNROLL for (int place = 0; place < kPlaces<Code>; place++) {
+      Shorts token = simd::load(x + k + place * kStep);
+      UNROLL for (int r = 0; r < 4; r++) {
+        Shorts own = simd::codes_at<Code>(codes[r], place);
+        sums[r] = place ? simd::add_products(own, token, sums[r]) : simd::products(own, token);
+      }
+    }
     UNROLL for (int r = 0; r < 4; r++) {
-      Ints codes = simd::load_codes(rows[r].codes + at);
-      Ints sum = simd::products(simd::codes_at<Code>(codes, 0), simd::load(x + k));
-      UNROLL for (int place = 1; place < kPlaces<Code>; place++) sum =
-          simd::add_products(simd::codes_at<Code>(codes, place), simd::load(x + k + place * kStep), sum);
-      if constexpr (Code != kI8)
-        sum = simd::add_products(simd::as_shorts(simd::spread(rows[r].shifts + cell, lane_cells)),
-                                 simd::load(lane_sums), sum);
-      total[r] = simd::mul_add_pairs(sum, simd::spread(rows[r].scales + cell, lane_cells), total[r]);
+      if constexpr (Code != kI8) {
+        Shorts zero_points = simd::as_shorts(simd::spread(rows[r].shifts + cell, lane_cells));
+        sums[r] = simd::add_products(zero_points, simd::load(lane_sums), sums[r]);
+      }
+      total[r] = simd::mul_add_pairs(sums[r], simd::spread(rows[r].scales + cell, lane_cells), total[r]);
     }
   }
   UNROLL for (int r = 0; r < 4; r++) out[r] = simd::total(total[r]);

@@ -100,9 +100,13 @@ INLINE Ints to_lanes(const uint16_t* p) { return _mm256_cvtepu16_epi32(_mm_loadu
 INLINE Shorts as_shorts(Ints v) { return v; }
 INLINE Longs zero_longs() { return _mm256_setzero_si256(); }
 
-// Lane i gets p[index[i]], with every index below half of kLanes.
-INLINE Floats spread(const float* p, Ints index) { return _mm256_permutevar8x32_ps(_mm256_loadu_ps(p), index); }
-INLINE Ints spread(const int32_t* p, Ints index) { return _mm256_permutevar8x32_epi32(load(p), index); }
+// Lane i gets p[index[i]], with every index below half of kLanes. A shuffle across the halves would cost far more.
+INLINE Ints spread(const int32_t* p, Ints index) {
+  __m256i first_bytes = _mm256_mullo_epi32(index, _mm256_set1_epi32(0x04040404));
+  __m256i bytes = _mm256_add_epi32(first_bytes, _mm256_set1_epi32(0x03020100));
+  return _mm256_shuffle_epi8(in_both_halves((const uint8_t*)p), bytes);
+}
+INLINE Floats spread(const float* p, Ints index) { return _mm256_castsi256_ps(spread((const int32_t*)p, index)); }
 
 // From each int16, the code at this place: an unsigned half byte, or a signed byte.
 template <Dtype Code>
