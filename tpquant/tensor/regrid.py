@@ -10,6 +10,7 @@ from torch import Tensor
 from tpquant._support import torch_private
 from tpquant.formats import casts
 from tpquant.formats.elements import INT4
+from tpquant.formats.format import ZERO_POINT
 from tpquant.formats.grid import Axis, Grid, Hold, joined, narrowest, overlaid
 from tpquant.tensor.quantized import QuantizedTensor
 from tpquant.tensor.scales import Scales
@@ -59,9 +60,21 @@ def coarsened(x: QuantizedTensor, except_dims: Container[int] = ()) -> Quantized
     """`x` back on the blocks it was quantized with, along each dim where its scales allow that."""
     for dim, axis in enumerate(x.grid.axes):
         if axis.block != axis.home and dim not in except_dims:
-            scales = moved(x, x.grid.with_axis(dim, axis.with_block(axis.home)))
+            home = x.grid.with_axis(dim, axis.with_block(axis.home))
+            x = _with_padding_recoded(x, home)
+            scales = moved(x, home)
             x = x if scales is None else x.rebuilt(x.codes, scales)
     return x
+
+
+def _with_padding_recoded(x: QuantizedTensor, coarser: Grid) -> QuantizedTensor:
+    """An empty shard is padded under a scale of 0. To join a block, that padding needs the block's zero point."""
+    if x.scales.kind != ZERO_POINT or not has_values(x) or x.scales.stored.all():
+        return x
+    wanted = sampled(sampled(x.scales, x.shape, coarser), x.shape, x.grid)
+    is_padding = casts.repeated((x.scales.stored == 0) & (wanted.stored != 0), x.shape, x.grid.blocking)
+    codes = torch.where(is_padding, wanted.zero_codes(INT4, x.shape), x.codes.unpacked())
+    return x.rebuilt(x.codes.repacked(codes), x.scales)
 
 
 def with_whole_blocks(x: QuantizedTensor, dims: Container[int]) -> QuantizedTensor:
