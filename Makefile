@@ -35,7 +35,7 @@ test-cuda: install
 
 # Needs no GPU.
 check-cuda: install
-	$(BIN)/pytest -q test/kernels/test_cuda_dispatch.py test/kernels/test_cuda_interpreted.py test/kernels/test_invariant.py
+	$(BIN)/pytest -q -m "" test/kernels/test_cuda_dispatch.py test/kernels/test_cuda_interpreted.py test/kernels/test_invariant.py
 	$(BIN)/python test/check_cuda.py
 
 # The oldest and the newest torch that tpquant supports, each in an environment of its own.
@@ -61,7 +61,9 @@ bench-peers: install
 	$(BIN)/pip install --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
 
 bench: install
-	for name in layer collectives decode plans quality memory training slow_link soak report; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in layer collectives decode plans quality memory training slow_link soak; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/decode.py --four-bits
+	$(BIN)/python benchmarks/report.py
 
 clean:
 	rm -rf $(VENV) .venv-* build dist *.egg-info tpquant/kernels/cpu/*.so

@@ -1,18 +1,19 @@
 """SmolLM2-360M: prefill of 256 tokens, then 48 decode steps; and 48 steps of 16 sequences that start at 32 tokens.
 
 Each contender lives in processes of its own. All sample greedily.
+With --four-bits, `int4-exact` meets `int8-exact` and llama.cpp's Q4_0 instead.
 Name some contenders, or parts of their names, to run only those. Such a run is printed but not stored.
 """
 
-import functools
+import argparse
 import importlib.util
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ PROMPT, STEPS, BATCH, SHORT_PROMPT, ROUNDS = 256, 48, 16, 32, 9
 OURS, ORACLE = "int8-exact, 2 ranks", "transformers fp32 eager"
 FOUR_BITS = "int4-exact, 2 ranks"
 BATCHED = f", batch of {BATCH}"
+Contender = tuple[Callable, int, int]  # how to build it, its ranks, and the threads of each rank
 transformers = common.quiet_transformers()
 
 
@@ -100,9 +102,20 @@ def llama_cpp(kind: str, flash_attention: bool, folder: Path, mesh: DeviceMesh) 
         return llama_cpp_peer.Decoder(Path(scratch, "model.gguf"), 2, flash_attention)
 
 
-def contenders() -> dict[str, tuple[Callable, int, int]]:
-    """For each: how to build it, its ranks, and the threads of each rank."""
-    partial = functools.partial
+def llama_cpp_peers(kind: str) -> dict[str, Contender]:
+    if not importlib.util.find_spec("llama_cpp"):
+        return {}
+    return {
+        name: (partial(Stepwise, partial(llama_cpp, kind, flash_attention)), 1, 2)
+        for name, flash_attention in zip(llama_cpp_names(kind), (False, True))
+    }
+
+
+def llama_cpp_names(kind: str) -> list[str]:
+    return [f"llama.cpp {kind}", f"llama.cpp {kind}, flash attention"]
+
+
+def eight_bit_contenders() -> dict[str, Contender]:
     peers = {
         ORACLE: partial(Transformers, torch.float32, False, False),
         "transformers bf16 eager": partial(Transformers, torch.bfloat16, False, False),
@@ -110,18 +123,46 @@ def contenders() -> dict[str, tuple[Callable, int, int]]:
     }
     if importlib.util.find_spec("torchao"):
         peers["transformers torchao int8 compiled"] = partial(Transformers, torch.bfloat16, True, True)
-    if importlib.util.find_spec("llama_cpp"):
-        for kind in ("Q8_0", "Q4_0"):
-            peers[f"llama.cpp {kind}"] = partial(llama_cpp, kind, False)
-            peers[f"llama.cpp {kind}, flash attention"] = partial(llama_cpp, kind, True)
     return {
         OURS: (partial(Ours, "int8-exact"), 2, 1),
-        FOUR_BITS: (partial(Ours, "int4-exact"), 2, 1),
         "int8, 2 ranks": (partial(Ours, "int8"), 2, 1),
         "int8-exact, 1 rank of 2 threads": (partial(Ours, "int8-exact"), 1, 2),
         "int8-exact, 1 rank of 1 thread": (partial(Ours, "int8-exact"), 1, 1),
         **{name: (partial(Stepwise, build), 1, 2) for name, build in peers.items()},
+        **llama_cpp_peers("Q8_0"),
     }
+
+
+def four_bit_contenders() -> dict[str, Contender]:
+    return {
+        FOUR_BITS: (partial(Ours, "int4-exact"), 2, 1),
+        OURS: (partial(Ours, "int8-exact"), 2, 1),
+        **llama_cpp_peers("Q4_0"),
+    }
+
+
+def eight_bit_ratios(prefill: harness.Samples, decode: harness.Samples) -> list[dict]:
+    llama = llama_cpp_names("Q8_0")
+    return [
+        harness.speedup("Decode", decode, OURS, llama, 1.6),
+        harness.speedup("Decode", decode, OURS, [name for name in eight_bit_contenders() if "transformers" in name], 3),
+        harness.speedup("Decode", decode, OURS, ["int8-exact, 1 rank of 1 thread"], 1.6),
+        harness.speedup("Decode", decode, OURS, ["int8, 2 ranks"], 0.95),
+        harness.speedup("Decode", decode, OURS + BATCHED, [OURS], 3.5),
+        harness.speedup("Decode", decode, OURS + BATCHED, [name + BATCHED for name in llama], 1.0),
+        harness.speedup("Prefill", prefill, OURS, llama, 1.5),
+    ]
+
+
+def four_bit_ratios(prefill: harness.Samples, decode: harness.Samples) -> list[dict]:
+    llama = llama_cpp_names("Q4_0")
+    return [
+        harness.speedup("Decode", decode, FOUR_BITS, [OURS], 1.3),
+        harness.speedup("Decode", decode, FOUR_BITS, llama, 1.2),
+        harness.speedup("Decode", decode, FOUR_BITS + BATCHED, [name + BATCHED for name in llama], None),
+        harness.speedup("Prefill", prefill, FOUR_BITS, [OURS], 0.85),
+        harness.speedup("Prefill", prefill, FOUR_BITS, llama, 1.0),
+    ]
 
 
 def serve(build: Callable, folder: Path, pipe: Any, mesh: DeviceMesh) -> None:
@@ -151,49 +192,42 @@ def check(folder: Path, answers: list[tuple[str, list[int], list[int]]], mesh: D
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--four-bits", action="store_true")
+    parser.add_argument("names", nargs="*")
+    options = parser.parse_args()
+    if options.four_bits:
+        section, contenders, ratios = "decode_four_bits", four_bit_contenders(), four_bit_ratios
+    else:
+        section, contenders, ratios = "decode", eight_bit_contenders(), eight_bit_ratios
     folder, context = common.fetch(MODEL, revision=None), multiprocessing.get_context("fork")
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text.english()[:8000]).input_ids
     single, batch = [tokens[:PROMPT]], [tokens[row * SHORT_PROMPT :][:SHORT_PROMPT] for row in range(BATCH)]
     pipes, works = {}, {}
     os.environ["TPQUANT_TIMEOUT"] = "6000"  # ranks sit idle while the peers compile
     try:
-        for name, (build, ranks, threads) in contenders().items():
-            if any(part in name for part in sys.argv[1:] or [""]):
+        for name, (build, ranks, threads) in contenders.items():
+            if any(part in name for part in options.names or [""]):
                 pipes[name], theirs = context.Pipe()
-                work = functools.partial(serve, build, folder, theirs)
+                work = partial(serve, build, folder, theirs)
                 context.Process(target=launcher.launch, args=(work, ranks, threads)).start()
                 theirs.close()
                 works[name] = pipes[name], single
                 if "transformers" not in name:
                     works[name + BATCHED] = pipes[name], batch
         answers = [(name, prompts[-1], request(pipe, prompts).tokens) for name, (pipe, prompts) in works.items()]
-        launcher.launch(functools.partial(check, folder, answers), 1, 2)
-        samples = harness.interleave({name: functools.partial(request, *work) for name, work in works.items()}, ROUNDS)
+        launcher.launch(partial(check, folder, answers), 1, 2)
+        samples = harness.interleave({name: partial(request, *work) for name, work in works.items()}, ROUNDS)
     finally:
         for child in multiprocessing.active_children():
             child.kill()
     prefill = {name: [own.prefill_seconds / PROMPT for own in samples[name]] for name in pipes}
     decode = {name: [own.decode_seconds / STEPS / len(works[name][1]) for own in samples[name]] for name in works}
-    llama = ["llama.cpp Q8_0", "llama.cpp Q8_0, flash attention"]
-    llama_4 = [name.replace("Q8", "Q4") for name in llama]
     harness.publish(
-        None if sys.argv[1:] else "decode",
+        None if options.names else section,
         prefill_tokens_per_s={name: harness.spread([1 / t for t in times]) for name, times in prefill.items()},
         decode_tokens_per_s={name: harness.spread([1 / t for t in times]) for name, times in decode.items()},
-        ratios=[
-            harness.speedup("Decode", decode, OURS, llama, 1.6),
-            harness.speedup("Decode", decode, OURS, [name for name in contenders() if "transformers" in name], 3),
-            harness.speedup("Decode", decode, OURS, ["int8-exact, 1 rank of 1 thread"], 1.6),
-            harness.speedup("Decode", decode, OURS, ["int8, 2 ranks"], 0.95),
-            harness.speedup("Decode", decode, OURS + BATCHED, [OURS], 3.5),
-            harness.speedup("Decode", decode, OURS + BATCHED, [name + BATCHED for name in llama], 1.0),
-            harness.speedup("Prefill", prefill, OURS, llama, 1.5),
-            harness.speedup("Decode", decode, FOUR_BITS, [OURS], 1.3),
-            harness.speedup("Decode", decode, FOUR_BITS, llama_4, 1.2),
-            harness.speedup("Decode", decode, FOUR_BITS + BATCHED, [name + BATCHED for name in llama_4], None),
-            harness.speedup("Prefill", prefill, FOUR_BITS, [OURS], 0.85),
-            harness.speedup("Prefill", prefill, FOUR_BITS, llama_4, 1.0),
-        ],
+        ratios=ratios(prefill, decode),
     )
 
 

@@ -81,7 +81,7 @@ def main() -> None:
     prefill, planning = decode["prefill_tokens_per_s"], results["plans"]["planning_seconds"]
     blocks = {
         "machine": machine_table(results),
-        **{name: ratio_table(ratios[name]) for name in ("layer", "collectives", "decode", "training", "plans")},
+        **{name: ratio_table(own) for name, own in ratios.items()},
         "planning": (
             f'With `"auto"` and 16 example tokens, `parallelize` takes {planning["32"]} s to find, check and apply a '
             f"plan for\nSmolLM2-360M. With 4 of its 32 layers it takes {planning['4']} s."
@@ -142,7 +142,10 @@ def main() -> None:
         ),
     }
     fill(DOCS / "performance.md", blocks)
-    chart([*ratios["layer"], *ratios["collectives"], *ratios["decode"]], DOCS / "benchmarks.png")
+    chart(
+        [*ratios["layer"], *ratios["collectives"], *ratios["decode"], *ratios["decode_four_bits"]],
+        DOCS / "benchmarks.png",
+    )
     chart_of_presets(results, DOCS / "presets.png")
 
 
