@@ -33,6 +33,14 @@ PROCESSES.set_forkserver_preload(
 )
 
 
+def one_in(count, cases):
+    """For `parametrize`: `make test` runs only one in so many of these cases, and `make test-all` runs them all."""
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else (case,)), marks=pytest.mark.slow) if index % count else case
+        for index, case in enumerate(cases)
+    ]
+
+
 def on_ranks(*shapes, slow=()):
     """Runs `test(mesh, ...)` on every rank, for each world size, or `(2, 2)` for a mesh of dp and tp.
 

@@ -46,7 +46,7 @@ def test_own_style(mesh):
     check_errors(run(mesh, "own_style.py"), set() if mesh.get_local_rank() else {"output", "gradient"})
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_real_model(mesh, tmp_path):
     output = run(mesh, "real_model.py", tmp_path)
     assert mesh.get_local_rank() or ("Paris" in output and output.endswith("same bits on one rank: True\n"))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import MLP, assert_equal, assert_same_state, assert_same_weight, varied
 from models import FAMILIES, TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -41,7 +41,7 @@ def file_of(folder, name):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", one_in(3, FAMILIES))
 def test_equals_quantizing_and_then_sharding(mesh, saved, family):
     for preset, dtype in [("int8-exact", torch.bfloat16), ("fp8-block", None)]:
         loaded = tpquant.load(saved / family, mesh, preset, dtype)

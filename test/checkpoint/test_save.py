@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from helpers import ALL_PRESETS, CONFIGS, MLP, assert_close, assert_equal, assert_same_state
 from models import TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -33,7 +33,7 @@ def small(family, config, **options):
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize(("family", "preset"), [*CASES, ("gemma", None)])
+@pytest.mark.parametrize(("family", "preset"), one_in(2, [*CASES, ("gemma", None)]))
 def test_saved_at_one_size_and_loaded_at_another(mesh, tmp_path, family, preset):
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
     with mock.patch("tpquant.checkpoint.save.MAX_FILE_BYTES", 100_000):
@@ -153,7 +153,7 @@ def test_version_1_pickles_still_open():
 
 @on_ranks((2, 2))
 @pytest.mark.parametrize(
-    ("family", "preset"), [*CASES[:4], ("phi3", "fp8-block"), ("gemma", "mxfp8"), ("phi3", None), *CASES[7:]]
+    ("family", "preset"), one_in(4, [*CASES[:4], ("phi3", "fp8-block"), ("gemma", "mxfp8"), ("phi3", None), *CASES[7:]])
 )
 def test_distributed_checkpoints_reshard(mesh, tmp_path, family, preset):
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")

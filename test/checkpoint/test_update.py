@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import MLP, assert_equal, assert_same_state, varied
 from models import prefill_and_decode, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from transformers.core_model_loading import revert_weight_conversion
@@ -25,7 +25,7 @@ def zeroed(model):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", one_in(3, ["llama", "phi3", "gpt2", "mixtral"]))
 def test_equals_a_cold_start_in_the_same_memory(mesh, family):
     for preset in ("int8-exact", "fp8-block", "nvfp4" if family in ("phi3", "mixtral") else "int4-exact"):
         model, cold = (parallelize(quantize_(m, preset), mesh) for m in (zeroed(tiny(family)), tiny(family)))

@@ -9,6 +9,7 @@ from helpers import assert_close, assert_equal, dtypes, linear_problems, size_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import tiny
+from ranks import one_in
 
 from tpquant import Generator, invariant_, logprobs, quantize_
 from tpquant.invariant.apply import invariant_for_now
@@ -60,7 +61,7 @@ def test_attention_matches_float64_in_any_phase(backend):
         check()
 
 
-@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize("backend", one_in(2, ["reference", "triton"]))
 def test_a_generator_agrees_with_the_forward_on_other_backends(backend):
     model, prompts = tiny("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), [[4, 9], [7]]
     with using(backend), torch.no_grad():

@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import assert_close, assert_equal, linear_problems, size_of_terms
 from hypothesis import given
+from ranks import one_in
 
 from tpquant.kernels import cpu, reference
 from tpquant.kernels.cpu import native
@@ -47,7 +48,7 @@ def test_the_whole_library_compiles_for_neon(tmp_path):
     assert subprocess.run(["aarch64-linux-gnu-g++", *flags, *SOURCES.glob("*.cpp")], timeout=300).returncode == 0
 
 
-@pytest.mark.parametrize("build", ["asan", "neon", pytest.param("asan-avx512", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("build", one_in(3, ["neon", "asan", "asan-avx512"]))
 def test_matches_the_reference(build, tmp_path):
     compiler, runner = BUILDS[build]
     if missing := [tool for tool in (compiler[0], *runner) if not shutil.which(tool)]:

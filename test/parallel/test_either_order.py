@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from helpers import CONFIGS, MLP, assert_close, assert_same_state, assert_same_weight, varied
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -38,7 +38,7 @@ def check(distribute, config, width, hidden):
 
 
 @on_ranks(3, slow=[2, 4])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", one_in(2, WAYS))
 def test_same_codes_and_scales(mesh, way):
     for index, config in enumerate(CONFIGS):
         first, second = check(

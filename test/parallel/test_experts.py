@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from helpers import assert_close, assert_equal, assert_same_state, varied
 from models import TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch import nn
 
 import tpquant
@@ -147,7 +147,7 @@ def test_a_generator_and_a_trainer_agree(mesh, family):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", one_in(4, MODELS))
 def test_saving_loading_and_updating_across_layouts(mesh, family, tmp_path):
     floats = model_of(family)
     if mesh.get_local_rank() == 0:
@@ -184,7 +184,7 @@ def test_a_rank_reads_only_its_experts(mesh, tmp_path):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("preset", [None, "int8", "int8-exact"])
+@pytest.mark.parametrize("preset", one_in(3, ["int8-exact", "int8", None]))
 @pytest.mark.parametrize("expert_parallel", [False, True])
 def test_the_reported_traffic_is_true(mesh, preset, expert_parallel):
     for family in MODELS:

@@ -9,7 +9,7 @@ import torch
 import zoo
 from helpers import MLP, assert_close, assert_equal, varied
 from models import TOKENS, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch import nn
 
 import tpquant
@@ -47,7 +47,7 @@ def assert_same_model(model, whole, inputs):
             torch.testing.assert_close(gather(slot.get().grad, slot), expected.grad, rtol=0, atol=tolerance, msg=name)
 
 
-@on_ranks(2, 3, slow=[4])
+@on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("name", zoo.MAKERS)
 def test_a_found_plan_splits_nearly_all_and_changes_nothing(mesh, name):
     whole, inputs = zoo.made(name)
@@ -109,7 +109,7 @@ def test_a_block_that_fixes_its_widths_sends_no_more_and_keeps_the_bits(mesh):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("name", ["nanogpt-like", "bloom", "nn.Transformer"])
+@pytest.mark.parametrize("name", one_in(3, ["nanogpt-like", "bloom", "nn.Transformer"]))
 def test_it_compiles_and_pickles(mesh, name):
     whole, inputs = zoo.made(name)
     model = pickle.loads(pickle.dumps(parallelize(copy.deepcopy(whole), mesh, "auto")))

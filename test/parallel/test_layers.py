@@ -18,7 +18,7 @@ from helpers import (
     varied,
     with_reference,
 )
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
@@ -45,7 +45,7 @@ def sharded_mlp(mesh, config, width=128, hidden=384, dtype=torch.float32):
     return model, reference
 
 
-@on_ranks(1, 2, 3, 4)
+@on_ranks(1, 3, slow=[2, 4])
 def test_matches_the_unsharded_model(mesh):
     for config in [None, *CONFIGS]:
         for width, hidden in [(128, 384), (4, 5), (4, 3)]:
@@ -59,7 +59,7 @@ def test_matches_the_unsharded_model(mesh):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("style", ["rowwise_rep", "colwise_rep", "packed"])
+@pytest.mark.parametrize("style", one_in(3, ["rowwise_rep", "colwise_rep", "packed"]))
 def test_a_layer_quantized_in_shards_matches_the_oracle(mesh, style):
     style = Rowwise(parts=2, input_layouts=Replicate()) if style == "packed" else style
     for config in CONFIGS:
@@ -157,7 +157,7 @@ def test_traffic_is_one_sum_and_at_most_one_max(mesh):
         assert through_torch.get_total_counts() == 0
 
 
-@on_ranks(3, slow=[2])
+@on_ranks(slow=[2, 3])
 def test_compiled_layers_pass_a_dtensor(mesh):
     model, reference = sharded_mlp(mesh, "int8", 16, 25)
     up, down = (torch.compile(layer, fullgraph=True) for layer in (model.up, model.down))

@@ -40,7 +40,7 @@ def check_exact(mesh, name, preset, dtypes):
 
 
 @pytest.mark.parametrize("preset", ["int8-exact", pytest.param("int8-dynamic", marks=pytest.mark.slow)])
-@on_ranks(4, slow=[1, 2, 3])
+@on_ranks(2, slow=[1, 3, 4])
 def test_smollm_135m_has_the_same_bits(mesh, preset):
     model = check_exact(mesh, SMOLLM_135M, preset, [torch.float32, torch.bfloat16])
     heads = model.model.layers[0].self_attn.q_proj(torch.zeros(576, dtype=torch.bfloat16)).numel() // 64

@@ -115,7 +115,7 @@ def test_full_tensor_compiles(mesh):
     assert_equal(gather(shard(whole, mesh, [Shard(1)])).dequantize(), whole.dequantize())
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 def test_fully_shard(mesh):
     for config, (width, hidden) in itertools.product([*ALL_PRESETS, *GRIDS[2:]], [(64, 6), (8, 300)]):
         model, reference = with_reference(MLP(width, hidden), config)

@@ -13,7 +13,7 @@ from helpers import (
     varied,
     with_reference,
 )
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -119,7 +119,7 @@ def test_eager(mesh, case):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", one_in(5, CASES))
 def test_compiled(mesh, case):
     for config in (None, "fp8"):
         torch.compiler.reset()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import EXACT_PRESETS, assert_close, assert_close_gradients, assert_equal, assert_same_state, with_reference
 from models import FAMILIES, TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 
 from tpquant import full_state_dict, parallelize, quantize_
 from tpquant.comm.transport import recording
@@ -16,7 +16,7 @@ from tpquant.tensor.quantized import stored_bytes
 
 
 @on_ranks(4, slow=[2, 3])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", one_in(3, FAMILIES))
 def test_families(mesh, family):
     presets = ["fp8-block", "mxfp8", "int8-dynamic"]
     for config in (None, "int8-exact", presets[(list(FAMILIES).index(family) + mesh.size()) % len(presets)]):
@@ -44,7 +44,7 @@ def test_quantizing_after_sharding(mesh, family):
         assert_equal(prefill_and_decode(second), prefill_and_decode(first))
 
 
-@on_ranks(2, 4)
+@on_ranks(2, slow=[4])
 @pytest.mark.parametrize("family", ["qwen3", "gemma", "phi3", "mixtral"])
 def test_gradients(mesh, family):
     for config in (None, "int8"):
@@ -109,7 +109,7 @@ def test_traffic(mesh):
             assert sum(map(stored_bytes, model.parameters())) == costs.bytes_per_rank[mesh.get_local_rank()]
 
 
-@on_ranks(2, slow=[3])
+@on_ranks(slow=[2, 3])
 def test_compiled_exact_logits_equal_one_ranks(mesh):
     model, reference = with_reference(tiny("llama", num_hidden_layers=1), "int8-exact")
     parallelize(model, mesh)

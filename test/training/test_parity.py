@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import GatedMLP, assert_close, assert_close_gradients, varied
 from models import TOKENS, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -70,7 +70,7 @@ def test_compiled(mesh, recipe, plan):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize(("recipe", "plan"), [("tensorwise", "sp-fp8"), ("mxfp8", "sp")])
+@pytest.mark.parametrize(("recipe", "plan"), one_in(2, [("tensorwise", "sp-fp8"), ("mxfp8", "sp")]))
 def test_compiled_sample(mesh, recipe, plan):
     check(mesh, recipe, plan, "aot_eager", as_dtensor=plan != "tp")
 
