@@ -106,8 +106,10 @@ def format_for_stored(
 
 
 def rounded(floats: Tensor, scales: Scales, element: torch.dtype) -> Codes:
+    if floats.is_meta:  # torch is slow to work out even the shapes there
+        return Codes.of(floats.new_empty(floats.shape, dtype=torch.uint8), element)
     panel = _CPU_PANEL_ELEMENTS if floats.is_cpu else _DEVICE_PANEL_ELEMENTS
-    if torch.compiler.is_compiling() or floats.is_meta or floats.numel() <= panel:
+    if torch.compiler.is_compiling() or floats.numel() <= panel:
         return Codes.of(_encode(floats, scales, element).contiguous(), element)
     # A panel at a time, so that the float32 copy is small and stays in cache.
     codes, rows = floats.new_empty(floats.shape, dtype=torch.uint8), len(floats)

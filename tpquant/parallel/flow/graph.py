@@ -88,4 +88,6 @@ class Graph:
             self._trial.record(name, call)
         except Exception:
             return False
+        finally:
+            self._trial.forget_calls()  # they would double the memory that planning takes
         return True

@@ -88,6 +88,10 @@ class Tape(DryRun):
         for tensor in torch_private.tensors_in(result):
             self.escaped |= self.sources[self.view_of(tensor).storage]
 
+    def forget_calls(self) -> None:
+        for recorded in (self.ops, self.writers, self.layer_calls, self.arguments):
+            recorded.clear()
+
     def bit_of(self, source: str) -> int:
         if source not in self._bits:
             self._bits[source] = 1 << len(self.source_names)
