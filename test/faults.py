@@ -215,6 +215,8 @@ def is_noticed(fault, copy):
             "-m",
             "pytest",
             "-qx",
+            "-m",
+            "",
             "--timeout=60",
             "--hypothesis-profile=hasty",
             f"test/{fault.tests}",
