@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpquant import comm, shard
 from tpquant.comm import shared_memory, transport
 from tpquant.comm.group import exchange, group_of
+from tpquant.comm.process_group import ProcessGroupTransport
 from tpquant.comm.shared_memory import SharedMemoryTransport
 
 
@@ -87,6 +88,26 @@ def test_all_ranks_fall_back_together(mesh, cause):
     with patch if mesh.get_local_rank() == rank else torch.no_grad():
         assert not uses_shared_memory(mesh)
     check_all(mesh, [(5, 7), (1, 1)], [torch.float32, torch.bfloat16, torch.int64])
+
+
+@on_ranks(3, (2, 2))
+def test_large_messages_without_shared_memory(mesh):
+    mesh = mesh["tp"] if mesh.ndim > 1 else mesh
+    rank, size = mesh.get_local_rank(), mesh.size()
+    over_gloo = ProcessGroupTransport(group_of(mesh).name)
+    parts = torch.randint(-99, 99, (size, size, 40_001), generator=torch.Generator().manual_seed(0), dtype=torch.int16)
+    assert_equal(over_gloo.all_gather(parts[rank]), parts)
+    assert_equal(over_gloo.all_to_all(parts[rank]), parts[:, rank])
+    assert_equal(over_gloo.reduce_scatter(parts[rank]), parts[:, rank].sum(0, dtype=torch.int16))
+
+
+@on_ranks(POOL_SIZE)
+def test_a_large_message_honours_the_timeout(mesh):
+    group = group_of(fresh_mesh(seconds=2))
+    if mesh.get_local_rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            ProcessGroupTransport(group.name).all_gather(torch.ones(1 << 20))
+    dist.barrier()
 
 
 @on_ranks(POOL_SIZE)
