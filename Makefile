@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # Each worker keeps a pool of four ranks of its own.
 IN_PARALLEL := --numprocesses 2 --dist loadfile
+# Compiling every installed module takes minutes, so Python caches those that are imported instead.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-all sweep test-faults test-cuda check-cuda test-torch lint bench bench-peers clean
 
@@ -11,7 +13,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard tpquant/kernels/cpu/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: install

@@ -1,10 +1,12 @@
 """Builds the CPU kernels: a plain C library that includes no torch or Python header."""
 
+import copy
 import platform
 import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("tpquant/kernels/cpu/csrc")
 # Fusing a multiply with an add would change the bits that exact mode promises.
@@ -25,9 +27,22 @@ def library(name: str, *defines: str) -> Extension:
     )
 
 
+class BuildApart(build_ext):
+    """The libraries share their sources. To be built at the same time, each needs its own folder for object files."""
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
+
+
 # A library for each instruction set, so that the linker cannot mix their inline functions.
 libraries = [library("_library")]
 if platform.machine() == "x86_64":
     libraries.append(library("_library_avx512", "-DTPQUANT_AVX512"))
 
-setup(ext_modules=libraries, options={"bdist_wheel": {"py_limited_api": "cp310"}})
+setup(
+    ext_modules=libraries,
+    cmdclass={"build_ext": BuildApart},
+    options={"build_ext": {"parallel": len(libraries)}, "bdist_wheel": {"py_limited_api": "cp310"}},
+)
