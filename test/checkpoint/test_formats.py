@@ -8,7 +8,7 @@ import torch
 from helpers import assert_close, assert_equal, assert_same_state
 from models import TOKENS
 from other_writers import source, write_compressed_tensors, write_fine_grained, write_torchao
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -27,7 +27,7 @@ WRITERS = {
 WEIGHT_ONLY = ("W8A16", "torchao int8", "torchao fp8")
 
 
-@pytest.fixture(scope="module", params=WRITERS)
+@pytest.fixture(scope="module", params=one_in(2, WRITERS))
 def written(request, tmp_path_factory):
     folder, (write, *arguments) = tmp_path_factory.mktemp("quantized"), WRITERS[request.param]
     torch.save(write(folder, *arguments), folder / "oracle.pt")

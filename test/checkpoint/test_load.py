@@ -41,7 +41,7 @@ def file_of(folder, name):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", one_in(3, FAMILIES))
+@pytest.mark.parametrize("family", one_in(5, FAMILIES))
 def test_equals_quantizing_and_then_sharding(mesh, saved, family):
     for preset, dtype in [("int8-exact", torch.bfloat16), ("fp8-block", None)]:
         loaded = tpquant.load(saved / family, mesh, preset, dtype)

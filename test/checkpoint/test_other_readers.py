@@ -8,6 +8,7 @@ import transformers
 from architectures import every_architecture, tiny_model
 from helpers import assert_close, assert_equal, assert_same_state
 from models import tiny
+from ranks import one_in
 from safetensors.torch import load_file
 
 import tpquant
@@ -27,7 +28,7 @@ def logits_of(model):
         return None
 
 
-@pytest.mark.parametrize("config", [None, "int8", "fp8"])
+@pytest.mark.parametrize("config", one_in(2, [None, "int8", "fp8"]))
 @every_architecture("T5ForConditionalGeneration", "Llama4ForCausalLM", "FalconForCausalLM")
 def test_every_architecture(class_name, model_type, config, tmp_path):
     model = tiny_model(class_name, model_type)

@@ -33,7 +33,7 @@ def small(family, config, **options):
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize(("family", "preset"), one_in(2, [*CASES, ("gemma", None)]))
+@pytest.mark.parametrize(("family", "preset"), one_in(4, [*CASES, ("gemma", None)]))
 def test_saved_at_one_size_and_loaded_at_another(mesh, tmp_path, family, preset):
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
     with mock.patch("tpquant.checkpoint.save.MAX_FILE_BYTES", 100_000):
@@ -47,6 +47,7 @@ def test_saved_at_one_size_and_loaded_at_another(mesh, tmp_path, family, preset)
         assert_equal(prefill_and_decode(loaded), prefill_and_decode(expected))
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_every_format_of_a_users_own_module(mesh, tmp_path):
     for config in CONFIGS:
@@ -60,7 +61,7 @@ def test_every_format_of_a_users_own_module(mesh, tmp_path):
         assert len(load_file(tmp_path / "model.safetensors")) >= 6
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", one_in(2, [False, True]))
 @pytest.mark.parametrize("preset", ALL_PRESETS)
 def test_plain_transformers_opens_the_result(tmp_path, preset, tied):
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 128}

@@ -120,6 +120,10 @@ def test_verify(folder):
     ]
     assert all(run["batch"]["equal_bits"] and run["phase"]["equal_bits"] for run in runs)
     assert 0 < runs[1]["float"]["kl"] < 0.01
+
+
+@pytest.mark.slow
+def test_verify_with_float_activations(folder):
     weight_only = tpquant("verify", folder, "--tp", "2", "--quant", "int8")
     assert weight_only.returncode == 0
     assert "promises hold; outputs first differ at model.layers.0.self_attn.o_proj" in weight_only.stdout
@@ -276,6 +280,7 @@ def test_a_bad_plan_file_is_named(text, message, tmp_path):
         sharding_of(str(tmp_path / "plan.json"), False)
 
 
+@pytest.mark.slow
 def test_experts_on_their_own_ranks(tmp_path):
     tiny("qwen3_moe", vocab_size=49152, max_position_embeddings=128, hidden_size=48).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path)

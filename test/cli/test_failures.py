@@ -12,7 +12,7 @@ import crashes
 import psutil
 import pytest
 from helpers import MLP, assert_same_state
-from ranks import PROCESSES
+from ranks import PROCESSES, one_in
 
 import tpquant
 
@@ -55,7 +55,7 @@ def failed_run(stage, how, checkpoint, **environment):
 
 @pytest.mark.parametrize("shared_memory", ["1", "0"])
 @pytest.mark.parametrize("how", ["kill", "raise"])
-@pytest.mark.parametrize("stage", ["load", "collective", "save"])
+@pytest.mark.parametrize("stage", one_in(2, ["load", "collective", "save"]))
 def test_a_failing_rank_ends_the_run(stage, how, shared_memory, checkpoint):
     rank = int(stage != "save")
     expected = f"rank {rank} ended with SIGKILL" if how == "kill" else f"on rank {rank}: the disk is on fire"
@@ -68,6 +68,7 @@ def test_a_stalled_rank_ends_it_at_the_timeout(shared_memory, checkpoint):
     assert "timed out" in line.lower()
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_first_error_is_shown_once(checkpoint):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     result = subprocess.run(

@@ -83,7 +83,7 @@ def test_neighbours_chunks_and_preemption_change_nothing():
     assert steps.call_args.args[0].preemptions
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 def test_any_world_size_gives_the_same_bits(mesh):
     family, dtype = [("mixtral", torch.float32), ("phi3", torch.bfloat16), ("gemma3_text", torch.float32)][
         mesh.size() - 2

@@ -3,7 +3,7 @@ import torch
 import transformers
 from helpers import assert_close, assert_equal, assert_same_state
 from models import SMOLLM_135M, TOKENS, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from transformers import AutoModelForCausalLM
 
 import tpquant
@@ -12,14 +12,17 @@ from tpquant import QuantizedTensor, TransformersConfig, quantize_
 
 @pytest.mark.parametrize(
     ("family", "preset"),
-    [
-        ("llama", "int8-exact"),
-        ("qwen2", "fp8-block"),
-        ("gpt2", "fp8"),
-        ("mixtral", "mxfp8"),
-        ("gpt2", "int4-exact"),
-        ("mixtral", "nvfp4"),
-    ],
+    one_in(
+        2,
+        [
+            ("llama", "int8-exact"),
+            ("qwen2", "fp8-block"),
+            ("gpt2", "fp8"),
+            ("mixtral", "mxfp8"),
+            ("gpt2", "int4-exact"),
+            ("mixtral", "nvfp4"),
+        ],
+    ),
 )
 def test_from_pretrained_and_save_pretrained(family, preset, tmp_path):
     tiny(family).save_pretrained(tmp_path / "float")
@@ -54,6 +57,7 @@ def test_modules_can_stay_in_float(tmp_path):
         quantized_names("lm_haed")
 
 
+@pytest.mark.slow
 def test_pipeline():
     options = {"quantization_config": TransformersConfig("int8-exact")}
     answer = transformers.pipeline("text-generation", SMOLLM_135M, model_kwargs=options, device="cpu")
@@ -62,7 +66,9 @@ def test_pipeline():
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize(("family", "config"), [("llama", "int8"), ("mistral", "fp8-block"), ("phi3", "int4")])
+@pytest.mark.parametrize(
+    ("family", "config"), one_in(3, [("llama", "int8"), ("mistral", "fp8-block"), ("phi3", "int4")])
+)
 def test_their_tensor_parallelism_changes_no_weight(mesh, family, config, tmp_path):
     def build():
         return tiny(family, num_attention_heads=4, num_key_value_heads=4, vocab_size=104)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import assert_close, assert_equal
 from models import INVARIANT_FAMILIES, prefill_and_decode, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch import nn
 
 from tpquant import invariant_, logprobs, parallelize, quantize_
@@ -67,7 +67,7 @@ def test_threads_and_padding_in_the_middle():
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("family", one_in(3, ["gpt2", "gemma2", "qwen3_moe"]))
 @torch.no_grad()
 def test_before_or_after_sharding(mesh, family):
     widths = {"intermediate_size": 100}

@@ -135,13 +135,14 @@ def test_older_gpus_get_the_reference():
         assert kernels.backend_for(empty(4), as_weight(fake_weight("int8", 4, 4))) is reference
 
 
-def test_some_kernels_compile_to_good_code():
+@pytest.mark.parametrize("arch", one_in(2, ["90", "80"]))
+def test_some_kernels_compile_to_good_code(arch):
     """`make check-cuda` does this for all of them."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, check_cuda.__file__, "--quick"]
+    command = [sys.executable, check_cuda.__file__, "--quick", "--arch", arch]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert result.returncode == 0, result.stderr
-    assert all(f"sm_{arch} {kernel}" in result.stdout for arch in (80, 90) for kernel in check_cuda.PRODUCTS)
+    assert all(f"sm_{arch} {kernel}" in result.stdout for kernel in check_cuda.PRODUCTS)
 
 
 def test_the_check_finds_each_fault():

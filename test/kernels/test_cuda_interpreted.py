@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from ranks import one_in
 
 pytest.importorskip("triton")
 
@@ -38,7 +39,7 @@ def test_any_layer_matches_the_reference(operands, capability):
 
 
 @pytest.mark.parametrize("tokens", [3, 20])
-@pytest.mark.parametrize("config", ALL_CONFIGS, ids=str)
+@pytest.mark.parametrize("config", one_in(3, ALL_CONFIGS), ids=str)
 def test_every_format_with_few_tokens_and_many(config, tokens):
     with interpreted_gpu(HOPPER):
         check_linear("cpu", *layer(config, tokens, 16, 96))
@@ -65,6 +66,7 @@ def test_a_calibrated_scale_saturates(preset):
         check_linear("cpu", x, weight, bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [2, pytest.param(9, marks=pytest.mark.slow)])
 def test_sums_past_int32_are_exact(tokens):
     with interpreted_gpu(HOPPER):
@@ -73,12 +75,15 @@ def test_sums_past_int32_are_exact(tokens):
 
 @pytest.mark.parametrize("tokens", [11, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "config", ["int8", "int8-exact", "fp8-block", Int8Config("tensor", torch.int16), "int4-exact", "nvfp4"], ids=str
+    "config",
+    one_in(2, ["int8", "int8-exact", "fp8-block", Int8Config("tensor", torch.int16), "int4-exact", "nvfp4"]),
+    ids=str,
 )
 def test_experts(config, tokens):
     cuda_cases.check_experts("cpu", config, tokens, lambda: interpreted_gpu(HOPPER))
 
 
+@pytest.mark.slow
 def test_the_stages_of_split_experts():
     (x, stack, ends), _ = cuda_cases.expert_cases("int8-exact", 70)
     weight, results = as_weight(stack, ends), []
@@ -89,7 +94,7 @@ def test_the_stages_of_split_experts():
     assert_equal(*results)
 
 
-@pytest.mark.parametrize("preset", ALL_PRESETS)
+@pytest.mark.parametrize("preset", one_in(4, ALL_PRESETS))
 def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
     """The interpreter is too slow for the real sizes, so the choice is made as if for those."""
     choose, chosen = routes.choose, set()

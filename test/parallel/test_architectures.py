@@ -10,7 +10,7 @@ CHOSEN = ["codegen", "gemma3n_text", "diffllama", "falcon_h1", "hunyuan_v1_moe",
 CHOSEN += ["prophetnet", "rwkv"]
 
 
-@pytest.mark.parametrize("model_type", one_in(5, CHOSEN))
+@pytest.mark.parametrize("model_type", one_in(12, CHOSEN))
 def test_it_is_split_and_right(model_type, pool, tmp_path):
     class_name = sweep.CAUSAL.get(model_type) or sweep.IMAGE_TEXT[model_type]
     sweep.check_architecture(pool, 2, class_name=class_name, model_type=model_type, folder=tmp_path)

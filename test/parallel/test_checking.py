@@ -10,7 +10,7 @@ import transformers
 import zoo
 from helpers import MLP, assert_close, assert_equal, varied
 from models import TOKENS, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch import nn
 from torch.distributed.tensor import Shard
 
@@ -68,12 +68,15 @@ def test_a_wrong_plan_is_named_and_changes_nothing(mesh, name):
 @on_ranks(3)
 @pytest.mark.parametrize(
     ("family", "preset", "dtype"),
-    [
-        ("llama", None, torch.bfloat16),
-        ("qwen3", "fp8-dynamic", torch.float32),
-        ("mixtral", "int8-exact", torch.bfloat16),
-        ("gpt_oss", None, torch.float32),
-    ],
+    one_in(
+        2,
+        [
+            ("llama", None, torch.bfloat16),
+            ("qwen3", "fp8-dynamic", torch.float32),
+            ("mixtral", "int8-exact", torch.bfloat16),
+            ("gpt_oss", None, torch.float32),
+        ],
+    ),
 )
 def test_a_right_plan_passes(mesh, family, preset, dtype):
     whole = tiny(family).to(dtype)

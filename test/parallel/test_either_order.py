@@ -38,7 +38,7 @@ def check(distribute, config, width, hidden):
 
 
 @on_ranks(3, slow=[2, 4])
-@pytest.mark.parametrize("way", one_in(2, WAYS))
+@pytest.mark.parametrize("way", one_in(4, WAYS))
 def test_same_codes_and_scales(mesh, way):
     for index, config in enumerate(CONFIGS):
         first, second = check(
@@ -51,7 +51,7 @@ def test_same_codes_and_scales(mesh, way):
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize("way", ["ours", "packed", "stock"])
+@pytest.mark.parametrize("way", one_in(3, ["ours", "packed", "stock"]))
 def test_fsdp_on_top_of_tensor_parallelism(mesh, way):
     for config in ("int8", "fp8-block", Int8Config("tensor"), Int8Config((3, 5))):
         for hidden in (300, 10):

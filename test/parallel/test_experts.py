@@ -55,7 +55,7 @@ def assert_same_gradients(model, whole, only=""):
 
 @on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("expert_parallel", [False, True])
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", one_in(3, MODELS))
 def test_floats_and_their_gradients(mesh, family, expert_parallel):
     whole = model_of(family)
     model = parallelize(copy.deepcopy(whole), mesh, expert_parallel=expert_parallel)
@@ -130,7 +130,7 @@ def test_an_uneven_all_to_all_and_its_backward(mesh):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", one_in(2, ["qwen3_moe", "mixtral"]))
 def test_a_generator_and_a_trainer_agree(mesh, family):
     whole, prompts = quantize_(model_of(family), "int8-exact"), [[5, 9, 33], [7] * 11]
     model = parallelize(copy.deepcopy(whole), mesh, expert_parallel=True)
@@ -183,6 +183,7 @@ def test_a_rank_reads_only_its_experts(mesh, tmp_path):
     assert seen == [{"0", "1", "2"}, {"3", "4"}][mesh.get_local_rank()]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize("preset", one_in(3, ["int8-exact", "int8", None]))
 @pytest.mark.parametrize("expert_parallel", [False, True])

@@ -48,7 +48,7 @@ def assert_same_model(model, whole, inputs):
 
 
 @on_ranks(3, slow=[2, 4])
-@pytest.mark.parametrize("name", zoo.MAKERS)
+@pytest.mark.parametrize("name", one_in(2, zoo.MAKERS))
 def test_a_found_plan_splits_nearly_all_and_changes_nothing(mesh, name):
     whole, inputs = zoo.made(name)
     guesses = mesh.size() == 3 and name != "dit"  # nobody could guess that one's inputs

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import MLP, assert_close, assert_equal, assert_same_state, quantized, varied
 from models import TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -26,7 +26,7 @@ def odd(family):
 @pytest.mark.parametrize(
     "config", ["int4-exact", Int8Config(32, torch.int16), Int4Config("row", True, torch.int8)], ids=str
 )
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 def test_the_same_bits_when_a_shard_cuts_a_group(mesh, config):
     for hidden in (101, 3):
         reference = quantize_(MLP(70, hidden), config)
@@ -38,7 +38,7 @@ def test_the_same_bits_when_a_shard_cuts_a_group(mesh, config):
             assert_equal(model(x[:1]), reference(x)[:1])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", one_in(3, ["llama", "gpt2", "mixtral"]))
 @on_ranks(3)
 def test_whole_models_keep_their_bits_in_every_phase(mesh, family):
     reference = invariant_(quantize_(odd(family), "int4-exact"))
@@ -55,7 +55,8 @@ def test_whole_models_keep_their_bits_in_every_phase(mesh, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("phi3", {}), ("gpt2", {}), ("mixtral", {}), ("mixtral", {"expert_parallel": True})]
+    ("family", "options"),
+    one_in(3, [("phi3", {}), ("gpt2", {}), ("mixtral", {}), ("mixtral", {"expert_parallel": True})]),
 )
 @on_ranks(3)
 def test_calibration_gives_the_same_codes_at_any_world_size(mesh, family, options):

@@ -45,7 +45,7 @@ def sharded_mlp(mesh, config, width=128, hidden=384, dtype=torch.float32):
     return model, reference
 
 
-@on_ranks(1, 3, slow=[2, 4])
+@on_ranks(3, slow=[1, 2, 4])
 def test_matches_the_unsharded_model(mesh):
     for config in [None, *CONFIGS]:
         for width, hidden in [(128, 384), (4, 5), (4, 3)]:
@@ -60,9 +60,10 @@ def test_matches_the_unsharded_model(mesh):
 
 @on_ranks(3)
 @pytest.mark.parametrize("style", one_in(3, ["rowwise_rep", "colwise_rep", "packed"]))
-def test_a_layer_quantized_in_shards_matches_the_oracle(mesh, style):
+@pytest.mark.parametrize("configs", one_in(4, [CONFIGS[start::4] for start in range(4)]))
+def test_a_layer_quantized_in_shards_matches_the_oracle(mesh, style, configs):
     style = Rowwise(parts=2, input_layouts=Replicate()) if style == "packed" else style
-    for config in CONFIGS:
+    for config in configs:
         layer, x = linear_layer(300, 140), varied(4, 300, seed=3).requires_grad_()
         floats, bias, grad = layer.weight.detach().clone(), layer.bias.detach().clone(), varied(4, 140, seed=4)
         (out := quantize_(parallelize(layer, mesh, {"": style}), config)(x)).backward(grad)
@@ -168,7 +169,7 @@ def test_compiled_layers_pass_a_dtensor(mesh):
 
 
 @on_ranks(2, slow=[3])
-@pytest.mark.parametrize("preset", ["int8-exact", "fp8-block", "int4-exact"])
+@pytest.mark.parametrize("preset", one_in(3, ["int8-exact", "fp8-block", "int4-exact"]))
 def test_the_whole_model_compiles_and_recompiles_stop(mesh, preset):
     model, reference = sharded_mlp(mesh, preset)
     compiled, compare = (

@@ -55,7 +55,7 @@ def planned_bytes(config, preset, world, folder, *flags):
 
 
 @pytest.mark.parametrize("world", one_in(4, [6, 8, 16, 64]))
-@pytest.mark.parametrize(("size", "preset"), [("70B", "fp8-block"), ("405B", "int8")])
+@pytest.mark.parametrize(("size", "preset"), one_in(2, [("70B", "fp8-block"), ("405B", "int8")]))
 def test_every_element_is_held_and_the_plan_has_the_true_bytes(size, preset, world, tmp_path):
     config, holders, actual = config_of(size, num_hidden_layers=1), {}, []
     for rank in range(world):
@@ -92,7 +92,7 @@ MIXTURES = {
 
 
 @pytest.mark.parametrize("world", one_in(3, [24, 8, 16]))
-@pytest.mark.parametrize(("name", "experts"), [("DeepSeek-V3", 256), ("Qwen3-235B", 128)])
+@pytest.mark.parametrize(("name", "experts"), one_in(2, [("DeepSeek-V3", 256), ("Qwen3-235B", 128)]))
 def test_whole_experts_are_shared_out_and_the_plan_has_the_true_bytes(name, experts, world, tmp_path):
     config = MIXTURES[name]
     planned = planned_bytes(config, "fp8-block", world, tmp_path, "--expert-parallel")

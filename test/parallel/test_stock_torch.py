@@ -17,7 +17,7 @@ from helpers import (
     varied,
     with_reference,
 )
-from ranks import on_ranks
+from ranks import on_ranks, one_in
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -75,7 +75,7 @@ def test_weights_cross_the_wire_as_bytes(mesh):
     assert max(x.numel() for x in sent) <= 384 * 384
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 def test_parallelize_module(mesh):
     for config, mode in itertools.product(["int8", "fp8", Int8Config((5, 7))], GRAD_MODES):
         model, reference = with_reference(MLP(10, 36), config)
@@ -108,6 +108,7 @@ def test_stock_styles_compile_and_the_cache_tells_formats_apart(mesh):
             assert_close(torch.compile(model, fullgraph=True)(varied(3, 8)).clone(), model(varied(3, 8)).clone())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_full_tensor_compiles(mesh):
     whole = quantized(7, 9)
@@ -140,7 +141,7 @@ def test_fully_shard_options(mesh):
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize("ours", one_in(2, [True, False]))
 def test_fsdp_with_tensor_parallelism(mesh, ours):
     for config, hidden in itertools.product(["fp8", *GRIDS[2:], *["fp8-block"] * ours], [384, 10]):
         model, reference = with_reference(MLP(7, hidden), config)

@@ -111,7 +111,7 @@ def check_case(mesh, case, config, backend=None):
     assert_same_state(full_state_dict(model), reference.state_dict())
 
 
-@on_ranks(2, 3, slow=[4])
+@on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("case", CASES)
 def test_eager(mesh, case):
     for config in (None, "fp8") if case in FLOAT_SUMS else (None, "int8-exact", "fp8-block", "mxfp8"):
@@ -119,7 +119,7 @@ def test_eager(mesh, case):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("case", one_in(5, CASES))
+@pytest.mark.parametrize("case", one_in(12, CASES))
 def test_compiled(mesh, case):
     for config in (None, "fp8"):
         torch.compiler.reset()
@@ -163,7 +163,7 @@ def check_sequence(mesh, plan, config, length, backend=None):
     assert_close_gradients(model, reference)
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("plan", SEQUENCE_PLANS)
 def test_sequence_parallel(mesh, plan):
     for config in (None, "int8-exact", "mxfp8"):
@@ -189,7 +189,7 @@ def test_sequence_parallel_without_a_gather_is_refused(mesh):
         model(varied(2, 3, 20))
 
 
-@on_ranks(2, 4)
+@on_ranks(4, slow=[2])
 @pytest.mark.parametrize("style", ["embedding_rowwise", "embedding_colwise"])
 def test_embeddings(mesh, style):
     for config, rows in [(None, 101), ("fp8-block", 301), (None, 3), ("int8", 3)]:
@@ -211,7 +211,7 @@ def test_embeddings(mesh, style):
             assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(ids), reference(ids))
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_a_module_that_already_holds_its_shard(mesh):
     for config in (None, "int8-exact"):
         model, reference = with_reference(mlp(), config)

@@ -16,7 +16,7 @@ from tpquant.tensor.quantized import stored_bytes
 
 
 @on_ranks(4, slow=[2, 3])
-@pytest.mark.parametrize("family", one_in(3, FAMILIES))
+@pytest.mark.parametrize("family", one_in(5, FAMILIES))
 def test_families(mesh, family):
     presets = ["fp8-block", "mxfp8", "int8-dynamic"]
     for config in (None, "int8-exact", presets[(list(FAMILIES).index(family) + mesh.size()) % len(presets)]):
@@ -33,7 +33,7 @@ def test_families(mesh, family):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", ["phi3", "mixtral", "gpt2"])
+@pytest.mark.parametrize("family", one_in(3, ["phi3", "mixtral", "gpt2"]))
 def test_quantizing_after_sharding(mesh, family):
     for preset in ("int8-exact", "fp8-block"):
         first, second = (
@@ -45,7 +45,7 @@ def test_quantizing_after_sharding(mesh, family):
 
 
 @on_ranks(2, slow=[4])
-@pytest.mark.parametrize("family", ["qwen3", "gemma", "phi3", "mixtral"])
+@pytest.mark.parametrize("family", one_in(3, ["qwen3", "gemma", "phi3", "mixtral"]))
 def test_gradients(mesh, family):
     for config in (None, "int8"):
         model, reference = with_reference(tiny(family), config)
@@ -90,23 +90,23 @@ def test_a_tied_head_stays_tied_and_split(mesh):
 
 
 @on_ranks(2)
-def test_traffic(mesh):
+@pytest.mark.parametrize("family", one_in(4, ["mixtral", "llama", "phi3", "gpt2"]))
+def test_traffic(mesh, family):
     for preset, per_block in [
         ("int8", ["sum"]),
         ("int8-exact", ["max", "sum"]),
         ("fp8-dynamic", ["max", "sum"]),
     ]:
-        for family in ("llama", "phi3", "mixtral", "gpt2"):
-            with torch.device("meta"):
-                costs = costs_of(quantize_(tiny(family), preset), 2)
-            model = parallelize(quantize_(tiny(family), preset), mesh)
-            with torch.no_grad(), recording() as sent:
-                model(TOKENS[:1, :1])
-            # The embedding, two blocks in each of two layers, and the logits.
-            assert [transfer.kind for transfer in sent] == ["sum", *per_block * 4, "all_gather"]
-            if mesh.get_local_rank() == 0:
-                assert Counter(sent) == Counter(costs.transfers[1])
-            assert sum(map(stored_bytes, model.parameters())) == costs.bytes_per_rank[mesh.get_local_rank()]
+        with torch.device("meta"):
+            costs = costs_of(quantize_(tiny(family), preset), 2)
+        model = parallelize(quantize_(tiny(family), preset), mesh)
+        with torch.no_grad(), recording() as sent:
+            model(TOKENS[:1, :1])
+        # The embedding, two blocks in each of two layers, and the logits.
+        assert [transfer.kind for transfer in sent] == ["sum", *per_block * 4, "all_gather"]
+        if mesh.get_local_rank() == 0:
+            assert Counter(sent) == Counter(costs.transfers[1])
+        assert sum(map(stored_bytes, model.parameters())) == costs.bytes_per_rank[mesh.get_local_rank()]
 
 
 @on_ranks(slow=[2, 3])

@@ -15,6 +15,7 @@ from helpers import (
     quantized,
     varied,
 )
+from ranks import one_in
 from torch import nn
 
 from tpquant import QuantizedTensor, quantize_
@@ -121,7 +122,7 @@ def test_repr():
     )
 
 
-@pytest.mark.parametrize("preset", ALL_PRESETS)
+@pytest.mark.parametrize("preset", one_in(4, ALL_PRESETS))
 def test_compiled_model_matches_eager_and_can_then_be_cast(preset):
     model, x = quantize_(MLP(40, 70), preset), varied(2, 3, 40)
     compiled = torch.compile(model, fullgraph=True)

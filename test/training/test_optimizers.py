@@ -40,7 +40,7 @@ def check_training(model, reference, **options):
         assert_close(value, reference.state_dict()[name], 1e-3)
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "phi3", "mixtral"])
 def test_adamw_and_clipping_follow_the_unsharded_run(mesh, family):
     reference = tiny(family, num_hidden_layers=1)
@@ -73,7 +73,7 @@ def state_of(model, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
 
 
-@on_ranks(2, 4)
+@on_ranks(2, slow=[4])
 def test_a_resumed_run_continues_the_same_curve(mesh, tmp_path):
     run = build(mesh)
     train(*run, 2)

@@ -53,7 +53,7 @@ def check(mesh, recipe, plan, backend=None, tokens=7, hidden=100, shard_first=Fa
     assert all(isinstance(p, DTensor) and isinstance(p.grad, DTensor) for p in model.parameters())
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_eager(mesh, recipe, plan):
@@ -101,7 +101,7 @@ def test_fsdp_with_tensor_parallelism(mesh, recipe):
     assert_close_gradients(model, reference)
 
 
-@on_ranks(2, 4)
+@on_ranks(4, slow=[2])
 @pytest.mark.parametrize("family", ["mistral", "phi3", "gpt2"])
 def test_repeated_heads_fused_layers_and_conv1d(mesh, family):
     for recipe in RECIPES:

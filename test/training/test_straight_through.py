@@ -45,14 +45,14 @@ def test_agrees_with_the_sampler_on_one_rank(family, dtype):
     agree_and_train(trainer_for(family, dtype), sampler_for(family, dtype))
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 def test_agrees_across_world_sizes(mesh):
     family, dtype = [("gemma", torch.bfloat16), ("mixtral", torch.float32), ("llama", torch.bfloat16)][mesh.size() - 2]
     agree_and_train(trainer_for(family, dtype), parallelize(sampler_for(family, dtype), mesh))
     agree_and_train(parallelize(trainer_for(family, dtype), mesh), sampler_for(family, dtype))
 
 
-@on_ranks(3, (2, 2))
+@on_ranks((2, 2), slow=[3])
 def test_agrees_under_fsdp(mesh):
     trainer, data, serving = trainer_for("llama"), mesh, mesh
     if mesh.ndim == 2:
