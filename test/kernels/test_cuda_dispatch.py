@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from ranks import one_in
 
 pytest.importorskip("triton")
 
