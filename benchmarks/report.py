@@ -115,7 +115,8 @@ def main() -> None:
         "soak": (
             "`benchmarks/soak.py` ran {calls:,} mixed collectives on {ranks} ranks and two cores in {seconds} s, "
             "with no\nwrong value and no hang. Over {tokens:,} decoded tokens of SmolLM2-135M on 2 ranks, a rank's "
-            "resident memory\nof {resident_mb} MB grew by {growth_mb} MB after the first 500."
+            "resident memory\nof {resident_mb} MB grew by {growth_mb} MB after the first 500, or by up to "
+            "{growth_with_free_mb} MB with the freed memory that glibc keeps."
         ).format(**soak["collectives"], **soak["decoding"]),
         "speeds": table(
             ["Contender", "Decode, tokens/s", "Prefill, tokens/s"],

@@ -1,5 +1,6 @@
 """Long runs: mixed collectives on more ranks than cores, and decoding with memory that stays flat."""
 
+import ctypes
 import functools
 import os
 import random
@@ -47,16 +48,30 @@ def collectives(mesh: DeviceMesh) -> dict:
     return {"calls": COLLECTIVES, "ranks": size, "seconds": round(time.perf_counter() - start)}
 
 
+def bytes_in_use() -> int:
+    """Resident memory, once glibc has given back what is free. How much of that it keeps differs from run to run."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
 def decoding(folder: Path, mesh: DeviceMesh) -> dict:
     """Calls of the same size, so that the cache has no reason to grow."""
     generator, resident = tpquant.Generator(tpquant.load(folder, mesh, "int8-exact", torch.float32)), []
-    for call in range(TOKENS // WARM_UP):
-        generator.generate([[1]], WARM_UP, temperature=1.0, seeds=[call], stop_token_ids=[])
+    generate = functools.partial(generator.generate, [[1]], WARM_UP, temperature=1.0, stop_token_ids=[])
+    generate(seeds=[0])
+    before = bytes_in_use()
+    for call in range(1, TOKENS // WARM_UP):
+        generate(seeds=[call])
         resident.append(psutil.Process().memory_info().rss)
-    growth = max(exchange(max(resident) - resident[0], group_of(mesh)))
-    if growth > 0.01 * resident[0]:
+    growth, peak = (max(exchange(after - before, group_of(mesh))) for after in (bytes_in_use(), max(resident)))
+    if growth > 0.01 * before:
         raise AssertionError(f"memory grew by {growth:,} bytes")
-    return {"tokens": TOKENS, "resident_mb": round(resident[0] / 1e6), "growth_mb": round(growth / 1e6, 1)}
+    return {
+        "tokens": TOKENS,
+        "resident_mb": round(before / 1e6),
+        "growth_mb": round(growth / 1e6, 1),
+        "growth_with_free_mb": round(peak / 1e6, 1),
+    }
 
 
 if __name__ == "__main__":
