@@ -28,10 +28,13 @@ def as_mesh(ranks: Ranks, device_type: str = "cpu") -> DeviceMesh:
     if isinstance(ranks, DeviceMesh):
         return ranks
     if ranks is None and not dist.is_initialized():
-        raise RuntimeError("there are no ranks to shard over; call torch.distributed.init_process_group first")
+        raise RuntimeError(
+            "there are no ranks to shard over; run this under tpquant.spawn, or after "
+            "torch.distributed.init_process_group"
+        )
     group = dist.group.WORLD if ranks is None else ranks
     if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"expected a DeviceMesh or a process group; got {type(ranks).__name__}")
+        raise _not_a_mesh(ranks)
     offered = torch_private.device_types(group)
     return DeviceMesh.from_group(group, device_type if device_type in offered else offered[0])
 
@@ -40,7 +43,7 @@ def group_of(mesh: DeviceMesh | dist.ProcessGroup) -> Group:
     if isinstance(mesh, dist.ProcessGroup):
         return Group(mesh.group_name, mesh.rank(), mesh.size())
     if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"expected a DeviceMesh, such as init_device_mesh('cpu', (2,)); got {type(mesh).__name__}")
+        raise _not_a_mesh(mesh)
     if mesh.ndim != 1:
         raise ValueError(f"expected a 1-D mesh, but this one is {mesh.shape}; pass one dim, as in mesh['tp']")
     return group_along(mesh, 0)
@@ -57,3 +60,10 @@ def exchange(value: Any, group: Group | dist.ProcessGroup) -> list[Any]:
     if len(values) > 1:
         dist.all_gather_object(values, value, group=process_group)
     return values
+
+
+def _not_a_mesh(value: object) -> TypeError:
+    return TypeError(
+        f"mesh must be a DeviceMesh or a process group; got {type(value).__name__}. "
+        "To run on 2 ranks, call tpquant.spawn(fn, 2), which passes fn their mesh"
+    )
