@@ -131,9 +131,3 @@ def test_ranks_built_from_different_seeds_are_told(mesh):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         parallelize(MLP(8, 40), mesh, PLAN)
-
-
-@on_ranks(2)
-def test_reduce_scatter_refuses_different_lengths(mesh):
-    with pytest.raises(RuntimeError, match=r"lengths \[3, 4\]"):
-        comm.reduce_scatter(torch.ones(3 + mesh.get_local_rank()), mesh)

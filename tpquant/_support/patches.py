@@ -108,6 +108,19 @@ def register_with_transformers(name: str, config: type, quantizer: type) -> None
     register_quantizer(name)(quantizer)
 
 
+def wrap_pretrained(*, load_weights: Any, save_pretrained: Any) -> None:
+    """transformers keeps no record of the folder that it read, and deletes old weights before it looks at the new.
+
+    Each argument is a `wrapt` wrapper.
+    """
+
+    def wrap(module: types.ModuleType) -> None:
+        wrapt.wrap_function_wrapper(module, "PreTrainedModel._load_pretrained_model", load_weights)
+        wrapt.wrap_function_wrapper(module, "PreTrainedModel.save_pretrained", save_pretrained)
+
+    when_imported("transformers.modeling_utils", wrap)
+
+
 def register_attention(name: str, attention: Callable[..., Any]) -> None:
     """A transformers model finds its attention, and the kind of mask that it takes, by the name in its config."""
     from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
