@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tpquant.checkpoint import files
+from tpquant.checkpoint.companions import CONFIG, GENERATION_CONFIG
 from tpquant.checkpoint.formats import own
-from tpquant.checkpoint.model_files import CONFIG, GENERATION_CONFIG
 
 _FILES_KEY = "tpquant_files"
 
@@ -19,6 +19,8 @@ def metadata_for(contents: Mapping[str, bytes]) -> dict[str, str]:
 
 def weight_files(folder: Path) -> set[str]:
     """Those that a reader of this folder could take for its weights, whoever wrote them."""
+    if not folder.is_dir():
+        return set()
     names = {name for name in (files.SINGLE, files.INDEX) if (folder / name).exists()}
     try:
         listed = set(files.read_index(folder).values()) if files.INDEX in names else set()

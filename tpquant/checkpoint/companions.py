@@ -1,0 +1,161 @@
+"""Lists the files that belong with a model: its tokenizer's, its processor's, its code and its pooling layers.
+
+Each file is named by transformers or by another of the model's files. No pattern is matched, and no code is run.
+"""
+
+import ast
+import contextlib
+import importlib.util
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+Find = Callable[[str], Path | None]  # from a path within the model's folder to the file, if there is one
+
+CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
+CHAT_TEMPLATES = "additional_chat_templates"
+# transformers looks for these whatever the tokenizer's class.
+_OF_ANY_TOKENIZER = (
+    TOKENIZER_CONFIG,
+    "tokenizer.json",
+    "tokenizer.model",
+    "tiktoken.model",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_PROCESSOR_CONFIGS = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
+
+
+def names(find: Find) -> set[str]:
+    """Returns the paths of all that exist."""
+    return tokenizer_names(find) | _processor_names(find) | _code(find, fields(find(CONFIG))) | _pooling_names(find)
+
+
+def tokenizer_names(find: Find) -> set[str]:
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+
+    config_file = find(TOKENIZER_CONFIG)
+    tokenizer, model = fields(config_file), fields(find(CONFIG))
+    code = _code(find, tokenizer)
+    listed = {*_OF_ANY_TOKENIZER, *code, *_strings(tokenizer.get("fast_tokenizer_files"))}
+    for_model_type = TOKENIZER_MAPPING_NAMES.get(str(model.get("model_type")))
+    for class_name in _strings([tokenizer.get("tokenizer_class"), model.get("tokenizer_class"), for_model_type]):
+        listed.update(_vocabulary_of_class(class_name))
+    for name in code:
+        listed.update(_vocabulary_in_source(find(name)))
+    if config_file:
+        listed.update(f"{CHAT_TEMPLATES}/{file.name}" for file in config_file.parent.glob(f"{CHAT_TEMPLATES}/*.jinja"))
+    return _existing(find, listed)
+
+
+def fields(file: Path | None) -> dict[str, Any]:
+    """Returns a JSON file's object. A missing or damaged file has no fields, and so names no other file."""
+    value = _parsed(file, json.loads)
+    return value if isinstance(value, dict) else {}
+
+
+def _processor_names(find: Find) -> set[str]:
+    import transformers
+
+    found = _existing(find, _PROCESSOR_CONFIGS)
+    configs = [fields(find(name)) for name in found]
+    for config in configs:
+        found |= _code(find, config)
+    for class_name in {str(config.get("processor_class")) for config in configs}:
+        with contextlib.suppress(AttributeError, ImportError):  # not one of transformers' classes, or not usable here
+            for part in getattr(transformers, class_name).get_attributes():
+                if part.endswith("_tokenizer"):  # a second tokenizer has a folder of its own
+                    found |= {f"{part}/{name}" for name in tokenizer_names(_within(find, part))}
+    return found
+
+
+def _pooling_names(find: Find) -> set[str]:
+    """sentence-transformers lists its layers in modules.json. Without them it gives other embeddings, silently."""
+    layers = _parsed(find("modules.json"), json.loads)
+    if not isinstance(layers, list):
+        return set()
+    found = _existing(find, ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"])
+    for folder in _strings([layer.get("path") for layer in layers if isinstance(layer, dict)]):
+        if PurePosixPath(folder).parts:
+            found |= _existing(find, [f"{folder}/{CONFIG}"])
+            found |= _existing(find, [f"{folder}/model.safetensors"]) or _existing(
+                find, [f"{folder}/pytorch_model.bin"]
+            )
+    return found
+
+
+def _code(find: Find, config: dict[str, Any]) -> set[str]:
+    """The modules in `auto_map`, and those that they import. "repository--module.Class" lives elsewhere."""
+    references = [reference for reference in _strings(config.get("auto_map")) if "--" not in reference]
+    pending = {reference.rpartition(".")[0] for reference in references}
+    found: set[str] = set()
+    while new := _existing(find, (f"{module.replace('.', '/')}.py" for module in pending)) - found:
+        found |= new
+        pending = {module for name in new for module in _relative_imports(find(name), name)}
+    return found
+
+
+def _relative_imports(file: Path | None, name: str) -> Iterator[str]:
+    for node in _nodes(file):
+        if isinstance(node, ast.ImportFrom) and node.level == 1:
+            for module in [node.module] if node.module else [alias.name for alias in node.names]:
+                yield str(PurePosixPath(name).parent / module)
+
+
+def _vocabulary_of_class(class_name: str) -> Iterable[str]:
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    tokenizer_class = tokenizer_class_from_name(class_name)
+    try:
+        return getattr(tokenizer_class, "vocab_files_names", {}).values()
+    except ImportError:  # a placeholder for a class that needs a missing package, such as sentencepiece
+        spec = importlib.util.find_spec(tokenizer_class.__module__)
+        return _vocabulary_in_source(Path(spec.origin) if spec and spec.origin else None)
+
+
+def _vocabulary_in_source(file: Path | None) -> Iterator[str]:
+    """The file names that a tokenizer's source assigns to `vocab_files_names`."""
+    for node in _nodes(file):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if isinstance(target, ast.Name) and target.id.lower() == "vocab_files_names":
+                yield from _strings([value.value for value in node.value.values if isinstance(value, ast.Constant)])
+
+
+def _within(find: Find, folder: str) -> Find:
+    return lambda name: find(f"{folder}/{name}")
+
+
+def _existing(find: Find, listed: Iterable[str]) -> set[str]:
+    paths = map(PurePosixPath, listed)
+    inside = {str(path) for path in paths if path.parts and not path.is_absolute() and ".." not in path.parts}
+    return {name for name in sorted(inside) if find(name)}
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _nodes(file: Path | None) -> Iterable[ast.AST]:
+    tree = _parsed(file, ast.parse)
+    return ast.walk(tree) if tree else ()
+
+
+def _parsed(file: Path | None, parse: Callable[[bytes], Any]) -> Any:
+    try:
+        return parse(file.read_bytes()) if file else None
+    except (ValueError, SyntaxError, RecursionError):
+        return None

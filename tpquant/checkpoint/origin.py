@@ -1,0 +1,108 @@
+"""Records the folder that a model was read from, so that `save` copies that model's tokenizer and no other.
+
+A model's `name_or_path` cannot tell: it leaves out the revision, the subfolder, the cache and the working directory.
+"""
+
+import contextlib
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tpquant.checkpoint import companions, ownership
+
+_ATTRIBUTE = "_tpquant_origin"  # holds only built-in types, so that a pickle of the model opens without tpquant
+
+
+class Companions(NamedTuple):
+    contents: dict[str, bytes]  # by path in the folder
+    tokenizer: set[str]  # which of them are the tokenizer's
+
+
+class LostOriginError(Exception):
+    """The model's tokenizer cannot be found for certain."""
+
+
+def remember(model: Any, folder: Path, *, fetched: bool = True) -> None:
+    """Records the folder, and the size and time of each file in it.
+
+    Args:
+        fetched: False if a hub repository's tokenizer has not been downloaded yet, and may be later.
+    """
+    folder = folder.resolve()
+    paths = [*folder.glob("*"), *folder.glob(f"{companions.CHAT_TEMPLATES}/*")]
+    stamps = {path.relative_to(folder).as_posix(): _stamp(path) for path in paths}
+    vars(model)[_ATTRIBUTE] = (str(folder), stamps, fetched)
+
+
+def is_known(model: Any) -> bool:
+    return _ATTRIBUTE in vars(model)
+
+
+def is_in_hub_cache(path: Path) -> bool:
+    return any(part.startswith("models--") and "snapshots" in path.parts for part in path.parts)
+
+
+def came_from(model: Any, folder: Path) -> bool:
+    """Whether the model was read from this folder, or through links to its weights."""
+    if not is_known(model) or not folder.is_dir():
+        return False
+    origin = Path(vars(model)[_ATTRIBUTE][0])
+    homes = {origin, *((origin / name).resolve().parent for name in ownership.weight_files(origin))}
+    return any(home.is_dir() and home.samefile(folder) for home in homes)
+
+
+def still_holds(model: Any, folder: Path) -> bool:
+    """Whether the folder has the very weight files that the model was read from."""
+    if not came_from(model, folder):
+        return False
+    stamps = vars(model)[_ATTRIBUTE][1]
+    return all(stamps.get(name) == _stamp(folder / name) for name in ownership.weight_files(folder))
+
+
+def read_companions(model: Any) -> Companions:
+    """Returns the files that were beside the model's weights when it was loaded. It makes no request."""
+    if not is_known(model):
+        if name := model.config.name_or_path:
+            raise LostOriginError(f"tpquant did not see this model being loaded, so cannot tell what {name!r} meant")
+        return Companions({}, set())
+    path, stamps, fetched = vars(model)[_ATTRIBUTE]
+    folder = Path(path)
+
+    def find(name: str) -> Path | None:
+        file = folder / name
+        was_recorded = "/" not in name or name.startswith(companions.CHAT_TEMPLATES)
+        # A commit's files never change, though more of them can arrive.
+        is_new_download = name not in stamps and is_in_hub_cache(folder)
+        if was_recorded and name != companions.CONFIG and not is_new_download and stamps.get(name) != _stamp(file):
+            raise LostOriginError(f"{file} has changed or gone since the model was loaded")
+        return file if file.is_file() else None
+
+    try:
+        names = companions.names(find)
+        if links := sorted(name for name in names if not _stays_with_the_model(folder, name)):
+            warnings.warn(f"not copying {', '.join(links)} from {folder}: links to other files outside", stacklevel=2)
+        contents = {name: (folder / name).read_bytes() for name in sorted(names.difference(links))}
+        found = Companions(contents, companions.tokenizer_names(find))
+    except OSError as error:
+        raise LostOriginError(str(error)) from error
+    if is_in_hub_cache(folder) and not fetched and found.contents.keys() <= {companions.TOKENIZER_CONFIG}:
+        raise LostOriginError(f"it has not been downloaded to {folder}")
+    return found
+
+
+def _stays_with_the_model(folder: Path, name: str) -> bool:
+    """A link may lead within the folder, into the hub's cache, or to the same file of another model."""
+    file = (folder / name).resolve()
+    return (
+        file.is_relative_to(folder)
+        or file.as_posix().endswith(f"/{name}")
+        or any(parent.name == "blobs" for parent in file.parents)
+    )
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns
+    return None
