@@ -1,12 +1,15 @@
 """Builds the CPU kernels: a plain C library that includes no torch or Python header."""
 
 import copy
+import os
 import platform
 import sys
+import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError
 
 SOURCES = Path("tpquant/kernels/cpu/csrc")
 # Fusing a multiply with an add would change the bits that exact mode promises.
@@ -23,26 +26,44 @@ def library(name: str, *defines: str) -> Extension:
         extra_compile_args=[*FLAGS, *OPENMP, *defines],
         extra_link_args=OPENMP,
         py_limited_api=True,
-        optional=True,  # without a compiler, the package runs on its plain-torch kernels
     )
 
 
-class BuildApart(build_ext):
-    """The libraries share their sources. To be built at the same time, each needs its own folder for object files."""
+class BuildKernels(build_ext):
+    """Without a compiler, the package runs on its plain-torch kernels. With one, any error fails the install."""
+
+    def build_extensions(self) -> None:
+        if self._has_compiler():
+            super().build_extensions()
+        else:
+            self.warn("no C++ compiler works here, so tpquant will run on its slow plain-torch kernels")
+            self.extensions.clear()
+
+    def _has_compiler(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            (source := Path(folder, "probe.cpp")).write_text("int main() {}\n")
+            try:
+                self.compiler.compile([str(source)], output_dir=folder)
+            except (CCompilerError, ExecError):
+                return False
+        return True
 
     def build_extension(self, extension: Extension) -> None:
+        # The libraries share their sources. To be built at the same time, each needs a folder for its object files.
         own = copy.copy(self)
         own.build_temp = str(Path(self.build_temp, extension.name))
         build_ext.build_extension(own, extension)
 
 
 # A library for each instruction set, so that the linker cannot mix their inline functions.
-libraries = [library("_library")]
-if platform.machine() == "x86_64":
-    libraries.append(library("_library_avx512", "-DTPQUANT_AVX512"))
+libraries = []
+if os.environ.get("TPQUANT_NATIVE") != "0" and platform.machine() in ("x86_64", "aarch64", "arm64"):
+    libraries.append(library("_library"))
+    if platform.machine() == "x86_64":
+        libraries.append(library("_library_avx512", "-DTPQUANT_AVX512"))
 
 setup(
     ext_modules=libraries,
-    cmdclass={"build_ext": BuildApart},
+    cmdclass={"build_ext": BuildKernels},
     options={"build_ext": {"parallel": len(libraries)}, "bdist_wheel": {"py_limited_api": "cp310"}},
 )

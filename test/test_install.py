@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -11,7 +12,6 @@ import pytest
 import torch
 from models import SMOLLM_135M
 
-pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 
 
@@ -33,6 +33,7 @@ def built(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "compiler"), [("wheel", False), ("sdist", True), ("git", True), ("sdist", False)])
 def test_installs_and_generates(built, source, compiler, tmp_path):
     venv.create(tmp_path / "env", with_pip=True)
@@ -52,3 +53,15 @@ def test_installs_and_generates(built, source, compiler, tmp_path):
     is_native = compiler or source == "wheel"
     assert bool(list(package.glob("kernels/cpu/_library*"))) == is_native
     assert answer.stderr.count("slow plain-torch path") == (not is_native), answer.stderr
+
+
+@pytest.mark.parametrize("compiler", [True, False])
+def test_an_error_in_the_kernels_fails_the_build_where_there_is_a_compiler(compiler, tmp_path):
+    (sources := tmp_path / "tpquant/kernels/cpu/csrc").mkdir(parents=True)
+    (sources / "broken.cpp").write_text("#error a planted mistake\n")
+    shutil.copy(ROOT / "setup.py", tmp_path)
+    environment = os.environ | ({} if compiler else {"CC": "/no/compiler", "CXX": "/no/compiler"})
+    command = sys.executable, "setup.py", "build_ext", "--inplace"
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
+    assert (result.returncode != 0) == compiler, result.stderr
+    assert ("a planted mistake" if compiler else "no C++ compiler") in result.stderr
