@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tpquant import cli
-from tpquant.comm import shared_memory, transport
+from tpquant.comm import transport
 
 POOL_SIZE = 4
 TIMEOUT = datetime.timedelta(seconds=240)
@@ -122,7 +122,6 @@ def _load(path):
 
 def _serve(rank, directory, pipe):
     torch.set_num_threads(1)
-    shared_memory._SPIN_NS = 0  # the other worker needs the cores
     gc.freeze()
     dist.init_process_group("gloo", f"file://{directory}/store", TIMEOUT, POOL_SIZE, rank)
     meshes = {(2, 2): init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))}

@@ -119,17 +119,32 @@ def test_the_segment_is_private_and_has_no_name(mesh):
     assert {(status.st_mode & 0o777, status.st_nlink) for status in segments} == {(0o600, 0)}
 
 
-@on_ranks(3)
-def test_a_mismatch_raises_on_every_rank_and_the_group_survives(mesh):
-    odd = mesh.get_local_rank() == 1
-    for x in (
-        torch.ones(100_000 if odd else 4),
-        torch.ones((2, 3) if odd else (3, 2)),
-        torch.ones(4, dtype=torch.int32 if odd else None),
+@on_ranks(POOL_SIZE)
+@pytest.mark.parametrize("shared", ["1", "0"])
+def test_a_mismatch_raises_on_every_rank_and_the_group_survives(mesh, shared):
+    with mock.patch.dict(os.environ, TPQUANT_SHARED_MEMORY=shared):
+        mesh = fresh_mesh()
+        assert uses_shared_memory(mesh) == (shared == "1")
+    odd, ones = mesh.get_local_rank() == 1, torch.ones
+    compiled = torch.compile(lambda x: comm.all_gather(x, mesh), backend="aot_eager", fullgraph=True)
+    for call in (
+        lambda: comm.all_reduce(ones(100_000 if odd else 4), mesh),
+        lambda: comm.all_reduce(ones((2, 3) if odd else (3, 2)), mesh),
+        lambda: comm.all_reduce(ones(4, dtype=torch.int32 if odd else None), mesh),
+        lambda: comm.all_reduce(ones(4, dtype=torch.int8 if odd else None), mesh),
+        lambda: comm.all_reduce(ones(4), mesh, "max" if odd else "sum"),
+        lambda: comm.all_reduce(ones(4), mesh, compress=odd),
+        lambda: comm.all_reduce(ones(5 if odd else 4), mesh, compress=True),
+        lambda: comm.all_gather(ones(4, dtype=torch.uint8 if odd else torch.bool), mesh),
+        lambda: comm.all_gather(ones(2, 2), mesh, int(odd)),
+        lambda: comm.reduce_scatter(ones(3 if odd else 4), mesh),
+        lambda: comm.reduce_scatter(ones(4, 4), mesh, int(odd)),
+        lambda: compiled(ones(4, dtype=torch.uint8 if odd else torch.bool)),
     ):
         with pytest.raises(RuntimeError, match="ranks disagree"):
-            comm.all_reduce(x, mesh)
-    assert comm.all_reduce(torch.ones(1), mesh).item() == 3
+            call()
+    assert comm.all_reduce(ones(1), mesh).item() == POOL_SIZE
+    assert comm.all_gather(ones(2, int(odd)), mesh, -1 if odd else 1).shape == (2, 1)
 
 
 @on_ranks(POOL_SIZE)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant.comm import collectives
-from tpquant.comm.agreement import check_same_length
+from tpquant.comm.agreement import check_same_call
 from tpquant.comm.group import group_of
 
 __all__ = ["all_gather", "all_reduce", "fan_out", "reduce_scatter"]
@@ -25,6 +25,7 @@ def all_reduce(x: Tensor, mesh: DeviceMesh, op: Literal["sum", "max"] = "sum", *
     if compress and (op != "sum" or not x.is_floating_point()):
         raise ValueError(f"only a sum of floats can be compressed; got a {op} of {x.dtype}")
     group = group_of(mesh)._replace(compress=compress)
+    check_same_call(x, group.sum if op == "sum" else op, group)
     out = collectives.all_sum(x, group) if op == "sum" else collectives.all_max(x, group)
     return out if group.size > 1 else out.clone()
 
@@ -36,14 +37,21 @@ def fan_out(x: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def all_gather(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
     """The ranks' tensors joined along `dim`, where their sizes may differ."""
-    group = group_of(mesh)
+    group, dim = group_of(mesh), _from_the_front(dim, x)
+    check_same_call(x, "all_gather", group, uneven_dim=dim)
     out = collectives.all_gather(x, dim, collectives.sizes_along(x, dim, group), group)
     return out if group.size > 1 else out.clone()
 
 
 def reduce_scatter(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
     """This rank's `torch.chunk` of the sum of `x` over the ranks."""
-    group = group_of(mesh)
-    check_same_length(x.shape[dim], group, "reduce_scatter")  # padding could make different ones look alike
+    group, dim = group_of(mesh), _from_the_front(dim, x)
+    check_same_call(x, f"reduce_scatter along dim {dim}", group)
     out = collectives.reduce_scatter(x, dim, collectives.chunk_sizes(x.shape[dim], group.size), group)
     return out if group.size > 1 else out.clone()
+
+
+def _from_the_front(dim: int, x: Tensor) -> int:
+    if not -x.ndim <= dim < x.ndim:
+        raise IndexError(f"dim {dim} is out of range for a tensor of {x.ndim} dims")
+    return dim % x.ndim

@@ -3,13 +3,15 @@
 import contextlib
 import json
 import time
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from tpquant._support import torch_private
+from tpquant._support import oplib, torch_private
 from tpquant.comm.group import Group, exchange
 from tpquant.comm.shared_memory import SharedMemoryTransport
 from tpquant.comm.transport import transport_for
@@ -27,17 +29,34 @@ def wait_for_all(group: Group, what: str, seconds: float) -> None:
         time.sleep(0.005)
 
 
-def check_same_length(length: int, group: Group, what: str) -> None:
-    """It goes through the hosts, so that none waits for its device. A group with no CPU backend goes unchecked."""
-    if (
-        group.size > 1
-        and torch_private.is_plain_eager()
-        and torch_private.has_cpu_backend(torch_private.process_group(group.name))
-    ):
-        own = torch.tensor([length], device="cpu")
-        lengths = transport_for(own, group.name).all_gather(own).flatten().tolist()
-        if len(set(lengths)) > 1:
-            raise RuntimeError(f"ranks disagree on a collective's shape: {what} got the lengths {lengths}")
+def check_same_call(x: Tensor, call: str, group: Group, uneven_dim: int = -1) -> None:
+    """Raises on every rank unless all make this call with one dtype and one shape, apart from `uneven_dim`.
+
+    It goes through the hosts, so that none waits for its device. A group with no CPU backend goes unchecked.
+    """
+    if group.size > 1:
+        oplib.call(_check_same_call, x.detach(), call, uneven_dim, group.name)
+
+
+def _compare_calls(x: Tensor, call: str, uneven_dim: int, name: str) -> None:
+    if not torch_private.has_cpu_backend(torch_private.process_group(name)):
+        return
+    transport = transport_for(x if x.is_cpu else torch.empty(0, device="cpu"), name)
+    if call in ("sum", "max") and isinstance(transport, SharedMemoryTransport) and transport.reduces(x):
+        return  # that collective compares them itself
+    shape = ", ".join("any" if dim == uneven_dim else str(size) for dim, size in enumerate(x.shape))
+    own = f"{call} of {x.dtype} [{shape}]"
+    digests = transport.all_gather(torch.tensor([zlib.crc32(own.encode())], device="cpu"))
+    if len(set(digests.flatten().tolist())) > 1:
+        raise RuntimeError(f"ranks disagree on a collective's kind, shape or dtype (this rank ran {own})")
+
+
+_check_same_call = oplib.define(
+    "check_same_call(Tensor x, str call, int uneven_dim, str group) -> ()",
+    _compare_calls,
+    lambda x, call, uneven_dim, group: None,
+    collective=True,
+)
 
 
 def post_and_collect(group: Group, what: str, value: Any, seconds: float) -> list[Any]:

@@ -6,10 +6,12 @@ the same user can do, and the kernel frees it with its last process, however tha
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import sys
 import weakref
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tpquant._support import torch_private
+from tpquant._support import resources, torch_private
 from tpquant.comm.group import exchange
 from tpquant.comm.process_group import ProcessGroupTransport
 from tpquant.kernels.cpu import abi, native
@@ -52,13 +54,17 @@ class SharedMemoryTransport(ProcessGroupTransport):
             size=group.size(),
             slot_bytes=SLOT_BYTES,
             fd=fd,
-            spin_ns=_SPIN_NS if group.size() <= cores else 0,
+            spin_ns=_spin_ns(group.size(), cores),
             timeout_ns=int(min(timeout, 1e9) * 1e9),
         )
         weakref.finalize(self, os.close, fd)
 
+    def reduces(self, x: Tensor) -> bool:
+        """Whether it sums such a tensor itself, and does not leave that to the process group."""
+        return x.is_cpu and x.dtype in _REDUCIBLE
+
     def all_reduce(self, x: Tensor, op: str) -> Tensor:
-        if x.dtype not in _REDUCIBLE:
+        if not self.reduces(x):
             return super().all_reduce(x, op)
         return self._run(_REDUCTIONS[op], x, torch.empty_like(x), x.nbytes)
 
@@ -66,7 +72,7 @@ class SharedMemoryTransport(ProcessGroupTransport):
         return self._run(Collective.ALL_GATHER, x, x.new_empty((self._size, *x.shape)), x.nbytes)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        if x.dtype not in _REDUCIBLE:
+        if not self.reduces(x):
             return super().reduce_scatter(x)
         return self._run(Collective.REDUCE_SCATTER, x, x.new_empty(x.shape[1:]), x.nbytes // self._size)
 
@@ -74,7 +80,7 @@ class SharedMemoryTransport(ProcessGroupTransport):
         if self._failure:
             raise native.GroupFailure(f"this group is out of step after an earlier failure: {self._failure}")
         dtype = abi.DTYPE_IDS.get(x.dtype, 0)
-        signature = hash((int(kind), dtype, part_bytes, x.shape))
+        signature = hash((int(kind), _fingerprint(x.dtype), x.shape))
         call = abi.CollectiveCall(self._channel, kind, x.data_ptr(), out.data_ptr(), dtype, part_bytes, signature)
         try:
             native.call("tpq_collective", call)
@@ -113,6 +119,18 @@ def connect(group: dist.ProcessGroup) -> SharedMemoryTransport | None:
     if fd is not None:
         os.close(fd)
     return None
+
+
+@functools.cache
+def _fingerprint(dtype: torch.dtype) -> int:
+    """Unlike its hash, this is the same in every process."""
+    return zlib.crc32(str(dtype).encode())
+
+
+def _spin_ns(ranks: int, cpus: int) -> int:
+    """A rank that spins takes time from any other that has no core, or that shares its container's quota."""
+    is_passive = os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive"
+    return 0 if is_passive or ranks > min(cpus, resources.cpu_quota()) else _SPIN_NS
 
 
 def _address(path: str) -> _Address:
