@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,11 +38,9 @@ def test_every_public_name_is_documented():
     ] == []
 
 
-@on_ranks(2)
-def test_the_readme_example(mesh):
+def test_the_readme_example(tmp_path):
     (example,) = EXAMPLE.findall((ROOT / "README.md").read_text())
-    # The ranks already have a process group and a mesh.
-    lines = [line for line in example.splitlines() if "_process_group" not in line and not line.startswith("mesh =")]
-    printed = []
-    exec("\n".join(lines), {"mesh": mesh, "print": printed.append})
-    assert printed[0].shape == (1, 11)
+    (script := tmp_path / "example.py").write_text(example)
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=400)
+    assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
+    assert "Warning" not in result.stderr

@@ -10,6 +10,7 @@ from tpquant.engine.generator import Generator
 from tpquant.formats.configs import Float8Config, Int4Config, Int8Config, MXConfig
 from tpquant.invariant.apply import invariant_
 from tpquant.invariant.functions import logprobs
+from tpquant.launch.launcher import spawn
 from tpquant.parallel.apply import colwise_shard, parallelize, rowwise_shard
 from tpquant.parallel.clip import clip_grad_norm_
 from tpquant.parallel.shard import shard
@@ -43,6 +44,7 @@ __all__ = [
     "rowwise_shard",
     "save",
     "shard",
+    "spawn",
     "styles",
     "update_weights_",
 ]

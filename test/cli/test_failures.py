@@ -6,12 +6,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import crashes
 import psutil
 import pytest
 from helpers import MLP, assert_same_state
+from processes import eventually, is_alive
 from ranks import PROCESSES, one_in
 
 import tpquant
@@ -87,13 +87,6 @@ def test_with_no_launcher_a_waiting_rank_notices_that_its_peer_was_killed(tmp_pa
         assert "another rank has exited" in errors.get(timeout=PROMPT_END)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PROMPT_END
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 @contextlib.contextmanager
 def endless_job(folder):
     """The launcher, and its ranks once they are summing."""
@@ -101,12 +94,6 @@ def endless_job(folder):
     with running(crashes.launch, functools.partial(crashes.sum_forever, folder), {}, folder / "log") as launcher:
         eventually(lambda: len(list(folder.glob("*.pid"))) == 3)
         yield launcher, [psutil.Process(int(file.stem)) for file in folder.glob("*.pid")]
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -10,7 +10,7 @@ import typer
 
 from tpquant.cli import convert, generate, plan, verify
 from tpquant.kernels.cpu import native
-from tpquant.launch import rank
+from tpquant.launch import rank, torchrun
 
 app = typer.Typer(
     help="Run a quantized model across several ranks.",
@@ -38,6 +38,7 @@ def _options(
 
 
 def main() -> None:
+    torchrun.restart_on_own_places()
     rank.tolerate_any_locale()
     try:
         try:

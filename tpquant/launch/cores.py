@@ -1,30 +1,69 @@
 """Shares a host's cores among its ranks."""
 
+import contextlib
 import itertools
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from tpquant._support import resources
+from tpquant.launch import openmp
 from tpquant.parallel.splitter import balanced
 
 SYSFS = Path("/sys/devices/system/cpu")
 Core = list[int]  # the logical CPUs of one physical core
+# All ranks' CPUs, for a rank whose OpenMP settings name only its own.
+_ALL_CPUS = "_TPQUANT_CPUS"
 
 
 def claim(rank: int, ranks: int, threads: int | None) -> None:
-    """Pins this process to its share, and gives it a thread for each core there unless told otherwise.
+    """Pins this process to its share of the cores, and gives it a thread for each that its container can keep busy.
 
-    Linux takes memory from the node that first touches it, so a pinned rank's weights end up beside it.
+    `threads` or the user's OpenMP settings come first. Linux takes memory from the node that first touches it, so a
+    pinned rank's weights end up beside it.
     """
-    if not hasattr(os, "sched_setaffinity"):
-        torch.set_num_threads(threads or max(1, (os.cpu_count() or 1) // ranks))
+    threads = threads or openmp.wanted_threads()
+    own = _share(rank, ranks)
+    if hasattr(os, "sched_setaffinity") and not openmp.forbids_binding() and not openmp.places():
+        os.sched_setaffinity(0, itertools.chain(*own) if len(own) >= (threads or 1) else allowed_cpus())
+    torch.set_num_threads(threads or max(1, int(min(len(own), resources.cpu_quota() / ranks))))
+
+
+def allowed_cpus() -> set[int]:
+    """Returns the CPUs that the ranks may use. Where OpenMP binds threads, it has narrowed this one's to one place."""
+    if listed := os.environ.get(_ALL_CPUS):
+        return set(map(int, listed.split(",")))
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    return set().union(*openmp.places()) or os.sched_getaffinity(0)
+
+
+def needs_own_places() -> bool:
+    """Whether OpenMP would bind every rank's threads to the same cores. Only a new interpreter can change that."""
+    return bool(openmp.places()) and _ALL_CPUS not in os.environ
+
+
+@contextlib.contextmanager
+def own_places(rank: int, ranks: int, threads: int | None) -> Iterator[dict[str, str]]:
+    """Yields the environment for an interpreter that is started meanwhile as this rank."""
+    if not needs_own_places():
+        yield dict(os.environ)
         return
-    own = shares(cores_by_node(os.sched_getaffinity(0)), ranks)[rank]
-    if own and len(own) >= (threads or 1):
-        os.sched_setaffinity(0, itertools.chain(*own))
-    torch.set_num_threads(threads or max(1, len(own)))
+    own, cpus, bound = _share(rank, ranks), allowed_cpus(), os.sched_getaffinity(0)
+    fits = len(own) >= (threads or openmp.wanted_threads() or 1)
+    settings = openmp.confined_to(set(itertools.chain(*own)) if fits else set())
+    os.sched_setaffinity(0, cpus)  # it inherits these, and OpenMP drops any place outside them
+    try:
+        yield os.environ | settings | {_ALL_CPUS: ",".join(map(str, sorted(cpus)))}
+    finally:
+        os.sched_setaffinity(0, bound)
+
+
+def _share(rank: int, ranks: int) -> list[Core]:
+    return shares(cores_by_node(allowed_cpus()), ranks)[rank]
 
 
 def cores_by_node(cpus: set[int], sysfs: Path = SYSFS) -> list[list[Core]]:

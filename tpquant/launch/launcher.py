@@ -1,100 +1,68 @@
-"""Starts local ranks, unless torchrun has."""
+"""The ways to run a function on ranks: `spawn` for users, and `run` for the commands."""
 
-import contextlib
-import ctypes
-import multiprocessing
-import multiprocessing.connection
-import os
-import pickle
-import signal
-import sys
-import tempfile
-import time
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
+import torch
+from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant.launch import torchrun
+from tpquant.launch import messages, processes, torchrun
 from tpquant.launch.devices import Device, choose
-from tpquant.launch.rank import Place, RankError, T, Work, failure, joined, timeout, tolerate_any_locale
+from tpquant.launch.rank import RankError, T, Work
 
-_PR_SET_PDEATHSIG = 1
+
+def spawn(fn: Callable[..., T], ranks: int, *args: Any, device: str = "cpu", threads: int | None = None) -> list[T]:
+    """Calls `fn(mesh, *args)` on new local ranks, and returns their results in rank order.
+
+    It works from a script or a notebook. Each rank gets its own copy of `args` and of the globals that `fn` uses, and
+    all get the same seed, drawn from torch's random state here. If one raises, all end, and its exception is raised
+    here with its traceback as the cause. No process is left behind, also after Ctrl-C.
+
+    Args:
+        device: "cpu", "cuda" for a GPU each, or "auto" for GPUs if there are enough.
+        threads: For each CPU rank. By default `OMP_NUM_THREADS`, or else its share of the cores.
+    """
+    if not callable(fn):
+        raise TypeError(f"spawn takes a function and then the number of ranks; got {type(fn).__name__} first")
+    for name, count in {"ranks": ranks, "threads": 1 if threads is None else threads}.items():
+        if type(count) is not int or count < 1:
+            raise ValueError(f"{name} must be a whole number, at least 1; got {count!r}")
+    if device not in list(Device):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'auto'; got {device!r}")
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    work = functools.partial(_as_the_caller_would, fn, args, seed, torch.get_default_dtype())
+    try:
+        with messages.sending_code_of(fn):
+            return processes.run(work, ranks, threads, choose(Device(device), ranks), may_fork=False)
+    except processes.Failure as failure:
+        raise failure.original() from RankError(failure.details)
 
 
 def run(work: Work[T], ranks: int | None, threads: int | None = None, device: Device = Device.cpu) -> T | None:
     """Calls `work(mesh)` on every rank. Returns rank 0's result, or None on torchrun's other ranks."""
     if size := torchrun.world_size():
-        return torchrun.join(work, size, ranks, threads, device)
+        return torchrun.join(functools.partial(_for_a_command, work), size, ranks, threads, device)
     return launch(work, ranks or 1, threads, device)
 
 
 def launch(work: Work[T], ranks: int, threads: int | None = None, device: Device = Device.cpu) -> T:
-    """If any rank fails, ends them all and raises the first failure."""
-    kind = choose(device, ranks)
-    timeout()  # a bad setting is named once, here
-    # Forked ranks skip seconds of imports. That is safe because this process never runs a torch op.
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" and kind == "cpu" else "spawn")
-    processes = {}
-    with tempfile.TemporaryDirectory(prefix="tpquant-") as directory:
-        try:
-            for rank in range(ranks):
-                ours, theirs = context.Pipe(duplex=False)
-                arguments = work, Place(rank, ranks, rank, ranks, threads, kind), directory, theirs, os.getpid()
-                processes[ours] = context.Process(target=_rank_main, args=arguments, name=f"rank {rank}")
-                processes[ours].start()
-                theirs.close()
-            return _first_result(processes)
-        finally:
-            started = [process for process in processes.values() if process.pid is not None]
-            for process in started:
-                process.kill()
-            for process in started:
-                process.join()
+    """Returns rank 0's result, for a process that has run no torch op. A failure is raised as a command words it."""
+    work = functools.partial(_for_a_command, work)
+    try:
+        return processes.run(work, ranks, threads, choose(device, ranks), may_fork=True)[0]
+    except processes.Failure as failure:
+        original = failure.original()
+        raise (original if isinstance(original, BrokenPipeError) else RankError(failure.summary)) from None
 
 
-def _first_result(processes: dict[Any, Any]) -> Any:
-    pending, results = list(processes), {}
-    while pending:
-        failures = []
-        ready: list[Any] = multiprocessing.connection.wait(pending)
-        for pipe in ready:
-            pending.remove(pipe)
-            try:
-                failed_at, value = pickle.loads(pipe.recv_bytes())
-            except EOFError:
-                process = processes[pipe]
-                process.join()
-                how = (
-                    f"exit code {process.exitcode}" if process.exitcode >= 0 else signal.Signals(-process.exitcode).name
-                )
-                failed_at, value = 0.0, RankError(f"{process.name} ended with {how}")
-            results[pipe] = value
-            failures += [] if failed_at is None else [(failed_at, value)]
-        if failures:  # later ones are only its consequences
-            raise min(failures, key=lambda failure: failure[0])[1]
-    return results[next(iter(processes))]
+def _as_the_caller_would(fn: Callable[..., T], args: Any, seed: int, dtype: torch.dtype, mesh: DeviceMesh) -> T:
+    torch.manual_seed(seed)
+    torch.set_default_dtype(dtype)
+    return fn(mesh, *args)
 
 
-def _rank_main(work: Work, place: Place, directory: str, pipe: Any, parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher gets Ctrl-C too, and ends the ranks
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        return
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    tolerate_any_locale()
-    report: tuple[float | None, Any]
-    with contextlib.ExitStack() as stack:  # the group stays up until the report is sent, so the cause comes first
-        try:
-            store = dist.FileStore(f"{directory}/store", place.size)
-            store.set_timeout(timeout())
-            result = work(stack.enter_context(joined(store, place)))
-            report = None, result if place.rank == 0 else None
-        except BrokenPipeError as error:
-            report = time.monotonic(), error
-        except Exception as error:
-            report = time.monotonic(), RankError(failure(error, place))
-        with contextlib.suppress(BrokenPipeError):
-            sys.stdout.flush()
-        pipe.send_bytes(pickle.dumps(report))
-        signal.pause()  # until the launcher has heard from every rank
+def _for_a_command(work: Work, mesh: DeviceMesh) -> Any:
+    with torch.no_grad():
+        result = work(mesh)
+    return result if mesh.get_local_rank() == 0 else None

@@ -44,8 +44,7 @@ def joined(store: dist.Store, place: Place) -> Iterator[DeviceMesh]:
         torch.set_num_threads(place.threads)
     dist.init_process_group(BACKENDS[place.device], None, timeout(), place.size, place.rank, store)
     try:
-        with torch.no_grad():
-            yield DeviceMesh.from_group(dist.group.WORLD, place.device)  # type: ignore[arg-type]
+        yield DeviceMesh.from_group(dist.group.WORLD, place.device)  # type: ignore[arg-type]
     finally:
         dist.destroy_process_group()
 
@@ -65,12 +64,13 @@ def tolerate_any_locale() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def failure(error: Exception, place: Place) -> str:
+def failure(error: BaseException, place: Place) -> str:
+    """Returns what a command says of the error that this rank is handling."""
     details = traceback.format_exc() if os.environ.get("TPQUANT_TRACEBACK") else describe(error)
     return details if place.size == 1 or details.startswith("on rank") else f"on rank {place.rank}: {details}"
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """Errors that tpquant raises on purpose explain themselves; any other needs its type."""
     explained = isinstance(error, ValueError | OSError | RankError | NotImplementedError | ImportError)
     return str(error) if explained else f"{type(error).__name__}: {error}"

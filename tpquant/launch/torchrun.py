@@ -8,9 +8,11 @@ import time
 
 import torch.distributed as dist
 
+from tpquant.launch import cores
 from tpquant.launch.devices import Device, choose
 from tpquant.launch.rank import Place, T, Work, failure, joined, timeout
 
+_UNBOUND = "_TPQUANT_UNBOUND"
 _runs = itertools.count()
 
 
@@ -31,8 +33,20 @@ def ranks_here(ranks: int) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_RANK", 0)) + 1))  # at least that many
 
 
-def join(work: Work[T], size: int, ranks: int | None, threads: int | None, device: Device) -> T | None:
-    """Returns the result on rank 0, and None on the others. On a failure, the process ends."""
+def restart_on_own_places() -> None:
+    """Under torchrun, where OpenMP binds every rank's threads to the same cores, runs this command line anew."""
+    if not world_size() or "LOCAL_WORLD_SIZE" not in os.environ or not cores.needs_own_places():
+        return
+    if _UNBOUND not in os.environ:
+        # OpenMP has bound torchrun itself to its first place, which is all that this process has inherited.
+        os.sched_setaffinity(0, range(min(cores.allowed_cpus()), os.sysconf("SC_NPROCESSORS_CONF")))
+        os.execve(sys.executable, sys.orig_argv, os.environ | {_UNBOUND: "1"})
+    with cores.own_places(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]), None) as environment:
+        os.execve(sys.executable, sys.orig_argv, environment)
+
+
+def join(work: Work[T], size: int, ranks: int | None, threads: int | None, device: Device) -> T:
+    """Returns this rank's result. On a failure, the process ends."""
     rank, local_rank, local_size = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
     place = Place(rank, size, local_rank, local_size, threads, choose(device, ranks_here(size)))
     store, *_ = next(dist.rendezvous("env://", rank, size, timeout=timeout()))
@@ -51,7 +65,7 @@ def join(work: Work[T], size: int, ranks: int | None, threads: int | None, devic
                 sys.stdout.flush()
             os._exit(1)  # tearing the group down could wait for a rank that is stuck
         _linger(store, size)
-    return result if rank == 0 else None
+    return result
 
 
 def _check_same_device(store: dist.Store, place: Place) -> None:
