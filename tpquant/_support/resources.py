@@ -28,7 +28,7 @@ def cpu_quota(process: Path = PROCESS) -> float:
 
 def _cgroups(controller: str, process: Path) -> Iterator[Path]:
     """Yields the folder of each cgroup whose limits apply, in version 1 or 2: the process's own and its ancestors."""
-    paths = {}
+    paths: dict[str, Path] = {}
     for line in _text(process / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), Path(path))
