@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from models import TOKENS, tiny
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -96,7 +97,10 @@ def edit_config(folder, **fields):
 
 def edit_tensors(folder, changes):
     tensors = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()} | changes
-    save_file({name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors")
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        metadata = file.metadata()
+    kept = {name: value.clone() for name, value in tensors.items() if value is not None}
+    save_file(kept, folder / "model.safetensors", metadata)
 
 
 def write_layer_by_layer(folder, pack, scheme, family="llama", **overrides):
@@ -106,6 +110,10 @@ def write_layer_by_layer(folder, pack, scheme, family="llama", **overrides):
     for name, value in load_file(folder / "model.safetensors").items():
         if "layers" in name and value.ndim == 2 and not name.endswith("gate.weight"):
             parts, expected[name] = pack(value)
+        elif ".h." in name and value.ndim == 2:  # GPT-2's Conv1D, which these writers treat as an nn.Linear
+            parts, values = pack(value.T.contiguous())
+            expected[name] = values.T
+        if name in expected:
             module = name.removesuffix("weight")
             changes |= {name: None} | {module + part: tensor.contiguous() for part, tensor in parts.items()}
     edit_tensors(folder, changes)
@@ -122,22 +130,23 @@ def int4_problem(weight, group_size):
     return layer, scales, (-groups.amin(-1) / scales).round().clamp(1, 15)
 
 
-def write_gptq(folder, layout, group_size=64, desc_act=False):
+def write_gptq(folder, layout, group_size=64, desc_act=False, family="llama"):
     module = "qlinear_torch_zp" if layout == "gptq" else "qlinear_torch"
     packer = pytest.importorskip(f"auto_round_extension.torch.{module}").QuantLinear
 
     def pack(weight):
         (outputs, inputs), size = weight.shape, group_size if group_size > 0 else weight.shape[1]
-        packed = packer(4, group_size, inputs, outputs, bias=False, g_idx=True)
+        packed = packer(4, group_size, inputs, outputs, bias=False, g_idx=outputs <= inputs)
         packed.device = "cpu"
         packed.pack(*int4_problem(weight, size), device="cpu")
         if desc_act:
             packed.g_idx = packed.g_idx[torch.randperm(inputs)]
-        return packed.state_dict() | {"bias": torch.zeros(outputs).half()}, packed(torch.eye(inputs)).T
+        bias = {} if family == "gpt2" else {"bias": torch.zeros(outputs).half()}
+        return packed.state_dict() | bias, packed(torch.eye(inputs)).T
 
     scheme = {"quant_method": "gptq", "bits": 4, "group_size": group_size, "desc_act": desc_act, "sym": False}
     # With g_idx, this decoder needs a layer to have no more outputs than inputs.
-    return write_layer_by_layer(folder, pack, scheme | {"checkpoint_format": layout}, intermediate_size=256)
+    return write_layer_by_layer(folder, pack, scheme | {"checkpoint_format": layout}, family, intermediate_size=256)
 
 
 def write_awq(folder, family="llama"):

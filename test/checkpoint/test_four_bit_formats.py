@@ -144,14 +144,6 @@ def scheme_in(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
-def test_a_zero_point_that_gptq_v1_cannot_be_trusted_with(gptq):
-    zeros = load_file(gptq / "model.safetensors")[UP + "qzeros"].clone()
-    zeros[0, 0] |= 15
-    edit_tensors(gptq, {UP + "qzeros": zeros})
-    with pytest.warns(UserWarning, match="zero points of 0"):
-        assert tpquant.load(gptq).state_dict()[UP + "weight"].extra[0, 0] == 0
-
-
 @pytest.mark.parametrize(
     ("scheme", "changes", "error", "message"),
     [

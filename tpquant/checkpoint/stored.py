@@ -1,8 +1,9 @@
 """A weight as a checkpoint keeps it: in one tensor or several, but able to give any rank its part."""
 
 import functools
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +24,8 @@ from tpquant.tensor.scales import Scales, as_bytes, grid_of_box
 
 Box = tuple[Ranges, ...]
 
+_CACHE_SCALE = re.compile(r"(attn|attention|_proj)\.(q|k|v|kv|prob)_scale$|\.[kv]_proj\.([kv]_bias|output_scale)$")
+
 
 class Stored(Protocol):
     @property
@@ -40,6 +43,7 @@ class Nibbles:
     size: int | None = None  # of that dim, if the last word may not be full
     places: tuple[int, ...] | None = None  # where in a word each of its codes is, if not in order
     added: int = 0  # to each code, modulo 16
+    restore: Callable[[Tensor], Tensor] | None = None  # undoes what the writer did to whole words
 
     def __post_init__(self) -> None:
         if self.words.dtype not in (torch.uint8, torch.int8, torch.int32) or len(self.words.shape) < 2:
@@ -65,6 +69,7 @@ class Nibbles:
         for start, stop in ranges[self.dim]:
             word_ranges[self.dim] = ((start // self._per_word, -(-stop // self._per_word)),)
             words = self.words.read(tuple(word_ranges)).movedim(self.dim, -1)
+            words = words if self.restore is None else self.restore(words)
             codes = nibbles.unpack(words.reshape(-1, 1).view(torch.uint8)).view(*words.shape, self._per_word)
             codes = codes if self.places is None else codes[..., self.places]
             pieces.append(codes.flatten(-2).narrow(-1, start % self._per_word if stop > start else 0, stop - start))
@@ -81,6 +86,8 @@ class Quantized:
     block: tuple[int, int]
     format: Format
     extra: Stored | None = None  # an outer scale may be kept once for many blocks
+    scale_divides: bool = False
+    is_stored_as_linear: bool = False  # even if its module keeps its inputs first
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,6 +95,12 @@ class Quantized:
 
     def __str__(self) -> str:
         return str(self.codes)
+
+    def check_shapes(self) -> None:
+        """Raises unless there is a scale for each block. It reads nothing."""
+        self._check_blocks(self.scale)
+        if self.extra is not None and self.format.extra not in OUTER_SCALES:
+            self._check_blocks(self.extra)
 
     def read(self, ranges: Box) -> Tensor:
         values, element, region, pieces = (
@@ -122,18 +135,25 @@ class Quantized:
         all_scales = functools.partial(self._scales, tuple(((0, count),) for count in self._counts))
         return rounding.format_for_stored(all_scales, self.shape, self._grid, self.format, str(self))
 
-    def _by_block(self, part: Stored, blocks: Box) -> Tensor:
+    def _check_blocks(self, part: Stored) -> None:
         """Writers differ in which dims of size 1 they keep."""
         if [size for size in part.shape if size != 1] != [size for size in self._counts if size != 1]:
             raise ValueError(
                 f"{part} has shape {list(part.shape)}, but a weight of {list(self.shape)} needs {self._counts}"
             )
+
+    def _by_block(self, part: Stored, blocks: Box) -> Tensor:
+        self._check_blocks(part)
         return (part._replace(shape=tuple(self._counts)) if isinstance(part, Entry) else part).read(blocks)
 
     def _scales(self, blocks: Box) -> Tensor:
         scale = self._by_block(self.scale, blocks)
         scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
         values = _finite(casts.scale_values(scale), self.scale)
+        if self.scale_divides:
+            scale = values = values.reciprocal()
+            if not values.isfinite().all():
+                raise ValueError(f"{self.scale} divides the codes, so it should not hold zero")
         if scale.dtype != self.format.scale_dtype:
             scale = values.to(self.format.scale_dtype)
         if not torch.equal(casts.scale_values(scale), values):
@@ -169,24 +189,26 @@ def _finite(values: Tensor, source: Stored) -> Tensor:
     return values
 
 
-def companion(entries: Mapping[str, Entry], of: Entry, *names: str) -> Entry:
-    """The first of these tensors that exists."""
+def companion(entries: dict[str, Entry], of: Entry, *names: str) -> Entry:
+    """Removes and returns the first of these tensors that exists."""
     for name in names:
         if name in entries:
-            return entries[name]
+            return entries.pop(name)
     raise ValueError(f"{of} is quantized, but the checkpoint has no {names[0]}")
 
 
-def require_zero(entries: Mapping[str, Entry], name: str) -> None:
-    if name in entries and as_bytes(entries[name].read()).any():
-        raise NotImplementedError(
-            f"{entries[name]} has non-zero zero points; tpquant reads symmetric 8-bit quantization"
-        )
+def skip_cache_scales(entries: dict[str, Entry], is_asked_for: bool = False) -> None:
+    """Removes the scales of a quantized KV cache, since keys and values stay in float."""
+    names = [name for name in entries if _CACHE_SCALE.search(name)]
+    for name in names:
+        del entries[name]
+    if names or is_asked_for:
+        warn_of_wider_activations("quantized keys and values")
 
 
 def warn_of_wider_activations(what: str) -> None:
     warnings.warn(
-        f"this checkpoint asks for {what}. tpquant keeps them in the model's float dtype, so its results are a little "
-        "closer to the float model's than those of a runtime that rounds them",
+        f"this checkpoint asks for {what}. tpquant keeps them in the model's float dtype, which rounds less, but "
+        "gives up the speed and memory that they would save",
         stacklevel=2,
     )

@@ -1,7 +1,7 @@
 """The compressed-tensors format, which vLLM and transformers load."""
 
 import re
-import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpquant.checkpoint.files import Entry
+from tpquant.checkpoint.formats.keys import ANY, AUTO_ROUND_NOTES, EVERY_NAME, any_of, check_keys
 from tpquant.checkpoint.formats.reordered import regrouped
 from tpquant.checkpoint.stored import (
     Box,
@@ -18,15 +19,42 @@ from tpquant.checkpoint.stored import (
     Quantized,
     Stored,
     companion,
-    require_zero,
     warn_of_wider_activations,
 )
 from tpquant.formats import nibbles
 from tpquant.formats.configs import MX_BLOCK, NVFP4_BLOCK, PRESETS, format_of
 from tpquant.formats.elements import FP4, INT4, is_packed
 from tpquant.formats.format import DIVISOR, ZERO_POINT, Format, float_rule
+from tpquant.tensor.scales import as_bytes
 
 E4M3 = torch.float8_e4m3fn
+
+_LAYOUTS = (
+    "dense",
+    "fakequant",
+    "mixed-precision",
+    *(f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
+)
+_ARGUMENTS = {
+    **any_of("num_bits symmetric group_size strategy block_structure scale_dtype zp_dtype observer observer_kwargs"),
+    "type": ("int", "float"),
+    "dynamic": (False, True, "local"),
+    "actorder": (False, True, "weight", "static", "group", "dynamic"),
+}
+_GROUP = {
+    "targets": ANY,
+    "format": _LAYOUTS,
+    "weights": _ARGUMENTS | {"dynamic": (False,)},
+    "input_activations": _ARGUMENTS,
+}
+_KEYS = {
+    **AUTO_ROUND_NOTES,
+    **any_of("quant_method version quantization_status global_compression_ratio ignore"),
+    **any_of("run_compressed dequantize use_optimized_inference"),  # transformers' own options
+    "format": _LAYOUTS,
+    "config_groups": {EVERY_NAME: _GROUP},
+    "sparsity_config": any_of("format targets ignore global_sparsity sparsity_structure registry_requires_subclass"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +65,7 @@ class Packed:
     shape: tuple[int, ...]
 
     @staticmethod
-    def of(entries: Mapping[str, Entry], words: Entry) -> "Packed":
+    def of(entries: dict[str, Entry], words: Entry) -> "Packed":
         shape = tuple(companion(entries, words, words.name.removesuffix("packed") + "shape").read().tolist())
         if words.dtype != torch.int32 or words.shape != (*shape[:-1], -(-shape[-1] // 4)):
             raise ValueError(f"{words} has shape {list(words.shape)}, which does not pack 8-bit codes of {list(shape)}")
@@ -51,7 +79,7 @@ class Packed:
         return self.words._replace(dtype=torch.int8, shape=(*rows, 4 * words)).read(ranges).bitwise_xor_(-128)
 
 
-def packed_weight(entries: Mapping[str, Entry], words: Entry, block: tuple[int, int], format: Format) -> Quantized:
+def packed_weight(entries: dict[str, Entry], words: Entry, block: tuple[int, int], format: Format) -> Quantized:
     """For a tensor named `weight_packed`."""
 
     def part(name: str) -> Entry:
@@ -80,45 +108,91 @@ def _in_words(data: Tensor) -> Tensor:
     return F.pad(data, (0, -data.shape[-1] % 4)).flatten().view(torch.int32).view(len(data), -1)
 
 
-def read(entries: Mapping[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Quantized]:
-    _check_supported(scheme)
-    weights = {}
+def read(entries: dict[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Quantized]:
+    check_scheme(scheme)
+    layers: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name, entry in entries.items():
-        module, dot, kind = name.rpartition(".")
-        if kind == "weight_packed" or (kind == "weight" and entry.dtype in (torch.int8, E4M3)):
-            prefix, group = module + dot, _group_for(module, scheme)
-            read_weight = _four_bit_weight if group["weights"].get("num_bits") == 4 else _byte_weight
-            weights[prefix + "weight"] = read_weight(entries, entry, prefix, group)
+        layers[name.rpartition(".")[0]][name] = entry
+    weights = {}
     # The status is no guide: published checkpoints have codes under "frozen".
+    for module, parts in layers.items():
+        prefix = module + "." if module else ""
+        codes = parts.get(prefix + "weight_packed", parts.get(prefix + "weight"))
+        if codes is not None and (codes.name.endswith("_packed") or codes.dtype in (torch.int8, E4M3)):
+            weights[prefix + "weight"], left = _best_fit(parts, codes, prefix, _groups_for(module, scheme))
+            for name in parts.keys() - left:
+                del entries[name]
+        elif codes is not None and prefix + "weight_scale" in parts:
+            raise _not_compressed(str(codes))
     if not weights and scheme.get("config_groups"):
-        warnings.warn(
-            "this compressed-tensors checkpoint still holds floats, so it loads as a float model and its scales go "
-            "unused; pass a config to quantize it",
-            stacklevel=2,
-        )
+        raise _not_compressed("this compressed-tensors checkpoint")
     return weights
 
 
-def _byte_weight(entries: Mapping[str, Entry], entry: Entry, prefix: str, group: Mapping[str, Any]) -> Quantized:
+def _not_compressed(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{what} still holds floats that its config says to round, and tpquant reads only codes. Save it with "
+        "save_compressed=True, or for the float model remove quantization_config from its config.json"
+    )
+
+
+def _best_fit(
+    parts: dict[str, Entry], codes: Entry, prefix: str, groups: list[Mapping[str, Any]]
+) -> tuple[Quantized, set[str]]:
+    """The weight under the first group that explains the most of a layer's tensors, and the names of the others.
+
+    Writers have ordered overlapping targets in different ways, so the order only breaks ties.
+    """
+    fits, errors = [], []
+    for group in groups:
+        left = {name: entry for name, entry in parts.items() if entry is not codes}
+        read_weight = _four_bit_weight if group["weights"].get("num_bits") == 4 else _byte_weight
+        try:
+            fits.append((read_weight(left, codes, prefix, group), set(left)))
+        except (NotImplementedError, ValueError) as error:
+            errors.append(error)
+    if not fits:
+        raise errors[0]
+    return min(fits, key=lambda fit: len(fit[1]))
+
+
+def _byte_weight(entries: dict[str, Entry], entry: Entry, prefix: str, group: Mapping[str, Any]) -> Quantized:
     is_in_words = entry.name.endswith("_packed")
     if prefix + "weight_g_idx" in entries:
         raise NotImplementedError(f"{entry} has reordered groups (weight_g_idx), which tpquant reads only with 4 bits")
     if is_in_words and not group["weights"].get("symmetric", True):
         raise NotImplementedError(f"{entry} has zero points; tpquant reads symmetric 8-bit quantization")
-    require_zero(entries, prefix + "weight_zero_point")
+    element = _element(group["weights"])
+    if (torch.int8 if is_in_words else entry.dtype) != element:
+        raise ValueError(f"{entry} is {entry.dtype}, but the checkpoint's config says {element}")
+    for part in ("weight_zero_point", "input_zero_point"):
+        _require_symmetric(entries.pop(prefix + part, None))
     codes: Stored = Packed.of(entries, entry) if is_in_words else entry
+    entries.pop(prefix + "weight_shape", None)
     scale = companion(entries, entry, prefix + "weight_scale")
     inputs, static = group.get("input_activations"), None
     if inputs and not inputs.get("dynamic"):
-        static = companion(entries, entry, prefix + "input_scale").read().item()
+        if (calibrated := companion(entries, entry, prefix + "input_scale").read()).numel() != 1:
+            raise NotImplementedError(f"{entry} has several static activation scales; tpquant takes one for a layer")
+        static = calibrated.item()
     rule = "rceil" if scale.dtype in (torch.uint8, torch.float8_e8m0fnu) else "float"
-    format = Format(_element(group["weights"]), rule, _element(inputs) if inputs else None, static)
-    return Quantized(codes, scale, _block(group["weights"]), format)
+    format = Format(element, rule, _element(inputs) if inputs else None, static)
+    weight = Quantized(codes, scale, _block(group["weights"]), format)
+    weight.check_shapes()
+    return weight
 
 
-def _four_bit_weight(entries: Mapping[str, Entry], entry: Entry, prefix: str, group: Mapping[str, Any]) -> Quantized:
+def _require_symmetric(zeros: Entry | None) -> None:
+    """Older writers store zero points of zero under a symmetric scheme too."""
+    if zeros is not None and as_bytes(zeros.read()).any():
+        raise NotImplementedError(
+            f"{zeros} has non-zero zero points; tpquant reads those only for int4 weights that are not symmetric"
+        )
+
+
+def _four_bit_weight(entries: dict[str, Entry], entry: Entry, prefix: str, group: Mapping[str, Any]) -> Quantized:
     args, block = group["weights"], _block(group["weights"])
-    scale_dtype = companion(entries, entry, prefix + "weight_scale").dtype
+    scale_dtype = companion(dict(entries), entry, prefix + "weight_scale").dtype
     if not entry.name.endswith("_packed") or block[0] != 1:
         raise NotImplementedError(f"{entry} has 4-bit codes that are not packed or share scales between rows")
     if args.get("type") != "float":
@@ -129,10 +203,19 @@ def _four_bit_weight(entries: Mapping[str, Entry], entry: Entry, prefix: str, gr
         format = Format(FP4, "e4m3", None, extra=DIVISOR)
     else:
         format = Format(FP4, format_of(PRESETS["mxfp4"]).scale_rule, None)
-    return regrouped(packed_weight(entries, entry, block, format), entries.get(prefix + "weight_g_idx"))
+    if entry.dtype != (torch.int32 if format.element == INT4 else torch.uint8):
+        raise ValueError(f"{entry} is {entry.dtype}, which does not pack the config's 4-bit {args.get('type', 'int')}s")
+    weight = packed_weight(entries, entry, block, format)
+    weight.check_shapes()
+    _require_symmetric(entries.pop(prefix + "weight_zero_point", None))
+    for part in ("scale", "zero_point", "global_scale") if group.get("input_activations") else ():
+        entries.pop(f"{prefix}input_{part}", None)  # its inputs stay in float
+    if args.get("actorder") in ("group", "dynamic", True) and prefix + "weight_g_idx" not in entries:
+        raise ValueError(f"{entry} has reordered groups (actorder), but the checkpoint has no {prefix}weight_g_idx")
+    return regrouped(weight, entries.pop(prefix + "weight_g_idx", None))
 
 
-def _check_supported(scheme: Mapping[str, Any]) -> None:
+def check_scheme(scheme: Mapping[str, Any]) -> None:
     def refuse(what: str) -> None:
         raise NotImplementedError(f"this compressed-tensors checkpoint has {what}, which tpquant does not read")
 
@@ -162,21 +245,23 @@ def _check_supported(scheme: Mapping[str, Any]) -> None:
             refuse("activations with zero points")
         if inputs.get("group_size") and weights and inputs["group_size"] != _block(weights)[1]:
             refuse("activation groups that differ from the weights' groups")
+    check_keys(scheme, _KEYS)
 
 
-def _group_for(module: str, scheme: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Exact names come first, then patterns, then classes, which only a name can hint at here."""
+def _groups_for(module: str, scheme: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The groups that target a module, in the library's order: its name, patterns by the alphabet, then classes."""
     kind = "Embedding" if re.search(r"embed|wte|wpe", module.rpartition(".")[2]) else "Linear"
     tests = (
         lambda target: target == module,
         lambda target: target.startswith("re:") and re.match(target[3:], module),
-        lambda target: target == kind,
+        lambda target: target == kind,  # only a name can hint at a class here
         lambda target: target.isidentifier() and target[0].isupper(),
     )
-    for test in tests:
-        for group in (scheme.get("config_groups") or {}).values():
-            if group.get("weights") and any(map(test, group["targets"])):
-                return group
+    # Of groups with the same target, the last counts.
+    groups = [group for group in reversed((scheme.get("config_groups") or {}).values()) if group.get("weights")]
+    targets = sorted(((target, group) for group in groups for target in group["targets"]), key=lambda pair: pair[0])
+    if found := {id(group): group for test in tests for target, group in targets if test(target)}:
+        return list(found.values())
     raise ValueError(f"{module} is quantized, but no group in the checkpoint's quantization_config targets it")
 
 

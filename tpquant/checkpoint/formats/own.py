@@ -14,6 +14,7 @@ from tpquant._support import torch_private
 from tpquant._support.modules import Slot
 from tpquant.checkpoint.files import Entry, parse_json
 from tpquant.checkpoint.formats import compressed_tensors
+from tpquant.checkpoint.formats.keys import any_of, check_keys
 from tpquant.checkpoint.stored import Nibbles, Quantized, Stored, companion
 from tpquant.checkpoint.views import transposed as transposed_view
 from tpquant.formats import nibbles
@@ -25,10 +26,15 @@ from tpquant.tensor.scales import as_bytes
 
 VERSION = 2  # which added 4-bit weights; a checkpoint without them is still written as version 1
 _VERSION_KEY, _WEIGHT_KEY, _TIED_KEY = "tpquant_version", "tpquant:", "tpquant_tied"
+_FIELDS = any_of("element scale_rule activations static_scale block transposed extra inputs")
 
 
 def is_own(metadata: Mapping[str, str]) -> bool:
     return _VERSION_KEY in metadata
+
+
+def has_quantized_weights(metadata: Mapping[str, str]) -> bool:
+    return any(key.startswith(_WEIGHT_KEY) for key in metadata)
 
 
 def tied_names(metadata: Mapping[str, str]) -> list[list[str]]:
@@ -57,19 +63,24 @@ def file_metadata(holders: list[list[Slot]]) -> dict[str, str]:
     return {_VERSION_KEY: str(VERSION if has_four_bits else 1), _TIED_KEY: json.dumps(tied)}
 
 
-def read(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str, Stored]:
+def read(entries: dict[str, Entry], metadata: Mapping[str, str], scheme: Mapping[str, Any]) -> dict[str, Stored]:
     if not metadata[_VERSION_KEY].isdigit() or int(metadata[_VERSION_KEY]) > VERSION:
         raise ValueError(
             f"{next(iter(entries.values())).file} has format version {metadata[_VERSION_KEY]}, but this tpquant "
             f"reads up to version {VERSION}; upgrade tpquant"
         )
+    if scheme.get("quant_method") == "compressed-tensors":
+        compressed_tensors.check_scheme(scheme)
     weights: dict[str, Stored] = {}
     for key, text in metadata.items():
         name = key.removeprefix(_WEIGHT_KEY)
         found = [entries[stored] for stored in (name, f"{name}_packed", f"{name}_qdata") if stored in entries]
         if name == key or not found:
             continue
-        fields, entry = parse_json(text, f"the metadata {key} of {found[0].file}"), found[0]
+        fields, entry = parse_json(text, f"the metadata {key} of {found[0].file}"), entries.pop(found[0].name)
+        check_keys(fields, _FIELDS, key)
+        if fields["static_scale"] is not None:
+            entries.pop(name.removesuffix("weight") + "input_scale", None)  # a copy for other readers
         activations = fields["activations"] and getattr(torch, fields["activations"])
         format = Format(getattr(torch, fields["element"]), fields["scale_rule"], activations, fields["static_scale"])
         format, block = format._replace(extra=fields.get("extra")), tuple(fields["block"])
