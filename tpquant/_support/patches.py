@@ -130,6 +130,14 @@ def register_attention(name: str, attention: Callable[..., Any]) -> None:
     AttentionMaskInterface.register(name, sdpa_mask)
 
 
+def wrap_attention_lookup(wrapper: Callable[..., Any]) -> None:
+    """A `forward` that a user set on a module may call the model's own layers, and not a `Generator`'s copies."""
+    from transformers.modeling_utils import AttentionInterface
+
+    look_up = AttentionInterface.get_interface
+    AttentionInterface.get_interface = lambda *args, **kwargs: wrapper(look_up(*args, **kwargs))
+
+
 def register_with_torchao(config: type, quantize: Callable[..., nn.Module]) -> None:
     """torchao's `quantize_` takes only the config classes that it has a handler for."""
     from torchao.core.config import AOBaseConfig

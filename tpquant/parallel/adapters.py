@@ -73,6 +73,13 @@ def follow_at_first_use(model: nn.Module) -> None:
         wrapper.__dict__.setdefault("_tpquant_waiting", []).append(wrapper.register_forward_pre_hook(hook))
 
 
+def follow_waiting(model: nn.Module) -> None:
+    """Does now what `follow_at_first_use` left to the next forward pass. Every rank calls it."""
+    for name, module in model.named_modules():
+        if "_tpquant_waiting" in vars(module):
+            _follow_now(name, module, ())
+
+
 def _follow_now(name: str, wrapper: Any, inputs: Any) -> None:
     if torch.compiler.is_compiling():
         if not _looks_whole(wrapper.base_layer._tpquant_site.style):
