@@ -2,14 +2,17 @@ import copy
 import pickle
 import warnings
 
+import peft
 import pytest
 import torch
+import transformers
 from helpers import assert_close, assert_equal
 from models import INVARIANT_FAMILIES, prefill_and_decode, tiny
 from ranks import on_ranks, one_in
 from torch import nn
 
 from tpquant import invariant_, logprobs, parallelize, quantize_
+from tpquant.invariant import attention
 
 SEQUENCES = torch.randint(1, 101, (3, 37), generator=torch.Generator().manual_seed(0))
 
@@ -48,7 +51,7 @@ def test_a_token_depends_on_its_prefix_alone(index, family):
     assert_equal(model(padded, attention_mask=mask).logits[mask > 0], whole.flatten(0, 1))
 
     positions = torch.cat([torch.arange(21), torch.arange(37)])[None]
-    packed = model(torch.cat([SEQUENCES[0, :21], SEQUENCES[1]])[None], position_ids=positions, use_cache=False)
+    packed = model(torch.cat([SEQUENCES[0, :21], SEQUENCES[1]])[None], position_ids=positions)
     assert_equal(packed.logits[0, 21:], whole[1])
 
 
@@ -93,7 +96,8 @@ def test_transformers_generate_and_pickling(cache):
 def test_compiles_as_one_graph():
     model = exact("gemma2")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_equal(compiled(SEQUENCES, use_cache=False).logits, model(SEQUENCES).logits)
+    packed = compiled(SEQUENCES[:2].view(1, -1), position_ids=torch.arange(37).repeat(1, 2))
+    assert_equal(packed.logits.view(2, 37, -1), model(SEQUENCES[:2]).logits)
 
 
 def test_says_what_it_cannot_vouch_for():
@@ -136,5 +140,102 @@ def test_logprobs(dtype):
     assert_equal(logprobs(logits, SEQUENCES, 0), logprobs(logits, SEQUENCES))
     with pytest.raises(ValueError, match=r"need tokens of shape \[3, 37\]"):
         logprobs(logits, SEQUENCES[:, 1:])
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(RuntimeError, match=r"out of bounds.* -100, pass labels.clamp"):
         logprobs(logits, SEQUENCES - 100)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"return_flash_attn_kwargs": True, "return_position_ids": False},
+        {"return_seq_idx": True, "return_position_ids": False},
+    ],
+)
+def test_a_flattening_collator_gives_each_sequence_its_own_bits(options):
+    model, sequences = exact("gemma2"), [SEQUENCES[0, :21], SEQUENCES[1, :1], SEQUENCES[2]]
+    batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": own.tolist()} for own in sequences])
+    assert_equal(model(**batch).logits, torch.cat([model(own[None]).logits for own in sequences], 1))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@torch.no_grad()
+def test_packing_with_padding_and_across_calls(family):
+    model, positions = exact(family), torch.arange(20).repeat(1, 3)
+    tokens, expected = SEQUENCES[:, :20].reshape(1, -1), model(SEQUENCES[:, :20]).logits.flatten(0, 1)
+    mask = torch.stack([torch.arange(63) >= 3, torch.arange(63) < 60])
+    padded = [torch.zeros(2, 63, dtype=torch.long).masked_scatter(mask, x.repeat(2, 1)) for x in (tokens, positions)]
+    assert_equal(model(padded[0], mask.long(), padded[1]).logits[mask], expected.repeat(2, 1))
+    for cache in (transformers.DynamicCache(config=model.config), transformers.StaticCache(model.config, 64)):
+        chunks = zip(*(x.split([25, 1, 14, 9, 11], 1) for x in (tokens, positions)))
+        logits = [model(ids, position_ids=own, cache=cache).logits[0] for ids, own in chunks]
+        assert_equal(torch.cat(logits), expected)
+
+
+def test_a_tuned_prefix_is_still_seen():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    plain = peft.get_peft_model(tiny("llama"), config).eval()
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    expected = plain.generate(input_ids=SEQUENCES, **options).logits
+    with pytest.warns(UserWarning, match="PrefixEncoder"):
+        actual = invariant_(plain).generate(input_ids=SEQUENCES, **options).logits
+    assert_close(torch.stack(actual), torch.stack(expected), 1e-4)
+
+
+@pytest.mark.parametrize(("family", "name"), [("llama", "act_fn"), ("phi3", "activation_fn")])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_activation_that_is_hooked_or_replaced_runs(family, name, dtype):
+    model, seen = exact(family, dtype), []
+    mlp, expected = model.model.layers[0].mlp, model(SEQUENCES).logits
+    with getattr(mlp, name).register_forward_hook(lambda *call: seen.append(call[2])):
+        assert_equal(model(SEQUENCES).logits, expected)
+    assert len(seen) == 1
+    setattr(mlp, name, nn.Threshold(torch.inf, 0))
+    assert not mlp(torch.ones(1, 96, dtype=dtype)).any()
+
+
+def test_a_forward_that_was_put_on_a_class_runs(monkeypatch):
+    model = tiny("llama")
+    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x * self.weight / 2)
+    expected = model(SEQUENCES).logits
+    with pytest.warns(UserWarning, match="LlamaRMSNorm"):
+        assert_close(invariant_(model)(SEQUENCES).logits, expected, 1e-4)
+
+
+def test_no_config_is_ever_changed():
+    model = tiny("gemma2")
+    other, before, caps = type(model)(model.config), copy.deepcopy(model.config), []
+    invariant_(model).lm_head.register_forward_hook(lambda *_: caps.append(model.config.final_logit_softcapping))
+    model(SEQUENCES)
+    assert other.config == before and caps == [3.0] and model.config is model.model.layers[1].self_attn.config
+
+
+def test_long_rope_on_one_kind_of_layer():
+    long = {"rope_type": "longrope", "short_factor": [1.5] * 5, "long_factor": [4.0] * 5, "factor": 2.0}
+    rope = {
+        "full_attention": long | {"rope_theta": 1e4, "original_max_position_embeddings": 20},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    }
+    model = tiny("gemma3_text", rope_parameters=rope)
+    expected = model(SEQUENCES[:, :20]).logits
+    assert_close(invariant_(model)(SEQUENCES[:, :20]).logits, expected, 1e-4)
+    with pytest.raises(RuntimeError, match="change after 20 tokens"):
+        model(SEQUENCES[:, :21])
+
+
+def test_refuses_attention_weights_and_padding_inside_a_window():
+    model = exact("mistral")
+    with pytest.raises(ValueError, match="no weights"):
+        model(SEQUENCES, output_attentions=True)
+    with pytest.raises(RuntimeError, match="Pad only at the ends"):
+        model(SEQUENCES, attention_mask=(torch.arange(37) != 5).expand(3, 37))
+
+
+def test_the_check_of_a_mask_for_a_gpu():
+    seen = torch.ones(1, 1, 5, 5).tril().bool()
+    attention.check_mask(torch.where(seen, 0, -torch.inf))
+    with pytest.raises(RuntimeError, match="not a bias"):
+        attention.check_mask(torch.where(seen, 0, -1.0))
+    seen[..., 4, 2] = False
+    with pytest.raises(RuntimeError, match="consecutive"):
+        attention.check_mask(seen)

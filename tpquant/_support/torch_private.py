@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 functional_collectives = torch.ops._c10d_functional
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 scaled_mm = torch._scaled_mm
+without_torch_functions = torch._C.DisableTorchFunction
 assume = torch._check
 assert_on_device = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -60,6 +61,20 @@ def is_observed() -> bool:
         or C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )
+
+
+def has_custom_modes() -> bool:
+    """Whether a torch function or dispatch mode is active, other than that of a default device."""
+    function_modes = torch.overrides._get_current_function_mode_stack()
+    return bool(torch._C._len_torch_dispatch_stack()) or any(
+        type(mode).__module__ != "torch.utils._device" for mode in function_modes
+    )
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` was given, if it returned this function."""
+    is_compiled = "_torchdynamo_orig_callable" in getattr(function, "__dict__", ())
+    return torch._dynamo.eval_frame.innermost_fn(function) if is_compiled else function
 
 
 def is_transformed() -> bool:
@@ -133,6 +148,51 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def set_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Has `module(...)` run `call`, in place of its hooks and `forward`. None also undoes `Module.compile`."""
+    module.__dict__["_compiled_call_impl"] = call
+
+
+class Hook(NamedTuple):
+    function: Callable[..., Any]
+    takes_kwargs: bool
+    is_always_called: bool = False
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Hook]:
+    """The global ones and then the module's own, as torch calls them."""
+    hooks = (*nn.modules.module._global_forward_pre_hooks.items(), *module._forward_pre_hooks.items())
+    return [Hook(hook, key in module._forward_pre_hooks_with_kwargs) for key, hook in hooks]
+
+
+def forward_hooks(module: nn.Module) -> list[Hook]:
+    """The global ones and then the module's own, as torch calls them."""
+    shared = nn.modules.module
+    return [
+        Hook(
+            hook,
+            key in module._forward_hooks_with_kwargs or key in shared._global_forward_hooks_with_kwargs,
+            key in module._forward_hooks_always_called or key in shared._global_forward_hooks_always_called,
+        )
+        for key, hook in (*shared._global_forward_hooks.items(), *module._forward_hooks.items())
+    ]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it runs any hook: forward or backward, its own or a global one."""
+    shared = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
 
 
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

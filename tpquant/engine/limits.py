@@ -26,7 +26,12 @@ def context_length(model: Any) -> int | None:
 
 def invariant_length(model: Any) -> int | None:
     """The context length, or less if the rotary frequencies change before that."""
-    limits = [forwards.rotary_limit(module) for module in model.modules() if "rope_type" in vars(module)]
+    limits = [
+        forwards.rotary_limit(module, layer_type)
+        for module in model.modules()
+        if "rope_type" in vars(module)
+        for layer_type in (module.rope_type if isinstance(module.rope_type, dict) else [None])
+    ]
     return min(filter(None, [context_length(model), *limits]), default=None)
 
 

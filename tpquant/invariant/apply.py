@@ -1,6 +1,7 @@
 """Installs the invariant modules, for good or for a while."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tpquant._support import torch_private
-from tpquant.invariant import attention, recognition
+from tpquant.invariant import attention, forwards, recognition
 from tpquant.parallel.styles import products
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.linear import linear
@@ -21,19 +22,25 @@ def invariant_(model: M) -> M:
 
     It replaces attention, norms, activations, rotary embeddings and routers, and warns of every module that it cannot
     vouch for. Linear layers need an exact preset, from `quantize_` or `quantize_for_training_`, before or after this.
+    The model gets its own copy of its config, so that no other model is affected.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"invariant_ takes an nn.Module; got {type(model).__name__}")
-    _install(model, contextlib.ExitStack())
-    named = list(model.named_modules())
-    doubtful = [(name, module) for name, module in named if not recognition.is_vouched_for(module)]
-    if doubtful:
-        _warn("their results may depend on the batch or the world size", doubtful)
-    layers = [(name, module) for name, module in named if recognition.is_product(module)]
-    inexact = [(name, module) for name, module in layers if not recognition.is_exact_product(module)]
-    if inexact and any(_has_format(module) for _, module in layers):  # else its preset is yet to come
-        _warn("only an exact preset, such as int8-exact, makes a layer invariant", inexact)
+    install(model)
+    if doubtful := [(name, module) for name, module in model.named_modules() if not recognition.is_vouched_for(module)]:
+        _warn("the last bits of their results may depend on the batch or the world size", doubtful, stacklevel=3)
+    warn_of_inexact_layers(model)
     return model
+
+
+def warn_of_inexact_layers(model: nn.Module) -> None:
+    """Names the layers whose last bits vary, if the model has had both `invariant_` and a preset."""
+    if not any(map(_has_invariant_forward, model.modules())):
+        return
+    layers = [(name, module) for name, module in model.named_modules() if recognition.is_product(module)]
+    inexact = [(name, module) for name, module in layers if not recognition.is_exact_product(module)]
+    if inexact and any(_has_format(module) for _, module in layers):
+        _warn("only an exact preset, such as int8-exact, fixes a layer's last bits", inexact, stacklevel=4)
 
 
 @contextlib.contextmanager
@@ -43,17 +50,36 @@ def invariant_for_now(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def install(model: nn.Module) -> None:
+    """`invariant_` without its warnings."""
+    _install(model, contextlib.ExitStack())
+
+
 def _install(model: nn.Module, undo: contextlib.ExitStack) -> None:
-    module: Any
     for module in model.modules():
         if not products.replaced_forward(module) and (forward := recognition.replacement_for(module)):
             products.replace_forward(module, forward)
             undo.callback(products.restore_forward, module)
-        if hasattr(module, "is_causal") and recognition.family_of(module):
+    attentions: list[Any] = [own for own in model.modules() if "is_causal" in vars(own) and recognition.family_of(own)]
+    if any(module.config._attn_implementation != attention.NAME for module in attentions):
+        _copy_configs(model, undo)
+        for module in attentions:
             config = getattr(module.config, "whole", module.config)  # a rank's own head counts wrap the model's
-            if config._attn_implementation != attention.NAME:
-                undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-                config._attn_implementation = attention.NAME
+            config._attn_implementation = attention.NAME
+
+
+def _copy_configs(model: nn.Module, undo: contextlib.ExitStack) -> None:
+    """Other models may hold the same config object. Within this one, modules that shared a config still do."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+            undo.callback(vars(module).update, config=config)
+            vars(module)["config"] = copy.deepcopy(config, copies)
+
+
+def _has_invariant_forward(module: nn.Module) -> bool:
+    forward = products.replaced_forward(module)
+    return getattr(getattr(forward, "func", forward), "__module__", None) == forwards.__name__
 
 
 def _has_format(layer: nn.Module) -> bool:
@@ -61,9 +87,9 @@ def _has_format(layer: nn.Module) -> bool:
     return products.product_of(layer) is not linear or any(isinstance(x, QuantizedTensor) for x in weights)
 
 
-def _warn(reason: str, named: list[tuple[str, nn.Module]]) -> None:
+def _warn(reason: str, named: list[tuple[str, nn.Module]], stacklevel: int) -> None:
     names: dict[str, list[str]] = {}
     for name, module in named:
         names.setdefault(type(module).__name__, []).append(name or "the model itself")
     listed = (f"{kind} ({own[0]}{f' and {len(own) - 1} more' if own[1:] else ''})" for kind, own in names.items())
-    warnings.warn(f"invariant_ cannot vouch for {', '.join(listed)}: {reason}", stacklevel=3)
+    warnings.warn(f"invariant_ cannot vouch for {', '.join(listed)}: {reason}", stacklevel=stacklevel)

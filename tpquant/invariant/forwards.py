@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tpquant._support import torch_private
-from tpquant.invariant import functions
+from tpquant._support.checks import require
+from tpquant._support.gradients import with_gradient_of
+from tpquant.invariant import attention, functions, packing
 from tpquant.kernels.functions import Function
+from tpquant.parallel.styles import products
 from tpquant.parallel.styles.routing import sum_in_order
-
-# Past the length that the model was trained on, these change their frequencies for every token in the batch.
-_CHANGING_ROPE = ("dynamic", "longrope")
 
 
 def torch_norm(module: Any, input: Tensor) -> Tensor:
@@ -37,12 +37,30 @@ def activation(function: Function, module: Any, input: Tensor) -> Tensor:
 
 
 def gated_mlp(function: Function, module: Any, x: Tensor) -> Tensor:
-    return module.down_proj(functions.elementwise(module.gate_proj(x), function, module.up_proj(x)))
+    return module.down_proj(_gated(module.act_fn, function, module.gate_proj(x), module.up_proj(x)))
 
 
 def fused_gated_mlp(function: Function, module: Any, hidden_states: Tensor) -> Tensor:
     gate, up = module.gate_up_proj(hidden_states).chunk(2, -1)
-    return module.down_proj(functions.elementwise(gate, function, up))
+    return module.down_proj(_gated(module.activation_fn, function, gate, up))
+
+
+def _gated(act_fn: Any, function: Function, gate: Tensor, up: Tensor) -> Tensor:
+    """`act_fn(gate) * up`. One kernel rounds that only once, and a hook that just looks must not change the bits."""
+    if _can_fuse(act_fn, function):
+        return functions.elementwise(gate, function, up)
+    plain, fused = (functions.elementwise(gate.detach(), function, factor) for factor in (None, up.detach()))
+    activated = act_fn(gate)
+    product = activated * up
+    return with_gradient_of(product, torch.where(activated == plain, fused, product.detach()))
+
+
+def _can_fuse(act_fn: Any, function: Function) -> bool:
+    """Whether calling this activation would compute `function` and do nothing else."""
+    if not isinstance(act_fn, torch.nn.Module) or torch_private.has_hooks(act_fn) or products.patched_forward(act_fn):
+        return False
+    installed: Any = products.replaced_forward(act_fn)
+    return installed is not None and installed.args[0] == function
 
 
 def router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -56,9 +74,9 @@ def router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def rotary(module: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, Tensor]:
     prefix = f"{layer_type}_" if layer_type else ""
-    if limit := rotary_limit(module):
+    if limit := rotary_limit(module, layer_type):
         message = f"this model's rotary frequencies change after {limit} tokens, so it is invariant only up to there"
-        torch_private.assert_on_device((position_ids < limit).all(), message)
+        require((position_ids < limit).all(), message)
     frequencies = _frequencies(module, prefix + ("original_inv_freq" if limit else "inv_freq"))
     angles = position_ids[..., None].float() * frequencies.to(x.device)
     if not type(module).__name__.startswith("GptOss"):  # which turns both halves of a head with one table
@@ -69,13 +87,14 @@ def rotary(module: Any, x: Tensor, position_ids: Tensor, layer_type: str | None 
     return cos.to(x.dtype), sin.to(x.dtype)
 
 
-def rotary_limit(module: Any) -> int | None:
-    """The length up to which its frequencies are fixed, if there is one."""
-    kinds = module.rope_type.values() if isinstance(module.rope_type, dict) else [module.rope_type]
-    if not any(kind in _CHANGING_ROPE for kind in kinds):
-        return None
-    trained = module.config.rope_parameters.get("original_max_position_embeddings") if "longrope" in kinds else None
-    return trained or module.original_max_seq_len
+def rotary_limit(module: Any, layer_type: str | None) -> int | None:
+    """The length up to which the frequencies of this kind of layer are fixed, if there is one."""
+    kind, parameters = module.rope_type, module.config.rope_parameters
+    if layer_type:
+        kind, parameters = kind[layer_type], parameters[layer_type]
+    if kind == "longrope":
+        return parameters["original_max_position_embeddings"]
+    return module.original_max_seq_len if "dynamic" in kind else None
 
 
 def _frequencies(module: Any, name: str) -> Tensor:
@@ -83,39 +102,88 @@ def _frequencies(module: Any, name: str) -> Tensor:
     held = getattr(module, name)
     if held.dtype == torch.float32:
         return held
-    kept = module.__dict__.get("_tpquant_frequencies", {}).get((name, held.device))
-    return _unrounded(module, name) if kept is None else kept
+    fresh = module.__dict__.get("_tpquant_unrounded", {}).get((name, held.device))
+    fresh = _unrounded(module, name) if fresh is None else fresh
+    return torch.where((fresh.to(held.dtype) == held).all(), fresh, held)  # a user may have set others
 
 
 def _unrounded(module: Any, name: str) -> Tensor:
-    held = getattr(module, name)
+    device = getattr(module, name).device
     with torch.device("cpu"), torch.inference_mode(False):
-        fresh = getattr(type(module)(module.config), name).to(held.device)
-        frequencies = fresh if torch.equal(fresh.to(held.dtype), held) else held.float()
-    module.__dict__.setdefault("_tpquant_frequencies", {})[name, held.device] = frequencies
-    return frequencies
+        fresh = getattr(type(module)(module.config), name).to(device)
+    module.__dict__["_tpquant_unrounded"] = module.__dict__.get("_tpquant_unrounded", {}) | {(name, device): fresh}
+    return fresh
 
 
 def positioned(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """A base model that counts positions without the padding, as `generate` has it do."""
-    if args:
-        kwargs |= dict(zip(list(inspect.signature(type(module).forward).parameters)[1:], args))
+    """A base model that counts positions without the padding, as `generate` has it do, and keeps packed rows apart."""
+    kwargs = _by_name(module, args, kwargs)
+    if kwargs.get("output_attentions", module.config.output_attentions):
+        raise ValueError("invariant attention has no weights to output; ask a model that has not had invariant_")
     mask = kwargs.get("attention_mask")
     inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
-    if kwargs.get("position_ids") is None and isinstance(mask, Tensor) and mask.ndim == 2 and inputs is not None:
-        kwargs["position_ids"] = ((mask != 0).cumsum(-1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
+    if mask is None or (isinstance(mask, Tensor) and mask.ndim == 2):
+        if inputs is not None:
+            kwargs |= _placement(module, inputs.shape[1], mask, kwargs)
+    elif "tpquant_cache" not in kwargs:
+        for given in mask.values() if isinstance(mask, dict) else [mask]:
+            if isinstance(given, Tensor) and given.ndim == 4 and given.is_cuda:
+                attention.check_mask(given)
     return type(module).forward(module, **kwargs)
 
 
-def soft_capped(module: Any, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> Any:
-    """A language model that caps its logits. It has no module for that, so it is told not to and we do."""
-    config, as_dict = module.config.get_text_config(), kwargs.pop("return_dict", None)
-    cap, config.final_logit_softcapping = config.final_logit_softcapping, None
-    try:
-        out = type(module).forward(module, *args, return_dict=True, **kwargs)
-    finally:
-        config.final_logit_softcapping = cap
+def _placement(module: Any, tokens: int, mask: Tensor | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that say where each token is in its own sequence."""
+    if mask is not None and (window := _sliding_window(module.config.get_text_config())) and mask.shape[1] > window:
+        _check_window(mask != 0, window)
+    positions = kwargs.get("position_ids")
+    if positions is None:
+        positions = packing.positions_from_boundaries(tokens, kwargs.get("cu_seq_lens_q"), kwargs.get("seq_idx"))
+    if positions is None:
+        return {} if mask is None else {"position_ids": ((mask != 0).cumsum(-1) - 1).clamp(min=0)[:, -tokens:]}
+    cache = kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
+    cached = 0 if cache is None else cache.get_seq_length()
+    return {"position_ids": positions, "tpquant_packing": packing.packing_of(positions.view(-1, tokens), mask, cached)}
+
+
+def _sliding_window(config: Any) -> int | None:
+    has_such_layers = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return getattr(config, "sliding_window", None) if has_such_layers else None
+
+
+def _check_window(kept: Tensor, window: int) -> None:
+    spanned = ((kept.cumsum(-1) > 0) & (kept.flip(-1).cumsum(-1).flip(-1) > 0)).sum(-1)
+    require(
+        ((spanned <= window) | (spanned == kept.sum(-1))).all(),
+        "transformers counts padding in the middle of a sequence as part of its sliding window, so the result would "
+        "depend on that padding. Pad only at the ends",
+    )
+
+
+def soft_capped(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """A language model that caps its logits. It has no module for that, so it is shown no cap and we apply it."""
+    kwargs = _by_name(module, args, kwargs)
+    config, labels, as_dict = module.config, kwargs.pop("labels", None), kwargs.pop("return_dict", None)
+    uncapped = _Overridden(module, config=_Overridden(config, final_logit_softcapping=None))
+    out = type(module).forward(uncapped, return_dict=True, **kwargs)
+    cap = config.final_logit_softcapping
     logits = functions.elementwise(out.logits, Function.SOFT_CAP, cap=cap) if cap else out.logits
     loss = None if labels is None else module.loss_function(logits, labels, config.vocab_size, **kwargs)
     out = type(out)(**{**out, "logits": logits, "loss": loss})
-    return out if (module.config.return_dict if as_dict is None else as_dict) else out.to_tuple()
+    return out if (config.return_dict if as_dict is None else as_dict) else out.to_tuple()
+
+
+class _Overridden:
+    """An object with some attributes replaced, which leaves the object itself alone."""
+
+    def __init__(self, original: Any, **attributes: Any) -> None:
+        self._original, self._attributes = original, attributes
+
+    def __getattr__(self, name: str) -> Any:
+        return self._attributes[name] if name in self._attributes else getattr(self._original, name)
+
+
+def _by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if not args:
+        return kwargs
+    return kwargs | dict(zip(list(inspect.signature(type(module).forward).parameters)[1:], args))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from tpquant._support.checks import require
 from tpquant._support.gradients import with_gradient_of
 from tpquant.comm.collectives import needs_grad
 from tpquant.kernels import invariant as kernels
@@ -17,6 +18,10 @@ from tpquant.kernels.functions import Function
 from tpquant.kernels.reference.invariant import plain_function
 
 _FLOAT32 = torch.finfo(torch.float32)
+_OUTSIDE_VOCABULARY = (
+    "a token id is out of bounds for the last dim of the logits, which must be the whole vocabulary. For labels that "
+    "mark ignored tokens with -100, pass labels.clamp(min=0), and mask the result with labels != -100"
+)
 
 
 def logprobs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
@@ -38,7 +43,9 @@ def logprobs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor
             f"logits of shape {list(logits.shape)} need tokens of shape {list(logits.shape[:-1])}; got "
             f"{list(tokens.shape)}. To score a sequence, pass logits[:, :-1] and tokens[:, 1:]"
         )
-    return differentiable(_chosen, _plain_chosen, logits, tokens.long().unsqueeze(-1), float(temperature or 1))
+    ids = tokens.long().unsqueeze(-1)
+    require(((ids >= 0) & (ids < logits.shape[-1])).all(), _OUTSIDE_VOCABULARY)
+    return differentiable(_chosen, _plain_chosen, logits, ids, float(temperature or 1))
 
 
 def check_temperature(temperature: float) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from tpquant._support import modules
+from tpquant._support.origin import package_of
 from tpquant.invariant import forwards
 from tpquant.kernels.functions import Function
 from tpquant.parallel.styles import products, routing
@@ -36,13 +37,20 @@ def _author(module: nn.Module) -> type:
     return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
 
 
+def _has_patched_class(module: nn.Module) -> bool:
+    """Whether another package has put its own `forward` on the module's class."""
+    author = _author(module)
+    # transformers has the `kernels` package wrap some of its classes, if that is installed.
+    return package_of(vars(author)["forward"]) not in (package_of(author), "kernels")
+
+
 def family_of(module: nn.Module) -> str | None:
     package, _, family = _author(module).__module__.rpartition(".")[0].rpartition(".")
     return family if package == "transformers.models" and family in FAMILIES else None
 
 
 def replacement_for(module: Any) -> Callable[..., Any] | None:
-    if products.patched_forward(module):
+    if products.patched_forward(module) or _has_patched_class(module):
         return None
     author = _author(module)
     if author in (nn.LayerNorm, nn.RMSNorm):
@@ -85,6 +93,8 @@ def is_vouched_for(module: nn.Module) -> bool:
         return False
     if products.replaced_forward(module) or is_product(module):
         return True
+    if _has_patched_class(module):
+        return False
     if author.__module__.startswith("torch."):
         return author.__name__ in _HARMLESS
     return bool(family_of(module)) and author.__name__.endswith(_PARTS)

@@ -5,7 +5,7 @@ A backend is chosen by device and dtype alone, never by shape, since two backend
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from tpquant.kernels import cuda
 from tpquant.kernels.cpu import invariant as cpu
 from tpquant.kernels.functions import PAGE
 from tpquant.kernels.reference import invariant as reference
+
+HAS_GAPS = "invariant attention needs a mask under which each token sees consecutive tokens, padding aside"
 
 
 def _backend(x: Tensor, *others: Tensor | None) -> Any:
@@ -71,21 +73,30 @@ def _attend(
     return _backend(query, keys, values, sinks).attend(query, keys, values, table, spans, sinks, *options)
 
 
-def _attend_masked(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, *options: Any) -> Tensor:
-    """Operands are `[batch, heads, tokens, size]` and `seen` is `[batch, queries, keys]`. The output has heads third.
+class Spans(NamedTuple):
+    """The keys that each query sees. Those that none sees are moved to the end, so padding breaks no span."""
 
-    Keys that no query sees are moved to the end, so that a query's keys make a span whatever the padding.
-    """
-    batch, queries, length = seen.shape
-    is_used, pages = seen.any(1), -(-length // PAGE)
-    places = (~is_used).to(torch.uint8).argsort(dim=-1, stable=True).argsort(-1)
-    flags, sequences = seen.view(torch.uint8), torch.arange(batch, device=seen.device)[:, None]
+    places: Tensor  # of each key, after that move
+    first: Tensor
+    counts: Tensor
+    are_consecutive: Tensor
+
+
+def spans_of(seen: Tensor) -> Spans:
+    """For a mask of `[batch, queries, keys]`."""
+    places = (~seen.any(1)).to(torch.uint8).argsort(dim=-1, stable=True).argsort(-1)
+    flags = seen.view(torch.uint8)
     first, counts = places.gather(1, flags.argmax(-1)), flags.sum(-1)
-    last = places.gather(1, length - 1 - flags.flip(-1).argmax(-1))
-    torch_private.assert_on_device(
-        ((last - first + 1 == counts) | (counts == 0)).all(),
-        "invariant attention needs a mask under which each token sees consecutive tokens, padding aside",
-    )
+    last = places.gather(1, seen.shape[-1] - 1 - flags.flip(-1).argmax(-1))
+    return Spans(places, first, counts, ((last - first + 1 == counts) | (counts == 0)).all())
+
+
+def _attend_masked(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, *options: Any) -> Tensor:
+    """Operands are `[batch, heads, tokens, size]`, and `seen` `[batch, queries, keys]`. The output has heads third."""
+    batch, queries, length = seen.shape
+    pages, sequences = -(-length // PAGE), torch.arange(batch, device=seen.device)[:, None]
+    places, first, counts, are_consecutive = spans_of(seen)
+    torch_private.assert_on_device(are_consecutive, HAS_GAPS)
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     keys, values = new_cache(key, value, batch * pages)
     _store(keys, values, key, value, (sequences * pages * PAGE + places).flatten())

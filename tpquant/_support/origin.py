@@ -1,0 +1,17 @@
+"""Finds which library wrote a piece of code."""
+
+import functools
+import types
+from typing import Any
+
+
+def package_of(code: Any) -> str:
+    """The top-level package that defines a function, a class, or an object's class."""
+    if isinstance(code, functools.partial):
+        return package_of(code.func)
+    if isinstance(code, types.MethodType):
+        return package_of(code.__func__)
+    if isinstance(code, types.FunctionType):  # `functools.wraps` would give it another's `__module__`
+        return code.__globals__.get("__name__", "").partition(".")[0]
+    named = code if isinstance(code, (type, types.BuiltinFunctionType)) else type(code)
+    return (named.__module__ or "").partition(".")[0]
