@@ -2,7 +2,9 @@
 
 import collections
 import copy
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import peft
@@ -15,9 +17,11 @@ from ranks import on_ranks
 
 from tpquant import Generator, invariant_, logprobs, parallelize, quantize_, quantize_for_training_, update_weights_
 from tpquant.comm import transport
+from tpquant.comm.group import group_of
 from tpquant.comm.process_group import ProcessGroupTransport
 from tpquant.engine import generator as engine
-from tpquant.engine import graphs
+from tpquant.engine import graphs, limits, unpaged
+from tpquant.engine.agreement import Call
 from tpquant.engine.scheduler import Scheduler
 from tpquant.kernels.cpu import replay
 
@@ -38,6 +42,12 @@ def assert_same(actual, expected):
     assert_equal([own.logprobs for own in actual], [own.logprobs for own in expected])
 
 
+def replays(generator):
+    """Whether it has recordings, and replays them all."""
+    kept = generator._runner.graphs.kept
+    return bool(kept) and all(kept.values())
+
+
 def exact(family="llama", dtype=torch.float32, **overrides):
     return quantize_(tiny(family, **overrides).to(dtype), "int8-exact")
 
@@ -48,7 +58,7 @@ def test_gives_the_bits_of_the_invariant_forward(index, family):
     before = model(torch.tensor(PROMPTS[1:2])).logits
     generator = Generator(model, max_batch=4)
     completions = generator.generate(PROMPTS, **SAMPLED)
-    assert all(recording.is_replayable for recording in generator._runner.graphs.kept.values())
+    assert replays(generator)
     assert_equal(model(torch.tensor(PROMPTS[1:2])).logits, before)
     invariant_(model)
     for prompt, completion in zip(PROMPTS, completions):
@@ -91,6 +101,7 @@ def test_any_world_size_gives_the_same_bits(mesh):
     whole = exact(family, dtype, intermediate_size=100)
     sharded = Generator(parallelize(copy.deepcopy(whole), mesh))
     assert_same(sharded.generate(PROMPTS, **SAMPLED), Generator(whole).generate(PROMPTS, **SAMPLED))
+    assert replays(sharded)
     torch.manual_seed(mesh.get_local_rank())
     unseeded = sharded.generate(PROMPTS, 3, temperature=1.0)
     torch.manual_seed(0)
@@ -158,7 +169,7 @@ def test_new_weights_show_with_no_new_recording():
     model, newer = exact(), {name: value * 1.1 for name, value in tiny("llama").state_dict().items()}
     generator = Generator(model)
     before = generator.generate(PROMPTS, **SAMPLED)
-    update_weights_(model, newer)
+    update_weights_(model.train(), newer)
     with mock.patch.object(graphs, "Recording", side_effect=AssertionError):
         after = generator.generate(PROMPTS, **SAMPLED)
     assert_same(after, Generator(model).generate(PROMPTS, **SAMPLED))
@@ -170,6 +181,7 @@ def test_a_replay_follows_adapters_and_hooks():
     model = peft.get_peft_model(exact(), config)
     generator, base = Generator(model), Generator(exact()).generate(PROMPTS, **SAMPLED)
     assert not torch.equal(generator.generate(PROMPTS, **SAMPLED)[0].logprobs, base[0].logprobs)
+    assert replays(generator)
     with model.disable_adapter():
         assert_same(generator.generate(PROMPTS, **SAMPLED), base)
     peaks = []
@@ -212,9 +224,9 @@ def test_multimodal_gemma_3_and_long_rope():
 
 def test_a_trainer_generates_as_its_sampler_does():
     generator = Generator(quantize_for_training_(tiny("llama"), "int8-exact"))
-    with mock.patch.object(replay, "_MOST_KEPT_BYTES", 1 << 20):
+    with mock.patch.object(replay, "_MOST_COPIED_BYTES", 1 << 20):
         assert_same(generator.generate(PROMPTS, **SAMPLED), Generator(exact()).generate(PROMPTS, **SAMPLED))
-    assert not any(recording.is_replayable for recording in generator._runner.graphs.kept.values())
+    assert set(generator._runner.graphs.kept.values()) == {None}
 
 
 @on_ranks(2)
@@ -222,4 +234,146 @@ def test_replays_collectives_on_the_process_group(mesh):
     with mock.patch.object(transport, "_cpu_transport", lambda group, name: ProcessGroupTransport(name)):
         generator = Generator(parallelize(exact(), mesh))
         assert_same(generator.generate(PROMPTS, **SAMPLED), Generator(exact()).generate(PROMPTS, **SAMPLED))
-    assert all(recording.is_replayable for recording in generator._runner.graphs.kept.values())
+    assert replays(generator)
+
+
+def assert_follows_the_forward(completions, model, tolerance=1e-4):
+    for prompt, completion in zip(PROMPTS, completions):
+        torch.testing.assert_close(
+            completion.logprobs, scored(model, prompt, completion, 0.8)[1], atol=tolerance, rtol=0
+        )
+
+
+@on_ranks(2)
+def test_a_split_vocabulary_late_adapters_and_one_ranks_hook(mesh):
+    lora = peft.LoraConfig(target_modules=["up_proj", "lm_head"], init_lora_weights=False)
+    plan = dict.fromkeys(["lm_head", "model.layers.*.mlp.gate_proj", "model.layers.*.mlp.up_proj"], "colwise")
+    plan["model.layers.*.mlp.down_proj"] = "rowwise"
+    whole, ids = tiny("qwen2"), torch.tensor(PROMPTS[1:2])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*whole on every rank")
+        model = parallelize(copy.deepcopy(whole), mesh, plan)
+    assert_equal(model.generate(ids, max_new_tokens=8), whole.generate(ids, max_new_tokens=8))
+    for own in (model, whole):
+        torch.manual_seed(0)
+        peft.inject_adapter_in_model(lora, own)
+    generator, calls = Generator(model), []
+    assert_follows_the_forward(generator.generate(PROMPTS, **SAMPLED), whole)
+    assert replays(generator) and model(ids).logits.shape[-1] < 101
+    if mesh.get_local_rank():
+        model.model.norm.register_forward_hook(lambda *_: calls.append(1))
+    assert_follows_the_forward(generator.generate(PROMPTS, **SAMPLED), whole)
+    assert len(calls) == 9 * mesh.get_local_rank()
+
+
+def test_threads_take_turns_and_models_may_share_a_config():
+    model = exact("gemma2")
+    other = quantize_(type(model)(model.config), "int8-exact")
+    first, second = Generator(model), Generator(other)
+    expected = [own.generate(PROMPTS, **SAMPLED) for own in (first, second)]
+    start = threading.Barrier(4)
+
+    def run(generator):
+        start.wait()
+        return generator.generate(PROMPTS, **SAMPLED)
+
+    with ThreadPoolExecutor(4) as pool:
+        for actual, own in zip(pool.map(run, [first, second, first, Generator(other)]), expected * 2):
+            assert_same(actual, own)
+    with model.register_forward_hook(lambda *_: first.generate([[1]])), pytest.raises(RuntimeError, match="middle"):
+        first.generate([[1]], 2)
+
+
+def test_the_model_is_unchanged_during_a_call_and_after_ctrl_c():
+    model = exact("gemma2").train()
+    generator, config, seen = Generator(model), copy.deepcopy(model.config), []
+    expected = generator.generate(PROMPTS, **SAMPLED)
+
+    def look(*call):
+        seen.append((copy.deepcopy(model.config), [dict(vars(module)) for module in model.modules()]))
+        if len(seen) == 3:
+            raise KeyboardInterrupt
+
+    look()
+    with model.lm_head.register_forward_hook(look), pytest.raises(KeyboardInterrupt):
+        generator.generate(PROMPTS, **SAMPLED)
+    look()
+    assert all(own == (config, seen[0][1]) for own in seen)
+    assert_same(generator.generate(PROMPTS, **SAMPLED), expected)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[3]),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_refuses_adapters_that_need_a_whole_sequence(config):
+    with pytest.raises(ValueError, match="treat each token alone"):
+        Generator(peft.get_peft_model(tiny("llama"), config))
+
+
+@pytest.mark.parametrize("kind", ["yarn", "linear"])
+def test_rotary_scaling_stretches_the_context(kind):
+    model = tiny("llama", max_position_embeddings=32, rope_parameters={"rope_type": kind, "factor": 4.0})
+    assert_follows_the_forward(Generator(model).generate(PROMPTS, **SAMPLED | {"max_new_tokens": 12}), model)
+    with pytest.raises(ValueError, match="context is 128"):
+        Generator(model).generate([[1]], 128)
+
+
+def test_a_config_that_asks_for_more_than_logits():
+    generator = Generator(exact("mixtral", output_router_logits=True, output_hidden_states=True))
+    assert_same(generator.generate(PROMPTS, **SAMPLED), Generator(exact("mixtral")).generate(PROMPTS, **SAMPLED))
+    with pytest.raises(ValueError, match="cannot page"):
+        Generator(tiny("llama", is_causal=False))
+
+
+def test_both_routes_take_only_the_stop_tokens_from_a_generation_config():
+    model = tiny("llama")
+    expected = Generator(model).generate(PROMPTS[:2], 6)
+    tokens = expected[0].token_ids
+    model.generation_config.update(
+        suppress_tokens=tokens[:1], forced_eos_token_id=5, eos_token_id=tokens[2], max_time=0.0, min_new_tokens=4
+    )
+    for stops in (None, []):
+        paged = Generator(model).generate(PROMPTS[:2], 6, stop_token_ids=stops)
+        requests = unpaged.complete(model, Call(PROMPTS[:2], 6, 0.0, 0, 1.0, None, stops), lambda requests: None)
+        assert [own.new_tokens for own in requests] == [own.token_ids for own in paged]
+    assert_same(paged, expected)
+
+
+@pytest.mark.parametrize("preset", [None, "int8-exact"])
+def test_recordings_share_the_memory_of_their_logits(preset):
+    model = tiny("llama", vocab_size=40_000, hidden_size=24, intermediate_size=24, num_hidden_layers=1)
+    generator, seeds = Generator(quantize_(model, preset) if preset else model), range(16)
+    for batch in range(16, 7, -1):
+        completions = generator.generate([[5]] * batch, 4, 0.8, seeds=seeds[:batch])
+    graphs = generator._runner.graphs
+    assert len(graphs.kept) == 9 and replays(generator)
+    storages = [own.output.untyped_storage() for own in graphs.kept.values()]
+    storages += [buffer.untyped_storage() for buffer in graphs._arena._buffers.values()]
+    assert sum({own.data_ptr(): own.nbytes() for own in storages}.values()) < 2 * 16 * 40_000 * 4
+    torch.testing.assert_close(completions[7].logprobs, scored(model, [5], completions[7], 0.8)[1], atol=0.01, rtol=0)
+
+
+def test_the_cache_fits_a_containers_memory():
+    model = tiny("llama")  # a token's keys and values take 768 bytes
+    with mock.patch.object(limits, "memory_limit", lambda: 2 * 768 * 48):
+        generator = Generator(model)
+        assert_follows_the_forward(generator.generate(PROMPTS, **SAMPLED), model)
+    assert generator._runner.cache.pages == 3
+
+
+@on_ranks(2)
+def test_no_rank_captures_a_cuda_graph_unless_all_can(mesh):
+    x, rank, cuda = torch.ones(1), mesh.get_local_rank(), mock.MagicMock()
+    with mock.patch.object(graphs, "torch", mock.Mock(cuda=cuda)):
+        captured = graphs.CudaGraphs([group_of(mesh)])
+        captured.run(1, lambda: x.tolist() if rank else x)
+        captured.run(2, lambda: x)
+    assert captured.kept[1] is None and captured.kept[2] is not None
+    assert [call.kwargs["capture_error_mode"] for call in cuda.graph.call_args_list] == ["thread_local"]

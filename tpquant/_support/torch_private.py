@@ -150,6 +150,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def set_children(module: nn.Module, replace: Callable[[nn.Module], nn.Module]) -> None:
+    """Gives the module a new table of children, with `replace(child)` for each."""
+    module.__dict__["_modules"] = {name: own if own is None else replace(own) for name, own in module._modules.items()}
+
+
 def set_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     """Has `module(...)` run `call`, in place of its hooks and `forward`. None also undoes `Module.compile`."""
     module.__dict__["_compiled_call_impl"] = call

@@ -1,5 +1,6 @@
 """The paged keys and values of every layer, and where one step's tokens lie in them."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,9 @@ class Batch(NamedTuple):
 class Cache:
     def __init__(self, pages: int) -> None:
         self.pages = pages
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # each is allocated when its first keys come
+        # By a layer's index and how often it has run in the step, since a model may repeat one.
+        self.layers: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # each is allocated when its first keys come
+        self.runs: Counter[int] | None = None
 
     def describe(self, chunks: list[Chunk], padding: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The first four fields of a `Batch` as rows, and its table. Padding goes to a spare page after the others."""
@@ -46,10 +49,19 @@ class CacheForStep:
     def __init__(self, cache: Cache, batch: Batch) -> None:
         self._cache, self._batch = cache, batch
         self._spans: dict[int | None, Tensor] = {}
+        self._runs: Counter[int] = Counter()
+
+    def check_complete(self) -> None:
+        """Raises unless this step ran the same layers as the call's others, which later tokens rely on."""
+        if self._cache.runs not in (None, self._runs):
+            raise RuntimeError("a Generator needs the model to run the same attention layers on every step")
+        if not self._runs:
+            raise RuntimeError("a Generator's cache did not reach attention; every forward must pass on its **kwargs")
+        self._cache.runs = self._runs
 
     def attend(
         self,
-        layer: int,
+        index: int,
         window: int | None,
         query: Tensor,
         key: Tensor,
@@ -59,6 +71,8 @@ class CacheForStep:
         cap: float,
     ) -> Tensor:
         batch, layers = self._batch, self._cache.layers
+        layer = index, self._runs[index]
+        self._runs[index] += 1
         if layer not in layers:
             layers[layer] = kernels.new_cache(key, value, self._cache.pages + 1)
         if window not in self._spans:

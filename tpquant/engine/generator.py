@@ -3,21 +3,23 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group
 from tpquant.engine import limits, sampler
 from tpquant.engine.agreement import Call, agreed_requests, least, ranks_of
+from tpquant.engine.model_copy import ModelCopy, check_supported
 from tpquant.engine.pages import Pages
 from tpquant.engine.requests import Request, check_count
-from tpquant.engine.runner import Runner, fingerprint
+from tpquant.engine.runner import Runner
 from tpquant.engine.scheduler import Scheduler
-from tpquant.invariant.apply import invariant_for_now
-from tpquant.invariant.recognition import FAMILIES
+from tpquant.engine.turns import Turns, turn_at
 from tpquant.kernels.functions import PAGE
+from tpquant.parallel import adapters
 
 # A longer prompt is split, which bounds a step's memory and how long others wait for their next token.
 STEP_TOKENS = {"cpu": 512, "cuda": 4096}
@@ -41,7 +43,8 @@ class Completion(NamedTuple):
 class Generator:
     """Generates for many prompts at once, with a transformers model in any format. Every rank makes the same calls.
 
-    Under an exact preset, a request's tokens and log-probabilities depend only on its prompt and its seed.
+    Under an exact preset, a request's tokens and log-probabilities depend only on its prompt and its seed. It never
+    changes the model, and each call sees the model as it then is. Threads take turns.
 
     Args:
         max_batch: How many requests run at a time. The others wait their turn.
@@ -55,16 +58,12 @@ class Generator:
         check_count("max_batch", max_batch, least=1)
         if cache_tokens is not None:
             check_count("cache_tokens", cache_tokens, least=1)
-        self._model = limits.language_model(model)
-        if self._model is None:
-            raise ValueError(
-                f"a Generator cannot page this {type(model).__name__}. It takes the causal language models of "
-                f"{', '.join(FAMILIES)}; for others, call the model's own generate"
-            )
-        self._max_batch, self._cache_tokens = max_batch, cache_tokens
+        check_supported(model)
+        self._model, self._max_batch, self._cache_tokens = model, max_batch, cache_tokens
+        self._copy: ModelCopy | None = None
         self._runner: Runner | None = None
-        self._fingerprint: list[Any] = []
         self._groups: list[Group] = []
+        self._turns = Turns()
 
     def generate(
         self,
@@ -80,35 +79,49 @@ class Generator:
 
         Args:
             prompts: Lists of token ids, of any lengths.
-            temperature: 0 is greedy.
-            top_k: Sample among this many of the likeliest tokens; 0 takes all.
+            temperature: 0, the default, is greedy: it takes the likeliest token, whatever `top_k` and `top_p` are.
+            top_k: With a temperature, sample among this many of the likeliest tokens; 0 takes all.
             top_p: Then among the fewest whose probabilities add up to this share.
             seeds: One for each prompt. By default they come from torch's random state on the first rank.
-            stop_token_ids: By default the model's own.
+            stop_token_ids: By default the model's own. Nothing else in its generation config applies.
         """
         call = Call(prompts, max_new_tokens, temperature, top_k, top_p, seeds, stop_token_ids)
         return [_completion(request) for request in self._complete(call)]
 
     def close(self) -> None:
         """Frees the cache and the graphs until the next call. On GPUs, do this before `destroy_process_group`."""
-        if self._runner is not None:
-            self._runner.graphs.close()
-        self._runner = None
+        with self._turns.take():
+            self._drop_runner()
+            self._copy = None
+
+    def _drop_runner(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            runner.graphs.close()
 
     def _complete(self, call: Call, on_step: OnStep | None = None) -> list[Request]:
-        model = self._model
-        if (current := fingerprint(model)) != self._fingerprint:
-            self._fingerprint, self._groups = current, ranks_of(model)
-            self.close()
+        with self._turns.take():
+            # What a user's code depends on cannot be seen, so nothing is kept for it.
+            if self._copy is None or not (self._copy.is_pure and self._copy.is_current()):
+                self._drop_runner()
+                self._copy, self._groups = None, ranks_of(self._model)
+            with turn_at(self._groups):
+                if self._copy is None:
+                    adapters.follow_waiting(self._model)
+                with failing_together(*self._groups):
+                    copy = self._copy = self._copy or ModelCopy(self._model)
+                return self._run(copy, call, on_step)
+
+    def _run(self, copy: ModelCopy, call: Call, on_step: OnStep | None) -> list[Request]:
         groups = self._groups
-        requests, sampling = agreed_requests(model, groups, call, (self._max_batch, self._cache_tokens))
+        requests, sampling = agreed_requests(copy.language_model, groups, call, (self._max_batch, self._cache_tokens))
         if not requests:
             return []
-        runner = self._runner_for([len(request.tokens) + sampling.max_new_tokens for request in requests])
+        runner = self._runner_for(copy, [len(request.tokens) + sampling.max_new_tokens for request in requests])
         # No page outlives a call, so none can be stale after the weights change.
         pages = Pages(runner.cache.pages, PAGE)
         scheduler = Scheduler(requests, pages, self._max_batch, STEP_TOKENS.get(runner.device.type, STEP_TOKENS["cpu"]))
-        with _inferring(model, runner.device), invariant_for_now(model):
+        with _inferring(runner.device):
             while chunks := scheduler.next_step():
                 ready, logits = [chunk.request for chunk in chunks if chunk.reaches_the_end], runner.logits(chunks)
                 if ready:
@@ -117,31 +130,31 @@ class Generator:
                         on_step(ready)
         return requests
 
-    def _runner_for(self, lengths: list[int]) -> Runner:
-        """The last call's, unless that is too small or was made for a model that has changed on some rank."""
-        longest, context = max(lengths), limits.invariant_length(self._model)
+    def _runner_for(self, copy: ModelCopy, lengths: list[int]) -> Runner:
+        """Returns a runner with room for these lengths, reusing the last one if it fits on every rank."""
+        longest, context = max(lengths), limits.invariant_length(copy.language_model)
         too_long = f"prompt {lengths.index(longest)} and its new tokens come to {longest}"
         if context and longest > context:
             raise ValueError(f"{too_long}, but this model's context is {context}. Lower max_new_tokens")
         counts = sorted((math.ceil(length / PAGE) for length in lengths), reverse=True)[: self._max_batch]
-        pages = math.ceil(self._cache_tokens / PAGE) if self._cache_tokens else self._default_pages(sum(counts))
+        pages = math.ceil(self._cache_tokens / PAGE) if self._cache_tokens else self._default_pages(copy, sum(counts))
         if counts[0] > pages:
             raise ValueError(f"{too_long}, but the cache holds {pages * PAGE}. Raise cache_tokens")
         runner = self._runner
         fits = runner is not None and runner.cache.pages >= pages
         if not least(fits, self._groups):
-            self.close()
+            self._drop_runner()
             most_of_one = min(pages, math.ceil(context / PAGE)) if context else pages
-            self._runner = Runner(self._model, self._groups, pages, most_of_one)
+            self._runner = Runner(copy, self._groups, pages, most_of_one)
         assert self._runner is not None
         return self._runner
 
-    def _default_pages(self, needed: int) -> int:
+    def _default_pages(self, copy: ModelCopy, needed: int) -> int:
         held = least(self._runner.cache.pages if self._runner else 0, self._groups)
         if needed <= held:
             return held
         ranks = math.prod(group.size for group in self._groups)
-        affordable = least(limits.affordable_tokens(self._model, ranks) // PAGE, self._groups)
+        affordable = least(limits.affordable_tokens(copy.language_model, ranks) // PAGE, self._groups)
         # With room to spare, since a new cache needs new graphs.
         return max(held, min(1 << needed.bit_length(), affordable))
 
@@ -153,15 +166,8 @@ def _completion(request: Request) -> Completion:
 
 
 @contextlib.contextmanager
-def _inferring(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """With no dropout and no gradients. The cache outlives a call, so it must not be made under inference mode."""
-    training = [module for module in model.modules() if module.training]
+def _inferring(device: torch.device) -> Iterator[None]:
+    """With no gradients. The cache outlives a call, so it must not be made under inference mode."""
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    try:
-        for module in training:
-            module.training = False
-        with torch.inference_mode(False), torch.no_grad(), on_device:
-            yield
-    finally:
-        for module in training:
-            module.training = True
+    with torch.inference_mode(False), torch.no_grad(), on_device:
+        yield

@@ -3,7 +3,7 @@
 Every rank builds the same ones at the same time, since the collectives are part of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ _MOST_RECORDED_TOKENS = 64  # with more, Python's share of a step on the CPU is 
 class Recordings:
     def __init__(self, groups: list[Group]) -> None:
         self._arena, self._groups = Arena(), groups
-        self.kept: dict[int, Recording] = {}
+        self.kept: dict[int, Recording | None] = {}
 
     def bucket_of(self, tokens: int) -> int | None:
         """The batch size to pad to, or None to run in plain Python. Here padding would cost as much as it adds."""
@@ -32,17 +32,18 @@ class Recordings:
         if bucket not in self.kept:
             recording = Recording(step, self._arena)
             # A plain step begins with a check between the ranks, so all must replay or none.
-            recording.is_replayable = bool(least(recording.is_replayable, self._groups))
-            self.kept[bucket] = recording
+            self.kept[bucket] = recording if least(recording.is_replayable, self._groups) else None
             return recording.output
-        return self.kept[bucket].replay() if self.kept[bucket].is_replayable else step()
+        kept = self.kept[bucket]
+        return step() if kept is None else kept.replay()
 
     def close(self) -> None:
         self.kept.clear()
 
 
 class CudaGraphs:
-    def __init__(self) -> None:
+    def __init__(self, groups: Sequence[Group] = ()) -> None:
+        self._groups = list(groups)
         self._pool: Any = None
         self.kept: dict[int, tuple[torch.cuda.CUDAGraph, Tensor] | None] = {}
 
@@ -72,10 +73,12 @@ class CudaGraphs:
         with torch.cuda.stream(stream), watch:
             step()
         torch.cuda.current_stream().wait_stream(stream)
-        if watch.has_read:
+        # A rank with no experts reads no routing. All must capture or none, or their collectives would not match.
+        if not least(not watch.has_read, self._groups):
             return None
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+        # By default a CUDA call from any thread, such as a DataLoader's that pins memory, would break the capture.
+        with torch.cuda.graph(graph, pool=self._pool, stream=stream, capture_error_mode="thread_local"):
             output = step()
         self._pool = graph.pool()
         return graph, output

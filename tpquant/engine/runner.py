@@ -5,31 +5,32 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tpquant._support import torch_private
 from tpquant.comm.group import Group
+from tpquant.engine.agreement import least
 from tpquant.engine.cache import Batch, Cache, CacheForStep
 from tpquant.engine.graphs import CudaGraphs, Recordings
+from tpquant.engine.model_copy import ModelCopy
 from tpquant.engine.scheduler import Chunk
 from tpquant.kernels.cuda import siblings
-from tpquant.tensor import QuantizedTensor
 
-_SETTINGS = (bool, int, float, str)
-_UNUSED_BY_A_STEP = {"training", "_tpquant_compared", "_tpquant_frequencies"}
+# A config may ask for these. They would cost memory, and a router's loss would read the mask.
+_ONLY_LOGITS = {"output_attentions": False, "output_hidden_states": False, "output_router_logits": False}
 
 
 class Runner:
     """For one model as it now is, and one size of cache. `longest` is the most pages that a request may have."""
 
-    def __init__(self, model: Any, groups: list[Group], pages: int, longest: int) -> None:
+    def __init__(self, model: ModelCopy, groups: list[Group], pages: int, longest: int) -> None:
         self.model, self.cache, self.longest = model, Cache(pages), longest
-        self.device = next(model.parameters()).device
-        self.graphs = CudaGraphs() if self.device.type == "cuda" else Recordings(groups)
-        # FSDP gathers weights as it goes, and autocast keeps copies of them.
-        self._can_replay = self.device.type in ("cpu", "cuda") and not (
-            torch_private.is_any_autocast_enabled() or torch_private.has_fsdp(model)
-        )
+        self.device = next(model.language_model.parameters()).device
+        self.graphs = CudaGraphs(groups) if self.device.type == "cuda" else Recordings(groups)
+        # Autocast keeps copies of the weights. One rank alone may have a hook, and all must replay or none.
+        can_replay = model.is_pure and not torch_private.is_any_autocast_enabled()
+        self._can_replay = least(can_replay and self.device.type in ("cpu", "cuda"), groups)
+        self._is_sharded, self._vocabulary = bool(groups), model.language_model.config.get_text_config().vocab_size
         self._inputs: dict[int, list[Tensor]] = {}
         self._quantizers: dict[Any, Any] = {}
         # transformers leaves a mask of four dims alone, where it would otherwise build one.
@@ -61,36 +62,29 @@ class Runner:
 
     def _forward(self, columns: Tensor, table: Tensor, wanted: Tensor | int) -> Tensor:
         batch = Batch._make((*columns, table))
-        with siblings.fusing(self._quantizers):
-            out = self.model(
+        self.model, cache = self.model.refreshed(), CacheForStep(self.cache, batch)
+        # A user's code may write to a norm's output, after the norm has quantized it for the next layer.
+        with siblings.fusing(self._quantizers if self.model.is_pure else {}):
+            out = self.model.module(
                 input_ids=batch.tokens[None],
                 position_ids=batch.positions[None],
                 attention_mask=self._no_mask,
                 logits_to_keep=wanted,
                 use_cache=False,
                 return_dict=True,
-                tpquant_cache=CacheForStep(self.cache, batch),
+                tpquant_cache=cache,
+                **_ONLY_LOGITS,
             )
-        return out.logits[0]
+        cache.check_complete()
+        return self._logits_of(out, len(wanted) if isinstance(wanted, Tensor) else len(batch.tokens))
 
-
-def fingerprint(model: nn.Module) -> list[Any]:
-    """It changes with all that a replay would miss: a weight that moves, a hook, an adapter that is switched off."""
-    found: list[Any] = [torch.get_num_threads(), torch_private.is_any_autocast_enabled()]
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if name in _UNUSED_BY_A_STEP:
-                continue
-            if not isinstance(value, (dict, list, tuple, set)):
-                found.append(_identity(value))
-            elif value:
-                found += map(_identity, value.values() if isinstance(value, dict) else value)
-    return found
-
-
-def _identity(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value if isinstance(value, _SETTINGS) else id(value)
-    local = torch_private.stored_local(value)
-    parts = local.parts() if isinstance(local, QuantizedTensor) else [local]
-    return id(value), local.dtype, [part.data_ptr() for part in parts]
+    def _logits_of(self, out: Any, rows: int) -> Tensor:
+        logits = getattr(out, "logits", None)
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != (1, rows):
+            raise ValueError("a Generator needs the model's output to have .logits, for the tokens in logits_to_keep")
+        if self._is_sharded and logits.shape[-1] < self._vocabulary:
+            raise ValueError(
+                f"this rank has {logits.shape[-1]} of the {self._vocabulary} logits. Shard the model with "
+                'tpquant.parallelize, or have the plan gather them, as "colwise_gather_output" does'
+            )
+        return logits[0]

@@ -11,23 +11,27 @@ from tpquant.engine import sampler
 from tpquant.engine.agreement import Call, agreed_requests, ranks_of
 from tpquant.engine.generator import OnStep
 from tpquant.engine.requests import Request, Sampling
+from tpquant.parallel import adapters
+from tpquant.parallel.shallow_copy import shallow_copy
 
-# Whatever the model's own settings are, the loop must show us its logits as they are, and take our token.
-_NEUTRAL = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+# The loop needs these to run some models at all. Any other setting could change the logits, or when it stops.
+_NEEDED_SETTINGS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "use_cache", "cache_implementation")
 
 
 def complete(model: Any, call: Call, on_step: OnStep) -> list[Request]:
     groups = ranks_of(model)
     requests, sampling = agreed_requests(model, groups, call)
+    adapters.follow_waiting(model)
+    copy, settings = shallow_copy(model), model.generation_config
+    copy.generation_config = type(settings)(**{name: getattr(settings, name) for name in _NEEDED_SETTINGS})
     for request in requests:
         prompt = torch.tensor([request.tokens], device=model.device)
-        model.generate(
+        copy.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=sampling.max_new_tokens,
             eos_token_id=list(sampling.stop_token_ids) or None,
             logits_processor=[functools.partial(_choose, request, sampling, groups, on_step)],
-            **_NEUTRAL,
         )
     return requests
 

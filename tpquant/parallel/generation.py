@@ -1,15 +1,21 @@
 """Keeps transformers' `generate` and `generate_batch` in step across ranks."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import Replicate
 
 from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_max
 from tpquant.comm.group import Group, exchange
+from tpquant.parallel import adapters
+from tpquant.parallel.shallow_copy import shallow_copy
+from tpquant.parallel.styles import Colwise
+from tpquant.parallel.styles.base import Site, site_of
 from tpquant.parallel.styles.randomness import default_generator
 
 # They decide from the tokens alone, which all ranks share.
@@ -37,6 +43,28 @@ def synchronize(model: nn.Module, group: Group) -> None:
     patches.size_static_caches_by_their_keys(model)
 
 
+def gather_logits_(copy: Any) -> None:
+    """Has a shallow copy's head return all logits, where the plan leaves each rank a part of the vocabulary."""
+    for site in _split_heads(copy):
+        whole: dict[str, Any] = {"output_layouts": Replicate(), "use_local_output": True, "local": False}
+        site.style = dataclasses.replace(site.style, **whole)  # type: ignore[type-var]
+
+
+def _split_heads(model: Any) -> list[Site]:
+    """Of the head and of its adapters, those whose output stays split."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    sites = filter(None, map(site_of, head.modules())) if isinstance(head, nn.Module) else ()
+    return [site for site in sites if isinstance(site.style, Colwise) and site.style.output_dim is not None]
+
+
+def _with_whole_logits(model: Any) -> Any:
+    if not _split_heads(model):
+        return model
+    adapters.follow_waiting(model)
+    gather_logits_(copy := shallow_copy(model))
+    return copy
+
+
 def _generate(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
     """All ranks sample with rank 0's random state, so a seed gives the text that it gives unsharded."""
     device = next(model.parameters()).device
@@ -47,7 +75,7 @@ def _generate(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
     for generator, state in zip(generators, states[0]):
         generator.set_state(state)
     try:
-        return type(model).generate(model, *args, **kwargs)
+        return type(model).generate(_with_whole_logits(model), *args, **kwargs)
     finally:
         # A rank that had a stream of its own gets it back. Ranks that shared one still do.
         for generator, state, first in zip(generators, own, states[0]):
@@ -62,7 +90,7 @@ def _generate_batch(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
 
 def _start_batching(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
     """Tells transformers of the group, so that it has one rank schedule for all, and seeds them alike."""
-    manager = type(model).init_continuous_batching(model, *args, **kwargs)
+    manager = type(model).init_continuous_batching(_with_whole_logits(model), *args, **kwargs)
     ranks, helper = torch_private.process_group(group.name), manager.distributed_helper
     if helper.tp_size == 1:
         first = dist.get_global_rank(ranks, 0)

@@ -20,8 +20,9 @@ from tpquant.kernels.cpu import abi, arithmetic, native
 
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default)
-# Torch's own ops keep their outputs. A step that rounds or widens every weight would hold the model many times over.
-_MOST_KEPT_BYTES = 256 << 20
+# A replay copies the outputs of torch's own ops. A step that rounds or widens every weight would only get slower.
+_MOST_COPIED_BYTES = 256 << 20
+_LARGE = 1 << 20  # such a tensor, as the logits are, fills the cache anyway and can take a larger buffer
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -30,32 +31,42 @@ class Arena:
 
     def __init__(self) -> None:
         self._free: dict[int, list[Tensor]] = defaultdict(list)
-        self._addresses: set[int] = set()
+        self._buffers: dict[int, Tensor] = {}  # by address
 
     def like(self, tensor: Tensor) -> Tensor:
         size = 1 << max(tensor.untyped_storage().nbytes() - 1, 63).bit_length()
+        if size >= _LARGE:
+            size = min((own for own, free in list(self._free.items()) if own >= size and free), default=size)
         free = self._free[size]
         buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu")
-        self._addresses.add(buffer.data_ptr())
+        self._buffers[buffer.data_ptr()] = buffer
         loan = buffer.numpy()  # it lives as long as any view of the tensor does
         weakref.finalize(loan, free.append, buffer)
         return torch.from_numpy(loan).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
     def holds(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage().data_ptr() in self._addresses
+        return tensor.untyped_storage().data_ptr() in self._buffers
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, without keeping its buffer from being lent again."""
+        if not self.holds(tensor):
+            return tensor
+        buffer = self._buffers[tensor.untyped_storage().data_ptr()]
+        return buffer.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 class Recording:
-    """Runs `function` once. It cannot be replayed if it looked at a tensor's values, or would keep too much memory."""
+    """Runs `function` once. It cannot be replayed if it looked at a tensor's values, or would copy too much memory."""
 
     def __init__(self, function: Callable[[], Tensor], arena: Arena) -> None:
         recorder = _Recorder(arena)
         native.recorded.steps = recorder.steps
         try:
             with recorder, WatchForReads() as watch:
-                self.output = function()
+                output = function()
         finally:
             native.recorded.steps = None
+        self.output = arena.alias(output)
         self.is_replayable = recorder.can_replay and not watch.has_read
         self.parts: list[Callable[[], None]] = []
         if not self.is_replayable:
@@ -81,7 +92,7 @@ class _TorchStep(NamedTuple):
     def __call__(self) -> None:
         result = self.func(*self.args, **self.kwargs)
         for output, fresh in zip(self.outputs, result if isinstance(result, (tuple, list)) else [result]):
-            if fresh is not output:
+            if not fresh.is_set_to(output):
                 output.copy_(fresh)
 
 
@@ -99,7 +110,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         super().__init__()
         self.steps: list[Any] = []
         self.kept: list[Tensor] = []
-        self.can_replay, self._kept_bytes = True, 0
+        self.can_replay, self._copied_bytes = True, 0
         self._arena = arena
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -126,24 +137,34 @@ class _Recorder(torch_private.TorchDispatchMode):
         elif _acts_unseen(func, operands, result, outputs):
             self.can_replay = False
         else:
-            self._add(_TorchStep(func, args, kwargs, outputs))
+            return self._add_torch_step(func, args, kwargs, result)
         return result
 
     def _own_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """One that is not all native, such as a collective on the process group, is called whole each time."""
-        run, steps, kept, kept_bytes = oplib.IMPLEMENTATIONS[op], len(self.steps), len(self.kept), self._kept_bytes
+        run, steps, kept, copied_bytes = oplib.IMPLEMENTATIONS[op], len(self.steps), len(self.kept), self._copied_bytes
         with self:
             result = run(*args, **kwargs)
         if not self.can_replay or {type(step) for step in self.steps[steps:]} != {native.Call}:
             del self.steps[steps:], self.kept[kept:]
-            self.can_replay, self._kept_bytes = True, kept_bytes
-            self._add(_TorchStep(run, args, kwargs, _tensors([result])))
+            self.can_replay, self._copied_bytes = True, copied_bytes
+            return self._add_torch_step(run, args, kwargs, result)
         return result
 
-    def _add(self, step: _TorchStep) -> None:
-        self.steps.append(step)
-        self._kept_bytes += sum(x.nbytes for x in step.outputs)
-        self.can_replay = self._kept_bytes <= _MOST_KEPT_BYTES
+    def _add_torch_step(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        """Returns the result, moved into the arena so that each recording does not keep its own."""
+        arena, operands = self._arena, _tensors((*args, *kwargs.values()))
+
+        def moved(x: Tensor) -> Tensor:
+            stays = arena.holds(x) or _is_view(x, operands) or not x.is_contiguous()
+            return x if stays else arena.like(x).copy_(x)
+
+        result = torch_private.map_tensors(Tensor, moved, result)
+        args, kwargs, outputs = torch_private.map_tensors(Tensor, arena.alias, (args, kwargs, _tensors([result])))
+        self.steps.append(_TorchStep(func, args, kwargs, outputs))
+        self._copied_bytes += sum(x.nbytes for x in outputs)
+        self.can_replay = self._copied_bytes <= _MOST_COPIED_BYTES
+        return result
 
 
 def _acts_unseen(func: Any, operands: list[Tensor], result: Any, outputs: list[Tensor]) -> bool:

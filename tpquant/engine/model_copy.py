@@ -1,0 +1,97 @@
+"""The copy of a model that a `Generator` runs. It is invariant and has no dropout, and the model stays as it is."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from tpquant._support import patches, torch_private
+from tpquant._support.origin import package_of
+from tpquant.engine import limits
+from tpquant.engine.adapters import check_adapters
+from tpquant.engine.purity import is_pure
+from tpquant.engine.snapshot import Snapshot
+from tpquant.invariant import apply, attention
+from tpquant.invariant.recognition import FAMILIES
+from tpquant.parallel.generation import gather_logits_
+from tpquant.parallel.shallow_copy import link_every_module, shallow_copy
+
+
+class ModelCopy:
+    """A shallow copy of a model, with any wrappers such as peft's.
+
+    Attributes:
+        module: What to call.
+        language_model: The transformers model inside it.
+        is_pure: Whether it runs none of a user's code, so that its steps may be replayed.
+    """
+
+    def __init__(self, original: nn.Module) -> None:
+        check_supported(original)
+        self._original, self._snapshot = original, Snapshot(original)
+        self.module = shallow_copy(original)
+        self.language_model = limits.language_model(self.module)
+        self.is_pure = is_pure(self.module)
+        if not self.is_pure:
+            link_every_module(original, self.module)
+            _allow_calls_of_the_original(original, self.module)
+        for module in self.module.modules():
+            module.training = False
+        gather_logits_(self.language_model)
+        apply.install(self.module)
+
+    def is_current(self) -> bool:
+        return self._snapshot.matches(Snapshot(self._original))
+
+    def refreshed(self) -> "ModelCopy":
+        """The copy for the next step. A user's code may have changed the model during the last one."""
+        return self if self.is_pure or self.is_current() else ModelCopy(self._original)
+
+
+def check_supported(model: nn.Module) -> None:
+    if (inner := limits.language_model(model)) is None:
+        raise ValueError(
+            f"a Generator cannot page this {type(model).__name__}. It takes the causal language models of "
+            f"{', '.join(FAMILIES)}; for others, call the model's own generate"
+        )
+    for wrapper in model.modules():
+        if wrapper is not inner and inner in wrapper.modules() and not _takes_any_argument(wrapper):
+            raise ValueError(
+                f"a Generator cannot call this {type(wrapper).__name__}, whose forward takes no **kwargs. "
+                f"Pass the {type(inner).__name__} inside it"
+            )
+    check_adapters(model)
+
+
+def _takes_any_argument(module: nn.Module) -> bool:
+    return any(own.kind == own.VAR_KEYWORD for own in inspect.signature(module.forward).parameters.values())
+
+
+def _allow_calls_of_the_original(model: nn.Module, copy: nn.Module) -> None:
+    """A `forward` that was set on a module may reach the model's own layers, through a global variable for one."""
+    for (name, module), own in zip(model.named_modules(), copy.modules()):
+        forward = vars(own).get("forward")
+        if forward is None or isinstance(forward, nn.Module) or package_of(forward) == "tpquant":
+            continue
+        _page_any_attention()
+        if forward is torch_private.uncompiled(module.forward) and any(map(_drops_out, module.modules())):
+            raise ValueError(
+                f"{name or 'the model'} has a forward of its own, so a Generator cannot turn off the dropout inside "
+                "it. Call model.eval() first"
+            )
+
+
+def _drops_out(module: nn.Module) -> bool:
+    rate = module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
+    return module.training and bool(rate)
+
+
+@functools.cache
+def _page_any_attention() -> None:
+    patches.wrap_attention_lookup(lambda function: functools.partial(_paged_or, function))
+
+
+def _paged_or(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return (attention.attention if "tpquant_cache" in kwargs else function)(*args, **kwargs)

@@ -1,0 +1,37 @@
+"""Says whether a model's Python may be skipped: whether its ops depend on shapes and attributes alone."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from tpquant._support import torch_private
+from tpquant._support.origin import package_of
+from tpquant.parallel.styles.base import Site
+
+_PURE_PACKAGES = {"tpquant", "torch", "transformers", "kernels", "peft", "builtins"}
+# torch's own hooks keep state: FSDP gathers weights with them, and pruning makes new ones.
+_PURE_HOOKS = {"tpquant", "transformers"}
+
+
+def is_pure(model: nn.Module) -> bool:
+    """False if any of a user's code would run: a hook, a `forward`, a module, a style, a tensor subclass or a mode."""
+    return not torch_private.has_custom_modes() and all(
+        {*map(package_of, _code_of(module))} <= _PURE_PACKAGES and {*map(package_of, _hooks_of(module))} <= _PURE_HOOKS
+        for module in model.modules()
+    )
+
+
+def _hooks_of(module: nn.Module) -> list[Any]:
+    return [hook.function for hook in (*torch_private.forward_pre_hooks(module), *torch_private.forward_hooks(module))]
+
+
+def _code_of(module: nn.Module) -> Iterator[Any]:
+    yield from (type(module), type(module).forward)
+    for value in (*vars(module).values(), *module.parameters(recurse=False), *module.buffers(recurse=False)):
+        if isinstance(value, Site):
+            yield from (value.style, value.patched_forward)
+        elif isinstance(value, Tensor):
+            yield torch_private.stored_local(value)
+        elif callable(value):
+            yield value
