@@ -1,7 +1,6 @@
 """`load` against `from_pretrained` on the same folder."""
 
 import json
-import warnings
 from unittest import mock
 
 import pytest
@@ -34,10 +33,8 @@ def assert_same_model(actual, expected):
 
 
 def assert_loads_like_transformers(folder, model_class=transformers.AutoModelForCausalLM, dtype=None):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*does not use")
-        loaded = tpquant.load(folder, dtype=dtype)
-    assert_same_model(loaded, expected := model_class.from_pretrained(folder, dtype=dtype))
+    expected = model_class.from_pretrained(folder, dtype=dtype)
+    assert_same_model(tpquant.load(folder, dtype=dtype), expected)
     return expected
 
 
@@ -126,34 +123,72 @@ def test_so_does_a_class_of_the_users_own(tmp_path):
             self.post_init()
 
     tiny("mixtral").save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match=r"does not use: lm_head\.weight"):
-        loaded = tpquant.load(tmp_path, model=Encoder(tiny("mixtral").config))
+    loaded = tpquant.load(tmp_path, model=Encoder(tiny("mixtral").config))
     assert_same_state(loaded.model.state_dict(), tiny("mixtral").model.state_dict())
 
 
-def test_what_goes_unused_is_named(tmp_path):
+def test_what_old_files_hold_beside_weights_is_passed_over(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     extras = {
         "step": torch.ones(2, 2, dtype=torch.uint32),
         "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8),
+        "model.layers.0.self_attn.rotary_emb.cos_cached": torch.ones(8, 8),
+        "model.layers.0.self_attn.bias": torch.ones(1, 1, 8, 8),
+        "model.layers.0.self_attn.masked_bias": torch.tensor(-1e4),
+        "v_head.summary.weight": torch.ones(1, 96),
     }
     edit_tensors(tmp_path, lambda tensors: tensors | extras)
     assert_loads_like_transformers(tmp_path)
-    edit_config(tmp_path, num_hidden_layers=1)
-    with pytest.warns(UserWarning, match=r"does not use: model\.layers\.1\..* and 6 more"):
+
+
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "BertModel"])
+def test_so_is_another_tasks_head(name, tmp_path):
+    config = transformers.BertConfig(vocab_size=50, hidden_size=24, num_hidden_layers=1, intermediate_size=8)
+    transformers.BertForPreTraining(config).save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=[name])
+    assert_loads_like_transformers(tmp_path, getattr(transformers, name))
+
+
+def test_so_are_layers_for_multi_token_prediction(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    edit_config(tmp_path, num_hidden_layers=1, num_nextn_predict_layers=1)
+    assert_loads_like_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stored", "changes", "unused"),
+    [
+        ({}, {"num_hidden_layers": 1}, r"model\.layers\.1\..* and 6 more"),
+        ({}, {"num_hidden_layers": 1, "architectures": ["LlamaModel"]}, r"\S*layers\.1\."),
+        ({"attention_bias": True}, {"attention_bias": False}, r"\S+k_proj\.bias"),
+    ],
+)
+def test_a_config_that_leaves_weights_out_is_refused(stored, changes, unused, tmp_path):
+    tiny("llama", **stored).save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=f"does not use: {unused}"):
         tpquant.load(tmp_path)
-    with pytest.warns(UserWarning, match=r"Linear does not use: lora\.weight\."):
-        save_file({"weight": torch.ones(2, 2), "lora.weight": torch.ones(2, 2)}, tmp_path / "own.safetensors")
+
+
+def test_a_module_of_the_users_own_must_use_every_weight(tmp_path):
+    save_file({"weight": torch.ones(2, 2), "lora.weight": torch.ones(2, 2)}, tmp_path / "own.safetensors")
+    with pytest.raises(ValueError, match=r"Linear does not use: lora\.weight\."):
         tpquant.load(tmp_path / "own.safetensors", model=torch.nn.Linear(2, 2, bias=False))
 
 
-def test_an_adapter_in_the_folder_is_named(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(FileNotFoundError, match="holds a peft adapter and no model"):
-        tpquant.load(tmp_path)
+def test_generation_settings_in_an_old_config(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match=r"adapter_config\.json is a peft adapter, and is not applied"):
-        tpquant.load(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    edit_config(tmp_path, repetition_penalty=1.5)
+    expected = assert_loads_like_transformers(tmp_path).generation_config
+    assert tpquant.load(tmp_path).generation_config == expected and expected.repetition_penalty == 1.5
+
+
+def test_a_config_for_this_version_of_transformers(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    (tmp_path / "config.4.0.0.json").write_bytes((tmp_path / "config.json").read_bytes())
+    edit_config(tmp_path, configuration_files=["config.4.0.0.json"], rms_norm_eps=0.5)
+    assert tpquant.load(tmp_path).config.rms_norm_eps == assert_loads_like_transformers(tmp_path).config.rms_norm_eps
 
 
 @pytest.mark.parametrize("config", [None, "int8", "fp8-block"])

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from helpers import MLP, assert_equal, assert_same_state, assert_same_weight, varied
+from helpers import MLP, assert_close, assert_equal, assert_same_state, assert_same_weight, varied
 from models import FAMILIES, TOKENS, prefill_and_decode, tiny
 from ranks import on_ranks, one_in
 from safetensors.torch import load_file, save_file
@@ -81,6 +81,47 @@ def test_fills_a_users_own_module(mesh, tmp_path):
     loaded = tpquant.load(path, mesh, "int8-exact", model=own_module().to("meta"), plan=plan)
     assert_same_state(full_state_dict(loaded), quantize_(source, "int8-exact").state_dict())
     assert_equal(loaded(varied(3, 8)), source(varied(3, 8)))
+
+
+@on_ranks(2)
+def test_a_module_is_as_it_was_if_reading_fails(mesh, tmp_path):
+    model, x, path = own_module(), varied(3, 8), tmp_path / f"weights{mesh.get_local_rank()}.safetensors"
+    parameters, expected, plan = list(model.parameters()), model(x), {"0.up": "colwise", "0.down": "rowwise"}
+    save_file(model.state_dict() | {"0.down.weight": torch.full((8, 40), torch.nan)}, path)
+    with pytest.raises(ValueError, match="holds NaN"):
+        tpquant.load(path, mesh, "int8-exact", torch.bfloat16, model=model, plan=plan)
+    assert [*map(id, model.parameters())] == [*map(id, parameters)]
+    assert_equal(model(x), expected)
+    save_file(model.state_dict(), path)
+    assert_close(tpquant.load(path, mesh, model=model, plan=plan)(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"mesh": 2}, "DeviceMesh"),
+        ({"config": torch.bfloat16}, "pass dtype=torch.bfloat16"),
+        ({"dtype": torch.int8}, "To quantize, pass config="),
+        ({"model": "llama"}, "takes an nn.Module"),
+        ({"filter_fn": lambda module, name: True}, "needs a config"),
+        ({"compress": True}, "needs a mesh"),
+        ({"plan": "auto"}, "needs a mesh"),
+        ({"subfolder": "absent"}, "has no subfolder 'absent'"),
+    ],
+)
+def test_bad_arguments(saved, arguments, message):
+    with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
+        tpquant.load(saved / "llama", **arguments)
+
+
+def test_a_filter_must_agree_with_a_quantized_checkpoint(saved, tmp_path):
+    def is_mlp(module, name):
+        return ".mlp." in name
+
+    tpquant.save(model := tpquant.load(saved / "llama", config="int8", filter_fn=is_mlp), tmp_path)
+    assert_same_state(tpquant.load(tmp_path, config="int8", filter_fn=is_mlp).state_dict(), model.state_dict())
+    with pytest.raises(ValueError, match="not as filter_fn has it"):
+        tpquant.load(tmp_path, config="int8", filter_fn=lambda module, name: "proj" in name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -16,6 +16,7 @@ from torch import Tensor
 from tpquant.sharding.layout import Ranges, length, with_local_starts
 
 INDEX = "model.safetensors.index.json"
+INDEX_SUFFIX = ".safetensors.index.json"
 SINGLE = "model.safetensors"
 DTYPES = {
     "F64": torch.float64,
@@ -108,40 +109,32 @@ def _items(container: dict | list) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
-def read_index(folder: Path) -> dict[str, str]:
+def read_index(folder: Path, name: str = INDEX) -> dict[str, str]:
     """The name of each tensor's file."""
-    listed = read_json(folder / INDEX).get("weight_map")
-    if not (listed and isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())):
-        raise ValueError(f"{folder / INDEX} needs a weight_map: an object that gives each tensor's file name")
+    listed = read_json(folder / name).get("weight_map")
+    if not (listed and isinstance(listed, dict) and all(isinstance(file, str) for file in listed.values())):
+        raise ValueError(f"{folder / name} needs a weight_map: an object that gives each tensor's file name")
     return listed
 
 
-def read_headers(source: Path) -> tuple[dict[str, Entry], dict[str, str]]:
-    """Every tensor of a folder or a single file, and the files' metadata merged."""
-    listed: dict[str, str] = {}
-    if source.is_file():
-        files = {"": source}
-    elif os.path.lexists(source / SINGLE):
-        files = {"": source / SINGLE}
-    elif os.path.lexists(source / INDEX):
-        listed = read_index(source)
-        files = {name: _inside(source, name) for name in sorted(set(listed.values()))}
-    elif len(found := [file for file in source.glob("*.safetensors") if file.stem != "adapter_model"]) == 1:
-        files = {"": found[0]}
-    else:
-        raise FileNotFoundError(
-            f"{source} has neither {SINGLE} nor {INDEX}. tpquant loads no pickle (.bin, .pt); convert those first"
-        )
+def read_headers(source: Path, folder: Path | None = None) -> tuple[dict[str, Entry], dict[str, str]]:
+    """Every tensor of a file, or of the files in `folder` that an index names, and their metadata merged."""
+    if not source.name.endswith(INDEX_SUFFIX):
+        return _read_header(source)
+    folder, listed = folder or source.parent, read_index(source.parent, source.name)
     entries: dict[str, Entry] = {}
     metadata: dict[str, str] = {}
-    for file_name, file in files.items():
-        if listed and not os.path.lexists(file):
-            raise FileNotFoundError(f"{file} is missing; it holds {next(k for k in listed if listed[k] == file_name)}")
-        own_entries, own_metadata = _read_header(file)
-        entries |= {entry.name: entry for entry in own_entries if listed.get(entry.name, file_name) == file_name}
+    for name in sorted(set(listed.values())):  # as in transformers, a later file's tensor replaces an earlier one's
+        check_inside(folder, name, source)
+        if not os.path.lexists(folder / name):
+            raise FileNotFoundError(
+                f"{folder / name} is missing; it holds {next(k for k in listed if listed[k] == name)}"
+            )
+        own_entries, own_metadata = _read_header(folder / name)
+        entries |= own_entries
         metadata |= own_metadata
     if lost := listed.keys() - entries.keys():
-        raise ValueError(f"{source / listed[min(lost)]} does not hold {min(lost)}, as the index says it does")
+        raise ValueError(f"{folder / listed[min(lost)]} does not hold {min(lost)}, as the index says it does")
     return entries, metadata
 
 
@@ -152,7 +145,8 @@ def _check_is_file(path: Path) -> None:
         raise FileNotFoundError(f"{path} is not a regular file" if path.exists() else f"there is no file {path}")
 
 
-def _inside(folder: Path, name: str) -> Path:
+def check_inside(folder: Path, name: str, named_by: Path) -> None:
+    """Raises if a file's name leads out of the folder."""
     file = folder / str(name)
     # In the hub's cache, a snapshot's files are links into the cache's own store.
     home = folder.resolve()
@@ -163,11 +157,10 @@ def _inside(folder: Path, name: str) -> Path:
         or ".." in file.parts[len(folder.parts) :]
         or not any(map(file.resolve().is_relative_to, roots))
     ):
-        raise ValueError(f"{folder / INDEX} names {name!r}, which is outside its folder")
-    return file
+        raise ValueError(f"{named_by} names {name!r}, which is outside its folder")
 
 
-def _read_header(file: Path) -> tuple[list[Entry], dict[str, str]]:
+def _read_header(file: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     _check_is_file(file)
     with open(file, "rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
@@ -186,7 +179,7 @@ def _read_header(file: Path) -> tuple[list[Entry], dict[str, str]]:
         for name, own in sorted(header.items())
         if name != "__metadata__"
     ]
-    return entries, metadata
+    return {entry.name: entry for entry in entries}, metadata
 
 
 def _damage(header: bytes, data_bytes: int) -> str | None:

@@ -10,15 +10,19 @@ from typing import Any
 
 import torch
 
+from tpquant.checkpoint.companions import CONFIG
 from tpquant.checkpoint.files import read_json
+from tpquant.checkpoint.hub import Repository
 
 _SCHEME_KEYS = ("quantization_config", "compression_config")
 # Some writers keep the scheme in a file of its own.
-_SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 # A config builds a module, or a list entry, for each of these. The limits are far above any real model's.
 _COUNT_LIMITS = {
     re.compile(r"(.*_)?(layers|depths?)|(.*_)?(num|n)_(\w+_)?(layer|blocks?|stages)"): 2048,
     re.compile(r"(.*_)?(num|n)_(\w+_)?experts|.*_experts?_num"): 65_536,
+    re.compile(r"(.*_)?(heads?|groups?|per_tok(en)?|top_?k)"): 65_536,
+    re.compile(r"(.*_)?(head_(dim|size)|d_(kv|head|state|conv)|kv_channels|rotary_dim|state_size|conv_kernel)"): 65_536,
     re.compile(r"num_labels"): 1_000_000,
 }
 
@@ -43,7 +47,7 @@ def quantization_scheme(folder: Path, fields: Mapping[str, Any]) -> Mapping[str,
                 if not isinstance(holder[key], Mapping):
                     raise ValueError(f"{key} in config.json must be a JSON object; got {holder[key]!r:.80}")
                 return holder[key]
-    for name, method in _SCHEME_FILES.items():
+    for name, method in SCHEME_FILES.items():
         if fields and (folder / name).exists():
             described = read_json(folder / name)
             inner = described.get("quantization")
@@ -51,9 +55,10 @@ def quantization_scheme(folder: Path, fields: Mapping[str, Any]) -> Mapping[str,
     return {}
 
 
-def parse(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> tuple[Any, Any]:
+def parse(repository: Repository, fields: Mapping[str, Any], trust_remote_code: bool) -> tuple[Any, Any]:
     """The config, as that of a float model, and the model's class."""
-    transformers, file = import_transformers(), folder / "config.json"
+    transformers, file = import_transformers(), repository.folder / CONFIG
+    options = repository.options
     _check_counts(fields, file)
     runs_own_code = trust_remote_code and "auto_map" in fields
     if not runs_own_code and str(fields.get("model_type")) not in transformers.CONFIG_MAPPING:
@@ -65,7 +70,9 @@ def parse(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> t
         raise ValueError(f"{file} has the unknown model_type {fields.get('model_type')!r}; {remedy}")
     try:
         if runs_own_code:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+            config = transformers.AutoConfig.from_pretrained(
+                repository.root, subfolder=options.subfolder, trust_remote_code=True, **options.access
+            )
         else:
             config = _config_from(fields)
     except ImportError:
@@ -75,14 +82,27 @@ def parse(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> t
     for holder in (config, getattr(config, "text_config", None)):
         for key in _SCHEME_KEYS:
             getattr(holder, "__dict__", {}).pop(key, None)
-    config.name_or_path = str(folder)
+    vars(config).pop("transformers_weights", None)  # it is true of this repository alone
+    config.name_or_path = str(repository.folder)
     named = getattr(transformers, str((config.architectures or ["_"])[0]), None)
     if not runs_own_code and isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
         return config, named
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    if runs_own_code and auto.__name__ in fields["auto_map"]:
+        return config, _own_class(auto, fields["auto_map"][auto.__name__], repository)
     with torch.device("meta"):  # an auto class says what it stands for only by building one
         model = auto.from_config(config, trust_remote_code=trust_remote_code)
     return model.config, type(model)
+
+
+def _own_class(auto: Any, reference: str, repository: Repository) -> Any:
+    """Imports the model's class from the checkpoint's code, as an auto class does."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+    model_class = get_class_from_dynamic_module(reference, repository.root, **repository.options.access)
+    model_class.register_for_auto_class(auto)
+    return add_generation_mixin_to_remote_model(model_class)
 
 
 def _config_from(fields: Mapping[str, Any]) -> Any:

@@ -40,6 +40,27 @@ def build(model_class: Any, config: Any, weights: Mapping[str, Stored], dtype: t
         # The model expects to compute these itself, such as a table of sines.
         model, report = _from_pretrained(model_class, config, weights, dtype, computes_parameters=True)
     model.name_or_path = model.config.name_or_path = config.name_or_path
+    return _emptied(model, report)
+
+
+@torch.inference_mode(False)
+def add_adapter(model: Any, sources: Mapping[str, Stored], config: Any, weights: Mapping[str, Entry]) -> Skeleton:
+    """Has transformers add a peft adapter with this config and these weights to a skeleton's model."""
+    for slots in modules.stored_slots(model):
+        old = slots[0].get()
+        unread = Unread(next(sources[slot.fqn] for slot in slots if slot.fqn in sources), old.dtype)
+        modules.replace(slots, nn.Parameter(unread, old.requires_grad) if isinstance(old, nn.Parameter) else unread)
+    with _quietly("transformers.integrations.peft"), torch.device("cpu"):
+        report = model.load_adapter(
+            peft_config=config,
+            adapter_state_dict={name: Unread(entry, entry.dtype) for name, entry in weights.items()},
+            ignore_mismatched_sizes=True,
+        )
+    return _emptied(model, report.to_dict())
+
+
+def _emptied(model: Any, report: Mapping[str, Any]) -> Skeleton:
+    """Notes the source of each tensor that was loaded, and leaves one on the meta device in its place."""
     misshapen = {name: tuple(shape) for name, shape, _ in report["mismatched_keys"]}
     sources: dict[str, Stored] = {}
     for slots in modules.stored_slots(model):
@@ -90,10 +111,6 @@ def initialize_again(model: Any) -> None:
     model.initialize_weights()
 
 
-def read_generation_config(model: Any, fields: Mapping[str, Any]) -> None:
-    model.generation_config = import_transformers().GenerationConfig.from_dict(dict(fields))
-
-
 def _first_float_dtype(weights: Mapping[str, Stored]) -> torch.dtype:
     floats = (entry.dtype for entry in weights.values() if isinstance(entry, Entry) and entry.dtype in FLOAT_DTYPES)
     return next(floats, torch.float32)
@@ -104,7 +121,7 @@ def _from_pretrained(
 ) -> tuple[Any, dict[str, Any]]:
     unread = {name: Unread(stored, getattr(stored, "dtype", dtype)) for name, stored in weights.items()}
     # Given another default device, transformers would reserve the whole model's memory there.
-    with _quietly() as log, torch.device("cpu"), _AllocatingNoWeight(computes_parameters):
+    with _quietly("transformers.modeling_utils") as log, torch.device("cpu"), _AllocatingNoWeight(computes_parameters):
         try:
             return model_class.from_pretrained(
                 None,
@@ -146,10 +163,10 @@ class _AllocatingNoWeight(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[list[str]]:
+def _quietly(logger_name: str) -> Iterator[list[str]]:
     """Keeps back transformers' progress bar and its report on loading. We name what is wrong ourselves."""
     transformers, log = import_transformers(), []
-    logger, had_bars = logging.getLogger("transformers.modeling_utils"), transformers.logging.is_progress_bar_enabled()
+    logger, had_bars = logging.getLogger(logger_name), transformers.logging.is_progress_bar_enabled()
 
     def keep_back(record: logging.LogRecord) -> bool:
         log.append(record.getMessage())

@@ -1,9 +1,8 @@
 """A checkpoint, matched against a model."""
 
+import functools
 import os
-import re
-import warnings
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,12 +11,14 @@ from torch import Tensor, nn
 from tpquant._support import modules, torch_private
 from tpquant._support.heap import Trimmer
 from tpquant._support.modules import Slot
-from tpquant.checkpoint import files, formats, model_config, skeleton, views
+from tpquant.checkpoint import adapter, choice, files, formats, model_config, origin, skeleton, unused, views
+from tpquant.checkpoint.companions import GENERATION_CONFIG
 from tpquant.checkpoint.formats import own
-from tpquant.checkpoint.hub import model_folder
+from tpquant.checkpoint.hub import HubOptions, Repository, open_repository
 from tpquant.checkpoint.progress import with_progress
 from tpquant.checkpoint.stored import Quantized, Stored
 from tpquant.comm.agreement import failing_together
+from tpquant.comm.group import Group
 from tpquant.formats.configs import Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES
 from tpquant.formats.grid import weight_grid
@@ -26,34 +27,37 @@ from tpquant.quantize import quantize_
 from tpquant.sharding.region import groups_of, slot_region, with_local
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.linear.sibling_hooks import share_inputs_
-from tpquant.weights import Filter, converted_like
+from tpquant.weights import Filter, chosen_weights, converted_like
 
-_ADAPTER = "adapter_config.json"
-_PART_OF_A_QUANTIZED_WEIGHT = re.compile(
-    r"[._](qdata|packed|shape|scales?|scale_inv|scale_2|zero_point|extra|qscale_weight)$"
-)
+_CUSTOM_GENERATE = "custom_generate/generate.py"
 
 
 class Source:
-    """Making one checks all names and shapes. It reads no weight, except to see whether tied ones are equal."""
+    """Making one checks all names and shapes. It reads no weight, except to see whether tied ones are equal.
+
+    `base` is `choice.base_of(where)`, if ranks have agreed on it. A peft adapter waits for `add_adapter`.
+    """
 
     def __init__(
         self,
-        where: str | os.PathLike,
+        where: Repository | str | os.PathLike,
         dtype: torch.dtype | None,
         model: nn.Module | None,
         trust_remote_code: bool,
-        revision: str | None = None,
+        base: Repository | None = None,
     ) -> None:
-        is_lone_file = model is not None and Path(where).expanduser().is_file()
-        self.path = (
-            Path(where).expanduser() if is_lone_file else model_folder(where, code=trust_remote_code, revision=revision)
-        )
-        fields = self._read_config(is_needed=model is None)
-        entries, metadata = files.read_headers(self.path)
+        repository = where if isinstance(where, Repository) else open_repository(where, HubOptions())
+        base = base or choice.base_of(repository)
+        self.path, self.adapter_files = base.folder, choice.adapter_files(repository)
+        fields = choice.config_fields(base, is_needed=model is None)
+        entries, metadata = files.read_headers(choice.weights_file(base, fields), base.folder)
+        has_companions = choice.fetch_companions({repository, base})
+        if model is None:
+            config, model_class = model_config.parse(base, own.retied(fields, metadata), trust_remote_code)
+            for file in filter(None, map(base.file, type(config).extra_files)):
+                entries |= files.read_headers(file)[0]
         self._on_disk = formats.read_weights(entries, metadata, model_config.quantization_scheme(self.path, fields))
         if model is None:
-            config, model_class = model_config.parse(self.path, own.retied(fields, metadata), trust_remote_code)
             matched: skeleton.Skeleton | None = skeleton.build(model_class, config, self._on_disk, dtype)
         else:
             matched = None if own.is_own(metadata) else skeleton.build_like(model, self._on_disk)
@@ -63,15 +67,17 @@ class Source:
         self.weights = {**self._on_disk, **matched.sources} if matched and is_converted else self._on_disk
         if model is None:
             self._tie(own.tied_names(metadata))
-            if (generation_file := self.path / "generation_config.json").exists():
-                skeleton.read_generation_config(self.model, files.read_json(generation_file))
+            self._set_up_generation(base, fields, trust_remote_code)
         if not (is_converted and model is None):
             self._untie_where_stored_apart()
         self._check(matched.misshapen if matched and is_converted else {})
-        self._report_unused(matched.unexpected if matched and is_converted else None)
+        self._check_unused(matched.unexpected if matched and is_converted else None)
         self._trimmer = Trimmer()
         if model is not None and dtype is not None:
             model.to(dtype)
+        if has_companions:
+            holder = choice.tokenizer_holder(repository, base)
+            origin.remember(self.model, holder.folder, fetched=not holder.hub_id or holder.is_hub_reachable)
 
     @property
     def is_quantized(self) -> bool:
@@ -85,6 +91,12 @@ class Source:
     def _quantized(self) -> list[Quantized]:
         return list(filter(None, map(views.quantization_of, self._on_disk.values())))
 
+    def add_adapter(self) -> None:
+        """Gives the model the checkpoint's peft adapter, if it has one."""
+        if self.adapter_files:
+            self.weights = adapter.add(self.model, self.weights, *self.adapter_files)
+            self._check({})
+
     def quantize(self, config: str | Config | None, filter_fn: Filter | None) -> None:
         """Marks the weights that are to be quantized as they are read."""
         if config is None:
@@ -95,13 +107,22 @@ class Source:
                 raise ValueError(f"{stored} is already quantized, and not as {config!r}; load it with no config")
         if not self.is_quantized:
             quantize_(self.model, config, filter_fn)
+        elif filter_fn is not None:
+            chosen = {slot.fqn for slots in chosen_weights(self.model, filter_fn) for slot in slots}
+            for slots in modules.slots_by_parameter(self.model):
+                if (slots[0].fqn in chosen) != bool(views.quantization_of(self._stored(slots))):
+                    raise ValueError(
+                        f"{self.path} is already quantized, and {slots[0].fqn} not as filter_fn has it; "
+                        "load it with no filter_fn"
+                    )
 
     @torch.no_grad()
     def fill(self, device: torch.device) -> Any:
         torch_private.reshard_fsdp(self.model)
         # Largest first: the floats of a large weight then pass through while little else is held.
         holders = sorted(modules.stored_slots(self.model), key=lambda slots: -slot_region(slots[0]).numel)
-        values = [self.read(slots, device) for slots in with_progress(holders, "Loading", groups_of(self.model))]
+        groups = groups_of(self.model)
+        values = [self.read(slots, device, groups) for slots in with_progress(holders, "Loading", groups)]
         for slots, local in zip(holders, values):
             old = slots[0].get()
             new = with_local(old, local)
@@ -112,28 +133,28 @@ class Source:
         torch_private.refresh_fsdp(self.model)
         return self.model.to(device) if device.type != "cpu" else self.model
 
-    def read(self, slots: list[Slot], device: torch.device) -> Tensor:
-        """This rank's part of one tensor, in the form that the model wants it."""
+    def read(self, slots: list[Slot], device: torch.device, groups: Iterable[Group] = ()) -> Tensor:
+        """This rank's part of one tensor, in the form that the model wants it. The ranks of `groups` fail together."""
         like, region, stored = torch_private.local_tensor(slots[0].get()), slot_region(slots[0]), self._stored(slots)
         self._trimmer.passed(region.numel)
-        with failing_together(*region.groups):
+        with failing_together(*groups):
             local = stored.read(region.ranges).to(device if like.is_meta else like.device, like.dtype)
         if not isinstance(local, QuantizedTensor):
             local = local.contiguous()
         return converted_like(local, region, like, str(stored))
 
-    def _read_config(self, is_needed: bool) -> dict[str, Any]:
-        config_file, has_adapter = self.path / "config.json", (self.path / _ADAPTER).exists()
-        remedy = "load the base model, and then the adapter with peft.PeftModel.from_pretrained"
-        if os.path.lexists(config_file):
-            if has_adapter:
-                warnings.warn(f"{self.path / _ADAPTER} is a peft adapter, and is not applied: {remedy}", stacklevel=4)
-            return files.read_json(config_file)
-        if has_adapter and is_needed:
-            raise FileNotFoundError(f"{self.path} holds a peft adapter and no model: {remedy}")
-        if is_needed:
-            raise FileNotFoundError(f"{self.path} has no config.json; to fill a module of your own, pass model=")
-        return {}
+    def _set_up_generation(self, base: Repository, config_fields: Mapping[str, Any], trust_remote_code: bool) -> None:
+        if not self.model.can_generate():
+            return
+        generation_config = model_config.import_transformers().GenerationConfig
+        if file := base.file(GENERATION_CONFIG):
+            self.model.generation_config = generation_config.from_dict(files.read_json(file))
+        else:
+            self.model.generation_config = generation_config.from_model_config(dict(config_fields))
+        if trust_remote_code and base.top.file(_CUSTOM_GENERATE):
+            name = base.hub_id or base.root
+            generate = self.model.load_custom_generate(name, True, revision=base.commit, **base.options.access)
+            self.model.generate = functools.partial(generate, model=self.model)
 
     def _stored(self, slots: list[Slot]) -> Stored:
         for slot in slots:
@@ -175,30 +196,17 @@ class Source:
             if buffer.is_meta and modules.plain_name(fqn) not in self.weights:
                 raise ValueError(f"the checkpoint does not hold the buffer {fqn}, so create it off the meta device")
 
-    def _report_unused(self, unexpected: set[str] | None) -> None:
+    def _check_unused(self, unexpected: set[str] | None) -> None:
         """`unexpected` is transformers' verdict, which leaves out what a model is known to ignore."""
         names = [slot.fqn for slots in modules.stored_slots(self.model) for slot in slots]
         used = {id(leaf) for name in names if name in self.weights for leaf in views.leaves(self.weights[name])}
-        unused = {name for name, stored in self._on_disk.items() if id(next(views.leaves(stored))) not in used}
+        left = {name for name, stored in self._on_disk.items() if id(next(views.leaves(stored))) not in used}
         if unexpected is not None:
-            unused = {name for name in unexpected if name in unused or name not in self._on_disk} - {*names}
-        weights = sorted(name for name in unused if _looks_like_a_weight(name, self._on_disk.get(name)))
-        if weights:
-            listed = ", ".join(weights[:3]) + (f" and {len(weights) - 3} more" if len(weights) > 3 else "")
-            warnings.warn(
-                f"{self.path} holds weights that this {type(self.model).__name__} does not use: {listed}. "
-                "Check that the config belongs to these files",
-                stacklevel=4,
+            left = {name for name in unexpected if name in left or name not in self._on_disk} - {*names}
+        misfits = sorted(name for name in left if unused.is_misfit(self.model, name, self._on_disk.get(name)))
+        if misfits:
+            listed = ", ".join(misfits[:3]) + (f" and {len(misfits) - 3} more" if len(misfits) > 3 else "")
+            raise ValueError(
+                f"{self.path} holds weights that this {type(self.model).__name__} does not use: {listed}. Use the "
+                "config or the module that these files were saved from, or save them again without those weights"
             )
-
-
-def _looks_like_a_weight(name: str, stored: Stored | None) -> bool:
-    if _PART_OF_A_QUANTIZED_WEIGHT.search(name):
-        return False
-    if not isinstance(stored, files.Entry):
-        return True
-    if stored.dtype not in FLOAT_DTYPES:
-        return False
-    if name.endswith("bias"):
-        return bool(stored.read().any())  # GPTQ's packers give every layer one, of zeros if it had none
-    return len(stored.shape) > 1 or name.endswith("weight")

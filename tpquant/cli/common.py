@@ -1,17 +1,17 @@
 """The arguments that commands share, and how a command gets its model."""
 
 import enum
+import logging
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 from rich.console import Console
 
-from tpquant.checkpoint.files import read_json
-from tpquant.checkpoint.hub import model_folder
-from tpquant.checkpoint.model_config import import_transformers, quantization_scheme
+from tpquant.checkpoint import choice, model_config
+from tpquant.checkpoint.hub import HubOptions, Repository, open_repository
+from tpquant.checkpoint.model_config import import_transformers
 from tpquant.formats.configs import PRESETS, resolve
 from tpquant.kernels.cpu import native
 from tpquant.launch.devices import Device
@@ -44,15 +44,16 @@ def check_preset(name: str | None) -> None:
         resolve(name)
 
 
-def preset_for(folder: Path, name: str | None, default: str = "int8") -> str | None:
+def preset_for(repository: Repository, name: str | None, default: str = "int8") -> str | None:
     """None leaves the checkpoint as it is."""
-    if name is None and not is_quantized(folder):
+    if name is None and not is_quantized(repository):
         return default
     return None if name == "none" else name
 
 
-def is_quantized(folder: Path) -> bool:
-    return (folder / "config.json").exists() and bool(quantization_scheme(folder, read_json(folder / "config.json")))
+def is_quantized(repository: Repository) -> bool:
+    base = choice.base_of(repository)
+    return bool(model_config.quantization_scheme(base.folder, choice.config_fields(base)))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -63,24 +64,51 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def quiet_transformers() -> Any:
-    transformers = import_transformers()
-    transformers.logging.set_verbosity_error()
+    transformers = _without_warnings()
     transformers.logging.disable_progress_bar()
     return transformers
 
 
-def fetch(model: str, revision: str | None, *, weights: bool = True) -> Path:
-    """The model's folder, downloaded once before any rank starts. They inherit transformers too."""
-    folder = model_folder(model, weights=weights, revision=revision)
+def _without_warnings() -> Any:
+    """Imports transformers. It and the hub's client then log only errors, and still show a long download."""
+    transformers = import_transformers()
+    transformers.logging.set_verbosity_error()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    return transformers
+
+
+def fetch(model: str, revision: str | None) -> Repository:
+    """Downloads a model once, before any rank starts. The ranks inherit transformers too."""
+    _without_warnings()
+    repository = open_repository(model, HubOptions(revision))
+    base = choice.base_of(repository)
+    choice.adapter_files(repository)
+    choice.weights_file(base, choice.config_fields(base))
+    choice.fetch_companions({repository, base})
     quiet_transformers()
     native.library()  # if it is missing, says so here and not on every rank
-    return folder
+    return repository
 
 
-def load_tokenizer(folder: Path) -> Any:
-    lacking = f"{folder} has no tokenizer that works; save one there with save_pretrained"
+def fetch_config(model: str, revision: str | None) -> tuple[Any, Any]:
+    """Returns a model's config and its class, and downloads no weights."""
+    quiet_transformers()
+    return _parse_config(choice.base_of(open_repository(model, HubOptions(revision))))
+
+
+def _parse_config(base: Repository) -> tuple[Any, Any]:
+    return model_config.parse(base, choice.config_fields(base), trust_remote_code=False)
+
+
+def load_tokenizer(repository: Repository) -> Any:
+    """Reads the files that `fetch` has left in the cache, which are of the weights' commit."""
+    base = choice.base_of(repository)
+    holder, (config, _) = choice.tokenizer_holder(repository, base), _parse_config(base)
+    config.name_or_path = holder.hub_id or str(holder)  # transformers corrects the class of some by their hub id
+    lacking = f"{repository} has no tokenizer that works; save one there with save_pretrained"
     try:
-        tokenizer = quiet_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        auto = quiet_transformers().AutoTokenizer
+        tokenizer = auto.from_pretrained(holder.folder, config=config, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"{lacking} ({str(error).strip().splitlines()[0]})") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # given no files, transformers makes an empty one

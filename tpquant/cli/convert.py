@@ -43,14 +43,15 @@ def convert(
     text = None if calibration is None else prompts.read_text(calibration).strip()
     if text == "":
         raise ValueError(f"{calibration} has no text to calibrate on")
-    checkpoint = Source(common.fetch(source, revision), dtype.torch if dtype else None, None, trust_remote_code=False)
+    repository = common.fetch(source, revision)
+    checkpoint = Source(repository, dtype.torch if dtype else None, None, trust_remote_code=False)
     if checkpoint.is_quantized:
         raise ValueError(f"{source} is already quantized; tpquant loads it as it is")
     if text is None:
-        checkpoint.quantize(common.preset_for(checkpoint.path, quant), None)
+        checkpoint.quantize(common.preset_for(repository, quant), None)
         write_checkpoint(checkpoint.model, destination, lambda slots: checkpoint.read(slots, torch.device("cpu")))
     else:
-        batches = _batches(text, common.load_tokenizer(checkpoint.path), checkpoint.model.config)
+        batches = _batches(text, common.load_tokenizer(repository), checkpoint.model.config)
         save(quantize_(checkpoint.fill(torch.device("cpu")), quant, calibration=batches), destination)
     folder = destination.expanduser()
     size = sum(file.stat().st_size for file in map(folder.joinpath, weight_files(folder) - {INDEX}))

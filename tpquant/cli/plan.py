@@ -9,8 +9,7 @@ from rich import box
 from rich.table import Table
 
 from tpquant._support.modules import kind_of
-from tpquant.checkpoint import model_config, skeleton
-from tpquant.checkpoint.files import read_json
+from tpquant.checkpoint import skeleton
 from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, sharding_of
 from tpquant.comm.transport import Transfer
@@ -31,8 +30,8 @@ def plan(
 ) -> None:
     """Show the plan, and what each rank would hold and send. Only the model's config is read."""
     common.check_preset(quant)
-    sharding, folder = sharding_of(plan, expert_parallel), common.fetch(model, revision, weights=False)
-    config, model_class = model_config.parse(folder, read_json(folder / "config.json"), trust_remote_code=False)
+    sharding = sharding_of(plan, expert_parallel)
+    config, model_class = common.fetch_config(model, revision)
     empty = skeleton.build(model_class, config, {}, dtype.torch).model
     costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp, (1, tokens), *sharding)
     # Layers that differ only in their index are listed once.
