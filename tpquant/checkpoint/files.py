@@ -127,9 +127,8 @@ def read_headers(source: Path, folder: Path | None = None) -> tuple[dict[str, En
     for name in sorted(set(listed.values())):  # as in transformers, a later file's tensor replaces an earlier one's
         check_inside(folder, name, source)
         if not os.path.lexists(folder / name):
-            raise FileNotFoundError(
-                f"{folder / name} is missing; it holds {next(k for k in listed if listed[k] == name)}"
-            )
+            held = next(tensor for tensor, file in listed.items() if file == name)
+            raise FileNotFoundError(f"{folder / name} is missing; it holds {held}")
         own_entries, own_metadata = _read_header(folder / name)
         entries |= own_entries
         metadata |= own_metadata

@@ -57,11 +57,17 @@ class Source:
             for file in filter(None, map(base.file, type(config).extra_files)):
                 entries |= files.read_headers(file)[0]
         self._on_disk = formats.read_weights(entries, metadata, model_config.quantization_scheme(self.path, fields))
-        if model is None:
-            matched: skeleton.Skeleton | None = skeleton.build(model_class, config, self._on_disk, dtype)
-        else:
-            matched = None if own.is_own(metadata) else skeleton.build_like(model, self._on_disk)
-        self.model: Any = matched.model if model is None and matched else model
+
+        def match() -> tuple[skeleton.Skeleton | None, Any]:
+            if model is not None:
+                return None if own.is_own(metadata) else skeleton.build_like(model, self._on_disk), model
+            built = skeleton.build(model_class, config, self._on_disk, dtype)
+            return built, built.model
+
+        matched, self.model = match()
+        if turned := formats.transposed_for_conv1d(self.model, self._on_disk):  # only the model tells which they are
+            self._on_disk |= turned
+            matched, self.model = match()
         # Our own files have the model's names and layouts, which transformers may take for old ones.
         is_converted = matched is not None and not own.is_own(metadata)
         self.weights = {**self._on_disk, **matched.sources} if matched and is_converted else self._on_disk
@@ -201,6 +207,7 @@ class Source:
         names = [slot.fqn for slots in modules.stored_slots(self.model) for slot in slots]
         used = {id(leaf) for name in names if name in self.weights for leaf in views.leaves(self.weights[name])}
         left = {name for name, stored in self._on_disk.items() if id(next(views.leaves(stored))) not in used}
+        formats.check_nothing_is_left(self._on_disk, left)
         if unexpected is not None:
             left = {name for name in unexpected if name in left or name not in self._on_disk} - {*names}
         misfits = sorted(name for name in left if unused.is_misfit(self.model, name, self._on_disk.get(name)))

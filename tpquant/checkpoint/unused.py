@@ -10,10 +10,6 @@ from tpquant.checkpoint import files
 from tpquant.checkpoint.stored import Stored
 from tpquant.formats.elements import FLOAT_DTYPES
 
-_PART_OF_A_QUANTIZED_WEIGHT = re.compile(
-    r"[._](qdata|packed|shape|scales?|scale_inv|scale_2|zero_point|extra|qscale_weight)$"
-)
-
 
 def is_misfit(model: Any, name: str, stored: Stored | None) -> bool:
     """A transformers model may leave out a whole part, such as another task's head, but nothing within a part."""
@@ -29,7 +25,7 @@ def is_misfit(model: Any, name: str, stored: Stored | None) -> bool:
 
 def _is_a_weight(name: str, stored: Stored | None) -> bool:
     """Old files also hold masks and tables that a model now computes."""
-    if _PART_OF_A_QUANTIZED_WEIGHT.search(name) or "rotary_emb." in name:
+    if "rotary_emb." in name:
         return False
     if not isinstance(stored, files.Entry):
         return True
