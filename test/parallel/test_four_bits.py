@@ -125,11 +125,12 @@ def test_grouped_int8_of_any_size_keeps_working(size, tmp_path):
 
 
 @on_ranks(2)
-def test_grouped_int8_still_takes_compress(mesh):
-    reference = quantize_(MLP(64, 100), Int8Config(32, torch.int16))
-    assert_equal(
-        parallelize(copy.deepcopy(reference), mesh, MLP_PLAN, compress=True)(varied(3, 64)), reference(varied(3, 64))
-    )
+def test_exact_groups_refuse_compress(mesh):
+    config = Int8Config(32, torch.int16)
+    with pytest.raises(ValueError, match="an exact format forbids"):
+        parallelize(quantize_(MLP(64, 100), config), mesh, MLP_PLAN, compress=True)
+    with pytest.raises(ValueError, match="an exact format forbids"):
+        quantize_(parallelize(MLP(64, 100), mesh, MLP_PLAN, compress=True), config)(varied(3, 64))
 
 
 @pytest.mark.parametrize("preset", ["int4", "mxfp4", "nvfp4"])

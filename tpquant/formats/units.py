@@ -18,6 +18,8 @@ INT8_UNIT_BITS = 28
 _LARGEST_WEIGHT = 256.0  # a scale's units then fit an int32
 _SUM_BITS = 63 - 15 - 1  # an int64, less an int16 activation, less what rounding can add to a weight
 _FEWEST_UNITS = 16  # in a tensor's largest scale
+_LARGEST_ERROR = 2.0**-12  # of a scale, as a share of the largest one
+_SEARCH_MARGIN = 1.25  # by which a searched and rounded scale can exceed the one that just covers its group
 
 
 def unit_bits(format: Format, group_size: int) -> int:
@@ -43,6 +45,26 @@ def largest_weight(bits: int, inputs: int) -> float:
     return min(_LARGEST_WEIGHT, 2.0 ** (_SUM_BITS - bits) / max(inputs, 1))
 
 
+def are_close(actual: Tensor, wanted: Tensor) -> bool:
+    """Whether scales are as wanted, but for errors that are small beside the largest."""
+    return not wanted.numel() or bool((actual - wanted).abs().max() <= _LARGEST_ERROR * wanted.abs().max())
+
+
+def can_count(scale: Tensor, bits: int, element: torch.dtype, inputs: int) -> bool:
+    """Whether exact sums with these scales agree with the weight's values: each is whole units, and none too many."""
+    scale = scale.float()
+    limit = _SEARCH_MARGIN * largest_weight(bits, inputs) / element_of(element).largest
+    return bool((scale.abs() < limit).all()) and are_close((scale * 2.0**bits).round() * 2.0**-bits, scale)
+
+
+def check_scales(scale: Tensor, bits: int, element: torch.dtype, inputs: int) -> None:
+    if not can_count(scale, bits, element, inputs):
+        raise ValueError(
+            f"scales of up to {scale.float().abs().max():.3g} are too large or too fine for exact sums over groups, "
+            f"which count them in units of 2^-{bits}. Quantize the scaled floats, or give this layer int8-exact"
+        )
+
+
 def has_limits(format: Format, group_size: int) -> bool:
     return bool(unit_bits(format, group_size)) or format.scale_dtype == torch.float16
 
@@ -61,5 +83,9 @@ def fitted(format: Format, peak: float, group_size: int, inputs: int, name: str)
     )
     if format.element == INT4:
         raise ValueError(f"{problem}. Give this layer int8-exact, which has no such limit")
+    return with_float_sums(format, problem)
+
+
+def with_float_sums(format: Format, problem: str) -> Format:
     warnings.warn(f"{problem}, so its last bits will depend on the world size", stacklevel=2)
     return format._replace(sums_floats=True)

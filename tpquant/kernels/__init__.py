@@ -6,6 +6,7 @@ from torch import Tensor
 from tpquant.kernels import cpu, cuda, reference
 from tpquant.kernels.experts import OneByOne
 from tpquant.kernels.interface import Backend, Prepared, Weight
+from tpquant.kernels.memory import is_readable
 
 
 def backend_for(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Backend:
@@ -20,7 +21,9 @@ def backend_for(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Backen
 
 def prepare(weight: Weight, dtype: torch.dtype) -> Prepared | None:
     codes = weight.codes
-    if codes.is_meta or codes.device != weight.scale.device or len(weight.shape) != 2 or not codes.numel():
+    if codes.device != weight.scale.device or len(weight.shape) != 2 or not codes.numel():
+        return None
+    if not all(is_readable(part) for part in (codes, weight.scale, weight.extra) if part is not None):
         return None
     weight.check()
     return backend_for(codes.new_empty(0, dtype=dtype), weight).prepare(weight, dtype)

@@ -15,6 +15,7 @@ from tpquant.formats.elements import ELEMENTS, Element, byte_weight_dtypes, elem
 from tpquant.formats.format import EXTRAS, OUTER_SCALES, SCALE_DTYPES, SCALE_RULES, Format, extra_dtype
 from tpquant.formats.grid import Axis, Grid, block_count
 from tpquant.formats.nibbles import Packing
+from tpquant.kernels.memory import check_after_writes
 
 _BYTE_SCALE_DTYPES = (torch.float32, torch.float8_e8m0fnu)
 
@@ -56,8 +57,8 @@ class LinearSpec(NamedTuple):
 
     @property
     def refuses_compress(self) -> bool:
-        """Grouped int8 was released as taking `compress=True`. It still does, and its sums travel whole."""
-        return self.exact and self.unit_bits != units.INT8_UNIT_BITS
+        """Whether `compress=True` would round sums that must stay exact."""
+        return self.exact
 
     @property
     def sums_dtype(self) -> torch.dtype:
@@ -164,6 +165,10 @@ class Weight(NamedTuple):
             raise RuntimeError(
                 f"this weight's parts have been changed: {codes.dtype} codes of {list(codes.shape)} do not go with "
                 f"{scale.dtype} scales of {list(scale.shape)}. Assign a whole QuantizedTensor instead"
+            )
+        if spec.unit_bits:
+            check_after_writes(
+                scale, lambda scale: units.check_scales(scale, spec.unit_bits, self.element, self.inputs)
             )
 
     def _narrowed(self, dim: int, block: int, offset: int, start: int, count: int) -> tuple["Weight", int]:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tpquant._support import oplib
 from tpquant.kernels.cpu import search as cpu
+from tpquant.kernels.memory import readable
 from tpquant.kernels.reference import search as reference
 
 _LEAST_IMPORTANCE = 2.0**-12  # of a group's greatest, so that an input that calibration never saw still counts
@@ -23,6 +24,7 @@ def search_groups(
 def _run(matrices: Tensor, importance: Tensor | None, size: int, symmetric: bool, smallest: float) -> list[Tensor]:
     if not matrices.numel():
         return _empty(matrices, importance, size, symmetric, smallest)
+    matrices = readable(matrices)
     search = cpu.search if cpu.supports(matrices) else reference.search
     weights = [None] * len(matrices) if importance is None else _relative(importance.to(matrices.device), size)
     found = [search(matrix, own, size, symmetric, smallest) for matrix, own in zip(matrices, weights)]

@@ -14,12 +14,12 @@ from tpquant.formats.nibbles import Packing
 from tpquant.kernels.cpu import abi, native
 from tpquant.kernels.cpu.abi import DTYPE_IDS
 from tpquant.kernels.interface import LinearSpec, Weight
+from tpquant.kernels.memory import PLAIN, is_readable
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, INT4, FP4)  # that csrc/ can decode
 _FINEST_GROUP = 16  # kFinestCell in csrc/grouped_rows.h
 _CPU = torch.device("cpu")
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def supports(x: Tensor, weight: Weight, bias: Tensor | None = None) -> bool:
@@ -76,14 +76,14 @@ class PreparedLinear:
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
         dtype, outputs = self._dtype, self._outputs
-        if not (type(x) is Tensor and x.dtype is dtype and x.is_cpu and x.is_contiguous()):
+        if not (type(x) is Tensor and x.dtype is dtype and x.is_cpu and is_readable(x) and x.is_contiguous()):
             return None
         leading = [*x.shape]
         if not leading or leading.pop() != self._inputs:
             return None
         call = self._new_call()
         if bias is not None:
-            is_plain = type(bias) in _PLAIN and bias.is_cpu and bias.is_contiguous()
+            is_plain = type(bias) in PLAIN and is_readable(bias) and bias.is_cpu and bias.is_contiguous()
             if not (is_plain and bias.dtype is dtype and bias.shape == (outputs,)):
                 return None
             call.bias = bias.data_ptr()

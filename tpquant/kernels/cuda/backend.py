@@ -12,8 +12,7 @@ from tpquant.kernels.cuda.problem import Problem, bucket_of, describe
 from tpquant.kernels.cuda.quantizer import quantizer_for
 from tpquant.kernels.cuda.routes import Finisher, Route, route_for
 from tpquant.kernels.interface import LinearSpec, Weight
-
-_PLAIN = (Tensor, torch.nn.Parameter)
+from tpquant.kernels.memory import PLAIN, is_readable
 
 
 def activation_scales(x: Tensor, spec: LinearSpec) -> Tensor:
@@ -75,11 +74,11 @@ class PreparedLinear:
         if not (type(x) is Tensor and x.dtype is dtype and x.device == device and x.shape[-1:] == (self._inputs,)):
             return None
         if bias is not None and not (
-            type(bias) in _PLAIN and bias.dtype is dtype and bias.device == device and bias.shape == (self._outputs,)
+            type(bias) in PLAIN and bias.dtype is dtype and bias.device == device and bias.shape == (self._outputs,)
         ):
             return None
         tokens = x.numel() // self._inputs
-        if not tokens:
+        if not (tokens and is_readable(x) and (bias is None or is_readable(bias))):
             return None
         key = bucket_of(tokens), bias is None
         if key not in self._routes:

@@ -7,6 +7,7 @@ from torch import Tensor
 from tpquant._support import oplib
 from tpquant.formats.nibbles import decode_packing, encode_packing
 from tpquant.kernels.interface import LinearSpec, Weight
+from tpquant.kernels.memory import PLAIN
 from tpquant.sharding.op_arguments import decode_split, encode_split
 from tpquant.tensor.linear import sibling_merging, stages
 from tpquant.tensor.linear.meeting import ALONE, Meeting
@@ -15,7 +16,7 @@ _OPERANDS = "Tensor x, Tensor codes, Tensor scale, int[] spec, Tensor? ends, Ten
 
 
 def run(x: Tensor, weight: Weight, bias: Tensor | None, meeting: Meeting) -> Tensor:
-    if not oplib.needs_dispatcher(x):
+    if not (oplib.needs_dispatcher(x) or (bias is not None and type(bias) not in PLAIN)):
         return stages.run(x, weight, bias, meeting)
     operands = weight.codes, weight.scale, weight.spec, weight.ends, weight.extra, encode_packing(weight.packing)
     if not meeting.adds_up:

@@ -14,6 +14,7 @@ from tpquant.comm.group import Group
 from tpquant.comm.transport import Transfer
 from tpquant.formats.grid import block_count
 from tpquant.kernels.interface import Backend, LinearSpec, Weight
+from tpquant.kernels.memory import readable
 from tpquant.kernels.reference.linear import add_bias
 from tpquant.sharding import maxima
 from tpquant.sharding.layout import Layout, with_local_starts
@@ -27,15 +28,15 @@ FEWEST_SCATTERED_SUMS = 1 << 17
 
 def run(x: Tensor, weight: Weight, bias: Tensor | None, meeting: Meeting) -> Tensor:
     check_operands(x, weight.outputs, weight.inputs, bias, weight.codes, weight.scale)
+    codes, scale, spec, ends, extra, packing = weight
+    x, bias = readable(x), readable(bias)
+    weight = Weight(readable(codes), readable(scale), spec, readable(ends), readable(extra), packing)
     weight.check()
-    backend, spec, group = kernels.backend_for(x, weight, bias), weight.spec, meeting.group
+    backend, group = kernels.backend_for(x, weight, bias), meeting.group
     if not meeting.adds_up:
         return backend.linear(x, weight, bias)
     if group.compress and spec.refuses_compress:
         raise ValueError(EXACT_AND_COMPRESSED)
-    if group.compress and spec.exact:
-        group = group._replace(compress=False)
-        meeting = meeting._replace(group=group)
 
     if spec.group and maxima.cuts_blocks(meeting.layout, spec.group):
         x_scales, sums = None, _accumulate_range_by_range(backend, x, weight, meeting)
