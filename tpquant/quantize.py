@@ -7,6 +7,7 @@ from torch import nn
 
 from tpquant._support import torch_private
 from tpquant.formats.configs import Config, Int4Config, resolve
+from tpquant.invariant.apply import warn_of_inexact_layers
 from tpquant.training.calibration import input_importance
 from tpquant.weights import Filter, chosen_weights, quantize_weights_, warn_of_floats
 
@@ -45,4 +46,5 @@ def quantize_(
     )
     if filter_fn is None:
         warn_of_floats(model)
+    warn_of_inexact_layers(model)
     return model

@@ -14,6 +14,7 @@ from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, block_of, format_of
 from tpquant.formats.grid import Grid, weight_grid
 from tpquant.sharding.region import Region, groups_of, slot_region, with_local
+from tpquant.tensor import reordering
 from tpquant.tensor.linear.sibling_hooks import share_inputs_
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
 from tpquant.tensor.shard_rounding import fitted_format, quantize_region
@@ -36,7 +37,7 @@ def quantize_weights_(
     trimmer = Trimmer()
     for (slots, region), format in zip(pending, formats):
         first, own_importance = slots[0], (importance or {}).get(slots[0].fqn)
-        local = quantize_region(_floats(first), region, _grid_for(first, config), format, first.fqn, own_importance)
+        local = quantize_region(_floats(first), region, _grid_for(first, config), format, own_importance)
         modules.replace(slots, nn.Parameter(with_local(first.get(), local), requires_grad=False))
         trimmer.passed(region.numel)
     share_inputs_(model)
@@ -110,9 +111,17 @@ def _floats(slot: Slot) -> Tensor:
 def quantized_part(local: Tensor, slot: Slot, region: Region, config: Config) -> Tensor:
     """Floats for this rank's part of the weight in `slot`, quantized. Every rank calls it."""
     grid = _grid_for(slot, config)
-    return quantize_region(
-        local, region, grid, fitted_format(local, region, grid, format_of(config), slot.fqn), slot.fqn
-    )
+    return quantize_region(local, region, grid, fitted_format(local, region, grid, format_of(config), slot.fqn))
+
+
+def check_can_write(floats: Tensor | None, like: QuantizedTensor, name: str) -> None:
+    """Raises if the weight that `like` is a part of cannot take these whole floats. None stands for unseen ones."""
+    reordering.check_takes_floats(like, name)
+    if floats is None:
+        return
+    whole = Region(tuple(floats.shape), tuple(((0, size),) for size in floats.shape), ())
+    if fitted_format(floats.to(like.dtype), whole, like.grid.home(), like.format, name) != like.format:
+        raise ValueError(f"{name} is now too large or too small for exact sums over groups; give it int8-exact")
 
 
 def converted_like(local: Tensor, region: Region, like: Tensor, name: str) -> Tensor:
@@ -121,7 +130,8 @@ def converted_like(local: Tensor, region: Region, like: Tensor, name: str) -> Te
         return local
     with failing_together(*region.groups):
         check_quantizable(local, name)
+        reordering.check_takes_floats(like, name)
         local = local.to(local.device if like.is_meta else like.device, like.dtype)
         check_finite(local, name)
     grid = like.grid.home()
-    return quantize_region(local, region, grid, fitted_format(local, region, grid, like.format, name), name)
+    return quantize_region(local, region, grid, fitted_format(local, region, grid, like.format, name))

@@ -33,7 +33,7 @@ WRITERS = {
     "torchao packed": (other.write_torchao_int4, "packed"),
     "torchao unpacked": (other.write_torchao_int4, "unpacked"),
 }
-WARNINGS = {"NVFP4": "4-bit activations", "modelopt": "4-bit activations", "desc_act": "reordered groups"}
+WARNINGS = {"NVFP4": "4-bit activations", "modelopt": "4-bit activations"}
 UP = "model.layers.0.mlp.up_proj."
 
 
@@ -119,8 +119,9 @@ def test_compressed_tensors_with_reordered_groups(tmp_path):
     codes = (plain[UP + "weight"].dequantize() / scale.repeat_interleave(128, 1)).round()
     groups = torch.randperm(256) // 128
     edit_tensors(tmp_path, {UP + "weight_g_idx": groups.int()})
-    with pytest.warns(UserWarning, match="reordered groups"):
-        assert_equal(tpquant.load(tmp_path).state_dict()[UP + "weight"].dequantize(), codes * scale[:, groups])
+    weight = tpquant.load(tmp_path).state_dict()[UP + "weight"]
+    assert_equal(weight.dequantize(), codes * scale[:, groups])
+    assert weight.scale.shape == scale.shape
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,6 @@ def test_ragged_int8_blocks_match_a_plain_loop():
             assert np.array_equal(ours.qdata[row : row + 3, col : col + 4].numpy(), np.rint(block / scale))
 
 
-@pytest.mark.filterwarnings("ignore:quantizing .* into zeros")
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
 def test_zero_and_tiny_blocks_stay_finite(config):
     weight = torch.zeros(3, 40)

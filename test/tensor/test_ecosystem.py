@@ -4,7 +4,6 @@ import copy
 import io
 import os
 import signal
-import warnings
 
 import accelerate
 import peft
@@ -17,7 +16,7 @@ from models import TOKENS, tiny
 from ranks import on_ranks
 from torch import nn
 
-from tpquant import Float8Config, Int8Config, QuantizedTensor, parallelize, quantize_
+from tpquant import Float8Config, Int8Config, QuantizedTensor, full_state_dict, parallelize, quantize_
 
 ASKING_FOR_MEMORY = [
     lambda x: x.share_memory_(),
@@ -150,13 +149,12 @@ def test_rows_that_are_wiped_out_are_named(mesh, config):
 
     plan = {"up": "packed_colwise"}
     for model in (fused(), parallelize(fused(), mesh, plan), parallelize(fused(), mesh, {"up": "rowwise"})):
-        with pytest.warns(UserWarning, match=r"up\.weight turns 6 of its 12 rows into zeros"):
+        with pytest.raises(ValueError, match=r"up\.weight turns 6 of its 12 rows into zeros"):
             quantize_(model, config)
-    with pytest.warns(UserWarning, match="6 of its 12 rows"):
+        assert not any(hasattr(value, "qdata") for value in full_state_dict(model).values())
+    with pytest.raises(ValueError, match="6 of its 12 rows"):
         QuantizedTensor.from_float(fused().up.weight, config)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        QuantizedTensor.from_float(torch.eye(8) * torch.arange(8), config)
+    assert QuantizedTensor.from_float(torch.eye(8) * torch.arange(8), config).dequantize()[1:].any(1).all()
 
 
 def test_exact_outputs_are_finite_up_to_the_stated_limit():

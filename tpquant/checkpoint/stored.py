@@ -17,7 +17,7 @@ from tpquant.formats.format import DIVISOR, OUTER_SCALES, ZERO_POINT, Format
 from tpquant.formats.grid import Grid, weight_grid
 from tpquant.sharding.layout import Ranges
 from tpquant.sharding.region import Region
-from tpquant.tensor import rounding
+from tpquant.tensor import reordering, rounding
 from tpquant.tensor.codes import Codes
 from tpquant.tensor.quantized import assemble
 from tpquant.tensor.scales import Scales, as_bytes, grid_of_box
@@ -120,7 +120,7 @@ class Quantized:
             blocks = tuple((own.indices(count)[:2],) for own, count in zip(touched, self._counts))
             scales = Scales(self._scales(blocks), own_grid, self._extras(blocks), self.format.extra)
             pieces.append(assemble(codes, scales, self._fitted_format, torch.float32))
-        return region.joined(pieces)
+        return reordering.sorted_by_group(region.joined(pieces))
 
     @property
     def _grid(self) -> Grid:

@@ -88,7 +88,7 @@ class Joined(View):
         if not isinstance(piece, QuantizedTensor):
             return piece
         format = piece.format._replace(static_scale=self._static_scale)
-        return from_parts(piece.codes, piece.scales, format, piece.dtype)
+        return from_parts(piece.codes, piece.scales, format, piece.dtype, piece.places)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpquant._support import torch_private
 from tpquant.comm.group import exchange
 from tpquant.formats.grid import narrowest
-from tpquant.tensor import ops_copy, regrid
+from tpquant.tensor import ops_copy, regrid, reordering
 from tpquant.tensor.quantized import QuantizedTensor, from_parts, implements, unsupported
 from tpquant.tensor.scales import Scales
 
@@ -31,7 +31,7 @@ def _described(x: QuantizedTensor) -> Description:
 def _gathered(like: QuantizedTensor, unpacked: Tensor, shards: Sequence[Description], dim: int) -> QuantizedTensor:
     pieces, shapes = zip(*shards)
     scales = regrid.join_scales(pieces, shapes, dim).copied(lambda blocks: blocks.to(unpacked.device))
-    return like.rebuilt(like.codes.repacked(unpacked), scales)
+    return from_parts(like.codes.repacked(unpacked), scales, like.format, like.dtype)
 
 
 @implements(functional.all_gather_into_tensor.default)
@@ -57,7 +57,7 @@ def all_gather(x: QuantizedTensor, size: int, group: Any) -> Tensor:
     return regrid.as_whole(stacked, except_dims=range(1, x.ndim))
 
 
-@implements(functional.wait_tensor.default, "_c10d_functional._wrap_tensor_autograd.default")
+@implements(functional.wait_tensor.default, "_c10d_functional._wrap_tensor_autograd.default", reordered=True)
 def already_waited(x: QuantizedTensor) -> Tensor:
     return x.rebuilt(x.codes, x.scales)
 
@@ -69,21 +69,22 @@ def move_shard_dim(x: QuantizedTensor, gather_dim: int, shard_dim: int, name: An
     return whole.chunk(group.size(), shard_dim)[group.rank()].clone(memory_format=torch.contiguous_format)
 
 
-@implements(torch.ops.c10d.broadcast_.default)
+@implements(torch.ops.c10d.broadcast_.default, reordered=True)
 def broadcast(tensors: list[QuantizedTensor], boxed: Any, root: int, *options: Any) -> Any:
     (x,), group = tensors, torch_private.unbox_process_group(boxed)
-    described: list[Any] = [_described(x) if group.rank() == root else None]
+    own = x.in_order()
+    described: list[Any] = [_described(own) if group.rank() == root else None]
     dist.broadcast_object_list(described, group=group, group_src=root)
-    codes = x.codes.unpacked().contiguous()
+    codes = own.codes.unpacked().contiguous()
     dist.broadcast(codes, group=group, group_src=root)
     _receive(x, codes, described[0])
     return tensors, torch_private.finished_work()
 
 
-@implements(torch.ops.c10d.scatter_.default)
+@implements(torch.ops.c10d.scatter_.default, reordered=True)
 def scatter(outputs: list[QuantizedTensor], inputs: list[list[Any]], boxed: Any, root: int, *options: Any) -> Any:
     (x,), group = outputs, torch_private.unbox_process_group(boxed)
-    shards = inputs[0] if group.rank() == root else None
+    shards = [shard.in_order() for shard in inputs[0]] if group.rank() == root else None
     described: list[Any] = [None]
     dist.scatter_object_list(described, shards and [_described(s) for s in shards], group=group, group_src=root)
     codes = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
@@ -95,7 +96,9 @@ def scatter(outputs: list[QuantizedTensor], inputs: list[list[Any]], boxed: Any,
 def _receive(x: QuantizedTensor, unpacked: Tensor, description: Description) -> None:
     sent, _ = description
     codes, scales = x.codes.repacked(unpacked), sent.copied(lambda blocks: blocks.to(x.device))
-    if x.grid.blocking == scales.grid.blocking:
+    if x.places is not None:
+        ops_copy.copy_(x, from_parts(codes, scales, x.format, x.dtype))
+    elif x.grid.blocking == scales.grid.blocking:
         ops_copy.copy_(x, x.rebuilt(codes, scales))
         x.adopt(x.scales.on(scales.grid._replace(hold=narrowest(x.grid.hold, scales.grid.hold))))
     else:  # the buffer was allocated in the image of another shard
@@ -107,6 +110,7 @@ def fsdp_pre_all_gather(
     self: QuantizedTensor, mesh: DeviceMesh, shape: Sequence[int], stride: Any, module: Any, policy: Any
 ) -> tuple[tuple[Tensor], Any]:
     """FSDP gathers only tensors that have the padded shard's shape, so the scales go separately."""
+    self = reordering.for_any_groups(self)
     shards = exchange(_described(self), mesh.get_group(mesh.ndim - 1))
     shapes = [own for _, own in shards]
     dim = next((d for own in shapes for d, size in enumerate(shape) if own[d] != size), 0)

@@ -12,13 +12,14 @@ from torch import Tensor
 from tpquant.formats.elements import FLOAT_DTYPES
 from tpquant.formats.format import OFFSET
 from tpquant.formats.grid import SEPARATE, SPANNING, Grid, Hold, may_reunite, picked
-from tpquant.tensor import regrid
+from tpquant.tensor import regrid, reordering
+from tpquant.tensor.places import input_dim
 from tpquant.tensor.quantized import QuantizedTensor, from_parts, implements, quantize, unsupported
 
 aten = torch.ops.aten
 
 
-@implements(aten.clone.default, aten._to_copy.default, folded=True)
+@implements(aten.clone.default, aten._to_copy.default, folded=True, reordered=True)
 def to_copy(
     x: QuantizedTensor,
     *,
@@ -27,18 +28,20 @@ def to_copy(
     **where: Any,
 ) -> Tensor:
     """A new dtype changes what the tensor dequantizes to. Codes and scales keep theirs."""
+    if x.places is not None and x.grid.hold is Hold.SHARED:  # a copy of some inputs has no use for the others
+        x = reordering.sorted_by_group(x.in_order())
     return _with_both_copied(x, aten._to_copy, dtype, memory_format=memory_format, **where)
 
 
-@implements(aten.empty_like.default, aten.zeros_like.default, folded=True)
+@implements(aten.empty_like.default, aten.zeros_like.default, folded=True, reordered=True)
 def zeros_like(x: QuantizedTensor, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    return _with_both_copied(x, aten.zeros_like, dtype, **options)
+    return _with_both_copied(reordering.for_any_groups(x), aten.zeros_like, dtype, **options)
 
 
-@implements(aten.new_zeros.default, aten.new_empty.default)
+@implements(aten.new_zeros.default, aten.new_empty.default, reordered=True)
 def new_zeros(x: QuantizedTensor, shape: Sequence[int], *, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
     """Blocks are fine enough that any `shape`-sized chunk of `x` can be copied in, as FSDP does."""
-    axes = [SPANNING] * len(shape)
+    x, axes = reordering.for_any_groups(x), [SPANNING] * len(shape)
     if len(shape) == x.ndim:
         axes = [
             axis if old == new or new == 0 else axis.with_block(math.gcd(axis.block, axis.offset, old, new))
@@ -70,16 +73,21 @@ def pad(x: QuantizedTensor, padding: Sequence[int], value: float = 0) -> Tensor:
     return x.rebuilt(x.codes.copied(lambda codes: F.pad(codes ^ old_zeros, padding) ^ new_zeros), scales)
 
 
-@implements(aten.cat.default)
+@implements(aten.cat.default, reordered=True)
 def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     first = tensors[0]
     if not all(isinstance(x, QuantizedTensor) and (x.format, x.dtype) == (first.format, first.dtype) for x in tensors):
         raise unsupported("aten.cat with plain tensors or with other formats or dtypes")
+    was_sorted = any(x.places is not None for x in tensors)
+    first, *_ = tensors = [x.in_order() for x in tensors]
     codes = first.codes.repacked(torch.cat([x.codes.unpacked() for x in tensors], dim))
     dim %= first.ndim
     joined = first.rebuilt(codes, regrid.join_scales([x.scales for x in tensors], [x.shape for x in tensors], dim))
     reunited = may_reunite([x.grid.axes[dim] for x in tensors], [x.shape[dim] for x in tensors])
-    return regrid.coarsened(joined, () if reunited else (dim,))
+    joined = reordering.sorted_by_group(regrid.coarsened(joined, () if reunited else (dim,)))
+    if was_sorted and joined.places is None and dim != input_dim(joined.grid) and regrid.has_values(joined):
+        reordering.warn_of_size("weights with different orders are joined")
+    return joined
 
 
 @implements(aten.index_select.default)
@@ -113,7 +121,7 @@ def embedding(table: QuantizedTensor, ids: Tensor, *training_options: Any) -> Te
     return scales.decode(codes).to(table.dtype).view(*ids.shape, table.shape[1])
 
 
-@implements(aten.copy_.default)
+@implements(aten.copy_.default, reordered=True)
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, QuantizedTensor):
         return target.copy_(source.dequantize())  # the caller asked for floats
@@ -122,13 +130,18 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if target.numel() == 0 and not isinstance(source, QuantizedTensor):
         return target
     if not isinstance(source, QuantizedTensor):
+        reordering.check_takes_floats(target, str(target))
         source = _requantized(source, target)
     if source.format != target.format:
         raise ValueError(f"cannot copy {source} into {target}: the formats differ, so it would round twice")
-    scales = regrid.moved(source, target.grid)
+    source = source.in_order()
+    if target.places is not None:
+        source = reordering.sorted_like(source, target)
+    scales = source.scales if target.places is not None else regrid.moved(source, target.grid)
     if scales is None or not target.scales.can_hold(scales):
         raise ValueError(f"cannot copy {source} into {target}: the target's blocks cannot hold its scales")
     if target.grid.hold is not Hold.SHARED:
+        target.check_scales(scales.stored)
         target.scales.write(scales)
     elif target.numel() and (not regrid.has_values(target) or target.scales.differ_from(scales).any()):
         raise ValueError(
@@ -139,17 +152,20 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
-@implements(aten.mul_.Tensor, aten.mul_.Scalar)
+@implements(aten.mul_.Tensor, aten.mul_.Scalar, reordered=True)
 def mul_(x: QuantizedTensor, factor: Any) -> QuantizedTensor:
     """Only the scales change. RWKV rescales its weights in this way."""
     is_power_of_two = isinstance(factor, int | float) and math.frexp(factor)[0] == 0.5
     if not (isinstance(x, QuantizedTensor) and is_power_of_two) or x.grid.hold is Hold.SHARED:
         raise unsupported("aten.mul_ or aten.div_, except of whole blocks by a power of two")
-    x.scales.multiply(factor)
+    if (scales := x.scales.times(factor)) is None:
+        raise ValueError(f"the scales of {x} cannot hold {factor:g} times its values. Quantize the scaled floats")
+    x.check_scales(scales.stored)
+    x.scales.write(scales)
     return x
 
 
-@implements(aten.div_.Tensor, aten.div_.Scalar)
+@implements(aten.div_.Tensor, aten.div_.Scalar, reordered=True)
 def div_(x: QuantizedTensor, divisor: Any) -> QuantizedTensor:
     return mul_(x, 1 / divisor if isinstance(divisor, int | float) and divisor else None)
 
@@ -164,22 +180,22 @@ def _requantized(values: Tensor, like: QuantizedTensor) -> QuantizedTensor:
     return quantize(values.to(like.device, like.dtype), home, like.format)
 
 
-@implements(aten.equal.default, folded=True)
+@implements(aten.equal.default, folded=True, reordered=True)
 def equal(first: Tensor, second: Tensor) -> bool:
     return torch.equal(*(x.dequantize() if isinstance(x, QuantizedTensor) else x for x in (first, second)))
 
 
-@implements(aten.is_pinned.default, folded=True)
+@implements(aten.is_pinned.default, folded=True, reordered=True)
 def is_pinned(x: QuantizedTensor, device: Any = None) -> bool:
     return all(part.is_pinned() for part in x.parts())
 
 
-@implements("aten._pin_memory.default", folded=True)
+@implements("aten._pin_memory.default", folded=True, reordered=True)
 def pin_memory(x: QuantizedTensor, device: Any = None) -> Tensor:
     return _with_both_copied(x, Tensor.pin_memory, x.dtype)
 
 
-@implements(aten.dequantize.self, folded=True)
+@implements(aten.dequantize.self, folded=True, reordered=True)
 def dequantize(x: QuantizedTensor) -> Tensor:
     return x.dequantize()
 
@@ -188,7 +204,8 @@ def _with_both_copied(x: QuantizedTensor, op: Any, dtype: torch.dtype | None, **
     copy = functools.partial(op, **options)
     reorders = options.get("memory_format") not in (None, torch.preserve_format) and not x.is_contiguous()
     codes = x.codes.copied(copy) if reorders else x.codes.copied_in_order(copy)
-    return from_parts(codes, x.scales.copied(copy), x.format, _float_dtype(dtype or x.dtype))
+    places = None if x.places is None else copy(x.places)
+    return from_parts(codes, x.scales.copied(copy), x.format, _float_dtype(dtype or x.dtype), places)
 
 
 def _float_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -10,7 +10,7 @@ from tpquant.tensor.quantized import QuantizedTensor, implements, unsupported
 aten = torch.ops.aten
 
 
-@implements(aten.mm.default)
+@implements(aten.mm.default, reordered=True)
 def mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if left.ndim != 2 or right.ndim != 2:
         raise RuntimeError(f"mm takes two matrices; got shapes {list(left.shape)} and {list(right.shape)}")
@@ -23,7 +23,7 @@ def mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return quantized_linear(left, ops_view.t(right), bias)
 
 
-@implements(aten.addmm.default)
+@implements(aten.addmm.default, reordered=True)
 def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if isinstance(bias, QuantizedTensor):
         raise unsupported("aten.addmm with a quantized bias")
@@ -34,19 +34,19 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: 
     return product * alpha if beta == 0 else torch.add(addend * beta, product, alpha=alpha)
 
 
-@implements(aten.mv.default)
+@implements(aten.mv.default, reordered=True)
 def mv(matrix: Tensor, vector: Tensor) -> Tensor:
     column = ops_view.unsqueeze(vector, 1) if isinstance(vector, QuantizedTensor) else vector.unsqueeze(1)
     return mm(matrix, column).squeeze(1)
 
 
-@implements(aten.dot.default)
+@implements(aten.dot.default, reordered=True)
 def dot(left: Tensor, right: Tensor) -> Tensor:
     row = ops_view.unsqueeze(left, 0) if isinstance(left, QuantizedTensor) else left.unsqueeze(0)
     return mv(row, right).squeeze(0)
 
 
-@implements(aten.bmm.default)
+@implements(aten.bmm.default, reordered=True)
 def bmm(left: Tensor, right: Tensor) -> Tensor:
     if left.ndim != 3 or right.ndim != 3 or left.shape[0] != right.shape[0]:
         raise RuntimeError(f"bmm takes two equal stacks of matrices; got {list(left.shape)} and {list(right.shape)}")
@@ -56,7 +56,7 @@ def bmm(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack(products)
 
 
-@implements("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+@implements("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default", reordered=True)
 def grouped_mm(
     tokens: Tensor, experts: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: None = None
 ) -> Tensor:

@@ -9,35 +9,41 @@ from torch import Tensor
 
 from tpquant import kernels
 from tpquant._support import oplib, patches, torch_private
-from tpquant.formats import torchao_names
+from tpquant.formats import torchao_names, units
 from tpquant.formats.configs import Config, block_of, format_of, resolve
-from tpquant.formats.elements import FLOAT_DTYPES, dtype_name
+from tpquant.formats.elements import FLOAT_DTYPES, INT4, dtype_name
 from tpquant.formats.format import Format
 from tpquant.formats.grid import Axis, Grid, Hold, weight_grid
 from tpquant.formats.nibbles import Packing
 from tpquant.kernels.interface import LinearSpec, Prepared, Weight, linear_spec, packed_parts_fit
+from tpquant.kernels.memory import is_readable
+from tpquant.tensor import places as placing
 from tpquant.tensor import rounding
-from tpquant.tensor.codes import Codes
+from tpquant.tensor.codes import Codes, TensorOp
 from tpquant.tensor.hollow import HollowTensor
 from tpquant.tensor.scales import Scales, as_bytes
 
 Handler = Callable[..., Any]
 _ATEN_OPS: dict[Any, Handler] = {}
 _FOLDED_OPS: set[Any] = set()
+_REORDERED_OPS: set[Any] = set()
 TORCH_FUNCTIONS: dict[Any, Handler] = {}
 
-PICKLE_VERSION = 2  # which added packed codes; a tensor without them is still written as version 1
+# 2 added packed codes, and 4 reordered groups. 3 is reserved. A tensor is written as the first that can hold it.
+PICKLE_VERSIONS = (1, 2, 4)
 
 
-def implements(*ops: Any, folded: bool = False) -> Callable[[Handler], Handler]:
+def implements(*ops: Any, folded: bool = False, reordered: bool = False) -> Callable[[Handler], Handler]:
     """Registers a handler, which gets the op's own arguments. `folded` ones also take a folded view.
 
+    `reordered` ones take a tensor with `places`, which the others get `in_order`.
     An op that may not exist, because it is private or another library's, is given by name.
     """
 
     def register(handler: Handler) -> Handler:
         _ATEN_OPS.update(dict.fromkeys(ops, handler))
         _FOLDED_OPS.update(ops if folded else ())
+        _REORDERED_OPS.update(ops if reordered else ())
         return handler
 
     return register
@@ -50,16 +56,19 @@ class QuantizedTensor(HollowTensor):
         qdata: The codes: int8 or FP8 in the tensor's own shape, or for a 4-bit format the packed bytes.
         scale: One scale for each block that the tensor touches.
         extra: A 4-bit format's zero points, offsets or outer scales, or None.
+        places: None, unless groups are reordered (GPTQ's `desc_act`). The other parts, the grid and the packing are
+            then those of a weight with its inputs sorted by group, and this says where in it each input is.
     """
 
     qdata: Tensor
     scale: Tensor
     extra: Tensor | None
+    places: Tensor | None
     grid: Grid
     format: Format
     packing: Packing | None
     spec: LinearSpec | None  # for the kernels, if this is a matrix or a stack of them
-    _prepared: tuple[tuple[int, ...], Prepared | None] | None  # with the addresses that it is for
+    _prepared: tuple[tuple[int, ...], Prepared | None] | None  # with the state that it is for
 
     remedy = (
         "a QuantizedTensor has its data in .qdata and .scale. Call .dequantize() for its values, and save a quantized "
@@ -75,12 +84,14 @@ class QuantizedTensor(HollowTensor):
         dtype: Any = None,
         extra: Tensor | None = None,
         packing: Packing | None = None,
+        places: Tensor | None = None,
         **others: Any,
     ) -> Any:
         if isinstance(qdata, QuantizedTensor):
             # Libraries such as accelerate make a parameter anew as `type(old)(value, requires_grad)`.
             return torch.nn.Parameter(qdata, others.get("requires_grad", scale is True))
-        return torch_private.make_wrapper(cls, Codes(qdata, packing), dtype)
+        codes = Codes(qdata, packing)
+        return torch_private.make_wrapper(cls, codes if places is None else placing.outline(codes, grid, places), dtype)
 
     def __init__(
         self,
@@ -91,23 +102,33 @@ class QuantizedTensor(HollowTensor):
         dtype: Any = None,
         extra: Tensor | None = None,
         packing: Packing | None = None,
+        places: Tensor | None = None,
         **others: Any,
     ) -> None:
         if not isinstance(qdata, QuantizedTensor):
             spec = linear_spec(grid, format) if len(grid.axes) >= 2 and not grid.folded_from else None
             self.__dict__.update(qdata=qdata, scale=scale, extra=extra, grid=grid, format=format, packing=packing)
-            self.__dict__.update(spec=spec, _prepared=None)
+            self.__dict__.update(places=places, spec=spec, _prepared=None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("qdata", "scale", "extra"):
             old = getattr(self, name)
             if _described(value) != _described(old):
                 raise ValueError(f"this tensor's .{name} must stay {_described(old)}; got {_described(value)}")
+            if name == "scale":
+                self.check_scales(value)
             self._prepared = None
         super().__setattr__(name, value)
 
     def parts(self) -> list[Tensor]:
-        return [self.qdata, self.scale] if self.extra is None else [self.qdata, self.scale, self.extra]
+        return [part for part in (self.qdata, self.scale, self.extra, self.places) if part is not None]
+
+    def check_scales(self, scale: Tensor) -> None:
+        """Raises if, with these scales, a layer's exact sums would not agree with `dequantize()`."""
+        bits = units.unit_bits(self.format, rounding.group_size(self.grid))
+        if bits and is_readable(scale):
+            inputs = rounding.input_count(self.grid.folded_from or self.shape, self.grid)
+            units.check_scales(scale, bits, self.format.element, inputs)
 
     @property
     def codes(self) -> Codes:
@@ -123,10 +144,10 @@ class QuantizedTensor(HollowTensor):
         addresses: tuple[int, ...] = torch_private.address(self.qdata), torch_private.address(self.scale)
         if self.extra is not None:
             addresses += (torch_private.address(self.extra),)
-        kept = self._prepared
-        if kept is None or kept[0] != addresses:
-            has_kernels = self.spec is not None and all(addresses)
-            kept = self._prepared = addresses, kernels.prepare(as_weight(self), self.dtype) if has_kernels else None
+        kept, state = self._prepared, (*addresses, torch_private.version_of(self.scale))
+        if kept is None or kept[0] != state:
+            has_kernels = self.spec is not None and self.places is None and all(addresses)
+            kept = self._prepared = state, kernels.prepare(as_weight(self), self.dtype) if has_kernels else None
         return kept[1]
 
     @classmethod
@@ -147,7 +168,8 @@ class QuantizedTensor(HollowTensor):
     def dequantize(self) -> Tensor:
         """The plain tensor that this one stands for."""
         scales = Scales(self.scale, self.grid, self.extra, self.format.extra)
-        return scales.decode(Codes(self.qdata, self.packing)).to(self.dtype)
+        values = scales.decode(Codes(self.qdata, self.packing)).to(self.dtype)
+        return values if self.places is None else placing.picked(values, self.grid, self.places)
 
     @property
     def data(self) -> Tensor:
@@ -159,14 +181,21 @@ class QuantizedTensor(HollowTensor):
         if not isinstance(value, QuantizedTensor):
             raise TypeError("cannot assign floats to a QuantizedTensor's .data; .copy_() requantizes them")
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        QuantizedTensor.__init__(self, *_arguments(value.codes, value.scales, value.format, value.dtype))
+        QuantizedTensor.__init__(self, *_arguments(value.codes, value.scales, value.format, value.dtype, value.places))
 
-    def rebuilt(self, codes: Codes, scales: Scales) -> "QuantizedTensor":
-        return from_parts(codes, scales, self.format, self.dtype)
+    def rebuilt(self, codes: Codes, scales: Scales, on_places: TensorOp = Tensor.detach) -> "QuantizedTensor":
+        places = None if self.places is None else on_places(self.places)
+        return from_parts(codes, scales, self.format, self.dtype, places)
+
+    def in_order(self) -> "QuantizedTensor":
+        """For reordered groups, a copy with each code in its input's place and a scale for each. Otherwise itself."""
+        if self.places is None:
+            return self
+        return from_parts(*placing.in_order(self.codes, self.scales, self.places), self.format, self.dtype)
 
     def adopt(self, scales: Scales) -> None:
         """Puts other scales beside the same codes."""
-        QuantizedTensor.__init__(self, *_arguments(self.codes, scales, self.format, self.dtype))
+        QuantizedTensor.__init__(self, *_arguments(self.codes, scales, self.format, self.dtype, self.places))
 
     def __repr__(self) -> str:  # type: ignore[override]
         fields = {
@@ -174,6 +203,7 @@ class QuantizedTensor(HollowTensor):
             "codes": dtype_name(self.format.element),
             "block_size": self.block_size,
             "extra": self.format.extra,
+            "reordered": None if self.places is None else True,
             "activations": dtype_name(self.format.activations),
             "dtype": dtype_name(self.dtype),
             "device": None if self.is_cpu else self.device,
@@ -181,13 +211,14 @@ class QuantizedTensor(HollowTensor):
         return f"QuantizedTensor({', '.join(f'{k}={v}' for k, v in fields.items() if v is not None)})"
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = ["qdata", "scale"] if self.extra is None else ["qdata", "scale", "extra"]
+        names = [name for name in ("qdata", "scale", "extra", "places") if getattr(self, name) is not None]
         return names, (self.grid, self.format, self.dtype, self.packing)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Tensor:
         grid, format, dtype, packing = context
-        return QuantizedTensor(inner["qdata"], inner["scale"], grid, format, dtype, inner.get("extra"), packing)
+        extra, places = inner.get("extra"), inner.get("places")
+        return QuantizedTensor(inner["qdata"], inner["scale"], grid, format, dtype, extra, packing, places)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Only tensors and plain values, so that stored files outlive changes to the classes here.
@@ -206,6 +237,8 @@ class QuantizedTensor(HollowTensor):
         if self.packing is not None:
             description |= {"version": 2, "format": tuple(self.format), "extra": self.extra}
             description["packing"] = tuple(self.codes.local_packing)
+        if self.places is not None:
+            description |= {"version": 4, "places": self.places}
         return restore, (as_bytes(self.qdata), as_bytes(self.scale), description)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -238,6 +271,8 @@ class QuantizedTensor(HollowTensor):
             return result
         if key not in _FOLDED_OPS and any(_is_folded(arg) for arg in args):
             raise unsupported(f"{func} on a view that runs across its scale blocks")
+        if key not in _REORDERED_OPS:
+            args = [_in_order(arg) for arg in args]
         if not torch_private.is_view_op(func):
             return handler(*args, **kwargs)
         # A view is an inference tensor exactly when its base is, whatever mode is on now.
@@ -261,16 +296,18 @@ def check_quantizable(tensor: Tensor, name: str) -> None:
         raise ValueError(f"{name} must have at least one dim")
 
 
-def from_parts(codes: Codes, scales: Scales, format: Format, dtype: torch.dtype) -> QuantizedTensor:
-    return QuantizedTensor(*_arguments(codes, scales, format, dtype))
+def from_parts(
+    codes: Codes, scales: Scales, format: Format, dtype: torch.dtype, places: Tensor | None = None
+) -> QuantizedTensor:
+    return QuantizedTensor(*_arguments(codes, scales, format, dtype, places))
 
 
-def _arguments(codes: Codes, scales: Scales, format: Format, dtype: torch.dtype) -> tuple[Any, ...]:
-    return codes.stored, scales.stored, scales.grid, format, dtype, scales.extra, codes.packing
+def _arguments(codes: Codes, scales: Scales, format: Format, dtype: torch.dtype, places: Tensor | None) -> tuple:
+    return codes.stored, scales.stored, scales.grid, format, dtype, scales.extra, codes.packing, places
 
 
 def as_weight(tensor: QuantizedTensor, ends: Tensor | None = None) -> Weight:
-    """A matrix or a stack, as the kernels take it."""
+    """A matrix or a stack, as the kernels take it. Reordered groups are sorted."""
     assert tensor.spec is not None
     packing = None if tensor.packing is None else Codes(tensor.qdata, tensor.packing).local_packing
     return Weight(tensor.qdata, tensor.scale, tensor.spec, ends, tensor.extra, packing)
@@ -284,10 +321,9 @@ def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
             raise ValueError(f"cannot quantize {name} that holds NaN or infinity")
         format = rounding.fitted_format(peak, tensor.shape, grid, format, name)
     scales = rounding.scales_of_whole(tensor, grid, format)
-    codes = rounding.rounded(tensor, scales, format.element)
     if can_look and rounding.may_lose_rows(grid, format):
-        rounding.warn_of_lost_rows(rounding.nonzero_rows(tensor, codes, scales), name)
-    return from_parts(codes, scales, format, tensor.dtype)
+        rounding.check_rows(rounding.nonzero_rows(tensor, scales, format.element), name)
+    return from_parts(rounding.rounded(tensor, scales, format.element), scales, format, tensor.dtype)
 
 
 def largest_magnitude(tensor: Tensor) -> float:
@@ -322,7 +358,7 @@ def stored_bytes(tensor: Tensor) -> int:
 
 def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor:
     """Unpickles a QuantizedTensor. Stored files name this function, so it stays here under this name."""
-    if description["version"] > PICKLE_VERSION:
+    if description["version"] not in PICKLE_VERSIONS:
         raise ValueError(f"this QuantizedTensor has format version {description['version']}; upgrade tpquant")
     axes = tuple(Axis(*axis) for axis in description["axes"])
     grid = Grid(axes, Hold.CUT if description["hold"] else Hold.WHOLE, description["folded_from"])
@@ -333,11 +369,13 @@ def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor
     if description.get("sums_floats"):
         format = format._replace(sums_floats=True)
     format = rounding.format_for_stored(lambda: scales.stored, own_codes.shape, grid, format, "a stored tensor")
-    tensor = assemble(own_codes, scales, format, description["dtype"])
+    tensor = assemble(own_codes, scales, format, description["dtype"], description.get("places"))
     return torch.nn.Parameter(tensor, requires_grad=False) if description["is_parameter"] else tensor
 
 
-def assemble(codes: Codes, scales: Scales, format: Format, dtype: torch.dtype) -> QuantizedTensor:
+def assemble(
+    codes: Codes, scales: Scales, format: Format, dtype: torch.dtype, places: Tensor | None = None
+) -> QuantizedTensor:
     """The constructor for parts that come from a file: the kernels trust a tensor's grid."""
     scale, grid, extra, _ = scales
     shape = grid.folded_from or codes.shape
@@ -349,11 +387,18 @@ def assemble(codes: Codes, scales: Scales, format: Format, dtype: torch.dtype) -
         or not packed_parts_fit(codes.stored, codes.packing and codes.local_packing, scale, extra, format.extra)
     ):
         raise ValueError(f"{scale.dtype} scales of {list(scale.shape)} do not fit codes of {list(shape)} in {grid}")
-    return from_parts(codes, scales, format, dtype)
+    tensor = from_parts(codes, scales, format, dtype, places)
+    if format.element == INT4:  # grouped int8 sums floats instead
+        tensor.check_scales(scale)
+    return tensor
 
 
 def _described(part: Any) -> str:
     return f"{part.dtype} of {list(part.shape)}" if isinstance(part, Tensor) else type(part).__name__
+
+
+def _in_order(arg: Any) -> Any:
+    return arg.in_order() if isinstance(arg, QuantizedTensor) else arg
 
 
 def _is_folded(arg: Any) -> bool:

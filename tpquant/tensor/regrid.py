@@ -12,6 +12,7 @@ from tpquant.formats import casts
 from tpquant.formats.elements import INT4
 from tpquant.formats.format import ZERO_POINT
 from tpquant.formats.grid import Axis, Grid, Hold, joined, narrowest, overlaid
+from tpquant.tensor import reordering
 from tpquant.tensor.quantized import QuantizedTensor
 from tpquant.tensor.scales import Scales
 
@@ -106,4 +107,4 @@ def as_whole(tensor: Tensor, except_dims: Container[int] = ()) -> Tensor:
     if not isinstance(tensor, QuantizedTensor):
         return tensor
     scales = tensor.scales.on(tensor.grid._replace(hold=Hold.WHOLE))
-    return coarsened(tensor.rebuilt(tensor.codes, scales), except_dims)
+    return reordering.sorted_by_group(coarsened(tensor.rebuilt(tensor.codes, scales), except_dims))

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,6 +19,9 @@ from tpquant.tensor.scales import Scales, as_bytes
 _CPU_PANEL_ELEMENTS = 1 << 18
 _DEVICE_PANEL_ELEMENTS = 1 << 24  # smaller launches would leave a GPU waiting for the host
 _SMALLEST_SCALE = 2.0**-120
+# Trained models have a few rows of almost nothing, which any rounding turns into zeros.
+_DEAD_ROW = 2.0**-40
+_MOST_LOST_ROWS = 1 / 16
 
 
 def is_searched(format: Format) -> bool:
@@ -89,9 +91,12 @@ def group_size(grid: Grid) -> int:
     return next((axis.home for axis in grid.axes if axis.is_input), 0)
 
 
+def input_count(shape: Sequence[int], grid: Grid) -> int:
+    return next((size for size, axis in zip(shape, grid.axes) if axis.is_input), 1)
+
+
 def fitted_format(peak: float, shape: Sequence[int], grid: Grid, format: Format, name: str) -> Format:
-    inputs = next((size for size, axis in zip(shape, grid.axes) if axis.is_input), 1)
-    return units.fitted(format, peak, group_size(grid), inputs, name)
+    return units.fitted(format, peak, group_size(grid), input_count(shape, grid), name)
 
 
 def format_for_stored(
@@ -102,7 +107,11 @@ def format_for_stored(
         return format
     values = scale()
     peak = values.float().abs().max().item() if values.numel() and not values.is_meta else 0
-    return fitted_format(peak * element_of(format.element).largest, shape, grid, format, name)
+    format = fitted_format(peak * element_of(format.element).largest, shape, grid, format, name)
+    bits = units.unit_bits(format, group_size(grid))
+    if peak and bits and not units.can_count(values, bits, format.element, 1):
+        return units.with_float_sums(format, f"the scales of {name} are too fine for exact sums over groups")
+    return format
 
 
 def rounded(floats: Tensor, scales: Scales, element: torch.dtype) -> Codes:
@@ -132,17 +141,21 @@ def may_lose_rows(grid: Grid, format: Format) -> bool:
     return grid.axes[-2].home != 1 or format.extra in OUTER_SCALES
 
 
-def nonzero_rows(floats: Tensor, codes: Codes, scales: Scales) -> Tensor:
-    """`[2, ..., rows]`: whether each row has any value but zero, before and after rounding."""
-    after = as_bytes(scales.stored) if scales.has_outer_scale else codes.magnitudes()  # it is the scales that vanish
-    return torch.stack([floats.any(-1), after.any(-1).bool()])
+def nonzero_rows(floats: Tensor, scales: Scales, element: torch.dtype) -> Tensor:
+    """`[2, ..., rows]`: whether each row has any value but zero, before rounding and after it."""
+    *rows, cols = scales.grid.blocking
+    peaks = casts.block_absmax(floats, [*[(1, 0)] * len(rows), cols])
+    if scales.has_outer_scale:  # it is the scales that vanish
+        after = as_bytes(scales.stored)
+    else:
+        after = casts.encode(peaks, scales.stored, [*rows, (1, 0)], element).view(torch.uint8)
+    return torch.stack([(peaks > _DEAD_ROW).any(-1), after.any(-1).bool()])
 
 
-def warn_of_lost_rows(nonzero: Tensor, name: str) -> None:
+def check_rows(nonzero: Tensor, name: str) -> None:
     before, after = nonzero
-    if lost := int((before & ~after).sum()):
-        warnings.warn(
+    if (lost := int((before & ~after).sum())) > _MOST_LOST_ROWS * before.numel():
+        raise ValueError(
             f"quantizing {name} turns {lost} of its {before.numel()} rows into zeros, because they share a scale with "
-            "far larger rows. Use a format with a scale for each row",
-            stacklevel=2,
+            "far larger rows. Use a format with a scale for each row, such as int8, or leave it out with filter_fn"
         )

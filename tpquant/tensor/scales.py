@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tpquant._support import torch_private
-from tpquant.formats import casts
+from tpquant.formats import casts, units
 from tpquant.formats.elements import INT4, MIDDLE_CODE
 from tpquant.formats.format import DIVISOR, FACTOR, OFFSET, OUTER_SCALES, ZERO_POINT, Format
 from tpquant.formats.grid import Grid, Hold, narrowest
@@ -85,11 +85,17 @@ class Scales(NamedTuple):
         if self.extra is not None and source.extra is not None and self.stored.numel():
             self.extra.copy_(source.extra[tuple(map(slice, self.extra.shape))])
 
-    def multiply(self, factor: float) -> None:
-        if self.extra is not None and self.kind in (OFFSET, FACTOR, DIVISOR):
-            self.extra.mul_(1 / factor if self.kind == DIVISOR else factor)
+    def times(self, factor: float) -> "Scales | None":
+        """The scales of values that are `factor` times as large, or None if their dtypes cannot hold those."""
+        stored: Tensor | None = self.stored
+        extra = self.extra
         if not self.has_outer_scale:
-            self.stored.copy_(self.stored.float() * factor)
+            stored = _product(self.stored, factor)
+        if self.extra is not None and self.kind in (OFFSET, FACTOR, DIVISOR):
+            extra = _product(self.extra, 1 / factor if self.kind == DIVISOR else factor)
+        if stored is None or (extra is None) != (self.extra is None):
+            return None
+        return self._replace(stored=stored, extra=extra)
 
     def differ_from(self, other: "Scales") -> Tensor:
         """A flag for each block."""
@@ -122,6 +128,13 @@ class Scales(NamedTuple):
 
 def _from_bytes(raw: Tensor, dtype: torch.dtype, *others: Any) -> Scales:
     return Scales(raw.view(dtype), *others)
+
+
+def _product(scale: Tensor, factor: float) -> Tensor | None:
+    wanted = casts.scale_values(scale).double() * factor
+    product = wanted.float().to(scale.dtype)
+    is_lost = torch_private.has_values(scale) and not units.are_close(casts.scale_values(product).double(), wanted)
+    return None if is_lost else product
 
 
 def _is_constant(values: Tensor, dim: int) -> bool:

@@ -19,7 +19,11 @@ from tpquant.tensor.scales import Scales, grid_of_box
 
 
 def fitted_format(local: Tensor, region: Region, grid: Grid, format: Format, name: str) -> Format:
-    """`rounding.fitted_format` for a split weight. Every rank gets the same answer, or the same error."""
+    """The format for a split weight, or an error if it cannot hold that weight. Every rank gets the same."""
+    if _has_inputs_first(grid):
+        return fitted_format(local.mT, region.transposed(), _transposed(grid), format, name)
+    if rounding.may_lose_rows(grid, format) and not local.is_meta:
+        rounding.check_rows(_whole_nonzero_rows(local, region, grid, format), name)
     if local.is_meta or not units.has_limits(format, rounding.group_size(grid)):
         return format
     peak = _over_all_ranks(torch.tensor([largest_magnitude(local)], device=local.device), region)
@@ -27,23 +31,27 @@ def fitted_format(local: Tensor, region: Region, grid: Grid, format: Format, nam
 
 
 def quantize_region(
-    local: Tensor, region: Region, grid: Grid, format: Format, name: str, importance: Tensor | None = None
+    local: Tensor, region: Region, grid: Grid, format: Format, importance: Tensor | None = None
 ) -> Tensor:
     """This rank's part of the quantized whole, whose grid is `grid`. `importance` is `[..., inputs]` of the whole."""
-    if not grid.axes[-1].is_input and grid.axes[-2].is_input:
+    if _has_inputs_first(grid):
         # Inputs go last in memory, where the kernels want them.
-        *stack, cols, rows = grid.axes
-        flipped = quantize_region(local.mT, region.transposed(), Grid((*stack, rows, cols)), format, name, importance)
-        return flipped.mT.detach()
+        return quantize_region(local.mT, region.transposed(), _transposed(grid), format, importance).mT.detach()
     if rounding.is_searched(format):
         cut_blocks = [] if local.is_meta else maxima.cut_blocks(region, grid, local.device)[-1]
         all_scales = searched_scales(local, region, grid, format, cut_blocks, importance)
     else:
         all_scales = _scales_from_maxima(local, region, grid, format)
-    quantized = rounded_boxes(local, region, all_scales, format)
-    if rounding.may_lose_rows(grid, format) and not local.is_meta:
-        rounding.warn_of_lost_rows(_whole_nonzero_rows(local, quantized, region), name)
-    return quantized
+    return rounded_boxes(local, region, all_scales, format)
+
+
+def _has_inputs_first(grid: Grid) -> bool:
+    return not grid.axes[-1].is_input and grid.axes[-2].is_input
+
+
+def _transposed(grid: Grid) -> Grid:
+    *stack, cols, rows = grid.axes
+    return Grid((*stack, rows, cols))
 
 
 def rounded_boxes(local: Tensor, region: Region, all_scales: list[Scales], format: Format) -> Tensor:
@@ -94,11 +102,11 @@ def _maxima(local: Tensor, region: Region, grid: Grid) -> list[Tensor]:
     return own
 
 
-def _whole_nonzero_rows(floats: Tensor, quantized: Any, region: Region) -> Tensor:
-    whole = floats.new_zeros((2, *region.shape[:-1]), dtype=torch.int32)
-    rows = Region(tuple(whole.shape), (((0, 2),), *region.ranges[:-1]), ())
-    for box, own in rows.boxes(rounding.nonzero_rows(floats, quantized.codes, quantized.scales)):
-        whole[tuple(slice(*edges) for edges in box)] = own
+def _whole_nonzero_rows(local: Tensor, region: Region, grid: Grid, format: Format) -> Tensor:
+    whole = local.new_zeros((2, *region.shape[:-1]), dtype=torch.int32)
+    for (box, piece), scales in zip(region.boxes(local), _scales_from_maxima(local, region, grid, format)):
+        rows = (slice(None), *(slice(*edges) for edges in box[:-1]))
+        whole[rows] |= rounding.nonzero_rows(piece, scales, format.element)
     return _over_all_ranks(whole, region).bool()
 
 

@@ -291,7 +291,8 @@ def describe(format: Format, block: tuple[int, int], shape: tuple[int, ...]) -> 
     # Readers work the block size out from the shapes, which goes wrong for a ragged last block.
     ragged = any(size % part for size, part in zip(shape, block) if part)
     if is_packed(format.element):
-        return None if len(shape) != 2 or ragged else _describe_four_bits(format, cols)
+        # compressed-tensors no longer reads reordered groups, whose block is given as one input.
+        return None if len(shape) != 2 or ragged or cols == 1 else _describe_four_bits(format, cols)
     has_known_types = {format.element, format.activations} <= {torch.int8, torch.int16, E4M3, None}
     is_float = format.element == E4M3
     if len(shape) != 2 or ragged or not has_known_types or (rows > 1 and not is_float):

@@ -1,6 +1,6 @@
 """What `tpquant.save` writes: compressed-tensors where that fits, and always an exact description of its own.
 
-docs/checkpoints.md specifies it. A change that older releases would misread needs a new VERSION.
+docs/saving.md specifies it. A change that older releases would misread needs a new version.
 """
 
 import json
@@ -15,6 +15,7 @@ from tpquant._support.modules import Slot
 from tpquant.checkpoint.files import Entry, parse_json
 from tpquant.checkpoint.formats import compressed_tensors
 from tpquant.checkpoint.formats.keys import any_of, check_keys
+from tpquant.checkpoint.formats.reordered import regrouped
 from tpquant.checkpoint.stored import Nibbles, Quantized, Stored, companion
 from tpquant.checkpoint.views import transposed as transposed_view
 from tpquant.formats import nibbles
@@ -24,9 +25,10 @@ from tpquant.tensor.from_torchao import adopted
 from tpquant.tensor.quantized import QuantizedTensor
 from tpquant.tensor.scales import as_bytes
 
-VERSION = 2  # which added 4-bit weights; a checkpoint without them is still written as version 1
+# 2 added 4-bit weights, and 4 reordered groups. 3 is reserved. A checkpoint is written as the first that can hold it.
+VERSIONS = ("1", "2", "4")
 _VERSION_KEY, _WEIGHT_KEY, _TIED_KEY = "tpquant_version", "tpquant:", "tpquant_tied"
-_FIELDS = any_of("element scale_rule activations static_scale block transposed extra inputs")
+_FIELDS = any_of("element scale_rule activations static_scale block transposed extra inputs reordered")
 
 
 def is_own(metadata: Mapping[str, str]) -> bool:
@@ -59,15 +61,20 @@ def quantization_config() -> dict[str, Any]:
 def file_metadata(holders: list[list[Slot]]) -> dict[str, str]:
     tied = [[slot.fqn for slot in slots] for slots in holders if len(slots) > 1]
     weights = [adopted(torch_private.stored_local(slots[0].get()), slots[0].fqn) for slots in holders]
-    has_four_bits = any(isinstance(weight, QuantizedTensor) and weight.packing for weight in weights)
-    return {_VERSION_KEY: str(VERSION if has_four_bits else 1), _TIED_KEY: json.dumps(tied)}
+    return {_VERSION_KEY: max(map(_version_for, weights), default="1"), _TIED_KEY: json.dumps(tied)}
+
+
+def _version_for(weight: Tensor) -> str:
+    if not isinstance(weight, QuantizedTensor) or weight.packing is None:
+        return "1"
+    return "4" if layout_of(weight)[0] == (1, 1) else "2"
 
 
 def read(entries: dict[str, Entry], metadata: Mapping[str, str], scheme: Mapping[str, Any]) -> dict[str, Stored]:
-    if not metadata[_VERSION_KEY].isdigit() or int(metadata[_VERSION_KEY]) > VERSION:
+    if metadata[_VERSION_KEY] not in VERSIONS:
         raise ValueError(
             f"{next(iter(entries.values())).file} has format version {metadata[_VERSION_KEY]}, but this tpquant "
-            f"reads up to version {VERSION}; upgrade tpquant"
+            f"reads versions {', '.join(VERSIONS)}; upgrade tpquant"
         )
     if scheme.get("quant_method") == "compressed-tensors":
         compressed_tensors.check_scheme(scheme)
@@ -90,6 +97,7 @@ def read(entries: dict[str, Entry], metadata: Mapping[str, str], scheme: Mapping
             codes: Stored = Nibbles(entry, size=fields["inputs"]) if is_packed(format.element) else entry
             extra = companion(entries, entry, f"{name}_extra") if format.extra else None
             weight = Quantized(codes, companion(entries, entry, f"{name}_scale"), block, format, extra)
+            weight = regrouped(weight, companion(entries, entry, f"{name}_g_idx") if fields.get("reordered") else None)
         weights[name] = transposed_view(weight) if fields["transposed"] else weight
     for names in tied_names(metadata):
         # Copies, and an embedding's floats beside a head's codes, are there for other readers.
@@ -101,6 +109,8 @@ def read(entries: dict[str, Entry], metadata: Mapping[str, str], scheme: Mapping
 def layout_of(weight: QuantizedTensor) -> tuple[tuple[int, int], bool]:
     """The `(outputs, inputs)` block that a weight was quantized with, and whether inputs come first."""
     rows, cols = weight.grid.axes[-2:]
+    if weight.places is not None:  # no two neighbours need share a scale
+        return (1, 1), rows.is_input
     return ((cols.home, rows.home), True) if rows.is_input else ((rows.home, cols.home), False)
 
 
@@ -114,7 +124,7 @@ def write(name: str, weight: Tensor, group: Mapping[str, Any] | None) -> tuple[d
     if any(axis.offset for axis in matrix.grid.axes) or any(a.count(n) != n for a, n in zip(stack, matrix.shape)):
         raise ValueError(f"{name} is a slice that starts partway into a scale block, which cannot be saved")
     # Scales that a checkpoint gave separately, such as those of gate and up, can need a finer block.
-    codes, scale = matrix.codes.values(), matrix.scale
+    codes, scale = matrix.in_order().codes.values(), matrix.scale
     scale = as_bytes(scale) if scale.dtype == torch.float8_e8m0fnu else scale
     format, block = weight.format, (rows.block, cols.block)
     if group is None:  # other readers must not take these codes for a float weight
@@ -136,4 +146,6 @@ def write(name: str, weight: Tensor, group: Mapping[str, Any] | None) -> tuple[d
         "transposed": transposed,
     }
     fields |= {} if matrix.packing is None else {"extra": format.extra, "inputs": codes.shape[-1]}
+    if matrix.places is not None:
+        tensors[f"{name}_g_idx"], fields["reordered"] = matrix.places.squeeze(-2) // cols.block, True
     return tensors, {_WEIGHT_KEY + name: json.dumps(fields)}

@@ -12,6 +12,7 @@ from tpquant.comm.collectives import needs_grad
 from tpquant.tensor.linear import stages
 from tpquant.tensor.linear.autograd import differentiable
 from tpquant.tensor.linear.meeting import ALONE, Meeting
+from tpquant.tensor.places import sorted_input
 from tpquant.tensor.quantized import TORCH_FUNCTIONS, QuantizedTensor, as_weight
 
 
@@ -43,14 +44,25 @@ def quantized_linear(
     with torch_private.without_subclass_functions():
         x = matched(x, weight.dtype)
     # On one rank, a weight that wants a gradient has come through aten's `mm`, which provides it.
-    trained = weight if meeting.adds_up and needs_grad(weight) else None
-    return differentiable(x, as_weight(weight, ends), bias, meeting, trained)
+    return _product(x, weight, bias, meeting, ends, is_trained=meeting.adds_up and needs_grad(weight))
 
 
 def experts_linear(x: Tensor, stack: QuantizedTensor, meeting: Meeting, ends: Tensor) -> Tensor:
     """For a caller that has not come through aten, so that nothing else gives the stack its gradient."""
-    trained = stack if needs_grad(stack) else None
-    return differentiable(matched(x, stack.dtype), as_weight(stack, ends), None, meeting, trained)
+    return _product(matched(x, stack.dtype), stack, None, meeting, ends, is_trained=needs_grad(stack))
+
+
+def _product(
+    x: Tensor, weight: Any, bias: Tensor | None, meeting: Meeting, ends: Tensor | None, is_trained: bool
+) -> Tensor:
+    if weight.places is not None and (is_trained or not weight.grid.axes[-1].is_input):
+        # The gradient, or the output, would come out sorted. This copy is in order, and autograd can follow it.
+        weight = weight.index_select(0, torch.arange(len(weight), device=x.device))
+    x, operands = x if x.layout == torch.strided else x.to_dense(), as_weight(weight, ends)
+    if weight.places is not None:
+        stages.check_operands(x, operands.outputs, weight.places.shape[-1], bias, weight.places)
+        x = sorted_input(x, weight.places, operands.inputs, ends)
+    return differentiable(x, operands, bias, meeting, weight if is_trained else None)
 
 
 def matched(x: Tensor, dtype: torch.dtype) -> Tensor:
