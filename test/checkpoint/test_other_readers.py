@@ -57,7 +57,8 @@ def test_a_tied_model_keeps_to_what_vllm_accepts(preset, tmp_path):
     (group,) = scheme["config_groups"].values()
     assert group["format"] == ("pack-quantized" if "int8" in preset else "float-quantized")
     layers = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
-    assert {*group["targets"], *scheme["ignore"]} == layers and "lm_head" in group["targets"]
+    names = {target for target in group["targets"] if not target.startswith("re:")}
+    assert names | {*scheme["ignore"]} == layers and "lm_head" in names
     assert_equal(
         load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"], model.lm_head.weight.dequantize()
     )
@@ -65,3 +66,31 @@ def test_a_tied_model_keeps_to_what_vllm_accepts(preset, tmp_path):
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight and loaded.config.tie_word_embeddings
     assert_same_state(loaded.state_dict(), model.state_dict())
     assert transformers.AutoConfig.from_pretrained(tmp_path).tie_word_embeddings is False
+
+
+@pytest.mark.parametrize(
+    ("preset", "embeddings"),
+    [
+        ("int8", False),
+        ("int8", True),
+        *(pytest.param(preset, False, marks=pytest.mark.slow) for preset in ("fp8-dynamic", "mxfp8", "int4-exact")),
+    ],
+)
+@torch.no_grad()
+def test_an_encoder_opens_without_being_called_and_under_a_head(preset, embeddings, tmp_path):
+    """sentence-transformers calls `forward` itself, past any hook."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=128, **sizes)).eval()
+    kinds = (torch.nn.Linear, torch.nn.Embedding) if embeddings else torch.nn.Linear
+    tpquant.save(tpquant.quantize_(model, preset, lambda module, name: isinstance(module, kinds)), tmp_path)
+    for auto in (transformers.AutoModel, transformers.AutoModelForMaskedLM):
+        opened = auto.from_pretrained(tmp_path).base_model
+        assert_close(opened.forward(TOKENS)[0], model(TOKENS)[0], 1e-5 if preset == "int8" else 1e-2)
+
+
+@pytest.mark.parametrize("preset", ["fp8-dynamic", "fp8-block", pytest.param("int8", marks=pytest.mark.slow)])
+@torch.no_grad()
+def test_a_language_model_opens_without_its_head(preset, tmp_path):
+    model = tpquant.quantize_(tiny("llama", num_hidden_layers=1), preset)
+    tpquant.save(model, tmp_path)
+    assert_close(transformers.AutoModel.from_pretrained(tmp_path)(TOKENS)[0], model.model(TOKENS)[0], 1e-4)

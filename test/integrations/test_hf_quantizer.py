@@ -100,11 +100,6 @@ def test_a_tied_weight_that_was_left_in_float_can_still_be_trained(tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "own").lm_head.weight.requires_grad
 
 
-def test_save_pretrained_without_the_quantizer_names_the_remedy(tmp_path):
-    with pytest.raises(TypeError, match=r"tpquant\.save"):
-        quantize_(tiny("llama")).save_pretrained(tmp_path)
-
-
 def test_a_new_head_stays_trainable_and_a_variant_is_the_one_loaded(tmp_path):
     tiny("qwen2").save_pretrained(tmp_path / "float")
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(

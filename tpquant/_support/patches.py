@@ -108,17 +108,19 @@ def register_with_transformers(name: str, config: type, quantizer: type) -> None
     register_quantizer(name)(quantizer)
 
 
-def wrap_pretrained(*, load_weights: Any, save_pretrained: Any) -> None:
-    """transformers keeps no record of the folder that it read, and deletes old weights before it looks at the new.
+def wrap_weight_loading(wrapper: Callable[..., Any]) -> None:
+    """transformers keeps no record of the folder that a model was read from."""
+    wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel._load_pretrained_model", wrapper)
 
-    Each argument is a `wrapt` wrapper.
-    """
 
-    def wrap(module: types.ModuleType) -> None:
-        wrapt.wrap_function_wrapper(module, "PreTrainedModel._load_pretrained_model", load_weights)
-        wrapt.wrap_function_wrapper(module, "PreTrainedModel.save_pretrained", save_pretrained)
+def wrap_save_pretrained(wrapper: Callable[..., Any]) -> None:
+    """transformers deletes a folder's old weights before it finds that it cannot write ours."""
+    wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel.save_pretrained", wrapper)
 
-    when_imported("transformers.modeling_utils", wrap)
+
+def before_adding_a_submodule(hook: Callable[[nn.Module, str, nn.Module | None], None]) -> None:
+    """Only if registering with a library has failed: nothing else then tells us what that library is building."""
+    nn.modules.module.register_module_module_registration_hook(hook)
 
 
 def register_attention(name: str, attention: Callable[..., Any]) -> None:

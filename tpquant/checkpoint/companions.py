@@ -37,7 +37,8 @@ _PROCESSOR_CONFIGS = (
 
 def names(find: Find) -> set[str]:
     """Returns the paths of all that exist."""
-    return tokenizer_names(find) | _processor_names(find) | _code(find, fields(find(CONFIG))) | _pooling_names(find)
+    code = _code(find, fields(find(CONFIG))) | _with_imports(find, {"custom_generate/generate"})
+    return tokenizer_names(find) | _processor_names(find) | code | _pooling_names(find)
 
 
 def tokenizer_names(find: Find) -> set[str]:
@@ -46,9 +47,9 @@ def tokenizer_names(find: Find) -> set[str]:
     config_file = find(TOKENIZER_CONFIG)
     tokenizer, model = fields(config_file), fields(find(CONFIG))
     code = _code(find, tokenizer)
-    listed = {*_OF_ANY_TOKENIZER, *code, *_strings(tokenizer.get("fast_tokenizer_files"))}
+    listed = {*_OF_ANY_TOKENIZER, *code, *strings(tokenizer.get("fast_tokenizer_files"))}
     for_model_type = TOKENIZER_MAPPING_NAMES.get(str(model.get("model_type")))
-    for class_name in _strings([tokenizer.get("tokenizer_class"), model.get("tokenizer_class"), for_model_type]):
+    for class_name in strings([tokenizer.get("tokenizer_class"), model.get("tokenizer_class"), for_model_type]):
         listed.update(_vocabulary_of_class(class_name))
     for name in code:
         listed.update(_vocabulary_in_source(find(name)))
@@ -61,6 +62,15 @@ def fields(file: Path | None) -> dict[str, Any]:
     """Returns a JSON file's object. A missing or damaged file has no fields, and so names no other file."""
     value = _parsed(file, json.loads)
     return value if isinstance(value, dict) else {}
+
+
+def strings(value: Any) -> Iterator[str]:
+    """Yields every string in a JSON value."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings(item)
 
 
 def _processor_names(find: Find) -> set[str]:
@@ -84,7 +94,7 @@ def _pooling_names(find: Find) -> set[str]:
     if not isinstance(layers, list):
         return set()
     found = _existing(find, ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"])
-    for folder in _strings([layer.get("path") for layer in layers if isinstance(layer, dict)]):
+    for folder in strings([layer.get("path") for layer in layers if isinstance(layer, dict)]):
         if PurePosixPath(folder).parts:
             found |= _existing(find, [f"{folder}/{CONFIG}"])
             found |= _existing(find, [f"{folder}/model.safetensors"]) or _existing(
@@ -95,8 +105,11 @@ def _pooling_names(find: Find) -> set[str]:
 
 def _code(find: Find, config: dict[str, Any]) -> set[str]:
     """The modules in `auto_map`, and those that they import. "repository--module.Class" lives elsewhere."""
-    references = [reference for reference in _strings(config.get("auto_map")) if "--" not in reference]
-    pending = {reference.rpartition(".")[0] for reference in references}
+    references = [reference for reference in strings(config.get("auto_map")) if "--" not in reference]
+    return _with_imports(find, {reference.rpartition(".")[0] for reference in references})
+
+
+def _with_imports(find: Find, pending: set[str]) -> set[str]:
     found: set[str] = set()
     while new := _existing(find, (f"{module.replace('.', '/')}.py" for module in pending)) - found:
         found |= new
@@ -128,7 +141,7 @@ def _vocabulary_in_source(file: Path | None) -> Iterator[str]:
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             if isinstance(target, ast.Name) and target.id.lower() == "vocab_files_names":
-                yield from _strings([value.value for value in node.value.values if isinstance(value, ast.Constant)])
+                yield from strings([value.value for value in node.value.values if isinstance(value, ast.Constant)])
 
 
 def _within(find: Find, folder: str) -> Find:
@@ -139,14 +152,6 @@ def _existing(find: Find, listed: Iterable[str]) -> set[str]:
     paths = map(PurePosixPath, listed)
     inside = {str(path) for path in paths if path.parts and not path.is_absolute() and ".." not in path.parts}
     return {name for name in sorted(inside) if find(name)}
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
 
 
 def _nodes(file: Path | None) -> Iterable[ast.AST]:

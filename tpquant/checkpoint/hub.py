@@ -206,10 +206,3 @@ def _explained(error: BaseException, hub_id: str, name: str, revision: str | Non
             f"If it is private, {log_in}"
         )
     return OSError(f"could not download {name} of {hub_id}: {reason}")
-
-
-CHAT_TEMPLATES = "additional_chat_templates"
-
-
-def model_folder(source: str | os.PathLike, **_: Any) -> Path:
-    return open_repository(source, HubOptions()).folder

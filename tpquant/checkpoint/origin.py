@@ -17,10 +17,7 @@ _ATTRIBUTE = "_tpquant_origin"  # holds only built-in types, so that a pickle of
 class Companions(NamedTuple):
     contents: dict[str, bytes]  # by path in the folder
     tokenizer: set[str]  # which of them are the tokenizer's
-
-
-class LostOriginError(Exception):
-    """The model's tokenizer cannot be found for certain."""
+    why_lost: str = ""  # if there may have been some, but they cannot be found for certain
 
 
 def remember(model: Any, folder: Path, *, fetched: bool = True) -> None:
@@ -45,11 +42,7 @@ def is_in_hub_cache(path: Path) -> bool:
 
 def came_from(model: Any, folder: Path) -> bool:
     """Whether the model was read from this folder, or through links to its weights."""
-    if not is_known(model) or not folder.is_dir():
-        return False
-    origin = Path(vars(model)[_ATTRIBUTE][0])
-    homes = {origin, *((origin / name).resolve().parent for name in ownership.weight_files(origin))}
-    return any(home.is_dir() and home.samefile(folder) for home in homes)
+    return is_known(model) and ownership.is_home_of(folder, Path(vars(model)[_ATTRIBUTE][0]))
 
 
 def still_holds(model: Any, folder: Path) -> bool:
@@ -63,9 +56,8 @@ def still_holds(model: Any, folder: Path) -> bool:
 def read_companions(model: Any) -> Companions:
     """Returns the files that were beside the model's weights when it was loaded. It makes no request."""
     if not is_known(model):
-        if name := model.config.name_or_path:
-            raise LostOriginError(f"tpquant did not see this model being loaded, so cannot tell what {name!r} meant")
-        return Companions({}, set())
+        name = model.config.name_or_path
+        return Companions({}, set(), f"tpquant did not see {name} being loaded" if name else "")
     path, stamps, fetched = vars(model)[_ATTRIBUTE]
     folder = Path(path)
 
@@ -75,7 +67,7 @@ def read_companions(model: Any) -> Companions:
         # A commit's files never change, though more of them can arrive.
         is_new_download = name not in stamps and is_in_hub_cache(folder)
         if was_recorded and name != companions.CONFIG and not is_new_download and stamps.get(name) != _stamp(file):
-            raise LostOriginError(f"{file} has changed or gone since the model was loaded")
+            raise OSError(f"{file} is not as it was when the model was loaded")
         return file if file.is_file() else None
 
     try:
@@ -85,9 +77,9 @@ def read_companions(model: Any) -> Companions:
         contents = {name: (folder / name).read_bytes() for name in sorted(names.difference(links))}
         found = Companions(contents, companions.tokenizer_names(find))
     except OSError as error:
-        raise LostOriginError(str(error)) from error
+        return Companions({}, set(), str(error))
     if is_in_hub_cache(folder) and not fetched and found.contents.keys() <= {companions.TOKENIZER_CONFIG}:
-        raise LostOriginError(f"it has not been downloaded to {folder}")
+        return Companions({}, set(), f"none has been downloaded to {folder}")
     return found
 
 

@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import re
 from typing import Any
 
+import torch
 from torch import nn
 
 from tpquant._support import modules, torch_private
@@ -20,6 +22,10 @@ Groups = dict[str, dict[str, Any]]  # each weight's compressed-tensors config gr
 def quantized_weight(slots: list[Slot]) -> QuantizedTensor | None:
     local = adopted(torch_private.stored_local(slots[0].get()), slots[0].fqn)
     return local if isinstance(local, QuantizedTensor) else None
+
+
+def has_quantized_weight(holders: list[list[Slot]]) -> bool:
+    return any(quantized_weight(slots) is not None for slots in holders)
 
 
 def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> Groups:
@@ -46,12 +52,40 @@ def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> Gr
 
 def config_changes(model: nn.Module, holders: list[list[Slot]], groups: Groups) -> dict[str, Any]:
     if not groups:
-        is_quantized = any(quantized_weight(slots) is not None for slots in holders)
-        return {"quantization_config": own.quantization_config()} if is_quantized else {}
+        return {"quantization_config": own.quantization_config()} if has_quantized_weight(holders) else {}
     by_module = {name.removesuffix(".weight"): group for name, group in groups.items()}
     layers = [modules.plain_name(name) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     scheme = compressed_tensors.scheme_of(by_module, ignored=[name for name in layers if name not in by_module])
+    if _loads_as_floats(model, groups):
+        scheme |= {"dequantize": True}
+    else:
+        for group in scheme["config_groups"].values():
+            group["targets"] += _targets_in_base_model(model, group["targets"])
     return {"quantization_config": scheme} | _untying(holders, groups)
+
+
+def _loads_as_floats(model: Any, groups: Groups) -> bool:
+    """Whether to have transformers decompress the weights as it reads them, which it can for a single scheme.
+
+    Otherwise it waits for the model's first call, which sentence-transformers bypasses, and makes bfloat16 of MX
+    weights in any model. But only that way does it round activations.
+    """
+    first, *others = groups.values()
+    gets_wrong_dtype = first["format"].startswith("mx") and model.dtype != torch.bfloat16
+    return all(group == first for group in others) and (
+        not first["input_activations"] or _is_headless(model) or gets_wrong_dtype
+    )
+
+
+def _targets_in_base_model(model: Any, names: list[str]) -> list[str]:
+    """A pattern for the same layers in `AutoModel`, which would otherwise take their codes for weights."""
+    prefix = f"{model.base_model_prefix}."
+    inner = [re.escape(name.removeprefix(prefix)) for name in names if name.startswith(prefix)]
+    return [f"re:({re.escape(prefix)})?({'|'.join(inner)})$"] if inner else []
+
+
+def _is_headless(model: nn.Module) -> bool:
+    return getattr(model, "base_model", None) is model
 
 
 def _untying(holders: list[list[Slot]], groups: Groups) -> dict[str, Any]:
@@ -76,6 +110,8 @@ def _transformers_opens(model: Any, holders: list[list[Slot]], groups: Groups) -
     """Tries on a model with no weights what transformers will do with these layers."""
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+    if _is_headless(model) and not _loads_as_floats(model, groups):
+        return False
     if any(type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for module in model.modules()):
         return False  # it would swap these for modules with other parameters
     model_class = skeleton.class_of(model)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tpquant._support import modules, torch_private
 from tpquant._support.modules import Slot
-from tpquant.checkpoint import files, model_files, other_readers, ownership
+from tpquant.checkpoint import files, model_files, origin, other_readers, overwriting, ownership
 from tpquant.checkpoint.formats import own
 from tpquant.checkpoint.progress import with_progress
 from tpquant.checkpoint.staging import Stage, staged
@@ -23,9 +23,10 @@ from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
 
 MAX_FILE_BYTES = 5_000_000_000
+TIMEOUT_SECONDS = 30
 
 
-def save(model: nn.Module, path: str | os.PathLike, *, timeout: float = 30) -> None:
+def save(model: nn.Module, path: str | os.PathLike, *, timeout: float = TIMEOUT_SECONDS) -> None:
     """Saves a model, sharded or not. Every rank calls it; rank 0 writes, and holds one whole tensor at a time.
 
     A checkpoint already at `path` is replaced only once the new one is complete. No other file is lost.
@@ -34,30 +35,60 @@ def save(model: nn.Module, path: str | os.PathLike, *, timeout: float = 30) -> N
         timeout: Seconds to wait for the other ranks to call `save` too.
     """
     model = modules.unwrapped(model)
-    if any(modules.is_adapter_part(name) for name, _ in model.named_modules()):
+    prepare(model, "tpquant.save", timeout)
+    write_checkpoint(model, Path(path))
+
+
+def prepare(model: nn.Module, caller: str, timeout: float) -> None:
+    """Refuses a model that would not open again, and waits for its other ranks."""
+    if any(type(module).__module__.startswith("peft.") for module in model.modules()):
         raise ValueError(
-            "this model has LoRA adapters; save those with save_pretrained, and the base before adding them"
+            "this model has LoRA adapters or other peft layers; save those with save_pretrained, and the base "
+            "before adding them"
+        )
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer and (method := quantizer.quantization_config.quant_method) not in ("tpquant", "torchao"):
+        raise ValueError(
+            f"from_pretrained gave this model the layers of {getattr(method, 'value', method)}, which only its "
+            f"save_pretrained can write; to use {caller}, open the checkpoint with tpquant.load"
         )
     torch_private.reshard_fsdp(model)
     for group in groups_of(model):
-        wait_for_all(group, "tpquant.save", timeout)
-    write_checkpoint(model, Path(path), lambda slots: gather_slot(slots[0]))
+        wait_for_all(group, caller, timeout)
 
 
 @torch.no_grad()
-def write_checkpoint(model: nn.Module, path: Path, whole: Callable[[list[Slot]], Tensor]) -> None:
-    """`whole` gives each tensor in turn. The model itself only has to say what there is."""
+def write_checkpoint(
+    model: nn.Module,
+    path: Path,
+    whole: Callable[[list[Slot]], Tensor] = lambda slots: gather_slot(slots[0]),
+    *,
+    extra_files: Mapping[str, bytes] | None = None,
+    as_compressed_tensors: bool = True,
+    max_file_bytes: int | None = None,
+    writes: bool = True,
+) -> None:
+    """Writes the weights and all that goes with them.
+
+    Args:
+        whole: Gives each tensor in turn. The model itself only has to say what there is.
+        extra_files: More files that belong to these weights, by name.
+        as_compressed_tensors: Use that format if it can hold the model.
+        writes: False if this process only helps to gather.
+    """
     groups = groups_of(model)
     holders = modules.stored_slots(model)
+    is_source = origin.still_holds(model, path.expanduser())
     with contextlib.ExitStack() as cleanup:
         writer, schemes = None, {}
         with failing_together(*groups):
-            if not any(group.rank for group in groups):
-                schemes = other_readers.compressed_tensors_groups(model, holders)
+            if writes and not any(group.rank for group in groups):
+                schemes = other_readers.compressed_tensors_groups(model, holders) if as_compressed_tensors else {}
                 stage = cleanup.enter_context(staged(path))
-                beside = _write_model_files(model, stage, other_readers.config_changes(model, holders, schemes))
-                metadata = own.file_metadata(holders) | ownership.metadata_for(beside)
-                writer = _Writer(stage.folder, [slot.fqn for slots in holders for slot in slots], metadata)
+                record = _write_model_files(model, stage, holders, schemes, extra_files or {})
+                metadata = own.file_metadata(holders) | ownership.metadata_for(record)
+                names = [slot.fqn for slots in holders for slot in slots]
+                writer = _Writer(stage.folder, names, metadata, max_file_bytes or MAX_FILE_BYTES)
                 cleanup.callback(writer.abandon)
         for slots in with_progress(holders, "Saving", groups):
             tensor = adopted(whole(slots), slots[0].fqn)
@@ -70,6 +101,8 @@ def write_checkpoint(model: nn.Module, path: Path, whole: Callable[[list[Slot]],
             if writer:
                 writer.finish()
             cleanup.close()
+    if is_source:
+        origin.remember(model, path.expanduser())
 
 
 def _write_weight(writer: "_Writer", slots: list[Slot], tensor: Tensor, schemes: other_readers.Groups) -> None:
@@ -80,17 +113,17 @@ def _write_weight(writer: "_Writer", slots: list[Slot], tensor: Tensor, schemes:
 
 
 class _Writer:
-    """Fills files of about MAX_FILE_BYTES, and then names them."""
+    """Fills files of about `max_bytes`, and then names them."""
 
-    def __init__(self, folder: Path, names: list[str], metadata: dict[str, str]) -> None:
-        self._folder, self._common = folder, metadata
+    def __init__(self, folder: Path, names: list[str], metadata: dict[str, str], max_bytes: int) -> None:
+        self._folder, self._common, self._max_bytes = folder, metadata, max_bytes
         # Enough for every weight to have five tensors and a description.
         self._room = 256 + len(json.dumps(metadata)) + sum(6 * len(json.dumps(name)) + 1000 for name in names)
         self._files: list[files.FileWriter] = []
         self._next_file()
 
     def add(self, name: str, tensor: Tensor, group: dict[str, Any] | None) -> None:
-        if self._files[-1].size >= MAX_FILE_BYTES:
+        if self._files[-1].size >= self._max_bytes:
             self._files[-1].close(self._metadata)
             self._next_file()
         tensors, metadata = own.write(name, tensor, group)
@@ -118,17 +151,19 @@ class _Writer:
         self._metadata = dict(self._common)
 
 
-def _write_model_files(model: Any, stage: Stage, config_changes: dict[str, Any]) -> dict[str, bytes]:
-    """Returns what it wrote. Of the files that the user has put there, only the config has to make way."""
-    if not hasattr(model, "base_model_prefix"):
-        return {}
-    contents = model_files.configs(model, config_changes)
-    # Files from two tokenizers must not mix.
-    contents |= model_files.from_origin(model, with_tokenizer=not stage.has_users_file(model_files.TOKENIZER_CONFIG))
-    contents = {
-        name: contents[name] for name in contents if name == model_files.CONFIG or not stage.has_users_file(name)
-    }
-    for name, content in contents.items():
-        (stage.folder / name).parent.mkdir(exist_ok=True)
+def _write_model_files(
+    model: Any, stage: Stage, holders: list[list[Slot]], schemes: other_readers.Groups, extra_files: Mapping[str, bytes]
+) -> dict[str, str]:
+    """Writes all but the weights, and tells the stage which earlier files make way. Returns the files' digests."""
+    described = {}
+    if modules.is_transformers_model(model):
+        described = model_files.configs(model, other_readers.config_changes(model, holders, schemes))
+        described |= model_files.remote_code(model) | dict(extra_files)
+    is_quantized = other_readers.has_quantized_weight(holders)
+    changes = overwriting.changes_for(model, stage.target, described, is_quantized=is_quantized)
+    stage.removed.update(changes.removed)
+    stage.set_aside.update(changes.set_aside)
+    for name, content in changes.written.items():
+        (stage.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (stage.folder / name).write_bytes(content)
-    return contents
+    return changes.record

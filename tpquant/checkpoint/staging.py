@@ -2,114 +2,139 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
-import filecmp
 import itertools
 import os
 import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from tpquant.checkpoint import ownership
+from tpquant.checkpoint import origin, ownership
+from tpquant.checkpoint.companions import CONFIG
 from tpquant.checkpoint.files import INDEX
-from tpquant.checkpoint.model_files import CONFIG
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _SET_ASIDE = "before-tpquant"
 
 
 class Stage(NamedTuple):
-    folder: Path  # empty, to write in
-    target: Path
-    owned: set[str]  # the target's files that go
+    """The body of `staged` fills the folder and the two sets."""
 
-    def has_users_file(self, name: str) -> bool:
-        return name not in self.owned and os.path.lexists(self.target / name)
+    folder: Path
+    target: Path
+    removed: set[str]  # the target's files that leave their place
+    set_aside: set[str]  # the target's files that are preserved in a folder inside it
 
 
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Stage]:
     """If the body succeeds, its files take the place of the earlier checkpoint's.
 
-    Any other file stays. One that is in the way, such as another library's weights, moves to a folder inside.
+    Any other file stays, or is set aside if a new one has its name.
     """
     target = target.expanduser().resolve()
+    if origin.is_in_hub_cache(target):
+        raise ValueError(f"{target} is in the hub's cache, where it stands for a published commit; save elsewhere")
     target.mkdir(parents=True, exist_ok=True)
     with _locked(target.parent):
         replacing = bool(ownership.weight_files(target))
         if replacing and (target.is_mount() or Path.cwd().is_relative_to(target)):
-            raise ValueError(
-                f"cannot safely replace the checkpoint in {target}, a mount point or the working directory; "
-                "save to a folder inside it"
-            )
+            _cannot_replace(target, "which is a mount point or the working directory")
         folder = target.with_name(f".{target.name}.saving") if replacing else target / ".saving"
         shutil.rmtree(folder, ignore_errors=True)  # what a killed save left
         folder.mkdir()
         try:
-            stage = Stage(folder, target, ownership.owned_files(target))
+            stage = Stage(folder, target, set(), set())
             yield stage
+            _refuse_linked_folders(stage)
+            in_the_way = {name for name in _contents(folder) if os.path.lexists(target / name)} - stage.removed
+            stage.removed.update(in_the_way)
+            stage.set_aside.update(in_the_way)
+            aside = _set_aside(stage)
             for path in [*folder.rglob("*"), folder]:
                 _sync(path)
             _swap_in(stage) if replacing else _move_in(stage)
             _sync(target.parent if replacing else target)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+    if moved := sorted(stage.set_aside & stage.removed, key=lambda name: (name != CONFIG, "model" not in name, name)):
+        warnings.warn(f"this save did not write {', '.join(moved)}; moved to {target / aside}", stacklevel=2)
 
 
-def _written(stage: Stage) -> list[str]:
-    return [path.relative_to(stage.folder).as_posix() for path in stage.folder.rglob("*") if path.is_file()]
+def _cannot_replace(target: Path, why: str) -> NoReturn:
+    raise ValueError(f"cannot safely replace the checkpoint in {target}, {why}; save to a folder inside it")
 
 
-def _in_the_way(stage: Stage) -> tuple[list[str], str]:
-    """The user's files that must move, and the name of a new folder for them."""
-    weights = ownership.weight_files(stage.target) - stage.owned
-    clashing = {
-        name
-        for name in filter(stage.has_users_file, _written(stage))
-        if not ((stage.target / name).is_file() and filecmp.cmp(stage.target / name, stage.folder / name, False))
-    }
-    # Weights keep their config, so that they still open.
-    names = sorted(weights | clashing | ({CONFIG} if weights and stage.has_users_file(CONFIG) else set()))
+def _refuse_linked_folders(stage: Stage) -> None:
+    for name in stage.removed.union(_contents(stage.folder)):
+        parent = (stage.target / name).parent
+        if parent.resolve() != parent:
+            raise ValueError(f"saving would change files in {parent}, which is a link; remove it, or save elsewhere")
+
+
+def _set_aside(stage: Stage) -> str:
+    """Puts the files to preserve in a new folder of the stage, and returns its name."""
     choices = itertools.chain([_SET_ASIDE], (f"{_SET_ASIDE}-{number}" for number in itertools.count(2)))
     aside = next(name for name in choices if not os.path.lexists(stage.target / name))
-    if names:
-        warnings.warn(f"tpquant did not write {', '.join(names)}; moved to {stage.target / aside}", stacklevel=2)
-    return names, aside
+    for name in stage.set_aside:
+        path, copy = stage.target / name, _with_parents(stage.folder / aside / name)
+        if path.is_symlink() and not (path.exists() and path.resolve().is_relative_to(stage.target)):
+            copy.symlink_to(path.resolve())  # a relative link would lead elsewhere from there
+        elif name in stage.removed:
+            _link(path.resolve(), copy, stage.target)
+        else:
+            shutil.copy2(path, copy)  # an edit of the one that stays must not reach this one
+    return aside
 
 
 def _move_in(stage: Stage) -> None:
-    moved, aside = _in_the_way(stage)
-    for name in moved:
-        _with_parents(stage.target / aside / name)
-        (stage.target / name).rename(stage.target / aside / name)
+    names = _contents(stage.folder)
+    aside = [name for name in names if name.startswith(_SET_ASIDE)]
+    for name in aside:
+        (stage.folder / name).replace(_with_parents(stage.target / name))
+    for name in stage.removed:
+        (stage.target / name).unlink()
     # Until the file that names the weights is there, no reader takes the folder for a checkpoint.
-    for name in sorted(_written(stage), key=lambda name: (name == INDEX, name.endswith(".safetensors"))):
+    for name in sorted({*names} - {*aside}, key=lambda name: (name == INDEX, name.endswith(".safetensors"))):
         (stage.folder / name).replace(_with_parents(stage.target / name))
 
 
 def _swap_in(stage: Stage) -> None:
-    folder, target, _ = stage
-    moved, aside = _in_the_way(stage)
-    for parent, folders, names in os.walk(target):
-        for path in (Path(parent, name) for name in folders + names):
-            name = path.relative_to(target).as_posix()
-            copy = folder / aside / name if name in moved else folder / name
-            if path.is_dir() and not path.is_symlink():
-                _with_parents(copy).mkdir(exist_ok=True)
-                shutil.copymode(path, copy)
-            elif name not in stage.owned and not os.path.lexists(copy):
-                _link(path, _with_parents(copy))
-    shutil.copymode(target, folder)
+    folder, target = stage.folder, stage.target
+    for name in set(_contents(target)) - stage.removed:
+        _link(target / name, _with_parents(folder / name), target)
+    for parent, _, _ in os.walk(target, topdown=False):
+        copy = folder / Path(parent).relative_to(target)
+        copy.mkdir(parents=True, exist_ok=True)
+        shutil.copymode(parent, copy)
+    _exchange(folder, target)
+    # Another process, such as a logger, may have made a file in the meantime.
+    for name in set(_contents(folder)) - stage.removed:
+        if not os.path.lexists(target / name):
+            (folder / name).rename(_with_parents(target / name))
+
+
+def _exchange(folder: Path, target: Path) -> None:
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     if exchange and exchange(_AT_FDCWD, bytes(folder), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
         return
-    # This filesystem cannot swap. Between the two renames the earlier checkpoint is whole under another name.
+    # This filesystem cannot swap. Between the renames the earlier checkpoint is whole under another name.
     earlier = target.with_name(f"{target.name}.earlier-{os.getpid()}")
     target.rename(earlier)
     folder.rename(target)
-    shutil.rmtree(earlier)
+    earlier.rename(folder)
+
+
+def _contents(folder: Path) -> list[str]:
+    """Returns the path of everything but folders. One that cannot be read is an error, not an empty one."""
+    found = []
+    for path in folder.iterdir():
+        is_folder = path.is_dir() and not path.is_symlink()
+        found += [f"{path.name}/{name}" for name in _contents(path)] if is_folder else [path.name]
+    return found
 
 
 def _with_parents(path: Path) -> Path:
@@ -117,11 +142,13 @@ def _with_parents(path: Path) -> Path:
     return path
 
 
-def _link(source: Path, copy: Path) -> None:
+def _link(source: Path, copy: Path, target: Path) -> None:
     try:
         os.link(source, copy, follow_symlinks=False)
-    except OSError:
-        shutil.copy2(source, copy, follow_symlinks=False)
+    except OSError as error:
+        if error.errno == errno.EXDEV:  # removing the earlier folder would empty that volume
+            _cannot_replace(target, f"where {source} is mounted from elsewhere")
+        shutil.copy2(source, copy, follow_symlinks=False)  # this filesystem has no hard links
 
 
 @contextlib.contextmanager
@@ -137,6 +164,8 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _sync(path: Path) -> None:
+    if path.is_symlink():
+        return
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)

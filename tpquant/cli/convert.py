@@ -7,8 +7,8 @@ import torch
 import typer
 
 from tpquant.checkpoint.files import INDEX
-from tpquant.checkpoint.ownership import weight_files
-from tpquant.checkpoint.save import save, write_checkpoint
+from tpquant.checkpoint.ownership import is_home_of, weight_files
+from tpquant.checkpoint.save import write_checkpoint
 from tpquant.checkpoint.source import Source
 from tpquant.cli import common, prompts
 from tpquant.formats.configs import PRESETS, Int4Config
@@ -47,13 +47,18 @@ def convert(
     checkpoint = Source(repository, dtype.torch if dtype else None, None, trust_remote_code=False)
     if checkpoint.is_quantized:
         raise ValueError(f"{source} is already quantized; tpquant loads it as it is")
+    folder = destination.expanduser().resolve()
+    if any(is_home_of(folder, each) for each in (repository.folder, checkpoint.path)):
+        raise ValueError(f"converting {source} into {destination} would replace its own source; choose another folder")
+    # Merging an adapter would lose it to rounding, so it stays beside the weights.
+    adapter = {file.name: file.read_bytes() for file in checkpoint.adapter_files}
+    model, cpu = checkpoint.model, torch.device("cpu")
     if text is None:
         checkpoint.quantize(common.preset_for(repository, quant), None)
-        write_checkpoint(checkpoint.model, destination, lambda slots: checkpoint.read(slots, torch.device("cpu")))
+        write_checkpoint(model, folder, lambda slots: checkpoint.read(slots, cpu), extra_files=adapter)
     else:
-        batches = _batches(text, common.load_tokenizer(repository), checkpoint.model.config)
-        save(quantize_(checkpoint.fill(torch.device("cpu")), quant, calibration=batches), destination)
-    folder = destination.expanduser()
+        batches = _batches(text, common.load_tokenizer(repository), model.config)
+        write_checkpoint(quantize_(checkpoint.fill(cpu), quant, calibration=batches), folder, extra_files=adapter)
     size = sum(file.stat().st_size for file in map(folder.joinpath, weight_files(folder) - {INDEX}))
     print(f"wrote {common.megabytes(size)} of weights to {destination}")
 

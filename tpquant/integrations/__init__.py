@@ -2,22 +2,23 @@
 
 import functools
 import importlib
-import warnings
 from types import ModuleType
 
 from tpquant._support import patches
+from tpquant.integrations.failed_registration import refuse_uses
 
 _INTEGRATIONS = {
-    "transformers.quantizers.auto": "hf_quantizer",
-    "transformers.modeling_utils": "hf_attention",
-    "torchao.quantization": "torchao_handler",
-    "peft": "peft_support",
+    "hf_quantizer": "transformers.quantizers.auto",
+    "hf_attention": "transformers.modeling_utils",
+    "hf_saving": "transformers.modeling_utils",
+    "torchao_handler": "torchao.quantization",
+    "peft_support": "peft",
 }
 
 
 def register_when_imported() -> None:
     """Makes tpquant known to each library as soon as the program imports that, before or after tpquant."""
-    for theirs, ours in _INTEGRATIONS.items():
+    for ours, theirs in _INTEGRATIONS.items():
         patches.when_imported(theirs, functools.partial(_import, ours))
 
 
@@ -25,4 +26,4 @@ def _import(name: str, imported: ModuleType) -> None:
     try:
         importlib.import_module(f"{__name__}.{name}")
     except Exception as error:  # a release that we do not fit must still import
-        warnings.warn(f"tpquant could not register with {imported.__name__}: {error!r}", stacklevel=2)
+        refuse_uses(name, imported.__name__.partition(".")[0], error)

@@ -11,7 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tpquant._support import modules, patches, torch_private
-from tpquant.checkpoint import files
+from tpquant.checkpoint import files, formats
 from tpquant.checkpoint.formats import own
 from tpquant.checkpoint.views import quantization_of
 from tpquant.comm.agreement import failing_together
@@ -85,16 +85,24 @@ class Quantizer(HfQuantizer):
         metadata = {key: value for _, found in headers for key, value in found.items()}
         if not own.is_own(metadata):
             raise ValueError(f"the config says tpquant, but tpquant did not write {checkpoint_files[0]}")
-        self._stored = {name: found for name, found in own.read(entries, metadata).items() if quantization_of(found)}
-        self._names = set(self._stored)
+        weights = formats.read_weights(entries, metadata, {})
+        stored = {name: found for name, found in weights.items() if quantization_of(found)}
         shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters(remove_duplicate=False)}
-        for name, stored in self._stored.items():
-            if shapes.get(name) != stored.shape:
+        # As for floats, a base model's checkpoint opens in a class with a head, and the other way round.
+        prefix = f"{model.base_model_prefix}."
+        self._stored = {}
+        for name, found in stored.items():
+            matches = [match for match in (name, prefix + name, name.removeprefix(prefix)) if match in shapes]
+            if matches and shapes[matches[0]] != found.shape:
                 raise ValueError(
-                    f"{stored} of shape {list(stored.shape)} fits no weight of this {type(model).__name__}; "
+                    f"{found} of shape {list(found.shape)} fits no weight of this {type(model).__name__}; "
                     "load it with the class that saved it"
                 )
-        scales = {re.escape(f"{name}_{part}") for name in self._names for part in ("scale", "extra")}
+            self._stored |= dict.fromkeys(matches[:1], found)
+        if stored and not self._stored:
+            raise ValueError(f"no weight in {checkpoint_files[0]} is one of this {type(model).__name__}'s")
+        self._names = set(self._stored)
+        scales = {re.escape(f"{name}_{part}") for name in {*stored, *self._names} for part in ("scale", "extra")}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *scales}
 
     def _choose(self, model: Any) -> None:

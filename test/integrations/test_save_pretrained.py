@@ -1,0 +1,70 @@
+"""transformers' `save_pretrained` on models that tpquant has quantized or sharded."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from helpers import assert_same_state
+from models import tiny
+from ranks import on_ranks
+from transformers import AutoModelForCausalLM
+
+import tpquant
+
+
+def small():
+    return tiny("llama", num_hidden_layers=1, num_key_value_heads=2, vocab_size=104)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@on_ranks(2, slow=[3])
+@pytest.mark.parametrize("preset", [None, "int8-exact"])
+def test_a_sharded_model_is_saved_over_its_own_files(mesh, preset, tmp_path):
+    small().save_pretrained(tmp_path, max_shard_size="200KB")
+    dist.barrier(mesh.get_group())
+    model, before = tpquant.load(tmp_path, mesh, preset), contents(tmp_path)
+    if mesh.get_local_rank() == 0:
+        impatient = mock.patch("tpquant.checkpoint.save.TIMEOUT_SECONDS", 0.1)
+        with impatient, pytest.raises(RuntimeError, match="every rank must call save_pretrained"):
+            model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="takes no variant"):
+        model.save_pretrained(tmp_path, variant="small")
+    assert contents(tmp_path) == before
+    dist.barrier(mesh.get_group())
+    model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    expected = tpquant.quantize_(small(), preset) if preset else small()
+    assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), expected.state_dict())
+    assert_same_state(tpquant.load(tmp_path / "before-tpquant").state_dict(), small().state_dict())
+
+
+@on_ranks(2)
+def test_one_rank_can_save_gathered_floats(mesh, tmp_path):
+    model = tpquant.parallelize(small(), mesh)
+    state = tpquant.full_state_dict(model)
+    if mesh.get_local_rank() == 0:
+        model.save_pretrained(tmp_path, state_dict=state)
+        assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), small().state_dict())
+
+
+def test_no_earlier_file_outranks_the_new_shards(tmp_path):
+    tpquant.quantize_(small(), "fp8").save_pretrained(tmp_path)
+    model = tpquant.quantize_(small(), "int4")
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    assert "model.safetensors" not in os.listdir(tmp_path)
+    assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def test_what_cannot_be_saved_touches_nothing(tmp_path):
+    small().save_pretrained(tmp_path, max_shard_size="200KB")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=tpquant.TransformersConfig())
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="cannot write this state_dict"):
+        model.save_pretrained(tmp_path, state_dict=tpquant.quantize_(small(), "fp8").state_dict())
+    with pytest.raises(ValueError, match="with variant would overwrite"):
+        model.save_pretrained(tmp_path, variant="small")
+    model.save_pretrained(tmp_path, is_main_process=False)
+    assert contents(tmp_path) == before

@@ -1,0 +1,114 @@
+"""Decides what becomes of each file in a folder that a model is saved to, so that it holds one model afterwards."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tpquant.checkpoint import companions, model_config, origin, ownership
+from tpquant.checkpoint.choice import ADAPTER_WEIGHTS
+from tpquant.checkpoint.companions import CONFIG, GENERATION_CONFIG
+from tpquant.checkpoint.hub import ADAPTER_CONFIG
+
+_PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
+_IDENTIFYING = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "bos_token_id", "eos_token_id")
+
+
+class Changes(NamedTuple):
+    written: dict[str, bytes]  # the new files beside the weights
+    removed: set[str]  # the files that leave their place
+    set_aside: set[str]  # the files that are preserved in a folder inside, whether or not they also stay
+    record: dict[str, str]  # for the new weights' metadata
+
+
+def changes_for(model: Any, folder: Path, described: dict[str, bytes], *, is_quantized: bool) -> Changes:
+    """Returns the changes that saving makes, apart from writing the weights.
+
+    Args:
+        described: The files that describe the new weights, such as config.json. A plain module has none.
+    """
+    owned, record = ownership.owned_files(folder)
+    if is_quantized and origin.came_from(model, folder) and ownership.holds_floats(folder):
+        owned = set()  # floats cannot be had back from their rounded copy
+    if described:
+        return _Earlier(folder, owned, record).changes_for(model, described)
+    others = ownership.weight_files(folder) - owned
+    others |= ownership.with_shards(folder, CONFIG) if others else set()
+    return Changes({}, owned | others, others, {})
+
+
+class _Earlier:
+    """What a folder holds before a transformers model is saved to it."""
+
+    def __init__(self, folder: Path, owned: set[str], record: dict[str, str]) -> None:
+        self._folder, self._owned, self._record = folder, owned, record
+        self._config = companions.fields(self._find(CONFIG))
+        self._weights = ownership.weight_files(folder)
+        if CONFIG not in owned:
+            self._weights |= self._present(*_PICKLED_WEIGHTS, str(self._config.get("transformers_weights")))
+        self._tokenizer = companions.tokenizer_names(self._find)
+        self._companions = companions.names(self._find)
+        # A reader would apply these to whatever weights it finds beside them.
+        self._modifiers = self._present(*_ADAPTER, *model_config.SCHEME_FILES)
+        self._has_model = bool(self._weights or self._config or self._modifiers)
+
+    def changes_for(self, model: Any, described: dict[str, bytes]) -> Changes:
+        source = origin.read_companions(model)
+        offered = source.contents | described
+        record = ownership.digests(offered)
+        kept: set[str] = set()
+        is_source = origin.still_holds(model, self._folder)
+        if is_source or self._is_same_model(source, record, described):
+            if is_source or source.why_lost:  # the folder's own files are the best that there are
+                kept, offered = self._companions - described.keys(), described
+                record = {name: self._record[name] for name in kept & self._record.keys()}
+                record |= ownership.digests(described)
+            else:
+                kept = self._companions - self._owned - described.keys()
+                if any("chat_template" not in name for name in kept & self._tokenizer):
+                    # A tokenizer's files only work together, so the user's is kept whole and is not added to.
+                    kept |= self._tokenizer
+                    offered = {name: offered[name] for name in offered.keys() - source.tokenizer}
+            # The user's version of a file stands unless the model has changed that file too.
+            edited = self._present(*described) - self._owned - self._modifiers - {CONFIG}
+            kept |= {name for name in edited if not self._has_model or self._record.get(name) == record[name]}
+        if source.why_lost and not kept & self._tokenizer:
+            message = f"saving no tokenizer, since {source.why_lost}. Add one with tokenizer.save_pretrained"
+            warnings.warn(message, stacklevel=2)
+        return self._making_way({name: offered[name] for name in offered.keys() - kept}, kept, record)
+
+    def _is_same_model(self, source: origin.Companions, record: dict[str, str], described: dict[str, bytes]) -> bool:
+        """Whether the folder's tokenizer can be taken for this model's."""
+        if not self._has_model:
+            return True
+        if source.contents:
+            return all(self._record.get(name) == record[name] for name in source.contents)
+        if not source.why_lost and self._tokenizer & self._record.keys():
+            return False  # that model came with a tokenizer, and this one did not
+        end_token = companions.fields(self._find(GENERATION_CONFIG)).get("eos_token_id")
+        ends_alike = end_token == json.loads(described.get(GENERATION_CONFIG, "{}")).get("eos_token_id")
+        was_edited = GENERATION_CONFIG in record and self._record.get(GENERATION_CONFIG) == record[GENERATION_CONFIG]
+        return _identity(self._config) == _identity(json.loads(described[CONFIG])) and (ends_alike or was_edited)
+
+    def _making_way(self, contents: dict[str, bytes], kept: set[str], record: dict[str, str]) -> Changes:
+        # A file that is already right is left as it is, so that other models that came from here still know it.
+        same = {name for name in contents if (file := self._find(name)) and file.read_bytes() == contents[name]}
+        # If the user had edited it, it is still theirs.
+        record = record | {name: self._record[name] for name in same & self._companions & self._record.keys()}
+        model = self._weights | self._companions | self._modifiers | self._present(CONFIG, GENERATION_CONFIG)
+        removed = (self._owned | model) - kept - same
+        set_aside = removed - self._owned
+        for whole, telling in ((model, self._weights), (self._tokenizer, self._tokenizer)):
+            set_aside |= whole if set_aside & telling else set()  # what is set aside must still open
+        return Changes({name: contents[name] for name in contents.keys() - same}, removed, set_aside, record)
+
+    def _present(self, *names: str) -> set[str]:
+        return ownership.with_shards(self._folder, *names)
+
+    def _find(self, name: str) -> Path | None:
+        return self._folder / name if (self._folder / name).is_file() else None
+
+
+def _identity(config: dict[str, Any]) -> list[Any]:
+    return [holder.get(key) for holder in (config, config.get("text_config") or {}) for key in _IDENTIFYING]

@@ -1,0 +1,87 @@
+"""Makes transformers' `save_pretrained` safe for a quantized or sharded model, and notes where models come from."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers.utils.hub import convert_file_size_to_int
+
+from tpquant._support import modules, patches, torch_private
+from tpquant.checkpoint import origin, ownership, save
+from tpquant.checkpoint.companions import CONFIG
+from tpquant.parallel.styles.base import site_of
+from tpquant.tensor.hollow import HollowTensor
+
+
+def _record_origin(load_weights: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Records the folder of the weight files that `from_pretrained` has chosen."""
+    given = inspect.signature(load_weights).bind(*args, **kwargs).arguments
+    model, files = given["model"], given["checkpoint_files"]
+    # An adapter's weights come this way too, later.
+    if files and not origin.is_known(model) and Path(files[0]).with_name(CONFIG).exists():
+        origin.remember(model, Path(files[0]).parent, fetched=False)
+    return load_weights(*args, **kwargs)
+
+
+def _save_pretrained(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    """Saves a model of ours as `tpquant.save` does. transformers would delete the old weights first, and then fail."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.apply_defaults()
+    given, state = call.arguments, call.arguments["state_dict"]
+    has_quantizer = getattr(model, "quantization_method", None) == "tpquant"
+    saves_only_an_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    if saves_only_an_adapter or not (has_quantizer or _needs_tpquant(model, state)):
+        return original(*args, **kwargs)
+    if state is not None and not _is_own_state(model, state):
+        raise ValueError(
+            "save_pretrained cannot write this state_dict of a quantized or sharded model; leave it out, and call "
+            "save_pretrained or tpquant.save on every rank"
+        )
+    folder = Path(given["save_directory"])
+    options = [name for name in ("variant", "push_to_hub", "distributed_checkpoint") if given[name]]
+    if options and not has_quantizer:
+        raise ValueError(f"save_pretrained takes no {options[0]} for a model that tpquant has quantized or sharded")
+    if options and (origin.is_in_hub_cache(folder.resolve()) or ownership.holds_floats(folder)):
+        raise ValueError(f"save_pretrained with {options[0]} would overwrite the model in {folder}; save elsewhere")
+    save.prepare(model, "save_pretrained", save.TIMEOUT_SECONDS)
+    if options:
+        return original(*args, **kwargs)  # which gets its tensors from our quantizer
+    return save.write_checkpoint(
+        model,
+        folder,
+        as_compressed_tensors=False,  # so that `from_pretrained` gives the very same model
+        max_file_bytes=convert_file_size_to_int(given["max_shard_size"]),
+        writes=model.should_save_on_this_rank(given["is_main_process"]),
+    )
+
+
+def _needs_tpquant(model: nn.Module, state: dict[str, Any] | None) -> bool:
+    """Whether what is to be saved has quantized tensors, or shards that tpquant cut."""
+    values = model.parameters() if state is None else state.values()
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if any(isinstance(torch_private.stored_local(tensor), HollowTensor) for tensor in tensors):
+        return True
+    has_shards = state is None or any(isinstance(tensor, DTensor) for tensor in tensors)
+    return has_shards and any(map(site_of, model.modules()))
+
+
+def _is_own_state(model: nn.Module, state: dict[str, Any]) -> bool:
+    """Whether this is just `model.state_dict()`, which trainers pass as a matter of course."""
+
+    def addresses(tensors: dict[str, Any]) -> dict[str, list[int]]:
+        return {modules.plain_name(name): _addresses(tensor) for name, tensor in tensors.items()}
+
+    return addresses(state) == addresses(model.state_dict())
+
+
+def _addresses(tensor: Tensor) -> list[int]:
+    local = torch_private.stored_local(tensor)
+    if not isinstance(local, HollowTensor):
+        return [local.data_ptr()]
+    return [address for part in local.parts() for address in _addresses(part)]
+
+
+patches.wrap_weight_loading(_record_origin)
+patches.wrap_save_pretrained(_save_pretrained)
