@@ -18,6 +18,7 @@ from tpquant.launch import launcher
 
 V1 = Path(__file__).parent / "checkpoint/fixtures/v1"
 PLAN = {"0": "packed_colwise", "2": "packed_rowwise"}
+REMOVED = {"tpquant generate --compile"}  # it had no effect
 
 
 def blank(preset):
@@ -36,6 +37,8 @@ def stored(name, **options):
 def test_every_released_call_still_binds():
     now = public_surface()
     for name, released in json.loads((V1 / "surface.json").read_text()).items():
+        if name in REMOVED:
+            continue
         assert name in now
         by_name = {parameter[0]: parameter for parameter in now[name]}
         for index, (parameter, kind, default) in enumerate(released):

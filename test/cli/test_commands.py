@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -71,12 +72,12 @@ def test_joins_torchruns_ranks(folder):
 
 def test_samples_for_a_file_of_prompts(folder, tmp_path):
     (file := tmp_path / "prompts.txt").write_text("One [b]\nTwo\nOne [b]\n")
-    options = "--quant", "int8-exact", "--max-new-tokens", 5, "--temperature", 0.9, "--top-k", 50, "--top-p", 0.9
-    result = tpquant("generate", folder, "--prompts", file, "--seed", 4, "--tp", 2, "--compile", "--json", *options)
+    options = "--quant", "int8-exact", "--max-new-tokens", 5, "--top-k", 50, "--top-p", 0.9
+    result = tpquant("generate", folder, "--prompts", file, "--seed", 4, "--tp", 2, "--json", *options)
     assert "3/3" in result.stderr
     tokenizer, answers = transformers.AutoTokenizer.from_pretrained(folder), json.loads(result.stdout)["completions"]
     encoded = [prompts.encode(tokenizer, answer["prompt"]) for answer in answers]
-    expected = Generator(load(folder, config="int8-exact")).generate(encoded, 5, 0.9, 50, 0.9, [4, 5, 6])
+    expected = Generator(load(folder, config="int8-exact")).generate(encoded, 5, 1.0, 50, 0.9, [4, 5, 6])
     assert [(answer["token_ids"], answer["logprobs"]) for answer in answers] == [
         (own.token_ids, own.logprobs.tolist()) for own in expected
     ]
@@ -100,8 +101,10 @@ def test_a_model_that_cannot_be_paged_still_generates(folder, tmp_path):
         ("a.txt", b" \n", "has no prompt"),
         ("a.jsonl", b'"a"\n\n{"text": "b"}', "line 3 of .* must be a string"),
         ("a.jsonl", b"[" * 100_000, "line 1 of .* is not JSON"),
+        ("a.jsonl", b'"a"\n{"prompt": ""}', "line 2 of .*a.jsonl has an empty prompt"),
+        ("a.jsonl", b'"\\ud83d\\ude00"\n\n"b\\ud83d"', "line 3 of .*a.jsonl has .*ud83d.* surrogate"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_files_of_prompts_as_people_save_them(name, data, expected, tmp_path):
     (file := tmp_path / name).write_bytes(data)
@@ -110,6 +113,16 @@ def test_files_of_prompts_as_people_save_them(name, data, expected, tmp_path):
     else:
         with pytest.raises(ValueError, match=expected):
             prompts.read(file)
+
+
+def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenized(folder, tmp_path):
+    (file := tmp_path / "prompts.txt").write_text("Hi\n\n" + "word " * 4_000_000)
+    real = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer, (_, huge) = mock.Mock(side_effect=real), prompts.read(file)
+    with pytest.raises(ValueError, match=r"line 3 of .* context is 128"):
+        prompts.encode(tokenizer, huge, 128)
+    assert sum(len(call.args[0]) for call in tokenizer.call_args_list) < 100_000
+    assert len(prompts.encode(real, prompts.Prompt(huge[:100_000]), 21_000)) > 20_000
 
 
 def test_verify(folder):

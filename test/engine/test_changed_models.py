@@ -75,6 +75,19 @@ def test_replays_what_the_model_has_become(change):
     assert replays(generator)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.C3AConfig(target_modules=["o_proj"], block_size=8, init_weights="gaussian"),  # it conjugates
+        peft.ShiraConfig(target_modules=["o_proj"], init_weights=False),  # it has sparse tensors
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_adapters_with_unusual_tensors(config):
+    model = peft.get_peft_model(tiny("llama"), config).eval()
+    check(Generator(model), model)
+
+
 def test_one_autocast_after_another():
     generator = Generator(model := tiny("llama"))
     for dtype in (torch.bfloat16, torch.float16):

@@ -42,12 +42,12 @@ def tokens_of(output):
 def test_generate_on_local_gpus_gives_the_cpus_tokens(ranks, folder):
     if ranks > GPUS:
         pytest.skip(f"needs {ranks} GPUs")
-    on_gpus = run_python(*generate(folder, "--tp", ranks, "--device", "cuda", "--compile"))
+    on_gpus = run_python(*generate(folder, "--tp", ranks, "--device", "cuda"))
     assert tokens_of(on_gpus) == tokens_of(run_python(*generate(folder, "--device", "cpu")))
 
 
 def test_generate_across_hosts_ends_after_capturing_collectives(folder):
-    on_gpus = run_as_hosts(3, *generate(folder, "--device", "cuda", "--compile"))
+    on_gpus = run_as_hosts(3, *generate(folder, "--device", "cuda"))
     assert tokens_of(on_gpus) == tokens_of(run_python(*generate(folder, "--device", "cpu")))
 
 

@@ -37,8 +37,18 @@ def test_a_sampler_with_graphs_agrees_with_a_trainer(family, dtype):
     trainer = tpquant.invariant_(tpquant.quantize_for_training_(tiny(family).to("cuda", dtype), "int8-exact"))
     generator = tpquant.Generator(sampler)
     completions = generator.generate(PROMPTS, 12, temperature=1.0, top_p=0.9, seeds=range(5))
-    assert all(generator._runner.graphs.kept.values())
+    assert generator._runner.graphs.kept and all(generator._runner.graphs.kept.values())
     for prompt, completion in zip(PROMPTS, completions):
         logits = trainer(torch.tensor([prompt + completion.token_ids], device="cuda")).logits[0, len(prompt) - 1 : -1]
         (scored := tpquant.logprobs(logits, completion.token_ids)).sum().backward()
         assert_equal(scored.detach().cpu(), completion.logprobs)
+
+
+def test_a_refusal_leaves_the_device_usable():
+    model, ids = tpquant.invariant_(tiny("llama").to("cuda")), torch.tensor([[1, 2, 3]], device="cuda")
+    gap = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool, device="cuda")
+    with pytest.raises(RuntimeError, match="consecutive"):
+        model(ids, attention_mask=gap[None, None])
+    with pytest.raises(RuntimeError, match="-100"):
+        tpquant.logprobs(model(ids).logits, torch.full_like(ids, -100))
+    assert model(ids).logits.isfinite().all()

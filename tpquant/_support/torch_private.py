@@ -155,6 +155,10 @@ def set_children(module: nn.Module, replace: Callable[[nn.Module], nn.Module]) -
     module.__dict__["_modules"] = {name: own if own is None else replace(own) for name, own in module._modules.items()}
 
 
+def copy_parameter_table(module: nn.Module) -> None:
+    module.__dict__["_parameters"] = dict(module._parameters)
+
+
 def set_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     """Has `module(...)` run `call`, in place of its hooks and `forward`. None also undoes `Module.compile`."""
     module.__dict__["_compiled_call_impl"] = call

@@ -14,6 +14,7 @@ import typer
 from rich.progress import MofNCompleteColumn, Progress
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpquant.checkpoint.hub import Repository
 from tpquant.checkpoint.load import load
 from tpquant.cli import common, prompts
 from tpquant.cli.sharding import ExpertParallel, PlanOption, Sharding, sharding_of
@@ -32,7 +33,7 @@ _QUESTION = "Why is the sky blue?"
 
 @dataclass(frozen=True)
 class Job:
-    folder: Path
+    repository: Repository
     quant: str | None
     dtype: common.Dtype
     compress: bool
@@ -55,7 +56,9 @@ def generate(
         Path | None, typer.Option("--prompts", metavar="FILE", help="Answer each line of a text or .jsonl file.")
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 64,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    temperature: Annotated[
+        float | None, typer.Option(help="0 is greedy.", show_default="0, or 1 with --top-k or --top-p")
+    ] = None,
     top_k: Annotated[int, typer.Option(min=0, help="Sample among this many of the likeliest tokens; 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Then among the fewest that have this share of the probability.")] = 1.0,
     seed: Annotated[int, typer.Option(help="The first prompt's seed. Each later one adds 1.")] = 0,
@@ -63,7 +66,6 @@ def generate(
     dtype: common.DtypeOption = common.Dtype.float32,
     device: common.DeviceOption = Device.auto,
     threads: common.Threads = None,
-    compile: Annotated[bool, typer.Option("--compile", help="Has no effect: decoding is as fast without.")] = False,
     compress: Annotated[bool, typer.Option("--compress", help="Send sums as int8, for slow links.")] = False,
     as_json: common.Json = False,
     revision: common.Revision = None,
@@ -72,15 +74,18 @@ def generate(
 ) -> None:
     """Answer a prompt or a file of them, and report the speed and the memory of each rank."""
     common.check_preset(quant)
+    if temperature is None:
+        temperature = 1.0 if top_k or top_p != 1 else 0.0
     check_temperature(temperature)
     Sampling(max_new_tokens, temperature, top_k, top_p, ())  # raises before anything is downloaded
     if prompt is not None and prompts_file is not None:
         raise ValueError("pass --prompt or --prompts, not both")
-    texts = prompts.read(prompts_file) if prompts_file else [common.as_typed(_QUESTION if prompt is None else prompt)]
+    typed = prompts.Prompt(common.as_typed(_QUESTION if prompt is None else prompt))
+    texts = prompts.read(prompts_file) if prompts_file else [typed]
     call = Call(texts, max_new_tokens, temperature, top_k, top_p, range(seed, seed + len(texts)), None)
-    sharding, folder = sharding_of(plan, expert_parallel), common.fetch(model, revision)
-    preset = common.preset_for(folder, quant)
-    job = Job(folder, preset, dtype, compress, sharding, max_batch, call, bool(prompts_file), as_json)
+    sharding, repository = sharding_of(plan, expert_parallel), common.fetch(model, revision)
+    preset = common.preset_for(repository, quant)
+    job = Job(repository, preset, dtype, compress, sharding, max_batch, call, bool(prompts_file), as_json)
     report = launcher.run(functools.partial(_answer, job), tp, threads, device)
     if report is None:
         return
@@ -97,9 +102,9 @@ def generate(
 
 
 def _answer(job: Job, mesh: DeviceMesh) -> dict[str, Any]:
-    tokenizer = common.load_tokenizer(job.folder)
-    encoded = [prompts.encode(tokenizer, text) for text in job.call.prompts]
-    model = load(job.folder, mesh, job.quant, job.dtype.torch, compress=job.compress, **job.sharding._asdict())
+    tokenizer = common.load_tokenizer(job.repository)
+    model = load(job.repository, mesh, job.quant, job.dtype.torch, compress=job.compress, **job.sharding._asdict())
+    encoded = [prompts.encode(tokenizer, text, limits.context_length(model)) for text in job.call.prompts]
     call = job.call._replace(prompts=encoded, max_new_tokens=_new_tokens(job, model, encoded))
     held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up
     times = [time.perf_counter()]
@@ -137,7 +142,7 @@ def _new_tokens(job: Job, model: Any, encoded: list[list[int]]) -> int:
     wanted, context, lengths = job.call.max_new_tokens, limits.context_length(model), [*map(len, encoded)]
     room = context - max(lengths) if context else wanted
     if room < (wanted if job.is_from_file else 1):
-        which = f"prompt {lengths.index(max(lengths)) + 1}" if job.is_from_file else "the prompt"
+        which = job.call.prompts[lengths.index(max(lengths))].where
         answer = f" and its answer may have {wanted}" * job.is_from_file
         raise ValueError(f"{which} has {max(lengths)} tokens{answer}, but this model's context is {context}")
     return min(wanted, room)

@@ -6,6 +6,14 @@ from pathlib import Path
 from typing import Any
 
 LARGEST_FILE = 64 << 20
+LONGEST_PROMPT = 1 << 20  # in tokens, for a model that states no context
+_PIECE = 1 << 16  # in characters
+
+
+class Prompt(str):
+    """A prompt's text, which knows where it came from."""
+
+    where = "the prompt"
 
 
 def read_text(path: Path) -> str:
@@ -22,14 +30,17 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read(path: Path) -> list[str]:
+def read(path: Path) -> list[Prompt]:
     """A prompt on each line that is not blank. In a `.jsonl` file, a line is a string or has a "prompt"."""
-    lines = read_text(path).split("\n")
-    numbered = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
-    if not numbered:
+    prompts, is_json = [], path.suffix.lower() in (".jsonl", ".ndjson")
+    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
+        if line:
+            where = f"line {number} of {path}"
+            prompts.append(Prompt(_from_json(line, where) if is_json else line))
+            prompts[-1].where = where
+    if not prompts:
         raise ValueError(f"{path} has no prompt")
-    is_json = path.suffix.lower() == ".jsonl"
-    return [_from_json(line, f"line {number} of {path}") if is_json else line for number, line in numbered]
+    return prompts
 
 
 def _from_json(line: str, where: str) -> str:
@@ -40,13 +51,32 @@ def _from_json(line: str, where: str) -> str:
     prompt = value.get("prompt") if isinstance(value, dict) else value
     if not isinstance(prompt, str):
         raise ValueError(f'{where} must be a string, or an object with a "prompt" string')
+    if not prompt:
+        raise ValueError(f"{where} has an empty prompt; remove that line")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(prompt[error.start])
+        raise ValueError(f"{where} has {half}, half of a surrogate pair; remove it or add the other half") from None
     return prompt
 
 
-def encode(tokenizer: Any, prompt: str) -> list[int]:
+def encode(tokenizer: Any, prompt: Prompt, context: int | None = None) -> list[int]:
+    if len(prompt) > _PIECE:
+        _check_length(tokenizer, prompt, context)
     if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
+        chat = [{"role": "user", "content": str(prompt)}]
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-    if not (tokens := tokenizer(prompt)["input_ids"]):
-        raise ValueError("the prompt is empty")
+    if not (tokens := tokenizer(str(prompt))["input_ids"]):
+        raise ValueError(f"{prompt.where} is empty")
     return tokens
+
+
+def _check_length(tokenizer: Any, prompt: Prompt, context: int | None) -> None:
+    """Refuses a far too long prompt by counting it in pieces. A tokenizer takes hundreds of bytes a character."""
+    most, count = context or LONGEST_PROMPT, 0
+    for start in range(0, len(prompt), _PIECE):
+        count += len(tokenizer(prompt[start : start + _PIECE])["input_ids"])
+        if count > 2 * most:  # with room for the few that each cut adds
+            limit = "this model's context is" if context else "the most for a prompt is"
+            raise ValueError(f"{prompt.where} has over {2 * most} tokens, but {limit} {most}")

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -16,14 +15,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant._support import modules
+from tpquant.checkpoint.hub import Repository
 from tpquant.checkpoint.load import load
 from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, Sharding, sharding_of
 from tpquant.engine import limits
 from tpquant.invariant import recognition
-from tpquant.invariant.apply import invariant_for_now
+from tpquant.invariant.apply import install
 from tpquant.launch import launcher, torchrun
 from tpquant.launch.devices import Device, choose
+from tpquant.parallel.generation import gather_logits_
 from tpquant.parallel.state import full_state_dict
 from tpquant.parallel.styles import Colwise, activations
 from tpquant.parallel.styles.base import site_of
@@ -81,9 +82,9 @@ def verify(
     sizes = [given] if given else [int(size) for size in tp.split(",")]
     # Equal bits are promised on one kind of device, so every run gets the kind that the largest can have.
     device = Device(choose(device, torchrun.ranks_here(max(sizes))))
-    sharding, folder = sharding_of(plan, expert_parallel), common.fetch(model, revision)
-    preset = common.preset_for(folder, quant, "int8-exact")
-    observe = functools.partial(_observe, folder, prompt, dtype, preset, sharding)
+    sharding, repository = sharding_of(plan, expert_parallel), common.fetch(model, revision)
+    preset = common.preset_for(repository, quant, "int8-exact")
+    observe = functools.partial(_observe, repository, prompt, dtype, preset, sharding)
     if torchrun.gets_results():
         floats, unsharded = (
             launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("float", "whole")
@@ -160,20 +161,29 @@ def _show(rows: list[dict[str, Any]]) -> None:
 
 
 def _observe(
-    folder: Path, text: str, dtype: common.Dtype, quant: str | None, sharding: Sharding, variant: str, mesh: DeviceMesh
+    repository: Repository,
+    text: str,
+    dtype: common.Dtype,
+    quant: str | None,
+    sharding: Sharding,
+    variant: str,
+    mesh: DeviceMesh,
 ) -> Run:
-    tokens = common.load_tokenizer(folder)(common.as_typed(text), return_tensors="pt").input_ids
+    tokens = common.load_tokenizer(repository)(common.as_typed(text), return_tensors="pt").input_ids
     if tokens.shape[1] <= _DECODED:
         raise ValueError(f"the prompt needs more than {_DECODED} tokens")
     if variant == "sharded":
-        model = load(folder, mesh, quant, dtype.torch, **sharding._asdict())
+        model = load(repository, mesh, quant, dtype.torch, **sharding._asdict())
     else:
-        model = load(folder, None, None if variant == "float" else quant, dtype.torch).to(mesh.device_type)
+        model = load(repository, None, None if variant == "float" else quant, dtype.torch).to(mesh.device_type)
+    if (context := limits.context_length(model)) and tokens.shape[1] > context:
+        raise ValueError(f"the prompt has {tokens.shape[1]} tokens, but this model's context is {context}")
     tokens = tokens.to(mesh.device_type)
     for slots in modules.slots_by_parameter(model) if variant == "float" else ():
         # All that is left of a quantized checkpoint's floats is what its codes stand for.
         if isinstance(weight := slots[0].get(), QuantizedTensor):
             modules.replace(slots, nn.Parameter(weight.dequantize()))
+    gather_logits_(model)
     outputs: dict[str, np.ndarray] = {}
     hooks = [
         module.register_forward_hook(functools.partial(_keep_output, outputs, name))
@@ -206,10 +216,10 @@ def _invariance(model: Any, tokens: Tensor) -> Invariance:
     padded = F.pad(torch.cat([tokens.flip(1), tokens]), (_PADDING, 0))
     mask = F.pad(torch.ones_like(tokens), (_PADDING, 0))
     mask = torch.cat([mask.flip(1), mask])
-    with invariant_for_now(model):
-        alone, batch = model(tokens).logits[0], model(padded, attention_mask=mask).logits[1, _PADDING:]
-        phase = _decoded(model, model(tokens[:, :-_DECODED], use_cache=True), tokens)
-        is_promised = recognition.is_invariant(model)
+    install(model)
+    alone, batch = model(tokens).logits[0], model(padded, attention_mask=mask).logits[1, _PADDING:]
+    phase = _decoded(model, model(tokens[:, :-_DECODED], use_cache=True), tokens)
+    is_promised = recognition.is_invariant(model)
     return Invariance._make([*(logits.float().numpy(force=True) for logits in (alone, batch, phase)), is_promised])
 
 

@@ -16,7 +16,7 @@ from tpquant.engine.snapshot import Snapshot
 from tpquant.invariant import apply, attention
 from tpquant.invariant.recognition import FAMILIES
 from tpquant.parallel.generation import gather_logits_
-from tpquant.parallel.shallow_copy import link_every_module, shallow_copy
+from tpquant.parallel.shallow_copy import shallow_copy, unlink_
 
 
 class ModelCopy:
@@ -34,8 +34,9 @@ class ModelCopy:
         self.module = shallow_copy(original)
         self.language_model = limits.language_model(self.module)
         self.is_pure = is_pure(self.module)
-        if not self.is_pure:
-            link_every_module(original, self.module)
+        if self.is_pure:
+            unlink_(self.module)
+        else:
             _allow_calls_of_the_original(original, self.module)
         for module in self.module.modules():
             module.training = False

@@ -63,8 +63,7 @@ class Runner:
     def _forward(self, columns: Tensor, table: Tensor, wanted: Tensor | int) -> Tensor:
         batch = Batch._make((*columns, table))
         self.model, cache = self.model.refreshed(), CacheForStep(self.cache, batch)
-        # A user's code may write to a norm's output, after the norm has quantized it for the next layer.
-        with siblings.fusing(self._quantizers if self.model.is_pure else {}):
+        with siblings.fusing(self._quantizers):
             out = self.model.module(
                 input_ids=batch.tokens[None],
                 position_ids=batch.positions[None],

@@ -26,7 +26,9 @@ class Snapshot:
         for module in model.modules():
             self._objects += module, type(module), type(module).forward
             for name, value in vars(module).items():
-                if name not in _UNUSED_BY_A_STEP:
+                is_empty = isinstance(value, (dict, set)) and not value  # as a dozen tables of hooks are
+                if not is_empty and name not in _UNUSED_BY_A_STEP:
+                    self._values.append(name)
                     self._add(value)
 
     def matches(self, other: "Snapshot") -> bool:
@@ -41,7 +43,7 @@ class Snapshot:
             self._values.append(value)
             return
         self._objects.append(value)
-        if isinstance(value, dict | list | tuple | set):
+        if isinstance(value, (dict, list, tuple, set)):
             if value and id(value) not in self._visited:
                 self._visited.add(id(value))
                 self._values.append(len(value))

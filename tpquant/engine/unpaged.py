@@ -10,9 +10,10 @@ from tpquant.comm.group import Group
 from tpquant.engine import sampler
 from tpquant.engine.agreement import Call, agreed_requests, ranks_of
 from tpquant.engine.generator import OnStep
+from tpquant.engine.purity import is_pure
 from tpquant.engine.requests import Request, Sampling
 from tpquant.parallel import adapters
-from tpquant.parallel.shallow_copy import shallow_copy
+from tpquant.parallel.shallow_copy import shallow_copy, unlink_
 
 # The loop needs these to run some models at all. Any other setting could change the logits, or when it stops.
 _NEEDED_SETTINGS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "use_cache", "cache_implementation")
@@ -23,6 +24,8 @@ def complete(model: Any, call: Call, on_step: OnStep) -> list[Request]:
     requests, sampling = agreed_requests(model, groups, call)
     adapters.follow_waiting(model)
     copy, settings = shallow_copy(model), model.generation_config
+    if is_pure(copy):
+        unlink_(copy)
     copy.generation_config = type(settings)(**{name: getattr(settings, name) for name in _NEEDED_SETTINGS})
     for request in requests:
         prompt = torch.tensor([request.tokens], device=model.device)

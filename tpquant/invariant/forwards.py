@@ -1,5 +1,6 @@
 """What modules run in place of their own `forward`. Pickled models name these functions."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -59,8 +60,8 @@ def _can_fuse(act_fn: Any, function: Function) -> bool:
     """Whether calling this activation would compute `function` and do nothing else."""
     if not isinstance(act_fn, torch.nn.Module) or torch_private.has_hooks(act_fn) or products.patched_forward(act_fn):
         return False
-    installed: Any = products.replaced_forward(act_fn)
-    return installed is not None and installed.args[0] == function
+    installed = products.replaced_forward(act_fn)
+    return isinstance(installed, functools.partial) and installed.args[0] == function
 
 
 def router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:

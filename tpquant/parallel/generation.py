@@ -43,9 +43,9 @@ def synchronize(model: nn.Module, group: Group) -> None:
     patches.size_static_caches_by_their_keys(model)
 
 
-def gather_logits_(copy: Any) -> None:
-    """Has a shallow copy's head return all logits, where the plan leaves each rank a part of the vocabulary."""
-    for site in _split_heads(copy):
+def gather_logits_(model: Any) -> None:
+    """Has the head return all logits, where the plan leaves each rank a part of the vocabulary."""
+    for site in _split_heads(model):
         whole: dict[str, Any] = {"output_layouts": Replicate(), "use_local_output": True, "local": False}
         site.style = dataclasses.replace(site.style, **whole)  # type: ignore[type-var]
 

@@ -24,16 +24,18 @@ def shallow_copy(model: nn.Module) -> Any:
         copy = copies[id(module)]
         vars(copy).update({name: _rebound(value, copies) for name, value in vars(module).items()})
         torch_private.set_children(copy, lambda child: copies[id(child)])
-        torch_private.set_call(copy, _LinkedCall(module, copy) if torch_private.has_hooks(module) else None)
+        torch_private.set_call(copy, _LinkedCall(module, copy))
         if (inner := _wrapped_by(module)) is not None:
             vars(copy)["forward"] = copies[id(inner)]
     return copies[id(model)]
 
 
-def link_every_module(model: nn.Module, copy: nn.Module) -> None:
-    """Has the modules without hooks share their attributes too, for a model whose code may set any of them."""
-    for module, own in zip(model.modules(), copy.modules(), strict=True):
-        torch_private.set_call(own, _LinkedCall(module, own))
+def unlink_(copy: nn.Module) -> None:
+    """Stops sharing attributes with the model, which costs time on each call and which only a user's code needs."""
+    for module in copy.modules():
+        torch_private.copy_parameter_table(module)  # peft and styles swap weights for the length of a forward
+        if not torch_private.has_hooks(module):
+            torch_private.set_call(module, None)
 
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:

@@ -49,7 +49,7 @@ class Arena:
 
     def alias(self, tensor: Tensor) -> Tensor:
         """The same memory, without keeping its buffer from being lent again."""
-        if not self.holds(tensor):
+        if not self.holds(tensor) or tensor.is_conj() or tensor.is_neg():  # a new view would lose those flags
             return tensor
         buffer = self._buffers[tensor.untyped_storage().data_ptr()]
         return buffer.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -66,7 +66,7 @@ class Recording:
                 output = function()
         finally:
             native.recorded.steps = None
-        self.output = arena.alias(output)
+        self.output = torch_private.map_tensors(Tensor, arena.alias, output)
         self.is_replayable = recorder.can_replay and not watch.has_read
         self.parts: list[Callable[[], None]] = []
         if not self.is_replayable:
@@ -118,6 +118,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         operands = _tensors((*args, *kwargs.values()))
         if any(type(x) not in _PLAIN for x in operands):
             return NotImplemented  # a subclass first turns this into ops on plain tensors
+        self.can_replay &= _are_dense(operands)
         if not self.can_replay:
             return func(*args, **kwargs)
         self.kept += [x for x in operands if not self._arena.holds(x)]
@@ -129,6 +130,9 @@ class _Recorder(torch_private.TorchDispatchMode):
         if func in _ALLOCATIONS:
             return self._arena.like(result)
         outputs = _tensors([result])
+        if not _are_dense(outputs):
+            self.can_replay = False
+            return result
         is_view = outputs and not torch_private.may_write(func) and all(_is_view(x, operands) for x in outputs)
         if is_view or not (operands or outputs):
             return result
@@ -176,6 +180,10 @@ def _acts_unseen(func: Any, operands: list[Tensor], result: Any, outputs: list[T
 def _tensors(values: Any) -> list[Tensor]:
     groups = (value if isinstance(value, (tuple, list)) else [value] for value in values)
     return [x for group in groups for x in group if isinstance(x, Tensor)]
+
+
+def _are_dense(tensors: list[Tensor]) -> bool:
+    return all(x.layout == torch.strided for x in tensors)
 
 
 def _is_view(tensor: Tensor, operands: list[Tensor]) -> bool:
