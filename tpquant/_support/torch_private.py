@@ -1,7 +1,8 @@
 """The private torch names that tpquant calls, so that a new torch release is dealt with in one place."""
 
+import contextlib
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -75,6 +76,13 @@ def uncompiled(function: Any) -> Any:
     """What `torch.compile` was given, if it returned this function."""
     is_compiled = "_torchdynamo_orig_callable" in getattr(function, "__dict__", ())
     return torch._dynamo.eval_frame.innermost_fn(function) if is_compiled else function
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """No function mode, dispatch mode or tensor subclass sees the ops that run meanwhile."""
+    with without_torch_functions(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def is_transformed() -> bool:
@@ -217,6 +225,15 @@ def written_arguments(op: Any) -> list[str]:
 
 def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return hook in module._forward_hooks.values()
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The live tables of the hooks that run before and after the module's `forward`."""
+    return [module._forward_pre_hooks, module._forward_hooks]
 
 
 def is_view_op(op: Any) -> bool:

@@ -13,7 +13,7 @@ from tpquant.checkpoint import skeleton
 from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, sharding_of
 from tpquant.comm.transport import Transfer
-from tpquant.parallel.costs import costs_of
+from tpquant.parallel.costs import costs_of, refuse_absurd_sizes
 from tpquant.quantize import quantize_
 
 
@@ -33,6 +33,7 @@ def plan(
     sharding = sharding_of(plan, expert_parallel)
     config, model_class = common.fetch_config(model, revision)
     empty = skeleton.build(model_class, config, {}, dtype.torch).model
+    refuse_absurd_sizes(empty)
     costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp, (1, tokens), *sharding)
     # Layers that differ only in their index are listed once.
     layouts = {(kind_of(name), layout): None for name, layout in costs.layouts.items()}

@@ -5,7 +5,6 @@ It takes one block of each kind in turn, in a copy of the modules that shares th
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +24,7 @@ from tpquant.parallel.flow.calls import Arguments, copied
 from tpquant.parallel.installing import install_plan
 from tpquant.parallel.planning import Planned
 from tpquant.parallel.styles.base import Style
+from tpquant.parallel.styles.blocks import Gather
 from tpquant.parallel.styles.experts import DispatchedExperts
 from tpquant.parallel.styles.layers import LayerStyle
 from tpquant.sharding.region import slot_region
@@ -52,12 +52,19 @@ def check(model: nn.Module, mesh: DeviceMesh, planned: Planned, example: Argumen
         kinds = blocks.distinct(model, planned)
         with failing_together(group_of(mesh)):
             inputs = _inputs_of(model, kinds, example)
+            _refuse_unreached(model, planned, [names[0] for names in kinds if inputs.keys().isdisjoint(names)])
         for name, arguments in inputs.items():
             _Comparison(model, mesh, planned, name, arguments).check()
-    if missed := [names[0] for names in kinds if inputs.keys().isdisjoint(names)]:
-        warnings.warn(
-            f"example_inputs do not reach {', '.join(missed[:3])}, so the plan is unchecked there", stacklevel=3
-        )
+
+
+def _refuse_unreached(model: nn.Module, planned: Planned, blocks: list[str]) -> None:
+    """The dry run has checked the other blocks, or their styles are right whatever calls them."""
+    for name in blocks:
+        if isinstance(planned.resolved.styles.get(name), Gather) and not modules.is_experts(model.get_submodule(name)):
+            raise ValueError(
+                f"example_inputs do not reach {name}, so its plan cannot be checked. "
+                "Pass inputs that do, or give its layers colwise and rowwise"
+            )
 
 
 def _twin(model: nn.Module) -> nn.Module:

@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import nn
+
+from tpquant._support import modules
 from tpquant.comm.transport import Transfer
 from tpquant.parallel.matching import Plan, as_plan
 from tpquant.parallel.planning import work_out
 from tpquant.sharding.layout import Layout, take
 from tpquant.tensor.quantized import stored_bytes
+
+# The trace's memory grows with these, and a config can state any. They are far above any real model's.
+_WIDEST_LAYER = 1 << 19
+_LARGEST_VOCABULARY = 1 << 22
+_MOST_INPUTS = 1 << 26  # of all layers together
+_MOST_BUFFER_BYTES = 1 << 29
 
 
 class Costs(NamedTuple):
@@ -40,3 +49,20 @@ def costs_of(
         for tokens in transfers:
             transfers[tokens] += style._traffic(module, resolved.layouts_of(name, module), tokens, model)
     return Costs(as_plan(model, matched), resolved.layouts, totals, transfers)
+
+
+def refuse_absurd_sizes(model: Any) -> None:
+    """For a transformers model that was built from a config alone."""
+    vocabulary, inputs = getattr(model.get_output_embeddings(), "out_features", 0), 0
+    if vocabulary > _LARGEST_VOCABULARY:
+        raise ValueError(f"the config has a vocabulary of {vocabulary:,}, which is too large to plan for")
+    for slot, *_ in modules.slots_by_parameter(model):
+        shape = slot.get().shape
+        has_row_for_each_token = isinstance(slot.module, nn.Embedding) or shape[:1] == (vocabulary,)
+        if max(shape[has_row_for_each_token:], default=0) > _WIDEST_LAYER:
+            raise ValueError(f"the config gives {slot.fqn} the shape {list(shape)}, which is too large to plan for")
+        inputs += shape[-1] if len(shape) > 1 else 0
+    if inputs > _MOST_INPUTS:
+        raise ValueError(f"the config gives the layers {inputs:,} inputs in all, which is too many to plan for")
+    if (size := sum(buffer.nbytes for buffer in model.buffers())) > _MOST_BUFFER_BYTES:
+        raise ValueError(f"the config asks for {size:,} bytes of buffers, which is too much to plan for")

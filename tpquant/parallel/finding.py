@@ -6,7 +6,7 @@ from torch import nn
 
 from tpquant._support import modules
 from tpquant._support.delicate import routers
-from tpquant.parallel.flow.graph import Graph
+from tpquant.parallel.flow.graph import Graph, has_computed_weights
 from tpquant.parallel.matching import GATHERED_COLWISE, WHOLE_ROWWISE, Matched
 from tpquant.parallel.styles.attention import MultiheadAttention, is_stock_attention
 from tpquant.parallel.styles.layers import Colwise, LayerStyle, Rowwise
@@ -44,7 +44,7 @@ class Finder:
             if consumer in styles or (is_alone and pair.shape.head < pair.shape.width):
                 styles |= dict.fromkeys(pair.producers, Colwise()) | {consumer: Rowwise()}
         for name, module in self._model.named_modules():
-            if is_stock_attention(module):
+            if is_stock_attention(module) and not any(map(has_computed_weights, module.modules())):
                 styles.setdefault(name, MultiheadAttention())
 
     def add_single_layers(self) -> None:
@@ -88,7 +88,8 @@ class Finder:
         return self._graph.can_split(name) and all(map(self._may_split, holders))
 
     def _may_split(self, name: str) -> bool:
-        is_layer = modules.is_layer(self._model.get_submodule(name))
+        module = self._model.get_submodule(name)
+        is_layer = modules.is_layer(module) and not has_computed_weights(module)
         return is_layer and (self._graph.can_split(name) or not self._graph.has_seen(name))
 
     def _holders(self, name: str) -> list[str]:

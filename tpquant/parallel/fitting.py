@@ -5,9 +5,11 @@ those shapes. If not, the pair is split in the next best way.
 """
 
 import dataclasses
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch.distributed.tensor import Replicate
 
@@ -15,12 +17,15 @@ from tpquant._support import modules
 from tpquant._support.modules import parent_of
 from tpquant.parallel.flow.graph import Graph
 from tpquant.parallel.flow.local_run import Cut, Way, first_misfits
+from tpquant.parallel.flow.needs import mixes_last_dim
 from tpquant.parallel.flow.pairs import Pair
+from tpquant.parallel.flow.tape import Op
 from tpquant.parallel.heads import HeadSplitter, stated_heads
 from tpquant.parallel.matching import Matched
 from tpquant.parallel.splitter import Splitter
 from tpquant.parallel.styles.blocks import LatentKeys, SummedGradients
 from tpquant.parallel.styles.layers import Colwise, LayerStyle, Rowwise
+from tpquant.parallel.styles.padded import PaddedColwise, PaddedRowwise
 from tpquant.sharding.layout import length
 
 
@@ -46,10 +51,10 @@ class Fitter:
         cuts = [cut for pair in self._pairs() if (cut := self._judged(pair))]
         self._settle(cuts)
         for cut in cuts:
-            if cut.way is Way.GATHERED and not self._repairs:
-                self._fit.doubt(cut.pair, f"{_named(cut.pair.block)} may not treat each rank's share apart")
-            elif cut.way is Way.GATHERED:
-                self._gather(cut.pair)
+            if cut.way is Way.GATHERED:
+                self._gather(
+                    cut.pair, f"{_named(cut.pair.block)} may not treat each rank's share apart: {cut.obstacle}"
+                )
             else:
                 self._take_over(cut)
         return self._fit
@@ -76,8 +81,12 @@ class Fitter:
             return None
         if reason := self._why_open(pair):
             is_whole_model = self._repairs and modules.is_transformers_model(self._graph.model)
-            if is_whole_model or (self._repairs and not self._escapes(pair)):
-                self._gather(pair)
+            if pair.consumers or is_whole_model or (self._repairs and not self._escapes(pair)):
+                self._gather(pair, reason)
+            elif mixer := self._mixer_after(pair.producers[0]):
+                self._gather(
+                    pair, f"{_named(mixer.module)} ({mixer.func}) mixes the features that {pair.producers[0]} splits"
+                )
             else:
                 self._fit.doubt(pair, reason)
             return None
@@ -93,8 +102,7 @@ class Fitter:
         for name in (*pair.producers, *pair.consumers):
             style = self._matched.modules[name]
             assert isinstance(style, LayerStyle)
-            is_plain = type(style) in (Colwise, Rowwise) and not style.local and style.use_local_output is not False
-            if not is_plain or (style.output_dim if style.splits_outputs else style.input_dim) != -1:
+            if not is_plain_layer_style(style) or (style.output_dim if style.splits_outputs else style.input_dim) != -1:
                 return False
             if isinstance(style, Rowwise) and style.parts != 1:
                 return False
@@ -104,11 +112,21 @@ class Fitter:
     def _escapes(self, pair: Pair) -> bool:
         return bool(self._tape.mask_of(pair.producers) & self._tape.escaped)
 
+    def _mixer_after(self, producer: str) -> Op | None:
+        """For a layer whose outputs stay split."""
+        bit, width = self._tape.bit_of(producer), self._tape.layer_calls[producer][0].output.shape[-1]
+        ops = (op for op in self._tape.ops if op.inputs and self._tape.sources[op.inputs[0].storage] & bit)
+        return next((op for op in ops if op.inputs[0].shape[-1:] == (width,) and mixes_last_dim(op)), None)
+
     def _why_open(self, pair: Pair) -> str | None:
         """Whether anything but the pair's own layers meets its split width."""
         if leaking := self._tape.names_in(self._tape.mask_of(pair.producers) & self._graph.used_beyond(pair.consumers)):
             bit = self._tape.bit_of(leaking[0])
             takers = (name for name, fed in self._graph.feeds.items() if fed & bit and name not in pair.consumers)
+            if pair.consumers:
+                return (
+                    f"the split outputs of {leaking[0]} reach {next(takers, 'an output, an attribute or Python code')}"
+                )
             taker = next(takers, "the output")
             return f"the split outputs of {leaking[0]} reach {taker}. End with a rowwise layer, or use colwise_rep"
         if not pair.consumers:
@@ -150,16 +168,9 @@ class Fitter:
         found = (op for op in reversed(pair.ops) if needs.mixer and op.func is needs.mixer.func)
         mixer = next((f"{_named(op.module)} ({op.func})" for op in found), _named(pair.block))
         reason = f"{mixer} mixes the features that {producer} splits and {consumer} takes"
-        remedy = "Give them colwise_rep and rowwise_rep"
-        if self._repairs:
-            self._gather(pair)
-        elif not needs.is_certain:
-            self._fit.doubt(pair, f"{reason}. {remedy}")
-        elif self._refuses:
-            raise ValueError(f"the plan is wrong: {reason}. {remedy}")
-        else:
-            warnings.warn(f"{reason}, so they are gathered in between. {remedy} to say so", stacklevel=1)
-            self._gather(pair)
+        if self._refuses and needs.is_certain and not self._repairs:
+            raise ValueError(f"the plan is wrong: {reason}. Give them colwise_rep and rowwise_rep")
+        self._gather(pair, reason if needs.is_certain else reason.replace(" mixes ", " may mix "))
 
     def _refuse_unpacked(self, cut: Cut) -> None:
         """Its rows may have been put in each rank's order already, so the remedy is left to the user."""
@@ -174,6 +185,8 @@ class Fitter:
         """Moves pairs to the next best way, until all work."""
         while live := [cut for cut in cuts if cut.way is not Way.GATHERED]:
             misfits = [(cut, Way.GATHERED) for cut in live if not self._can_sum_gradients(cut, live)]
+            for cut, _ in misfits:
+                cut.obstacle = "what joins the split width there is also used whole"
             for rank in _telling_ranks(live, self._world_size):
                 misfits = misfits or [(cut, Way(cut.way + 1)) for cut in first_misfits(self._graph, live, rank)]
             if not misfits:
@@ -198,14 +211,14 @@ class Fitter:
             cut.way, shared = way, set(cut.pair.others) & self._tape.parameters.keys()
             for other in live:
                 if other.pair.shape is cut.pair.shape or not shared.isdisjoint(other.pair.others):
+                    other.obstacle = cut.obstacle
                     self._demote(other, way, live)
 
-    def _gather(self, pair: Pair) -> None:
+    def _gather(self, pair: Pair, reason: str) -> None:
         styles = self._matched.modules
-        for name in pair.producers:
-            styles[name] = dataclasses.replace(styles[name], output_layouts=Replicate(), parts=1)  # type: ignore[type-var]
-        for name in pair.consumers:
-            styles[name] = dataclasses.replace(styles[name], input_layouts=Replicate())  # type: ignore[type-var]
+        if not self._repairs:
+            warn_of_gather(reason)
+        gather_between(self._matched, pair.producers, pair.consumers)
         # Nothing between the layers sees a mere share any more.
         within = [name for name in pair.others if modules.is_within(name, pair.block)]
         self._forget_styles_of(within)
@@ -228,6 +241,29 @@ class Fitter:
             self._matched.parameters.pop(name, None)
             if name in self._tape.parameters and type(style) in (SummedGradients, Colwise):
                 del self._matched.modules[parent_of(name)]
+
+
+def is_plain_layer_style(style: Any) -> bool:
+    """One that communicates by itself and gives plain tensors. The others say that the user has taken charge."""
+    is_ours = type(style) in (Colwise, Rowwise, PaddedColwise, PaddedRowwise)
+    return is_ours and not style.local and style.use_local_output is not False
+
+
+def gather_between(matched: Matched, producers: Iterable[str], consumers: Iterable[str]) -> None:
+    styles: dict[str, Any] = matched.modules
+    for name in producers:
+        styles[name] = dataclasses.replace(styles[name], output_layouts=Replicate(), parts=1)
+    for name in consumers:
+        styles[name] = dataclasses.replace(styles[name], input_layouts=Replicate(), parts=1)
+
+
+def warn_of_gather(reason: str) -> None:
+    """Layers that differ only in their index give one message, which Python shows once."""
+    warnings.warn(
+        f"{re.sub(r'(?<=[.])[0-9]+(?=[.])', '*', reason)}, so the features are gathered in between, which is slower. "
+        "Use colwise_rep and rowwise_rep to say so",
+        stacklevel=1,
+    )
 
 
 def _telling_ranks(cuts: list[Cut], world_size: int) -> list[int]:

@@ -57,8 +57,9 @@ class HeadSplitter(Splitter):
             )
         return tuple(((start * unit, stop * unit),) for start, stop in runs)
 
-    def localize(self, attention: nn.Module, rank: int) -> None:
-        """Tells the module how many heads it now has."""
+    def localize(self, attention: nn.Module, rank: int) -> set[str]:
+        """Tells the module how many heads it now has. Returns the names of the attributes that changed."""
+        counts: dict[str, Any] = {}
         heads, kv_heads = (stop - start for start, stop in (self.queries[rank], self.keys[rank]))
         for names, old, new in (
             (_HEADS, self.heads, heads),
@@ -66,9 +67,11 @@ class HeadSplitter(Splitter):
             (_GROUP, self.heads // self.kv_heads, heads // kv_heads),
             (_WIDTH, self.heads * self.head_dim, heads * self.head_dim),
         ):
-            attention.__dict__.update({name: new for name in names if _number(attention, [name]) == old})
+            counts |= {name: new for name in names if _number(attention, [name]) == old != new}
         if self.is_fused and hasattr(attention, "config"):  # it finds Q, K and V by the config's counts
-            attention.__dict__["config"] = _LocalConfig(attention.config, heads, kv_heads, self.head_dim)
+            counts["config"] = _LocalConfig(attention.config, heads, kv_heads, self.head_dim)
+        attention.__dict__.update(counts)
+        return set(counts)
 
 
 def head_splitter(

@@ -8,10 +8,11 @@ from torch import nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from tpquant._support import modules
-from tpquant.parallel import adapters, matching
+from tpquant.parallel import adapters, matching, untraced
 from tpquant.parallel.finding import Finder
 from tpquant.parallel.fitting import Fit, Fitter
 from tpquant.parallel.flow.calls import Arguments
+from tpquant.parallel.flow.coverage import is_user_code
 from tpquant.parallel.flow.graph import Graph
 from tpquant.parallel.flow.tape import Untraceable
 from tpquant.parallel.matching import Matched, Plan
@@ -53,9 +54,14 @@ def work_out(
     finds = plan == AUTO or (plan is None and modules.is_transformers_model(model))
     is_from_scratch = not any(isinstance(style, Colwise) and style.meets_others for style in matched.modules.values())
     _style_experts(model, matched, expert_parallel, splits_all=not is_written)
+    if not finds:
+        untraced.refuse_computed_weights(model, matched)
+    needs_trace = not is_from_scratch or any(
+        modules.is_linear(own) and is_user_code(type(own)) for own in model.modules()
+    )
     graph, obstacle = None, "none of its layers ran"
     try:
-        graph = Graph(model, example) if finds or not is_from_scratch else None
+        graph = Graph(model, example, covers_all=not finds) if finds or needs_trace else None
     except Untraceable as error:
         obstacle = str(error)
 
@@ -67,11 +73,17 @@ def work_out(
         fit = _fitted(graph, finder if finds else None, matched, world_size, is_written, example is not None)
         if finds and is_from_scratch:
             finder.add_embeddings()
+    # With no trace of the example, the check on real weights has the last word.
+    if world_size > 1 and (graph is not None or example is None or any(own.is_meta for own in model.parameters())):
+        untraced.gather_untraced_blocks(model, matched, graph)
     if not matched.modules and not matched.parameters:
         raise ValueError(_why_nothing(model, plan, finds, obstacle))
     matching.style_attention_outputs(model, matched)
     matching.style_tied_layers(model, matched)
-    return Planned(matched, fit, resolve(model, matched, Splitter(world_size), shapes, fit))
+    resolved = resolve(model, matched, Splitter(world_size), shapes, fit)
+    if graph is not None and not finds and world_size > 1:
+        untraced.refuse_uses_of_shards(graph, resolved)
+    return Planned(matched, fit, resolved)
 
 
 def _fitted(

@@ -67,7 +67,8 @@ def guesses(module: nn.Module) -> Iterator[list[Call]]:
         yield [call_on(_token_ids(None))]
     # A block that names dim 1 may mean its tokens or its features, so it is shown both.
     for width in list(dict.fromkeys(filter(None, map(_input_width, module.modules()))))[:2]:
-        yield [call_on(torch.zeros(shape, device="cpu")) for shape in ((_BATCH, _TOKENS, width), (_TOKENS, width))]
+        # On the meta device they stand for random numbers. Zeros would hide a wrong factor.
+        yield [call_on(torch.empty(shape, device="meta")) for shape in ((_BATCH, _TOKENS, width), (_TOKENS, width))]
 
 
 def _input_width(module: Any) -> int | None:

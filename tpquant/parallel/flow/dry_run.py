@@ -17,9 +17,12 @@ from torch.overrides import TorchFunctionMode
 from tpquant._support import modules, torch_private
 from tpquant._support.twin import twin_of
 from tpquant.parallel import adapters
+from tpquant.parallel.flow.coverage import Coverage, runs_user_code
+from tpquant.parallel.flow.snapshots import Snapshot, snapshot
 from tpquant.parallel.styles import products
 
 _LARGEST_RANDOM_TABLE = 1 << 16  # elements
+_MODULE_INTERNALS = {*vars(nn.Module()), "forward", "config"}
 
 
 class DryRun(TorchFunctionMode):
@@ -29,6 +32,9 @@ class DryRun(TorchFunctionMode):
         super().__init__()
         self.running: list[str] = []  # the names of the modules that are being called, the outermost first
         self.calls = Counter[str]()  # of each layer
+        self.runs = 0
+        self.coverage = Coverage(self.running)
+        self.user_modules = {name for name, module in model.named_modules() if runs_user_code(module)}
         with isolated():
             self.model = twin_of(model, _one_number, on_the_cpu)
             for name, module in self.model.named_modules():
@@ -38,11 +44,24 @@ class DryRun(TorchFunctionMode):
     def run(self, name: str, call: Any) -> Any:
         """`call(module)`, for the module of this name."""
         self.running.clear()
-        with isolated(), self:
-            return call(self.model.get_submodule(name))
+        self.runs += 1
+        with isolated(), self, self.coverage.measuring() if self.user_modules else contextlib.nullcontext():
+            result = call(self.model.get_submodule(name))
+        self.observe(("result", self.runs), snapshot(result))
+        for owner in self.user_modules:
+            module = self.model.get_submodule(owner)
+            for attribute, value in (vars(module) | torch_private.own_buffers(module)).items():
+                if attribute not in _MODULE_INTERNALS:
+                    self.observe((owner, attribute, self.runs), snapshot(value))
+        return result
+
+    def observe(self, key: tuple[Any, ...], value: Snapshot) -> None:
+        """Gets each layer's input, each result, and the attributes that each run leaves."""
+        raise NotImplementedError
 
     def layer(self, name: str, x: Tensor, outputs: int) -> Tensor:
         self.calls[name] += 1
+        self.observe((name, self.calls[name]), snapshot(x))
         return _random(f"{name} {self.calls[name]}", (*x.shape[:-1], outputs)) - 0.5
 
     def entered(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 
 from tpquant._support import modules
 from tpquant.parallel import adapters
@@ -16,11 +17,20 @@ from tpquant.parallel.flow.tape import Tape, Untraceable
 from tpquant.parallel.styles.base import site_of
 
 
+def has_computed_weights(layer: nn.Module) -> bool:
+    """Whether a parametrization, `weight_norm`, `spectral_norm` or pruning makes a weight or a bias from others."""
+    held = (name for name, value in vars(layer).items() if isinstance(value, Tensor))
+    return parametrize.is_parametrized(layer) or any(name.endswith(("weight", "bias")) for name in held)
+
+
 class Graph:
     """It knows nothing of layers that no call reached."""
 
-    def __init__(self, model: nn.Module, example: Arguments | None) -> None:
-        """Raises `Untraceable` if the model cannot be copied, or the example cannot be run without weights."""
+    def __init__(self, model: nn.Module, example: Arguments | None, covers_all: bool = False) -> None:
+        """Raises `Untraceable` if the model cannot be copied, or the example cannot be run without weights.
+
+        With `covers_all`, inputs are guessed for the modules that the example does not reach.
+        """
         if any(map(site_of, model.modules())) or any(isinstance(own, DTensor) for own in model.parameters()):
             raise Untraceable("a part of it is sharded already")
         self.model = model
@@ -33,6 +43,8 @@ class Graph:
         self._trial: Tape | None = None
         if example is None or modules.is_transformers_model(model):
             self._guess("", model, always=True)
+        elif covers_all:
+            self._guess("", model)
         self._shapes: dict[Any, Shape] = {}
         # The sources of each layer's input, in the order in which the layers ran.
         self.feeds = {
@@ -60,6 +72,8 @@ class Graph:
         """Whether a layer ran, and its weights were used only in the way that a style takes over."""
         layer = self.model.get_submodule(name)
         reads = {read for own, _ in layer.named_parameters(name, False) for read in self.tape.readers.get(own, ())}
+        if has_computed_weights(layer) or self.tape.measurers.get(modules.join(name, "weight")):
+            return False
         if isinstance(layer, nn.Embedding):
             is_plain = layer.max_norm is None and not layer.scale_grad_by_freq and not layer.sparse
             return is_plain and reads == {(name, "embedding")}

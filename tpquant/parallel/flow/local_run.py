@@ -1,16 +1,23 @@
 """Runs a model's code on one rank's shares, to see whether it computes that rank's part of the whole."""
 
 import enum
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tpquant._support import modules, torch_private
+from tpquant.parallel.flow import branches
+from tpquant.parallel.flow.coverage import Visits
 from tpquant.parallel.flow.dry_run import DryRun, isolated
 from tpquant.parallel.flow.graph import Graph
 from tpquant.parallel.flow.pairs import Pair
+from tpquant.parallel.flow.snapshots import Snapshot, are_alike
 from tpquant.parallel.flow.tape import sample_of
 from tpquant.parallel.heads import HeadSplitter, take_own_heads
 from tpquant.parallel.styles.padded import padded
@@ -36,6 +43,7 @@ class Cut:
     parameters: dict[str, Layout] = field(default_factory=dict)  # those that have a part for each head
     arguments: dict[str, Layout] = field(default_factory=dict)  # such of the block
     way: Way = Way.LOCAL
+    obstacle: str = ""  # to the last way that was tried
 
 
 def first_misfits(graph: Graph, cuts: Sequence[Cut], rank: int) -> list[Cut]:
@@ -45,8 +53,10 @@ def first_misfits(graph: Graph, cuts: Sequence[Cut], rank: int) -> list[Cut]:
         for name, call in graph.tape.calls_made:
             run.run(name, call)
     except Exception:
-        innermost = (cut for name in reversed(run.running) for cut in run.begun if name == cut.pair.block)
-        return run.misfits or [next(innermost, None) or next(iter(run.begun), None) or cuts[0]]
+        if not run.misfits:
+            run.blame(run.running[-1] if run.running else None, "its code fails on one rank's share")
+    if not run.misfits:
+        run.read_untaken_code()
     return run.misfits
 
 
@@ -57,16 +67,63 @@ class _LocalRun(DryRun):
         self.begun: list[Cut] = []  # the latest first
         self._tape, self._rank = graph.tape, rank
         self._cuts = {name: cut for cut in cuts for name in cut.layers}
+        self._rewritten: dict[str, set[str]] = defaultdict(set)  # attributes, by module
         local = [cut for cut in cuts if cut.way is Way.LOCAL]
         with isolated():
             for name, layout in {name: own for cut in local for name, own in cut.parameters.items()}.items():
                 slot = modules.slot_named(self.model, name)
                 part = nn.Parameter(take(slot.get(), layout.dim, layout.ranges[rank]), requires_grad=False)
                 torch_private.own_parameters(slot.module)[slot.attribute] = part
+                self._rewritten[modules.parent_of(name)].add(slot.attribute)
         for cut in local:
             take_own_heads(self.model.get_submodule(cut.pair.block), cut.arguments, rank)
             for name in cut.pair.modules_between if cut.heads else ():
-                cut.heads.localize(self.model.get_submodule(name), rank)  # type: ignore[union-attr]
+                self._rewritten[name] |= cut.heads.localize(self.model.get_submodule(name), rank)  # type: ignore[union-attr]
+
+    def blame(self, module: str | None, obstacle: str, cut: Cut | None = None) -> None:
+        """By default it is the cut around this module that began last, or else one inside it, or any."""
+        cuts = [*self.begun, *self._cuts.values()]
+        if cut is None and module is not None:
+            around = [own for own in cuts if modules.is_within(module, own.pair.block)]
+            inside = (own for own in cuts if modules.is_within(own.pair.block, module))
+            cut = max(around, key=lambda own: len(own.pair.block), default=None) or next(inside, None)
+        cut = cut or cuts[0]
+        cut.obstacle = obstacle
+        self.misfits.append(cut)
+
+    def observe(self, key: tuple[Any, ...], value: Snapshot) -> None:
+        """All but the split width must be as in the whole run. After one difference, the others may follow from it."""
+        name, detail, *_ = key
+        is_split = name in self._cuts and name in self._cuts[name].pair.consumers and isinstance(detail, int)
+        is_exempt = self.misfits or is_split or detail in self._rewritten.get(name, ())
+        if not is_exempt and not are_alike(self._tape.observed.get(key, []), value):
+            self.blame(name if isinstance(detail, str) else None, "a value outside the pair depends on the split width")
+
+    def read_untaken_code(self) -> None:
+        ran = {code for _, code in self.coverage.visits}
+        for (name, code), visits in self.coverage.visits.items():
+            whole, scope = self._tape.coverage.visits[name, code], self._scope(name)
+            self._blame_line(name, code, branches.first_risk(code, whole, visits, scope))
+            if function := visits.autograd_function:
+                self._blame_line(name, code, branches.first_risk_in_backward(function, whole, visits, scope))
+        for name in sorted(self.user_modules):
+            scope = self._scope(name)
+            for code in branches.methods_of(scope.module) if scope.layers else ():
+                if code.co_name == "forward" and name not in self._tape.arguments:
+                    self._blame_line(name, code, branches.first_risk(code, Visits(), Visits(), scope))
+                elif code not in ran:
+                    self._blame_line(name, code, branches.first_call_of_a_layer(code, scope))
+
+    def _scope(self, name: str) -> branches.Scope:
+        rewritten = (own for module, own in self._rewritten.items() if modules.is_within(module, name))
+        layers = [
+            modules.plain_name(own).removesuffix(".base_layer") for own in self._cuts if modules.is_within(own, name)
+        ]
+        return branches.Scope(self.model.get_submodule(name), layers, set().union(*rewritten))
+
+    def _blame_line(self, module: str, code: CodeType, line: int | None) -> None:
+        if line is not None:
+            self.blame(module, f"the trace did not take the code at {Path(code.co_filename).name}:{line}")
 
     def input_width(self, name: str, whole: int) -> int:
         cut = self._cuts.get(name)
@@ -86,7 +143,7 @@ class _LocalRun(DryRun):
         expected = self._tape.layer_calls[name][self.calls[name] - 1].sample[:, share]
         actual = sample_of(x) if cut.way is Way.LOCAL else sample_of(x)[:, share]
         if expected.numel() and not _are_close(actual, expected):
-            self.misfits.append(cut)
+            self.blame(None, "its code gives other values on one rank's share", cut)
         return out
 
 

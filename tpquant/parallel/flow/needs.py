@@ -66,8 +66,7 @@ class Needs:
     def _go_back(self, op: Op, need: Tensor) -> None:
         by_rule = _by_rule(op, need)
         found = [(view, _everything(need, view)) for view in op.inputs] if by_rule is None else by_rule
-        may_mix = not _is_elementwise(op) and op.name not in _MOVES
-        if self.mixer is None and may_mix and any(self._spans_all(own) for _, own in found):
+        if self.mixer is None and may_mix(op) and any(self._spans_all(own) for _, own in found):
             self.mixer, self.is_certain = op, by_rule is not None
         for view, own in found:
             self._add(view, own)
@@ -76,12 +75,25 @@ class Needs:
         return bool(((need[0] == 0) & (need[1] == 1 - self.width)).any())
 
 
-def _is_elementwise(op: Op) -> bool:
-    return torch.Tag.pointwise in op.func.tags or op.name in _ELEMENTWISE
+def is_elementwise(func: Any) -> bool:
+    return torch.Tag.pointwise in func.tags or func.overloadpacket.__name__.rstrip("_") in _ELEMENTWISE
+
+
+def may_mix(op: Op) -> bool:
+    """Whether one result can depend on several elements of an operand."""
+    return not is_elementwise(op.func) and op.name not in _MOVES
+
+
+def mixes_last_dim(op: Op) -> bool:
+    """Of its first operand."""
+    given, last = op.arguments.get("dim"), len(op.inputs[0].shape) - 1
+    return may_mix(op) and (
+        given in (None, []) or not {-1, last}.isdisjoint([given] if isinstance(given, int) else given)
+    )
 
 
 def _by_rule(op: Op, need: Tensor) -> list[tuple[View, Tensor]] | None:
-    if _is_elementwise(op):
+    if is_elementwise(op.func):
         return [(view, need) for view in op.inputs]
     if op.name in _ALONG_DIMS:
         return _along_dims(op, need)

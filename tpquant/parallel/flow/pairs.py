@@ -105,7 +105,7 @@ class Pair:
         """Those whose code sees the split width."""
         produced = self.tape.mask_of(self.producers)
         computing = (op.module for op in self.ops if self.tape.sources[op.outputs[0].storage] & produced)
-        return list(dict.fromkeys([*map(_caller, self.producers), *computing, *map(_caller, self.consumers)]))
+        return list(dict.fromkeys([*map(caller_of, self.producers), *computing, *map(caller_of, self.consumers)]))
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -142,7 +142,7 @@ class Pair:
         return [self._renumbered(item) for item in value] if isinstance(value, list) else value
 
 
-def _caller(layer: str) -> str:
+def caller_of(layer: str) -> str:
     return modules.parent_of(layer.removesuffix(".base_layer"))
 
 

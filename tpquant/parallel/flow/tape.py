@@ -3,6 +3,8 @@
 Tensors are known by their storage, so views need no rules, and a write through one is seen through all the others.
 """
 
+import functools
+import gc
 import itertools
 import weakref
 from collections import defaultdict
@@ -15,11 +17,15 @@ from torch import Tensor, nn
 from tpquant._support import modules, torch_private
 from tpquant.parallel.flow.calls import Call
 from tpquant.parallel.flow.dry_run import DryRun
+from tpquant.parallel.flow.snapshots import Snapshot, leaves
 from tpquant.parallel.heads import argument_names
 
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "rand_like", "randn_like", "new_empty_strided"}
 _SHAPE_ONLY |= {"new_empty", "new_full", "new_ones", "new_zeros"}
 _INDEXING = {"index", "index_select", "gather", "embedding"}
+# They hand values to Python, or gradients to a hook, with no aten op.
+_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.register_hook}
+_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__}  # type: ignore[attr-defined]
 _SAMPLED_ROWS = 16
 
 
@@ -70,7 +76,9 @@ class Tape(DryRun):
         self.arguments: dict[str, list[dict[str, View]]] = defaultdict(list)  # of each call of a module
         self.readers: dict[str, set[tuple[str, str]]] = defaultdict(set)  # of each parameter: modules and their ops
         self.sources: dict[int, int] = defaultdict(int)  # of each storage
-        self.escaped = 0  # the sources of what was returned, or read by Python
+        self.escaped = 0  # the sources of what was returned, kept anywhere, or read by Python
+        self.measurers: dict[str, set[str]] = defaultdict(set)  # of each parameter: user modules that ask for its size
+        self.observed: dict[tuple[Any, ...], Snapshot] = {}
         self.source_names: list[str] = []
         self.calls_made: list[tuple[str, Call]] = []
         self._bits: dict[str, int] = {}
@@ -79,17 +87,40 @@ class Tape(DryRun):
         self.parameters = {name: self.view_of(parameter) for name, parameter in self.model.named_parameters()}
         self._parameter_names = {view.storage: name for name, view in self.parameters.items()}
         self.sources.update({view.storage: self.bit_of(name) for name, view in self.parameters.items()})
-        self._is_paused = False
+        self._outermost_arguments: Any = None
 
     def record(self, name: str, call: Call) -> None:
         with _Recorder(self):
             result = self.run(name, call)
         self.calls_made.append((name, call))
-        for tensor in torch_private.tensors_in(result):
-            self.escaped |= self.sources[self.view_of(tensor).storage]
+        self.escaped |= self._sources_in(result)
+        self.escaped |= self._sources_in(self._outermost_arguments) & self.mask_of(self.layer_calls)
+        result = self._outermost_arguments = None
+        if self._kept() & ~self.escaped:
+            gc.collect()  # it may be only garbage that holds them
+            self.escaped |= self._kept()
+
+    def _sources_in(self, value: Any) -> int:
+        tensors = (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
+        return functools.reduce(int.__or__, (self.sources[self.view_of(x).storage] for x in tensors), 0)
+
+    def _kept(self) -> int:
+        """The sources of all that outlives a call, be it in an attribute, a buffer, a list or a global."""
+        alive = (number for number in self._numbers.values() if number not in self._parameter_names)
+        return functools.reduce(int.__or__, (self.sources[number] for number in alive), 0)
+
+    def observe(self, key: tuple[Any, ...], value: Snapshot) -> None:
+        self.observed[key] = value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READS:
+            self.escaped |= self._sources_in(args[0])
+        elif func in _SIZES and isinstance(args[0], nn.Parameter) and self.user_modules.intersection(self.running[-1:]):
+            self.measurers[self._parameter_names.get(self.view_of(args[0]).storage, "")].add(self.running[-1])
+        return super().__torch_function__(func, types, args, kwargs)
 
     def forget_calls(self) -> None:
-        for recorded in (self.ops, self.writers, self.layer_calls, self.arguments):
+        for recorded in (self.ops, self.writers, self.layer_calls, self.arguments, self.observed):
             recorded.clear()
 
     def bit_of(self, source: str) -> int:
@@ -111,11 +142,8 @@ class Tape(DryRun):
         return View(self._numbers[storage], tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
 
     def layer(self, name: str, x: Tensor, outputs: int) -> Tensor:
-        self._is_paused = True
-        try:
+        with torch_private.without_modes():
             out, sample = super().layer(name, x, outputs), sample_of(x)
-        finally:
-            self._is_paused = False
         call = LayerCall(self.view_of(x), self.view_of(out), sample)
         self.layer_calls[name].append(call)
         self.sources[call.output.storage] = self.bit_of(name)
@@ -125,6 +153,10 @@ class Tape(DryRun):
         named = dict(zip(argument_names(module), args)) | kwargs if any(module.children()) else {}
         views = {key: self.view_of(x) for key, x in named.items() if isinstance(x, Tensor)}
         self.arguments[name].append(views)
+        if torch_private.has_backward_hooks(module):  # they see the gradients of its inputs and outputs
+            self.escaped |= self._sources_in(args) | self.bit_of(name)
+        if not self.running:
+            self._outermost_arguments = args, kwargs
         for key, view in views.items() if not self.running else ():
             if view.dtype.is_floating_point:  # it may have a gradient
                 self.sources[view.storage] |= self.bit_of(f"{modules.join(name, 'forward')}({key})")
@@ -132,7 +164,7 @@ class Tape(DryRun):
 
     def add(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         name = func.overloadpacket.__name__
-        if self._is_paused or name in _SHAPE_ONLY or torch_private.is_view_op(func) or name == "_unsafe_view":
+        if name in _SHAPE_ONLY or torch_private.is_view_op(func) or name == "_unsafe_view":
             return
         arguments = torch_private.named_arguments(func, args, kwargs)
         operands = _tensors(arguments.values())
@@ -144,10 +176,12 @@ class Tape(DryRun):
             if view.storage in self._parameter_names:
                 self.readers[self._parameter_names[view.storage]].add((module, name))
         self.escaped |= 0 if outputs or result is None else sources
+        if torch_private.has_shape_from_values(func, operands):
+            self.escaped |= self._sources_in(operands[name == "index" :])
         for view in outputs:
             self.sources[view.storage] |= sources
             self.writers[view.storage].append(len(self.ops))
-        indices = dict(zip(inputs[1:], operands[1:])) if name in _INDEXING else {}
+        indices = {view: x.clone() for view, x in zip(inputs[1:], operands[1:])} if name in _INDEXING else {}
         described = {key: self._described(value) for key, value in arguments.items()}
         self.ops.append(Op(func, described, inputs, outputs, module, indices))
 
