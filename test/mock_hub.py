@@ -25,6 +25,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.listing = True  # False: a mirror that has only the files, and nothing under /api
         self.knows_commits = True  # False: it gives files only by the name of a branch
+        self.is_failing = False  # True: every request gets a server error
         self.tokens = {}  # of the gated repositories, by hub id
         self.requests = []  # (method, path)
         self.before_request = lambda path: None
@@ -78,6 +79,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append((self.command, path))
         hub.before_request(path)
+        if hub.is_failing:
+            return self._reply(503)
         asked = (hub.listing and _API.fullmatch(path)) or _FILE.fullmatch(path)
         if not asked:
             return self._reply(404)

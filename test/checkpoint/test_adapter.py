@@ -70,6 +70,12 @@ def test_on_a_model_that_was_built_beforehand(tmp_path):
     assert_same_model(tpquant.load(tmp_path, model=tiny("llama", initializer_range=0.5)), from_pretrained(tmp_path))
 
 
+def test_a_generator_runs_it(tmp_path):
+    expected = from_pretrained(write_adapter(tmp_path)).generate(TOKENS[:1], max_new_tokens=4)[0, -4:]
+    (completion,) = tpquant.Generator(tpquant.load(tmp_path)).generate(TOKENS[:1].tolist(), max_new_tokens=4)
+    assert list(completion.token_ids) == expected.tolist()
+
+
 @pytest.fixture(params=["lora", pytest.param("conv1d", marks=pytest.mark.slow)])
 def adapted(request, tmp_path):
     return write_adapter(tmp_path, request.param)

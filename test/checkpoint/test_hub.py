@@ -102,6 +102,15 @@ def test_offline_with_what_from_pretrained_has_cached(hub, tmp_path, how):
             tpquant.load("someone/other", local_files_only=how == "local_files_only")
 
 
+def test_a_failing_hub_does_not_hold_up_a_cached_model(hub, tmp_path):
+    hub.publish(ID, write(tmp_path / "one", 1))
+    transformers.AutoModelForCausalLM.from_pretrained(ID)
+    hub.is_failing = True
+    with mock.patch("time.sleep") as wait_to_retry:
+        assert_is_version(tpquant.load(ID), 1)
+    assert not wait_to_retry.called
+
+
 @pytest.mark.parametrize("listing", [True, False])
 def test_a_branch_that_moves_while_loading(hub, tmp_path, listing):
     hub.listing, newer = listing, write(tmp_path / "two", 2, sharded=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 import tpquant
 from tpquant import full_state_dict, parallelize, quantize_
 from tpquant._support.torch_private import local_tensor
+from tpquant.checkpoint import files
 
 
 @pytest.fixture(scope="module")
@@ -249,6 +251,17 @@ def test_damage_is_named_on_every_rank(mesh, damaged):
 def test_a_folder_that_one_rank_lacks_raises_on_both(mesh, saved):
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         tpquant.load(saved / ["llama", "absent"][mesh.get_local_rank()], mesh)
+
+
+@on_ranks(2)
+def test_so_does_a_whole_tensor_that_one_rank_cannot_read(mesh, saved):
+    def read(entry, ranges=None, real=files.Entry.read):
+        if mesh.get_local_rank() and entry.name == "model.norm.weight":
+            raise OSError("the disk has failed")
+        return real(entry, ranges)
+
+    with mock.patch.object(files.Entry, "read", read), pytest.raises(OSError, match="the disk has failed"):
+        tpquant.load(saved / "llama", mesh)
 
 
 def test_the_hub_caches_links_are_followed(folder, tmp_path):

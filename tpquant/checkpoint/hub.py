@@ -78,11 +78,11 @@ class Repository:
 
     @functools.cached_property
     def is_hub_reachable(self) -> bool:
-        """Asks once, whereas a download would wait and try again for half a minute."""
+        """Whether the hub serves this repository now. If not, each download would retry for half a minute."""
         if not self.hub_id or _is_offline(self.options):
             return False
         revision = self.options.revision if self.asks_by_branch else self.commit
-        return not isinstance(_refusal(self.hub_id, CONFIG, revision, self.options), ConnectionError)
+        return _refusal(self.hub_id, CONFIG, revision, self.options) is None
 
 
 def open_repository(where: str | os.PathLike, options: HubOptions, *, needs_config: bool = True) -> Repository:
