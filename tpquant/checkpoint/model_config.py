@@ -17,12 +17,14 @@ from tpquant.checkpoint.hub import Repository
 _SCHEME_KEYS = ("quantization_config", "compression_config")
 # Some writers keep the scheme in a file of its own.
 SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-# A config builds a module, or a list entry, for each of these. The limits are far above any real model's.
+# A config builds a module, a list entry or a row of a table for each of these. No real model nears the limits.
 _COUNT_LIMITS = {
     re.compile(r"(.*_)?(layers|depths?)|(.*_)?(num|n)_(\w+_)?(layer|blocks?|stages)"): 2048,
     re.compile(r"(.*_)?(num|n)_(\w+_)?experts|.*_experts?_num"): 65_536,
     re.compile(r"(.*_)?(heads?|groups?|per_tok(en)?|top_?k)"): 65_536,
-    re.compile(r"(.*_)?(head_(dim|size)|d_(kv|head|state|conv)|kv_channels|rotary_dim|state_size|conv_kernel)"): 65_536,
+    re.compile(r"(.*_)?(head_(dim|size)|d_(kv|head|conv)|kv_channels|rotary_dim|conv_kernel)|chunk_size"): 65_536,
+    re.compile(r"(.*_)?(state_size|d_state)|mamba_chunk_size"): 4096,
+    re.compile(r"max_seq_len|n_positions|n_ctx"): 1 << 21,
     re.compile(r"num_labels"): 1_000_000,
 }
 
