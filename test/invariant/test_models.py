@@ -107,6 +107,8 @@ def test_says_what_it_cannot_vouch_for():
         invariant_(tiny("olmo2", num_attention_heads=2))
     with pytest.warns(UserWarning, match=r"Linear \(lm_head\): only an exact preset"):
         invariant_(quantize_(tiny("qwen2"), "int8-exact", lambda module, name: name.endswith("proj")))
+    with pytest.warns(UserWarning, match="only an exact preset"):
+        quantize_(invariant_(tiny("qwen2")))
     with pytest.warns(UserWarning, match=r"BatchNorm1d \(2\)"):
         invariant_(nn.Sequential(nn.LayerNorm(4), nn.GELU(), nn.BatchNorm1d(4)))
 
@@ -170,6 +172,14 @@ def test_packing_with_padding_and_across_calls(family):
         chunks = zip(*(x.split([25, 1, 14, 9, 11], 1) for x in (tokens, positions)))
         logits = [model(ids, position_ids=own, cache=cache).logits[0] for ids, own in chunks]
         assert_equal(torch.cat(logits), expected)
+
+
+@pytest.mark.parametrize("positions", [None, torch.arange(9)[None]])
+@torch.no_grad()
+def test_a_mask_as_long_as_a_static_cache(positions):
+    model, ids = exact("llama"), SEQUENCES[:1, :9]
+    mask, cache = (torch.arange(20) < 9)[None].long(), transformers.StaticCache(model.config, 20)
+    assert_equal(model(ids, mask, positions, cache=cache).logits, model(ids).logits)
 
 
 def test_a_tuned_prefix_is_still_seen():
@@ -239,3 +249,10 @@ def test_the_check_of_a_mask_for_a_gpu():
     seen[..., 4, 2] = False
     with pytest.raises(RuntimeError, match="consecutive"):
         attention.check_mask(seen)
+
+
+def test_an_input_with_no_memory():
+    norm = invariant_(nn.LayerNorm(8))
+    nn.init.normal_(norm.bias)
+    with torch.no_grad():
+        assert_equal(norm(torch._efficientzerotensor(2, 8)), norm.bias.expand(2, 8))

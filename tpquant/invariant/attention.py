@@ -43,7 +43,7 @@ def attention(
         return tpquant_cache.attend(module.layer_idx, options.get("sliding_window"), *by_token, *scores)[None], None
     is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
     seen = _seen(attention_mask, query, key, is_causal)
-    if tpquant_packing is not None:
+    if tpquant_packing is not None and not getattr(module, "is_cross_attention", False):
         seen = tpquant_packing.restrict(seen)
     if dropout:
         return _plain(query, key, value, seen, *scores, dropout), None

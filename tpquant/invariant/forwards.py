@@ -135,6 +135,11 @@ def positioned(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _placement(module: Any, tokens: int, mask: Tensor | None, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that say where each token is in its own sequence."""
+    cache = kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
+    cached = 0 if cache is None else cache.get_seq_length()
+    if mask is not None and getattr(cache, "is_compileable", False):  # such a cache's mask may cover all its room
+        places = torch.arange(-mask.shape[1], 0, device=mask.device) + cached + tokens
+        mask = mask[:, places.clamp(0, mask.shape[1] - 1)] * (places >= 0)
     if mask is not None and (window := _sliding_window(module.config.get_text_config())) and mask.shape[1] > window:
         _check_window(mask != 0, window)
     positions = kwargs.get("position_ids")
@@ -142,9 +147,8 @@ def _placement(module: Any, tokens: int, mask: Tensor | None, kwargs: dict[str, 
         positions = packing.positions_from_boundaries(tokens, kwargs.get("cu_seq_lens_q"), kwargs.get("seq_idx"))
     if positions is None:
         return {} if mask is None else {"position_ids": ((mask != 0).cumsum(-1) - 1).clamp(min=0)[:, -tokens:]}
-    cache = kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
-    cached = 0 if cache is None else cache.get_seq_length()
-    return {"position_ids": positions, "tpquant_packing": packing.packing_of(positions.view(-1, tokens), mask, cached)}
+    rows = positions.reshape(-1, positions.shape[-1])
+    return {"position_ids": positions, "tpquant_packing": packing.packing_of(rows, mask, cached)}
 
 
 def _sliding_window(config: Any) -> int | None:

@@ -14,6 +14,7 @@ from tpquant._support import oplib, torch_private
 from tpquant.kernels import cuda
 from tpquant.kernels.cpu import invariant as cpu
 from tpquant.kernels.functions import PAGE
+from tpquant.kernels.memory import readable
 from tpquant.kernels.reference import invariant as reference
 
 HAS_GAPS = "invariant attention needs a mask under which each token sees consecutive tokens, padding aside"
@@ -106,7 +107,10 @@ def _attend_masked(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, *opt
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.partial(oplib.call, oplib.define(schema, run, fake))
+    def run_on_readable(*operands: Any) -> Any:
+        return run(*(readable(x) if isinstance(x, Tensor) else x for x in operands))
+
+    return functools.partial(oplib.call, oplib.define(schema, run_on_readable, fake))
 
 
 def _like_input(x: Tensor, *others: Any) -> Tensor:
