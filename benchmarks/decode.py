@@ -200,7 +200,7 @@ def main() -> None:
         section, contenders, ratios = "decode_four_bits", four_bit_contenders(), four_bit_ratios
     else:
         section, contenders, ratios = "decode", eight_bit_contenders(), eight_bit_ratios
-    folder, context = common.fetch(MODEL, revision=None), multiprocessing.get_context("fork")
+    folder, context = common.fetch(MODEL, revision=None).folder, multiprocessing.get_context("fork")
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text.english()[:8000]).input_ids
     single, batch = [tokens[:PROMPT]], [tokens[row * SHORT_PROMPT :][:SHORT_PROMPT] for row in range(BATCH)]
     pipes, works = {}, {}

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpquant
-from tpquant.checkpoint.hub import model_folder
 from tpquant.cli import common
 from tpquant.launch import launcher, torchrun
 
@@ -65,7 +64,7 @@ def divergences(folder: Path, mesh: DeviceMesh) -> dict[str, float]:
 
 
 def main() -> None:
-    folder = model_folder(quality.MODEL)
+    folder = common.fetch(quality.MODEL, revision=None).folder
     with namespaces.two_hosts() as hosts:
 
         def on_hosts(ranks: tuple[int, int], *job: object) -> dict:

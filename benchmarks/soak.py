@@ -80,5 +80,5 @@ if __name__ == "__main__":
     harness.publish(
         "soak",
         collectives=launcher.launch(collectives, 4, 1),
-        decoding=launcher.launch(functools.partial(decoding, common.fetch(quality.MODEL, revision=None)), 2, 1),
+        decoding=launcher.launch(functools.partial(decoding, common.fetch(quality.MODEL, revision=None).folder), 2, 1),
     )
