@@ -167,6 +167,21 @@ def another_use_of_a_layer(self, x, *_):
     return self.down(self.up(x))
 
 
+def a_norm_on_a_flag(self, x, *_):
+    h = self.up(x)
+    norm = h.norm(dim=-1, keepdim=True)
+    if self.flag:
+        h = h / norm
+    return self.down(h)
+
+
+def the_input_on_a_flag(self, x, *_):
+    h = self.up(x)
+    if self.flag:
+        h = h * x[..., :1]
+    return self.down(h)
+
+
 def from_a_table(self, x, *_):
     return self.down([torch.relu, lambda h: h.cumsum(-1)][self.flag](self.up(x)))
 
@@ -195,7 +210,7 @@ def harmless(self, x, mask, _):
         h = self.drop(F.dropout(h, 0.0))
     h = h.tanh() if self.flag else h
     out = self.down(h)
-    if self.flag and h.shape[1] > 1:
+    if self.flag and h.shape[0] > 1:
         out = out.softmax(-1)
     return out
 
@@ -207,6 +222,7 @@ NUMBERS = [by_size, residual_by_size, by_heads, by_weight_shape, returns_a_numbe
 ESCAPES = [in_an_attribute, in_a_buffer, in_a_list, as_a_number, as_a_count, as_an_output, in_an_argument]
 BRANCHES = [in_training, on_a_value, on_a_flag, on_an_argument, on_the_length, on_the_size, heads_on_a_flag]
 BRANCHES += [dim_on_a_flag, another_use_of_a_layer, from_a_table, in_the_backward_pass, _defined["f"]]
+BRANCHES += [a_norm_on_a_flag, the_input_on_a_flag]
 
 
 def all_that_shows(model, call=None):
@@ -255,6 +271,7 @@ def test_harmless_branches_cost_nothing(mesh):
 def test_a_number_costs_no_gather_and_a_gather_is_explained():
     for body in (by_size, by_heads, on_the_length):
         assert [cut.way for cut in work_out(Block(body), WRITTEN, 2).fit.cuts] == [Way.PADDED]
+    assert [cut.way for cut in work_out(Block(harmless), "auto", 2).fit.cuts] == [Way.LOCAL]
     line = in_training.__code__.co_firstlineno + 3
     with pytest.warns(UserWarning, match=rf"did not take the code at test_unseen.py:{line}, so .* gathered"):
         work_out(Block(in_training), WRITTEN, 2)

@@ -42,7 +42,7 @@ def first_risk(code: CodeType, whole: Visits, local: Visits, scope: Scope) -> in
         is_split = _split_variables(whole, local, code.co_firstlineno) or not names.isdisjoint(code.co_names)
         return code.co_firstlineno if is_split and coverage.has_jumps(code) else None
     for line, statement, node in _untaken(body, local.lines, code.co_firstlineno):
-        reader = _Reader(scope, _split_variables(whole, local, line))
+        reader = _Reader(scope, _split_variables(whole, local, line), _possible_activations(code, local, line))
         if not (reader.allows(statement) if node is statement else reader.allows_choice(node, statement)):
             return node.lineno
     return None
@@ -97,10 +97,19 @@ def _split_variables(whole: Visits, local: Visits, line: int) -> dict[str, tuple
     return {name: (one, other) for name, one, other in values if not are_alike(one, other)}
 
 
+def _possible_activations(code: CodeType, visits: Visits, line: int) -> set[str]:
+    """The variables that are not known to be numbers or masks."""
+    seen = (item for variables in visits.variables.get(line, ()) for item in variables.items())
+    numbers = {name for name, own in seen if own and not any(isinstance(leaf, Checksum) for leaf in own)}
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    return {name for name in names if name not in numbers and name != "self" and "mask" not in name}
+
+
 @dataclass
 class _Reader:
     scope: Scope
     split: dict[str, tuple[Snapshot, Snapshot]]
+    activations: Collection[str] = ()
 
     def allows(self, node: Any) -> bool:
         match node:
@@ -109,9 +118,10 @@ class _Reader:
             case ast.If(test, body, orelse):
                 return self._is_whole(test) and all(map(self.allows, (*body, *orelse)))
             case ast.Assign([target], value) | ast.AugAssign(target, _, value) if self._is_split_tensor(target):
-                return self.is_elementwise(value) and not isinstance(getattr(node, "op", None), ast.MatMult)
+                is_matmul = isinstance(getattr(node, "op", None), ast.MatMult)
+                return self.is_elementwise(value) and not is_matmul and not self._joins_more(value, target)
             case ast.Expr(ast.Call(ast.Attribute(target)) as call) if self._is_split_tensor(target):
-                return self.is_elementwise(call)  # in place
+                return self.is_elementwise(call) and not self._joins_more(call, target)  # in place
         return self._is_whole(node)
 
     def allows_choice(self, node: ast.expr, statement: ast.stmt) -> bool:
@@ -132,6 +142,21 @@ class _Reader:
         pattern = re.escape(".".join(parts)).replace(r"\*", "[^.]+")
         is_named = any("[" not in part for part in path)
         return is_named and any(re.fullmatch(rf"(.*\.)?{pattern}", layer) for layer in self.scope.layers)
+
+    def _joins_more(self, node: Any, target: Any) -> bool:
+        """Whether it has another activation, which may be mixed, or a parameter, whose gradient would be partial."""
+        match node:
+            case ast.Name(name):
+                return name != target.id and (name in self.activations or name in self.split)
+            case ast.Attribute(_, name) if name in (*_SAME_ON_ALL_RANKS, "shape", "size"):
+                return False
+            case ast.Attribute(ast.Name("self"), name):
+                held = getattr(self.scope.module, name, None)
+                has_parameters = isinstance(held, nn.Module) and bool(list(held.parameters()))
+                return held is None or isinstance(held, nn.Parameter) or has_parameters
+            case ast.IfExp(_, body, orelse):
+                return self._joins_more(body, target) or self._joins_more(orelse, target)
+        return any(self._joins_more(child, target) for child in ast.iter_child_nodes(node))
 
     def _is_whole(self, node: Any) -> bool:
         """Whether it means the same on every rank as in the unsharded model."""

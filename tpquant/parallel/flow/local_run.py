@@ -81,12 +81,13 @@ class _LocalRun(DryRun):
                 self._rewritten[name] |= cut.heads.localize(self.model.get_submodule(name), rank)  # type: ignore[union-attr]
 
     def blame(self, module: str | None, obstacle: str, cut: Cut | None = None) -> None:
-        """By default it is the cut around this module that began last, or else one inside it, or any."""
+        """By default it is the cut around this module that began last, or else attention inside it, or any."""
         cuts = [*self.begun, *self._cuts.values()]
         if cut is None and module is not None:
             around = [own for own in cuts if modules.is_within(module, own.pair.block)]
-            inside = (own for own in cuts if modules.is_within(own.pair.block, module))
-            cut = max(around, key=lambda own: len(own.pair.block), default=None) or next(inside, None)
+            inside = [own for own in cuts if modules.is_within(own.pair.block, module)]
+            cut = max(around, key=lambda own: len(own.pair.block), default=None)
+            cut = cut or min(inside, key=lambda own: own.heads is None, default=None)
         cut = cut or cuts[0]
         cut.obstacle = obstacle
         self.misfits.append(cut)
