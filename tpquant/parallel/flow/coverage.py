@@ -142,7 +142,7 @@ def _branching_lines(code: CodeType) -> dict[int, int]:
     """For each line of a statement that can branch, not counting its inner bodies: its first line."""
     if (body := body_of(code)) is None:
         return {line: code.co_firstlineno for *_, line in code.co_lines() if line and has_jumps(code)}
-    lines, statements = {}, list(body)
+    lines, statements = dict[int, int](), list(body)
     for statement in statements:
         bodies = inner_bodies(statement)
         statements += [inner for own in bodies for inner in own]
