@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 from helpers import MLP, assert_equal, assert_same_state, varied
@@ -111,3 +112,27 @@ def test_takes_a_trainers_state_dict(mesh, trainer):
 def test_tied_weights_cannot_be_given_two_values():
     with pytest.raises(ValueError, match="tied in the model, but were given different values"):
         update_weights_(tiny("llama"), tiny("llama", tie_word_embeddings=False).state_dict())
+
+
+def test_wrong_arguments_are_explained():
+    model = torch.nn.Linear(4, 4)
+    for given in (model, torch.nn.Sequential(model), model.parameters(), None):
+        with pytest.raises(TypeError, match=r"pass the trained model's state_dict\(\)"):
+            update_weights_(model, given)
+    with pytest.raises(TypeError, match="the model to write into, not a OrderedDict"):
+        update_weights_(model.state_dict(), model)
+
+
+def test_a_peft_model_takes_its_bases_names_and_its_adapters():
+    def adapted(seed):
+        base = tiny("llama", num_hidden_layers=1, initializer_range=0.1 * seed)
+        plain = {name: value.clone() for name, value in base.state_dict().items()}
+        config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)
+        torch.manual_seed(seed)
+        return peft.get_peft_model(base, config), plain
+
+    (sampler, _), (trained, plain) = adapted(1), adapted(2)
+    trained.base_model.model.model.norm.modules_to_save["default"].weight.data *= 2
+    update_weights_(sampler, plain)
+    update_weights_(sampler, peft.get_peft_model_state_dict(trained))
+    torch.testing.assert_close(sampler.state_dict(), trained.state_dict(), rtol=0, atol=0)

@@ -10,17 +10,16 @@ from tpquant._support import modules, torch_private
 from tpquant._support.modules import Slot
 from tpquant.checkpoint.disk_names import Piece, disk_names
 from tpquant.comm.agreement import failing_together
-from tpquant.comm.collectives import all_max
 from tpquant.comm.group import exchange
-from tpquant.parallel.held_shard import HeldShard, local_part
+from tpquant.parallel.held_shard import HeldShard, gathered, local_part
 from tpquant.sharding.layout import Range, with_local_starts
 from tpquant.sharding.marks import mark_of
 from tpquant.sharding.region import Region, groups_of, slot_region
-from tpquant.tensor import rounding
-from tpquant.tensor.quantized import QuantizedTensor, check_quantizable, largest_magnitude
-from tpquant.weights import check_finite, converted_like
+from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
+from tpquant.weights import check_can_write, check_finite, converted_like
 
 _DDP_PREFIX = "module."
+_PEFT_PREFIX = "base_model.model."
 
 
 @torch.no_grad()
@@ -33,6 +32,7 @@ def update_weights_(model: nn.Module, named_tensors: Mapping[str, Tensor] | Iter
     Names are the model's, also with what DDP or `torch.compile` add, or those of its checkpoint on disk. A tensor is
     whole, or sharded in any way: it is then gathered when its turn comes.
     """
+    _check_arguments(model, named_tensors)
     torch_private.reshard_fsdp(model)
     update = _Update(modules.unwrapped(model))
     pairs = list(named_tensors.items()) if isinstance(named_tensors, Mapping) else named_tensors
@@ -45,16 +45,39 @@ def update_weights_(model: nn.Module, named_tensors: Mapping[str, Tensor] | Iter
         update.forget_pieces()
 
 
+def _check_arguments(model: object, named_tensors: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"update_weights_ takes the model to write into, not a {type(model).__name__}. "
+            "A Generator sees the new weights of the model that it was made from"
+        )
+    if isinstance(named_tensors, nn.Module | Tensor | str) or not isinstance(named_tensors, Iterable):
+        raise TypeError(
+            f"update_weights_ takes tensors by name, not a {type(named_tensors).__name__}; "
+            "pass the trained model's state_dict()"
+        )
+
+
+def _named(pair: object) -> tuple[str, Tensor]:
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+        raise TypeError(
+            f"update_weights_ takes pairs of a name and a tensor, but got a {type(pair).__name__}; "
+            "pass the trained model's state_dict()"
+        )
+    return pair[0], pair[1]
+
+
 class _Update:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._groups = model, groups_of(model)
         self._slots = {slot.fqn: slot for tied in modules.stored_slots(model) for slot in tied}
+        self._slots = _without_peft_names(model, self._slots) | self._slots
         # Parts of fused weights that wait for their other pieces, in the order they came.
         self._waiting: dict[tuple[str, Range | None], list[Piece]] = {}
 
     def checked(self, batch: Iterable[tuple[str, Tensor]]) -> list[tuple[Slot | Piece, Tensor]]:
         with failing_together(*self._groups):
-            found = [(self._target_of(name, tensor), tensor) for name, tensor in batch]
+            found = [(self._target_of(name, tensor), tensor) for name, tensor in map(_named, batch)]
             for target, tensor in found:
                 self._check_values(target, tensor)
             _check_ties([(target, tensor) for target, tensor in found if isinstance(target, Slot)])
@@ -66,12 +89,12 @@ class _Update:
     def write(self, target: Slot | Piece, tensor: Tensor) -> None:
         if isinstance(target, Slot):
             region, own = slot_region(target), torch_private.local_tensor(target.get())
-            local = local_part(tensor if _is_split_like(tensor, target) else _whole(tensor), region, target.fqn)
+            local = local_part(tensor if _is_split_like(tensor, target) else gathered(tensor), region, target.fqn)
             own.copy_(converted_like(local, region, own, target.fqn))
             return
         names = disk_names(self._model)
         assert names is not None
-        target.tensor = _whole(tensor).detach()
+        target.tensor = gathered(tensor).detach()
         self._waiting |= {use: names.pieces_of[use] for use in target.uses}
         for use in target.uses:
             if all(piece.tensor is not None for piece in names.pieces_of[use]):
@@ -137,8 +160,23 @@ class _Update:
         if isinstance(own, QuantizedTensor) or isinstance(target, Piece):
             check_quantizable(local, name)
             check_finite(local.to(own.dtype), name)
-        if isinstance(own, QuantizedTensor) and own.packing is not None and local is tensor and slot is target:
-            rounding.fitted_format(largest_magnitude(tensor), shape, own.grid, own.format, name)
+        if isinstance(own, QuantizedTensor):
+            check_can_write(tensor if local is tensor and slot is target else None, own, name)
+
+
+def _without_peft_names(model: nn.Module, slots: dict[str, Slot]) -> dict[str, Slot]:
+    """A peft model's slots under the names that its base model and `get_peft_model_state_dict` give them."""
+    if not hasattr(type(model), "get_base_model"):
+        return {}
+    # The base model's names mean the frozen weights, and the adapter's names mean the active adapter.
+    plain = {_without(name, "base_layer", "original_module").removeprefix(_PEFT_PREFIX): s for name, s in slots.items()}
+    adapter = str(model.active_adapter)
+    own = {_without(name, adapter, "modules_to_save"): s for name, s in slots.items() if adapter in name.split(".")}
+    return plain | own
+
+
+def _without(name: str, *parts: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in parts)
 
 
 def _check_ties(found: list[tuple[Slot, Tensor]]) -> None:
@@ -161,17 +199,3 @@ def _is_split_like(tensor: Tensor, slot: Slot) -> bool:
     if not (isinstance(tensor, DTensor) and isinstance(target, DTensor)) or mark_of(slot):
         return False
     return (tensor.device_mesh, tensor.placements) == (target.device_mesh, target.placements)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, DTensor):
-        return torch.cat([tensor.full_tensor().unsqueeze(0)])[0]  # a finished copy
-    if not isinstance(tensor, HeldShard):
-        return tensor
-    # Ranks that repeat a part hold the same values for it.
-    whole = tensor.local.new_full(tensor.shape, -torch.inf)
-    for box, own in tensor.region.boxes(tensor.local):
-        whole[tuple(slice(*edges) for edges in box)] = own
-    for group in tensor.region.groups:
-        whole = all_max(whole, group)
-    return whole

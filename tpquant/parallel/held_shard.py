@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from tpquant._support import patches, torch_private
+from tpquant.comm.collectives import all_max
 from tpquant.sharding.layout import merged
 from tpquant.sharding.region import Region, region_of
 from tpquant.tensor.hollow import HollowTensor
@@ -102,6 +103,21 @@ def local_part(value: Tensor, region: Region, name: str) -> Tensor:
             "Load whole tensors, or reshard with torch.distributed.checkpoint"
         )
     return value.local if isinstance(value, HeldShard) else torch_private.local_tensor(value)
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole of a state dict's entry. If that is a shard, every rank that holds one calls this."""
+    if isinstance(tensor, DTensor):
+        return torch.cat([tensor.full_tensor().unsqueeze(0)])[0]  # a finished copy
+    if not isinstance(tensor, HeldShard):
+        return tensor
+    # Ranks that repeat a part hold the same values for it.
+    whole = tensor.local.new_full(tensor.shape, -torch.inf)
+    for box, own in tensor.region.boxes(tensor.local):
+        whole[tuple(slice(*edges) for edges in box)] = own
+    for group in tensor.region.groups:
+        whole = all_max(whole, group)
+    return whole
 
 
 def restore(local: Tensor, shape: tuple[int, ...], ranges: Any) -> HeldShard:
