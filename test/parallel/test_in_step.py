@@ -1,10 +1,10 @@
 """Ranks stay in step, or the run says that they have not."""
 
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
@@ -12,7 +12,7 @@ from helpers import MLP, assert_close, assert_equal, varied
 from models import TOKENS, tiny
 from ranks import on_ranks
 
-from tpquant import comm, parallelize
+from tpquant import comm, full_state_dict, parallelize, quantize_, rowwise_shard
 from tpquant.comm.group import exchange, group_of
 
 PLAN = {"up": "colwise", "down": "rowwise"}
@@ -57,8 +57,60 @@ def test_generate_refuses_different_requests(mesh):
     with pytest.raises(ValueError, match="the same inputs"):
         model.generate_batch([[5, 6 + rank]])
     model.generate(input_ids=TOKENS[:1], max_new_tokens=2, streamer=mock.Mock() if rank == 0 else None)
-    with pytest.warns(UserWarning, match="different token ids"):
-        model(TOKENS[rank : rank + 1])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("wrap", [None, "training", "peft"])
+def test_different_inputs_are_refused_by_name(mesh, wrap):
+    model, rank = sharded_llama(mesh).train(wrap == "training"), mesh.get_local_rank()
+    if wrap == "peft":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    one_off, embeds = TOKENS.clone(), varied(2, 7, 96)
+    one_off[1, 5] += rank
+    for name, inputs in [
+        ("input_ids", {"input_ids": one_off}),
+        ("input_ids", {"input_ids": TOKENS[:, rank:]}),
+        ("labels", {"input_ids": TOKENS, "labels": one_off}),
+        ("labels", {"input_ids": TOKENS, "labels": TOKENS if rank else None}),
+        ("attention_mask", {"input_ids": TOKENS, "attention_mask": one_off == TOKENS}),
+        ("inputs_embeds", {"inputs_embeds": embeds.roll(rank, 0)}),
+        ("logits_to_keep", {"input_ids": TOKENS, "logits_to_keep": 1 + rank}),
+    ]:
+        with torch.set_grad_enabled(bool(wrap)), pytest.raises(RuntimeError, match=f"rank 1's {name} is not rank 0's"):
+            model(**inputs)
+    expected = tiny("llama", num_hidden_layers=1)(inputs_embeds=embeds).logits
+    assert_close(model(inputs_embeds=embeds * (1 + rank * 1e-7)).logits, expected)  # hosts may round differently
+
+
+@on_ranks(2)
+def test_a_plan_may_split_the_input(mesh):
+    whole, x = MLP(8, 40), varied(2, 6, 40)
+    model = parallelize(torch.nn.Sequential(MLP(8, 40).down), mesh, {"0": "rowwise"})
+    assert_close(model(x.chunk(2, -1)[mesh.get_local_rank()]), whole.down(x))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    "how", ["aot_eager", *(pytest.param(how, marks=pytest.mark.slow) for how in ("inductor", "module"))]
+)
+def test_compiled_code_is_checked_too(mesh, how):
+    model, rank, x = parallelize(MLP(8, 40), mesh, PLAN), mesh.get_local_rank(), varied(3, 8)
+    if how == "module":
+        run = torch.compile(model.eval(), fullgraph=True, backend="aot_eager")
+    else:
+        run = torch.compile(lambda x: model(x), fullgraph=True, backend=how)
+    with torch.set_grad_enabled(how != "module"):
+        with pytest.raises(RuntimeError, match="rank 1's x is not rank 0's"):
+            run(x + rank)
+        assert_close(run(x), MLP(8, 40)(x))
+        if rank == 1:  # it fails before its first collective, and goes on to the next batch
+            hook = model.register_forward_pre_hook(lambda *unused: 1 / 0, prepend=True)
+            with pytest.raises(ZeroDivisionError):
+                model(x)
+            hook.remove()
+        with pytest.raises(RuntimeError, match=r"different inputs|out of step"):
+            run(x + 1 + rank)
+        assert_close(run(x), MLP(8, 40)(x))
 
 
 @on_ranks(2)
@@ -124,10 +176,21 @@ def test_a_rank_may_call_a_model_that_makes_no_collective(mesh):
 
 
 @on_ranks(2)
-def test_ranks_built_from_different_seeds_are_told(mesh):
-    torch.manual_seed(mesh.get_local_rank())
-    with pytest.warns(UserWarning, match=r"different values for 0\.weight, 0\.bias"):
-        parallelize(torch.nn.Sequential(torch.nn.Linear(4, 4)), mesh, {"0": "colwise"})
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        parallelize(MLP(8, 40), mesh, PLAN)
+@pytest.mark.parametrize("preset", [None, "int4"])
+def test_ranks_built_from_different_seeds_get_the_first_ones_weights(mesh, preset):
+    def built(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(128, 64), torch.nn.Linear(64, 4), torch.nn.BatchNorm1d(4)).eval()
+        model[2].running_mean.normal_()
+        return quantize_(model, preset) if preset else model
+
+    rank, x = mesh.get_local_rank(), varied(3, 128)
+    model = built(rank)
+    with pytest.raises(ValueError, match="the plan is wrong"):
+        parallelize(model, mesh, {"1": "colwise"}, example_inputs=(x,))
+    assert_equal(model(x), built(rank)(x))
+    parallelize(model, mesh, {"0": "colwise", "1": "rowwise"}, example_inputs=(x,))
+    assert_close(model(x), built(0)(x))
+    model.load_state_dict(built(5).state_dict())
+    assert_close(model(x), built(5)(x))
+    assert_equal(full_state_dict(rowwise_shard(built(rank)[1], mesh))["bias"], built(0)[1].bias.detach())

@@ -1,5 +1,6 @@
 import copy
 
+import peft
 import pytest
 import torch
 from helpers import MLP, assert_close, assert_close_gradients, assert_equal, varied
@@ -92,3 +93,18 @@ def test_sharded_and_compiled_gradients(mesh):
     for out in outs:
         out.backward(varied(5, 24, seed=1))
     assert_close_gradients(sharded, whole)
+
+
+@pytest.mark.parametrize("with_adapter", [False, True])
+def test_a_fused_loss_that_would_skip_the_heads_rounding_is_refused(with_adapter):
+    model = base = quantize_for_training_(tiny("llama", num_hidden_layers=1), "int4-exact")
+    if with_adapter:
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    assert model(input_ids=TOKENS).logits.shape == (2, 7, 101)
+
+    def fused(input_ids, **unused):  # as TRL sets one
+        return {"loss": (base.model(input_ids).last_hidden_state @ base.lm_head.weight.T).sum()}
+
+    base.forward = fused
+    with pytest.raises(NotImplementedError, match="would skip its rounding"):
+        model(input_ids=TOKENS)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tpquant._support import torch_private
+from tpquant._support import replaced, torch_private
 
 
 class Slot(NamedTuple):
@@ -32,6 +32,9 @@ def slots_by_parameter(model: nn.Module) -> list[list[Slot]]:
 
 
 def replace(slots: list[Slot], value: Tensor) -> None:
+    """Puts `value` in these places. An optimizer that holds the parameter that was there follows."""
+    if isinstance(old := slots[0].get(), nn.Parameter):
+        replaced.note(old, *slots[0])
     for slot in slots:
         setattr(slot.module, slot.attribute, value)
 

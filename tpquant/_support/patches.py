@@ -1,16 +1,19 @@
 """Every patch and hook that tpquant puts on another library for the whole process, each with its reason."""
 
+import functools
 import hashlib
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import wrapt
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # On importing tpquant.
 
@@ -60,7 +63,7 @@ def let_dtensors_share_memory() -> None:
         DTensor.share_memory_ = share_memory_  # type: ignore[method-assign, assignment]
 
 
-# On first sharding a model, training in low precision, or compiling.
+# On first sharding or quantizing a model, training in low precision, or compiling.
 
 
 def before_every_optimizer_step(hook: Callable[..., None]) -> None:
@@ -68,19 +71,31 @@ def before_every_optimizer_step(hook: Callable[..., None]) -> None:
     register_optimizer_step_pre_hook(hook)
 
 
+def before_every_zero_grad(hook: Callable[[Optimizer], None]) -> None:
+    """An optimizer would clear the gradients of parameters that the model no longer has."""
+
+    def zero_grad(wrapped: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        hook(optimizer)
+        wrapped(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(Optimizer, "zero_grad", zero_grad)
+
+
 def wrap_gradient_unscaling(wrapper: Callable[..., Any]) -> None:
     """`GradScaler` would skip a step only on the ranks that overflowed."""
     wrapt.wrap_function_wrapper(torch.amp.GradScaler, "_unscale_grads_", wrapper)
 
 
-def wrap_total_norm(wrapper: Callable[..., Any]) -> None:
-    """torch's `clip_grad_norm_` would take plain shards for whole weights. A compiled graph is left as it is."""
-    total_norm = torch.nn.utils.clip_grad._get_total_norm
+def wrap_clipping(*, total_norm: Callable[..., Any], scale_gradients: Callable[..., Any]) -> None:
+    """torch's `clip_grad_norm_` would take plain shards for whole weights, and cannot mix them with DTensors.
 
-    def wrapped(*args: Any, **kwargs: Any) -> Tensor:
-        return total_norm(*args, **kwargs) if torch.compiler.is_compiling() else wrapper(total_norm, *args, **kwargs)
-
-    torch.nn.utils.clip_grad._get_total_norm = wrapped
+    Each wrapper gets torch's function first. It goes inside that function's `no_grad` decorator, so that it also runs
+    for a program that has imported the function by name.
+    """
+    utils = torch.nn.utils
+    for function, wrapper in ((utils.get_total_norm, total_norm), (utils.clip_grads_with_norm_, scale_gradients)):
+        (cell,) = function.__closure__ or ()
+        cell.cell_contents = functools.partial(wrapper, cell.cell_contents)
 
 
 def rewrite_in_inductor(op: Any, rewrite: Callable[[torch.fx.Node], None]) -> None:
@@ -95,6 +110,25 @@ def rewrite_in_inductor(op: Any, rewrite: Callable[[torch.fx.Node], None]) -> No
 def keep_dynamo_out_of(*functions: Callable[..., Any]) -> None:
     """It would take the gradient of a gathered QuantizedTensor for another one. Saying this loads the compiler."""
     torch.compiler.allow_in_graph(list(functions))
+
+
+def outside_the_graph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, which loads the compiler, only where that is at work."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+def constant_in_graph(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without loading the compiler. The function sees real tensors."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled_alone(function: F) -> F:
+    """The compiler still traces it as part of a caller. As a graph of its own, a hook would compile for each model."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 # Once the program has imported transformers, torchao or peft.

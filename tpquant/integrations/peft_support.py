@@ -6,17 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from tpquant._support import patches, torch_private
-from tpquant.parallel import adapters
+from tpquant.parallel import adapters, calls, fused_heads
+from tpquant.parallel.held_shard import HeldShard, gathered
 from tpquant.tensor import QuantizedTensor
 
 
 def _as_floats(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, HeldShard):
+        return gathered(HeldShard(_as_floats(tensor.local), tensor.region))
     return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
 def _inject_adapter(inject: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
     result = inject(*args, **kwargs)
     adapters.follow_at_first_use(tuner.model)
+    calls.watch_wrapper(tuner, tuner.model)
+    fused_heads.guard(tuner)
     return result
 
 
@@ -34,7 +39,7 @@ def _copy_a_module_to_train(update: Any, wrapper: Any, args: Any, kwargs: Any) -
 
 
 def _adapter_state(get_state: Any, instance: None, args: Any, kwargs: Any) -> dict[str, Any]:
-    """peft stores the base weight of a head or an embedding beside its adapter."""
+    """peft stores the base weight of a head or an embedding beside its adapter. It gathers only DTensors."""
     return {name: _as_floats(value) for name, value in get_state(*args, **kwargs).items()}
 
 

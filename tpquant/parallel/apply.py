@@ -9,7 +9,7 @@ from tpquant._support import modules
 from tpquant._support.leftovers import warn_if_much_is_left
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, Ranks, as_mesh, exchange, group_of
-from tpquant.parallel import adapters, calls, checking, generation, matching, replicas
+from tpquant.parallel import adapters, calls, checking, fused_heads, generation, matching, replicas
 from tpquant.parallel.flow.calls import Inputs, arguments_of
 from tpquant.parallel.installing import install_plan
 from tpquant.parallel.matching import Plan
@@ -17,7 +17,7 @@ from tpquant.parallel.plan import Resolved, Shapes, resolve
 from tpquant.parallel.planning import work_out
 from tpquant.parallel.splitter import ChunkSplitter
 from tpquant.parallel.styles import Colwise, Rowwise, Style
-from tpquant.parallel.styles.experts import DispatchedExperts
+from tpquant.parallel.whole_outputs import keep_outputs_whole
 from tpquant.sharding.region import groups_holding
 from tpquant.tensor.linear.stages import EXACT_AND_COMPRESSED
 from tpquant.tensor.quantized import refuses_compress
@@ -36,7 +36,8 @@ def parallelize(
 ) -> M:
     """Shards a model in place, quantized or not, and returns it. Every rank calls this with the same model.
 
-    The whole plan is checked first. If it is refused, every rank raises and the model is unchanged.
+    The whole plan is checked first. If it is refused, every rank raises and the model is unchanged. Otherwise weights
+    that differ between the ranks become rank 0's.
     After adding LoRA adapters to a sharded model, call this again with no plan before compiling it.
 
     Args:
@@ -60,14 +61,17 @@ def parallelize(
             raise ValueError(EXACT_AND_COMPRESSED)
     if resolved.styles:  # with none, only adapters are left to do, and the ranks hold different shards already
         _check_agreement(resolved, example is not None, shapes, group)
-        replicas.warn_of_different_weights(inner, group, skipped=resolved.presharded)
-        if example is not None:
+    with replicas.first_ranks_weights(inner, mesh, skipped=resolved.presharded):
+        if resolved.styles and example is not None:
             checking.check(inner, mesh, planned, example)
-        if group.size > 1:
+        if resolved.styles and group.size > 1:
             _warn_of_whole_weights(inner, resolved)
+    keep_outputs_whole(inner, group, planned)
     install_plan(inner, mesh, resolved)
-    if not resolved.styles or not all(isinstance(style, DispatchedExperts) for style in resolved.styles.values()):
-        calls.watch(inner, group)  # otherwise the ranks are meant to have different inputs
+    calls.watch(inner, group)
+    if inner is not modules.unwrapped(model):
+        calls.watch_wrapper(model.base_model, inner)
+    fused_heads.guard(model)
     generation.synchronize(inner, group)
     return model
 
@@ -100,7 +104,9 @@ def _shard_linears(module: M, ranks: Ranks, style: Style) -> M:
     matched = matching.match(module, plan, is_own=False)
     matching.style_attention_outputs(module, matched)
     matching.style_tied_layers(module, matched)
-    install_plan(module, mesh, resolve(module, matched, splitter))
+    resolved = resolve(module, matched, splitter)
+    with replicas.first_ranks_weights(module, mesh):
+        install_plan(module, mesh, resolved)
     return module
 
 

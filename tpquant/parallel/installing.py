@@ -11,9 +11,9 @@ from tpquant.parallel import adapters, optimizers, state
 from tpquant.parallel.heads import take_own_heads
 from tpquant.parallel.plan import Resolved
 from tpquant.parallel.shard import shard
-from tpquant.parallel.styles import Colwise, PrepareInput
+from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise
 from tpquant.parallel.styles.attention import leave_fast_paths
-from tpquant.parallel.styles.base import Context, Site, install
+from tpquant.parallel.styles.base import Context, Site, install, site_of
 from tpquant.parallel.styles.stock import PrepareAny
 from tpquant.sharding.layout import take
 from tpquant.sharding.marks import mark_shard
@@ -27,14 +27,16 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
         if named := [slot for slot in slots if slot.fqn in resolved.layouts]:
             _split_parameter(named, mesh, resolved)
     tied = {id(slots[0].get()) for slots in modules.slots_by_parameter(model) if len(slots) > 1}
-    context = Context(getattr(model, "config", None), _lacks_sequence_gather(resolved), resolved.compress)
+    config, lacks_gather = getattr(model, "config", None), _lacks_sequence_gather(resolved)
+    context = Context(config, lacks_gather, resolved.compress, _has_rowwise(model, resolved))
     for name, style in resolved.styles.items():
         module = model.get_submodule(name)
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         layouts = resolved.layouts_of(name, module)
         has_whole_bias = "bias" in own and "bias" not in layouts and id(own["bias"]) not in tied
         if isinstance(own.get("weight"), DTensor) and layouts and has_whole_bias:
-            module.bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
+            bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
+            modules.replace([Slot(module, "bias", modules.join(name, "bias"))], bias)
         site = Site(name, module, style, mesh, layouts, context)
         site.summed = frozenset(key for key in own if modules.join(name, key) in resolved.summed)
         install(site)
@@ -62,12 +64,14 @@ def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) ->
     if wrap:
         shape = [layout.size if dim == layout.dim else size for dim, size in enumerate(whole.shape)]
         local = as_dtensor(local, mesh, [Shard(layout.dim)], shape)
-    parameter = nn.Parameter(local, whole.requires_grad)
-    optimizers.note_replaced(whole, slots[0].fqn)
-    for slot in slots:
-        setattr(slot.module, slot.attribute, parameter)
-        if not wrap:
-            mark_shard(slot, layout, mesh)
+    modules.replace(slots, nn.Parameter(local, whole.requires_grad))
+    for slot in () if wrap else slots:
+        mark_shard(slot, layout, mesh)
+
+
+def _has_rowwise(model: nn.Module, resolved: Resolved) -> bool:
+    styles = [*resolved.styles.values(), *(site.style for module in model.modules() if (site := site_of(module)))]
+    return any(isinstance(style, Rowwise) for style in styles)
 
 
 def _lacks_sequence_gather(resolved: Resolved) -> bool:

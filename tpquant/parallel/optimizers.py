@@ -5,7 +5,6 @@ moments of one. It therefore gets hooks at its first step, which mark that state
 """
 
 import functools
-import warnings
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,36 +12,30 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from tpquant._support import patches, torch_private
-from tpquant._support.modules import Slot
+from tpquant._support import patches, replaced, torch_private
 from tpquant.comm.collectives import all_max
+from tpquant.parallel import clip
 from tpquant.parallel.held_shard import HeldShard, local_part
-from tpquant.parallel.styles.base import LIVE_SITES
-from tpquant.sharding.marks import marked_slots
+from tpquant.parallel.styles.base import LIVE_SITES, held_shards
 from tpquant.sharding.region import Region, groups_holding, region_of, with_local
 
 # Their update of an element depends on other elements, which another rank may hold.
 _NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
-_replaced_parameters = WeakTensorKeyDictionary()  # to their names
 
 
 @functools.cache
 def watch() -> None:
     patches.before_every_optimizer_step(_before_step)
     patches.wrap_gradient_unscaling(_unscale_together)
-    patches.wrap_total_norm(_warn_of_plain_shards)
-
-
-def note_replaced(parameter: Tensor, name: str) -> None:
-    _replaced_parameters[parameter] = name
+    patches.wrap_clipping(total_norm=clip.total_norm, scale_gradients=clip.scale_gradients)
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    replaced.follow(optimizer)
     # A group can be added at any time.
     if optimizer.__dict__.get("_tpquant_prepared_groups") != len(optimizer.param_groups):
-        (torch.compiler.disable(_prepare) if torch.compiler.is_compiling() else _prepare)(optimizer)
+        patches.outside_the_graph(_prepare)(optimizer)
 
 
 def _prepare(optimizer: Optimizer) -> None:
@@ -53,12 +46,6 @@ def _prepare(optimizer: Optimizer) -> None:
             "use an elementwise optimizer such as AdamW"
         )
     optimizer.__dict__["_tpquant_prepared_groups"] = len(optimizer.param_groups)
-    if stale := [_replaced_parameters[p] for p in _parameters(optimizer) if p in _replaced_parameters]:
-        warnings.warn(
-            f"this optimizer holds {stale[0]} as it was before it was sharded, so it will not update the model; "
-            "build the optimizer after parallelize",
-            stacklevel=2,
-        )
     ours = {id(parameter) for site in LIVE_SITES for parameter in site.module.parameters(recurse=False)}
     for group in optimizer.param_groups:
         kinds = {isinstance(parameter, DTensor) for parameter in group["params"]}
@@ -69,21 +56,18 @@ def _prepare(optimizer: Optimizer) -> None:
         optimizer.__dict__["_tpquant_hooks"] = True
         optimizer.register_state_dict_post_hook(_mark_shards)
         optimizer.register_load_state_dict_post_hook(_localize)
-    _localize(optimizer)  # what was loaded before this step
+    if has_shards or not ours.isdisjoint(map(id, _parameters(optimizer))):
+        _localize(optimizer)  # what was loaded before this step, or kept from before the model was sharded
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _held_shards() -> dict[int, Slot]:
-    """By the parameter's id."""
-    return {id(slot.get()): slot for site in LIVE_SITES for slot in marked_slots(site.module)}
-
-
 def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict[torch.device, Tensor]:
     """`GradScaler` must skip the step on all ranks if one overflows. It also cannot mix DTensors with others."""
-    (optimizer, *others), held = args, _held_shards()
+    (optimizer, *others), held = args, held_shards()
+    replaced.follow(optimizer)
     parameters = _parameters(optimizer)
     split = {id(parameter) for site in LIVE_SITES if site.layouts for parameter in site.module.parameters(False)}
     if split.isdisjoint(map(id, parameters)):
@@ -100,24 +84,9 @@ def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict
     return overflows
 
 
-def _warn_of_plain_shards(total_norm: Any, tensors: Any, *others: Any, **kwargs: Any) -> Tensor:
-    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    shards = [
-        slot for slot in _held_shards().values() if any(group.size > 1 for group in groups_holding(slot.get(), slot))
-    ]
-    shard_grads = {id(slot.get().grad) for slot in shards}
-    if not shard_grads.isdisjoint(map(id, tensors)):
-        warnings.warn(
-            "torch's clip_grad_norm_ takes this model's uneven, repeated or packed shards for whole weights, so each "
-            "rank gets another, wrong norm; use tpquant.clip_grad_norm_(model, max_norm)",
-            stacklevel=2,
-        )
-    return total_norm(tensors, *others, **kwargs)
-
-
 def _regions(optimizer: Optimizer) -> dict[int, tuple[Tensor, Region]]:
     """The shards among its parameters, by their position in its state dict."""
-    held = _held_shards()
+    held = held_shards()
     return {i: (p, region_of(p, held[id(p)])) for i, p in enumerate(_parameters(optimizer)) if id(p) in held}
 
 
@@ -135,11 +104,18 @@ def _mark_shards(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 
 @torch.no_grad()
 def _localize(optimizer: Optimizer) -> None:
-    for parameter, region in _regions(optimizer).values():
-        state = optimizer.state.get(parameter, {})
-        for key, value in state.items():
-            if _has_shape(value, region.shape) and (isinstance(value, HeldShard) or value.shape != parameter.shape):
-                state[key] = with_local(parameter, local_part(value, region, f"the optimizer's {key}"))
+    """Cuts state that has a whole parameter's shape, as that parameter is cut."""
+    held = held_shards()
+    for parameter in _parameters(optimizer):
+        state, is_dtensor = optimizer.state.get(parameter, {}), isinstance(parameter, DTensor)
+        unsplit = [key for key, value in state.items() if not isinstance(value, DTensor)]
+        if not unsplit or not (is_dtensor or id(parameter) in held):
+            continue
+        region = region_of(parameter, held.get(id(parameter)))
+        for key in (key for key in unsplit if _has_shape(state[key], region.shape)):
+            if is_dtensor or isinstance(state[key], HeldShard) or state[key].shape != parameter.shape:
+                local = local_part(state[key], region, f"the optimizer's {key}")
+                state[key] = with_local(parameter, local.to(parameter.device))
 
 
 def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:

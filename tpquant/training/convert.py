@@ -8,6 +8,8 @@ from tpquant._support import modules, patches, torch_private
 from tpquant._support.delicate import delicate_modules
 from tpquant.comm import collectives
 from tpquant.formats.configs import Int4Config, block_of
+from tpquant.invariant.apply import warn_of_inexact_layers
+from tpquant.parallel import fused_heads
 from tpquant.parallel.styles import products, routing
 from tpquant.tensor import QuantizedTensor
 from tpquant.training import gather, linear, recipes, straight_through
@@ -57,6 +59,8 @@ def quantize_for_training_(
             products.replace_forward(layer, straight_through.embedding_forward)
         elif modules.is_experts(layer):
             products.replace_forward(layer, routing.experts_forward)
+    fused_heads.guard(model)
+    warn_of_inexact_layers(model)
     return model
 
 

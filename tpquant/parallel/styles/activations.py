@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tpquant.comm.collectives import all_gather, chunk_sizes, fan_out, sizes_along
 from tpquant.parallel.styles.base import Site
+from tpquant.parallel.styles.dropout import unmarked
 from tpquant.sharding.layout import Layout
 
 Placements = Placement | Sequence[Placement] | None
@@ -47,6 +48,7 @@ def dtensor_dim(site: Site, x: DTensor) -> int | None:
 def replicated(site: Site, x: Tensor, dim: int | None, gather: Callable[..., Tensor] = all_gather) -> Tensor:
     """All of `x`, as a plain tensor. A DTensor knows how it is split; a plain tensor is split along `dim`."""
     if not isinstance(x, DTensor):
+        x = unmarked(x)
         return x if dim is None else gather(x, dim, sizes_along(x, wrap_dim(dim, x), site.group), site.group)
     dim = dtensor_dim(site, x)
     if dim is not None:
@@ -78,12 +80,12 @@ def placed(site: Site, x: Tensor, dim: int | None, as_dtensor: bool) -> Tensor:
     if dim is None:
         return DTensor.from_local(x, site.mesh, [Replicate()], run_check=False) if as_dtensor else x
     local = own_chunk(site, x, wrap_dim(dim, x))
-    return wrapped(site, local, dim, x.shape[dim]) if as_dtensor else local
+    return wrapped(site, local, dim, x.shape[dim]) if as_dtensor else site.as_shard(local)
 
 
 def wrapped(site: Site, local: Tensor, dim: int, size: int) -> Tensor:
     """A DTensor that is chunked along `dim`, where the whole has `size` entries."""
-    dim = wrap_dim(dim, local)
+    local, dim = unmarked(local), wrap_dim(dim, local)
     shape = [size if d == dim else other for d, other in enumerate(local.shape)]
     stride = [1]
     for inner in reversed(shape[1:]):

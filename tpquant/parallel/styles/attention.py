@@ -13,6 +13,7 @@ from tpquant.parallel.heads import HeadSplitter
 from tpquant.parallel.splitter import Splitter
 from tpquant.parallel.styles import randomness
 from tpquant.parallel.styles.base import Site, Style
+from tpquant.parallel.styles.dropout import unmarked
 from tpquant.sharding.layout import Layout
 
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -74,7 +75,7 @@ def _attend(
         raise RuntimeError(f"{site.name}: is_causal is only a hint about attn_mask, which must be given too")
     if module.training:
         randomness.enter_split_region([stop - start for start, stop in heads.queries], query)
-    q, k, v = _projections(site, query, key, value)
+    q, k, v = map(site.as_shard, _projections(site, query, key, value))
     mask = _mask(attn_mask, key_padding_mask, q, module.num_heads)
     if mask is not None:
         mask = F.pad(fan_out(mask, site.group), (0, k.shape[2] - mask.shape[-1]))  # for the keys that the module adds
@@ -84,7 +85,7 @@ def _attend(
     if need_weights:
         scores = q @ k.mT / math.sqrt(module.head_dim)
         own = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
-        out, weights = own @ v, _whole_weights(site, own, heads, average_attn_weights)
+        out, weights = own @ v, _whole_weights(site, unmarked(own), heads, average_attn_weights)
     else:
         out = F.scaled_dot_product_attention(q, k, v, mask, dropout)
     out = module.out_proj(out.transpose(1, 2).flatten(2))

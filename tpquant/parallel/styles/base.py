@@ -14,8 +14,9 @@ from tpquant.comm.collectives import fan_out, needs_grad
 from tpquant.comm.group import group_of
 from tpquant.comm.transport import Transfer, resized
 from tpquant.parallel.splitter import Splitter
-from tpquant.parallel.styles import products
+from tpquant.parallel.styles import dropout, products
 from tpquant.sharding.layout import Layout, indices
+from tpquant.sharding.marks import marked_slots
 from tpquant.tensor.linear import Meeting
 
 
@@ -42,6 +43,8 @@ class Context:
     config: Any
     lacks_sequence_gather: bool
     compress: bool
+    # Whether a rowwise layer takes the colwise layers' outputs. Otherwise the caller does, and gets plain tensors.
+    has_rowwise: bool = False
 
 
 LIVE_SITES: "weakref.WeakSet[Site]" = weakref.WeakSet()
@@ -91,6 +94,10 @@ class Site:
         self.sizes = {attribute: layout.sizes for attribute, layout in self.layouts.items()}
         self.meetings = {attribute: Meeting(self.group, layout) for attribute, layout in self.layouts.items()}
 
+    def as_shard(self, x: Tensor) -> Tensor:
+        """Marks this rank's part of an activation while the module trains, so that dropout draws its own mask."""
+        return dropout.marked(x) if self.module.training and self.context.has_rowwise and self.group.size > 1 else x
+
     def local(self, attribute: str) -> Any:
         """This rank's part of a parameter, as a plain or quantized tensor. None stays None."""
         parameter = torch_private.own_parameters(self.module)[attribute]
@@ -125,6 +132,11 @@ def with_parameters(
     finally:
         for name, original in originals.items():
             table[name] = original
+
+
+def held_shards() -> dict[int, modules.Slot]:
+    """Every live parameter that is a shard and no DTensor, by its id."""
+    return {id(slot.get()): slot for site in LIVE_SITES for slot in marked_slots(site.module)}
 
 
 def site_of(module: nn.Module) -> Site | None:

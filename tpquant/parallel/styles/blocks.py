@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from tpquant._support import torch_private
 from tpquant.comm.collectives import all_sum, fan_out
 from tpquant.comm.transport import Transfer
-from tpquant.parallel.styles import activations
+from tpquant.parallel.styles import activations, dropout
 from tpquant.parallel.styles.activations import Placements, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.sharding.layout import Layout
@@ -37,7 +37,9 @@ class Gather(Local):
     """Adds up the ranks' partial outputs: the first output, if there are several."""
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
-        return _with_first_output(super().forward(site, *args, **kwargs), lambda out: all_sum(out, site.group))
+        return _with_first_output(
+            super().forward(site, *args, **kwargs), lambda out: all_sum(dropout.unmarked(out), site.group)
+        )
 
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
         return [Transfer("sum", model.dtype, tokens * model.config.get_text_config().hidden_size)]
@@ -81,7 +83,7 @@ class SequenceParallel(SummedGradients):
         else:
             whole = activations.replicated(site, x, None)
             local, size = activations.own_chunk(site, whole, dim), x.shape[dim]
-        out = super().forward(site, local, *others, **kwargs)
+        out = super().forward(site, site.as_shard(local), *others, **kwargs)
         return _with_first_output(out, lambda first: activations.wrapped(site, first, dim, size)) if as_dtensor else out
 
 
@@ -111,7 +113,8 @@ class PrepareInput(Style):
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         def prepared(x: Tensor) -> Tensor:
-            return activations.placed(site, self.gathered(site, x), self.desired_dim, not self.use_local_output)
+            whole = self.gathered(site, dropout.unmarked(x))
+            return activations.placed(site, whole, self.desired_dim, not self.use_local_output)
 
         if args:
             return site.run_module((prepared(args[0]), *args[1:]), kwargs)

@@ -10,7 +10,7 @@ from tpquant._support import modules, torch_private
 from tpquant.comm.collectives import all_gather, all_sum, all_to_all, fan_out
 from tpquant.comm.transport import Transfer
 from tpquant.parallel.splitter import Splitter, balanced
-from tpquant.parallel.styles import products, routing
+from tpquant.parallel.styles import dropout, products, routing
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.blocks import Gather
 from tpquant.parallel.styles.routing import Routing, Stacks
@@ -96,7 +96,7 @@ class DispatchedExperts(WholeExperts):
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         module, layout = site.module, site.layouts["down_proj"]
-        routed = routing.routing_of(module, layout.size, args, kwargs)
+        routed = routing.routing_of(module, layout.size, *dropout.without_marks((args, kwargs)))
         return routing.combined(module, _dispatched(site, routed, routing.stacks_of(module, site.local)), routed)
 
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:

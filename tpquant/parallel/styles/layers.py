@@ -14,7 +14,7 @@ from tpquant._support import modules, torch_private
 from tpquant.comm.collectives import all_sum, fan_out
 from tpquant.comm.transport import Transfer
 from tpquant.parallel.splitter import ChunkSplitter, Splitter
-from tpquant.parallel.styles import activations, randomness
+from tpquant.parallel.styles import activations, dropout, randomness
 from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.products import product_of
@@ -143,9 +143,10 @@ class Colwise(LayerStyle):
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         product, meeting = product_of(site.module), site.meetings["weight"]
         if site.module.training and self.output_dim == -1:
-            randomness.enter_split_region(site.sizes["weight"], x)
+            randomness.enter_split_region(site.sizes["weight"], dropout.unmarked(x))
         if type(x) is Tensor and self.is_default and not (torch.is_grad_enabled() and x.requires_grad):
-            return product(x, weight, bias, meeting)
+            out = product(x, weight, bias, meeting)
+            return site.as_shard(out) if site.module.training else out
         whole = fan_out(activations.replicated(site, x, self.input_dim), site.group)
         return self._output(site, product(whole, weight, bias, meeting), self.wants_dtensor(x))
 
@@ -162,7 +163,7 @@ class Colwise(LayerStyle):
         layout, dim = site.layouts["weight"], self.output_dim
         if is_last(dim, local):
             if not as_dtensor:
-                return local
+                return site.as_shard(local)
             if layout.is_chunked:
                 return activations.wrapped(site, local, -1, layout.size)
             dim = None  # no placement describes this split
@@ -186,7 +187,7 @@ class Rowwise(LayerStyle):
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if site.module.training:
             randomness.leave_split_region()
-        local, dim, product = self._input(site, x), self.output_dim, product_of(site.module)
+        local, dim, product = self._input(site, dropout.unmarked(x)), self.output_dim, product_of(site.module)
         meeting = Meeting(site.group, site.layouts["weight"], splits_inputs=True, adds_up=site.group.size > 1)
         if self.local:
             once = bias if bias is None else fan_out(bias, site.group) * (site.group.rank == 0)
@@ -197,7 +198,9 @@ class Rowwise(LayerStyle):
         out = product(local, weight, bias, meeting)
         if scatter_dim is None:
             return activations.placed(site, out, dim, self.wants_dtensor(x))
-        return activations.wrapped(site, out, scatter_dim, local.shape[scatter_dim]) if self.wants_dtensor(x) else out
+        if self.wants_dtensor(x):
+            return activations.wrapped(site, out, scatter_dim, local.shape[scatter_dim])
+        return site.as_shard(out)
 
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
         weight = module.weight

@@ -31,7 +31,7 @@ class PaddedColwise(Colwise):
 
     def _output(self, site: Site, local: Tensor, as_dtensor: bool) -> Tensor:
         layout = site.layouts["weight"]
-        return padded(local, layout.ranges[site.group.rank], layout.size)
+        return site.as_shard(padded(local, layout.ranges[site.group.rank], layout.size))
 
 
 @dataclass(frozen=True, kw_only=True)

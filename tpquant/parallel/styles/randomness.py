@@ -1,12 +1,13 @@
-"""Keeps the ranks' random states equal across a colwise layer and the rowwise one after it.
+"""Keeps the ranks' random states equal during a call, so that they drop the same elements of what they all hold.
 
-Dropout between the two draws a number for each element, so ranks with unequal shares would end up in different states,
-and then drop different elements of what they hold in common. They need not talk: all derive a new state from the last
-one that they shared.
+A call that trains starts from rank 0's state. Between a colwise layer and the rowwise one after it, ranks with unequal
+shares may draw unequal amounts, as `torch.rand(x.shape)` does. They need not talk then: all derive a new state from
+the last one that they shared.
 """
 
 import threading
 import zlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -27,6 +28,24 @@ def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     return torch.get_device_module(device).default_generators[device.index]
+
+
+def take_first_ranks_state(device_type: str, all_gather: Callable[[Tensor], Tensor]) -> Callable[[], None]:
+    """Returns a function that gives a rank its own state back, if it had one of its own."""
+    index = None if device_type == "cpu" else torch.get_device_module(device_type).current_device()
+    generators = dict.fromkeys([torch.default_generator, default_generator(torch.device(device_type, index))])
+    own = {}
+    for generator in generators:
+        state = generator.get_state()
+        if not torch.equal(first := all_gather(state)[0], state):
+            own[generator] = state
+            generator.set_state(first.clone())
+
+    def give_back() -> None:
+        for generator, state in own.items():
+            generator.set_state(state)
+
+    return give_back
 
 
 def enter_split_region(sizes: list[int], x: Tensor) -> None:

@@ -101,7 +101,7 @@ def sum_in_order(x: Tensor, dim: int) -> Tensor:
 
 def experts_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     """In place of the `forward` of experts that are not split."""
-    stacks = stacks_of(module, module.__getattr__)
+    stacks = stacks_of(module, lambda name: getattr(module, name))
     if are_plain_floats(module, stacks):
         return type(module).forward(module, *args, **kwargs)
     return through_experts(module, routing_of(module, stacks.down.shape[0], args, kwargs), stacks)
