@@ -58,6 +58,14 @@ def test_unusual_inputs(preset, capability):
         cuda_cases.check_unusual_inputs("cpu", preset)
 
 
+@pytest.mark.parametrize("preset", ["int8-exact", "int4-exact"])
+def test_a_huge_token_does_not_overflow(preset):
+    x, weight = torch.tensor([[1.0], [3e38]]).repeat(1, 64), as_weight(quantized(16, 64, config=preset).div_(64))
+    with interpreted_gpu(HOPPER):
+        check_linear("cpu", x, weight, None)
+        check_stages("cpu", x, weight, None)
+
+
 @pytest.mark.parametrize("preset", ["int8-exact", "fp8-dynamic"])
 def test_a_calibrated_scale_saturates(preset):
     x, weight, bias = layer(preset, 3, 16, 64, torch.float32)

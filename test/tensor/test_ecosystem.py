@@ -16,7 +16,8 @@ from models import TOKENS, tiny
 from ranks import on_ranks
 from torch import nn
 
-from tpquant import Float8Config, Int8Config, QuantizedTensor, full_state_dict, parallelize, quantize_
+from tpquant import Float8Config, Int8Config, QuantizedTensor, full_state_dict, kernels, parallelize, quantize_
+from tpquant.tensor.quantized import as_weight
 
 ASKING_FOR_MEMORY = [
     lambda x: x.share_memory_(),
@@ -157,12 +158,13 @@ def test_rows_that_are_wiped_out_are_named(mesh, config):
     assert QuantizedTensor.from_float(torch.eye(8) * torch.arange(8), config).dequantize()[1:].any(1).all()
 
 
-def test_exact_outputs_are_finite_up_to_the_stated_limit():
-    layer = quantize_(nn.Linear(64, 2, bias=False).requires_grad_(False), "int8-exact")
-    layer.weight.copy_(torch.full((2, 64), 1e-3))
-    limit = 2.6e36 / 64
-    assert_close(layer(torch.full((64,), limit)), torch.full((2,), 2.6e33), 1e-4)
-    assert layer(torch.full((64,), limit * 1.1)).isinf().all()
+@pytest.mark.parametrize("preset", ["int8-exact", "int8-dynamic", "int4-exact"])
+def test_exact_outputs_overflow_only_where_the_result_does(preset):
+    weight = QuantizedTensor.from_float(torch.full((2, 64), 1e-3), preset)
+    x = torch.tensor([[1.0], [1e30], [3e38]]).expand(3, 64)
+    out = nn.functional.linear(x, weight)
+    assert_close(out, x.double() @ weight.dequantize().double().T, 1e-4)
+    assert_equal(out, kernels.reference.linear(x, as_weight(weight), None))
 
 
 def trained_and_reloaded(family, tmp_path, **options):

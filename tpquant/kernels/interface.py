@@ -18,6 +18,8 @@ from tpquant.formats.nibbles import Packing
 from tpquant.kernels.memory import check_after_writes
 
 _BYTE_SCALE_DTYPES = (torch.float32, torch.float8_e8m0fnu)
+# A sum times a token's scale above this could overflow where the result does not, so this factor of it comes last.
+HUGE_SCALE = 2.0**64
 
 
 class LinearSpec(NamedTuple):

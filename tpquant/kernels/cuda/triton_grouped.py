@@ -20,7 +20,7 @@ from tpquant.kernels.cuda.triton_elements import (
     widen,
 )
 from tpquant.kernels.cuda.triton_products import dot, token_tile
-from tpquant.kernels.cuda.triton_results import store_tile
+from tpquant.kernels.cuda.triton_results import scaled_sums, store_tile
 
 _MIDDLE_CODE = tl.constexpr(elements.MIDDLE_CODE)
 _ZERO_POINT, _OFFSET, _FACTOR, _DIVISOR = (
@@ -343,5 +343,7 @@ def grouped(
         sums *= _outer_factor(tl.load(scale_row_starts(extra, extra_layout, expert, safe_outputs)), EXTRA)
     if UNIT_BITS and out.dtype.element_ty != tl.int64:
         own_tokens = first_token + tl.arange(0, ROWS // LIMBS)[None, :]
-        sums = sums.to(tl.float32) * tl.load(x_scales + own_tokens, mask=own_tokens < end_token) * 2.0**-UNIT_BITS
+        sums = scaled_sums(
+            sums.to(tl.float32), tl.load(x_scales + own_tokens, mask=own_tokens < end_token), 2.0**-UNIT_BITS
+        )
     store_tile(sums, None, None, None, bias, out, outputs, first_token, end_token, layout, 1, True)

@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
+from tpquant.kernels import interface
 from tpquant.kernels.cuda.problem import Layout
 from tpquant.kernels.cuda.triton_elements import scale_row_starts, scale_values
+
+_HUGE_SCALE = tl.constexpr(interface.HUGE_SCALE)
 
 
 @triton.jit
@@ -19,6 +22,13 @@ def _joined_limbs(sums: tl.tensor, row_sums: tl.tensor, AS_INTEGER: tl.constexpr
         high += low >> 8
         joined = (high >> 12).to(tl.float32) * 2.0**20 + ((high & 4095) << 8 | low & 255).to(tl.float32)
     return joined
+
+
+@triton.jit
+def scaled_sums(sums: tl.tensor, x_scales: tl.tensor, row_scales: tl.tensor) -> tl.tensor:
+    is_huge = x_scales > _HUGE_SCALE
+    first, last = tl.where(is_huge, x_scales * (1 / _HUGE_SCALE), x_scales), tl.where(is_huge, _HUGE_SCALE, 1.0)
+    return sums * first * row_scales * last
 
 
 @triton.jit
@@ -44,9 +54,11 @@ def store_tile(
     if out.dtype.element_ty != tl.int64:
         sums = sums.to(tl.float32)
         if not IS_SCALED:
+            row_scales = scale_values(tl.load(scale_rows))[:, None]
             if x_scales is not None:
-                sums *= tl.load(x_scales + tokens, mask=has_token)[None, :]
-            sums *= scale_values(tl.load(scale_rows))[:, None]
+                sums = scaled_sums(sums, tl.load(x_scales + tokens, mask=has_token)[None, :], row_scales)
+            else:
+                sums *= row_scales
         if bias is not None:
             sums += tl.load(bias + outputs, mask=has_output).to(tl.float32)[:, None]
     places = tokens[None, :].to(tl.int64) * layout.outputs + outputs[:, None]
@@ -90,7 +102,7 @@ def finish_sums(
             rows = scale_row_starts(scale, layout, tl.minimum(expert, layout.experts - 1), outputs)
             row_scales = scale_values(tl.load(rows, exists))
         x_scale = tl.load(x_scales + token, mask=expert < layout.experts, other=0)  # a token with no expert stays zero
-        total = total.to(tl.float32) * x_scale * row_scales
+        total = scaled_sums(total.to(tl.float32), x_scale, row_scales)
     if bias is not None:
         total += tl.load(bias + outputs, mask=exists).to(tl.float32)
     tl.store(out + places, total, mask=exists)

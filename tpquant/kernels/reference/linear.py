@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tpquant.formats import casts, units
 from tpquant.formats.format import EXTRAS, SCALE_RULES
-from tpquant.kernels.interface import LinearSpec, Weight
+from tpquant.kernels.interface import HUGE_SCALE, LinearSpec, Weight
 
 # The weight is widened this many elements at a time, never as a whole.
 _PANEL_ELEMENTS = 1 << 20
@@ -42,13 +42,13 @@ def accumulate(x: Tensor, weight: Weight, x_scales: Tensor | None) -> Tensor:
 
 def finish(sums: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     spec = weight.spec
-    if spec.unit_bits:
+    if spec.exact:
         assert x_scales is not None
-        sums = sums.float() * x_scales * 2.0**-spec.unit_bits
-    elif spec.exact:
-        assert x_scales is not None
-        row_scales = casts.spread(weight.scale[:, 0], [weight.outputs], [(spec.row_block, spec.row_offset)])
-        sums = sums.float() * x_scales * row_scales
+        row_scales: Tensor | float = 2.0**-spec.unit_bits
+        if not spec.unit_bits:
+            row_scales = casts.spread(weight.scale[:, 0], [weight.outputs], [(spec.row_block, spec.row_offset)])
+        last = torch.ones_like(x_scales).masked_fill(x_scales > HUGE_SCALE, HUGE_SCALE)
+        sums = sums.float() * (x_scales / last) * row_scales * last
     return add_bias(sums, bias).to(dtype)
 
 

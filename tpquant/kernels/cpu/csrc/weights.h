@@ -65,17 +65,22 @@ inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, float* v
   write_floats(values, count, call.out, call.out_dtype, token * call.weight.outputs + row);
 }
 
+constexpr float kHugeScale = 0x1p64f;  // HUGE_SCALE in interface.py
+
 // The same for at most 64 integer sums, which first take the token's scale and then the row's, or the unit.
 inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, const i64* sums, float x_scale) {
   if (call.out_dtype == kI64) return (void)std::copy_n(sums, count, (i64*)call.out + token * call.weight.outputs + row);
   float values[64];
   const Weight& w = call.weight;
+  bool is_huge = x_scale > kHugeScale;
+  if (is_huge) x_scale /= kHugeScale;
   if (w.spec.unit)
     for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * w.spec.unit;
   else if (w.spec.row_block == 1 && w.scale_row_stride == 1 && w.scale_dtype == kF32)  // this loop takes whole vectors
     for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * ((const float*)w.scale)[row + i];
   else
     for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * *RowScales(w, row + i).at(0);
+  for (i64 i = 0; is_huge && i < count; i++) values[i] *= kHugeScale;
   emit(call, token, row, count, values);
 }
 
