@@ -35,6 +35,9 @@ def test_a_write_in_place_is_found_by_the_next_call(config):
         quantize_(linear_layer(64, 8, bias=False), config).load_state_dict(layer.state_dict())
     layer.weight.scale.div_(2**10)
     assert_equal(layer(X), before)
+    layer.weight.scale.data = layer.weight.scale * 2**-20
+    with pytest.raises(ValueError, match="too large or too fine for exact sums"):
+        layer(X)
 
 
 @pytest.mark.parametrize("config", ["int4-exact", Int8Config(32, torch.int16), "int8-exact", "mxfp8", "nvfp4"], ids=str)

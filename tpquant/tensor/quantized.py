@@ -146,6 +146,8 @@ class QuantizedTensor(HollowTensor):
             addresses += (torch_private.address(self.extra),)
         kept, state = self._prepared, (*addresses, torch_private.version_of(self.scale))
         if kept is None or kept[0] != state:
+            if kept is not None and self.is_cpu:  # a swap of `.data` counts as no write
+                self.check_scales(self.scale)
             has_kernels = self.spec is not None and self.places is None and all(addresses)
             kept = self._prepared = state, kernels.prepare(as_weight(self), self.dtype) if has_kernels else None
         return kept[1]

@@ -5,6 +5,7 @@ It finds the groups from the scales alone, so it serves any part of a weight, ho
 """
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ _BLOCK_STEP = 16  # the fast kernels take blocks that are multiples of this
 _ROWS_AT_ONCE = 8
 
 
-def sorted_by_group(x: Tensor) -> Tensor:
+def sorted_by_group(x: Any) -> Any:
     """For an int4 weight with a scale for each code, the same values with `places`, if that takes less memory."""
     if not isinstance(x, QuantizedTensor) or not _can_be_sorted(x):
         return x

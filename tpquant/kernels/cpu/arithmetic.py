@@ -12,6 +12,7 @@ from torch import Tensor
 from tpquant.kernels.cpu import abi, native
 from tpquant.kernels.cpu.abi import Operation
 from tpquant.kernels.cpu.linear import FLOATS
+from tpquant.kernels.memory import is_readable
 
 aten = torch.ops.aten
 _MOST_DIMS = 4
@@ -37,7 +38,7 @@ def stand_in(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Calla
 
 
 def _fits(x: Tensor) -> bool:
-    is_plain = x.is_cpu and x.dtype in FLOATS and not x.is_neg()
+    is_plain = x.is_cpu and x.dtype in FLOATS and is_readable(x)
     return is_plain and 0 < x.ndim <= _MOST_DIMS and (x.stride(-1) == 1 or x.shape[-1] == 1)
 
 

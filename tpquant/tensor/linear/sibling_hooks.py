@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tpquant._support import torch_private
+from tpquant._support.origin import package_of
 from tpquant.kernels.cuda import siblings
 from tpquant.tensor.quantized import QuantizedTensor
 
@@ -33,7 +34,10 @@ def share_inputs_(model: nn.Module) -> None:
 
 
 def before_block(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling():  # a compiled graph has its siblings merged instead
+    if torch.compiler.is_compiling():  # a compiled graph has its siblings merged instead
+        return
+    # Under inference mode a write in place leaves no trace, and only transformers' blocks are known to make none.
+    if not torch.is_inference_mode_enabled() or package_of(type(module)) == "transformers":
         siblings.start_sharing((*args, *kwargs.values()))
 
 
