@@ -88,6 +88,16 @@ def test_adapters_with_unusual_tensors(config):
     check(Generator(model), model)
 
 
+def test_lora_on_stacked_experts_keeps_its_recordings():
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny("mixtral"), config).eval()
+    generator = Generator(model)
+    generator.generate(PROMPTS, STEPS)
+    runner = generator._runner
+    check(generator, model)
+    assert generator._runner is runner
+
+
 def test_one_autocast_after_another():
     generator = Generator(model := tiny("llama"))
     for dtype in (torch.bfloat16, torch.float16):

@@ -4,9 +4,13 @@ import functools
 import types
 from typing import Any
 
+import wrapt
+
 
 def package_of(code: Any) -> str:
     """The top-level package that defines a function, a class, or an object's class."""
+    if isinstance(code, (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)):  # it poses as what it wraps
+        return package_of(code._self_wrapper)
     if isinstance(code, functools.partial):
         return package_of(code.func)
     if isinstance(code, types.MethodType):

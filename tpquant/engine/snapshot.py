@@ -24,7 +24,9 @@ class Snapshot:
         for hook in (*torch_private.forward_pre_hooks(model), *torch_private.forward_hooks(model)):
             self._objects.append(hook.function)  # the global ones are among them
         for module in model.modules():
-            self._objects += module, type(module), type(module).forward
+            # Looking up a wrapped `forward` on its class would make a new object each time.
+            forward = next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
+            self._objects += module, type(module), forward
             for name, value in vars(module).items():
                 is_empty = isinstance(value, (dict, set)) and not value  # as a dozen tables of hooks are
                 if not is_empty and name not in _UNUSED_BY_A_STEP:

@@ -41,7 +41,7 @@ def _has_patched_class(module: nn.Module) -> bool:
     """Whether another package has put its own `forward` on the module's class."""
     author = _author(module)
     # transformers has the `kernels` package wrap some of its classes, if that is installed.
-    return package_of(vars(author)["forward"]) not in (package_of(author), "kernels")
+    return package_of(vars(author)["forward"]) not in (package_of(author), "kernels", "tpquant")
 
 
 def family_of(module: nn.Module) -> str | None:
