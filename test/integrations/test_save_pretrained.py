@@ -3,11 +3,13 @@
 import os
 from unittest import mock
 
+import peft
 import pytest
 import torch.distributed as dist
 from helpers import assert_same_state
 from models import tiny
 from ranks import on_ranks
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import tpquant
@@ -67,4 +69,19 @@ def test_what_cannot_be_saved_touches_nothing(tmp_path):
     with pytest.raises(ValueError, match="with variant would overwrite"):
         model.save_pretrained(tmp_path, variant="small")
     model.save_pretrained(tmp_path, is_main_process=False)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_injected_adapter_is_saved_whole_or_not_at_all(tmp_path):
+    def adapted(*layers):
+        model = tpquant.quantize_(tiny("qwen2", num_hidden_layers=1))
+        model.add_adapter(peft.LoraConfig(target_modules=list(layers)))
+        return model
+
+    adapted("q_proj").save_pretrained(tmp_path)
+    before = contents(tmp_path)
+    assert len(load_file(tmp_path / "adapter_model.safetensors")) == 2
+    with pytest.raises(ValueError, match=r"saved with lm_head\.base_layer\.weight"):
+        adapted("q_proj", "lm_head").save_pretrained(tmp_path)
     assert contents(tmp_path) == before

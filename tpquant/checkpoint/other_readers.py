@@ -70,11 +70,11 @@ def _loads_as_floats(model: Any, groups: Groups) -> bool:
     Otherwise it waits for the model's first call, which sentence-transformers bypasses, and makes bfloat16 of MX
     weights in any model. But only that way does it round activations.
     """
-    first, *others = groups.values()
+    if _are_mixed(groups) or any("weight" in name.removesuffix("weight") for name, _ in model.named_parameters()):
+        return False  # it finds a weight's parts by that word, wherever it is in a name
+    first = next(iter(groups.values()))
     gets_wrong_dtype = first["format"].startswith("mx") and model.dtype != torch.bfloat16
-    return all(group == first for group in others) and (
-        not first["input_activations"] or _is_headless(model) or gets_wrong_dtype
-    )
+    return not first["input_activations"] or _is_headless(model) or gets_wrong_dtype
 
 
 def _targets_in_base_model(model: Any, names: list[str]) -> list[str]:
@@ -82,6 +82,11 @@ def _targets_in_base_model(model: Any, names: list[str]) -> list[str]:
     prefix = f"{model.base_model_prefix}."
     inner = [re.escape(name.removeprefix(prefix)) for name in names if name.startswith(prefix)]
     return [f"re:({re.escape(prefix)})?({'|'.join(inner)})$"] if inner else []
+
+
+def _are_mixed(groups: Groups) -> bool:
+    first, *others = groups.values()
+    return any(group != first for group in others)
 
 
 def _is_headless(model: nn.Module) -> bool:
@@ -110,8 +115,8 @@ def _transformers_opens(model: Any, holders: list[list[Slot]], groups: Groups) -
     """Tries on a model with no weights what transformers will do with these layers."""
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-    if _is_headless(model) and not _loads_as_floats(model, groups):
-        return False
+    if _is_headless(model) and _are_mixed(groups):
+        return False  # sentence-transformers could not run it
     if any(type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for module in model.modules()):
         return False  # it would swap these for modules with other parameters
     model_class = skeleton.class_of(model)

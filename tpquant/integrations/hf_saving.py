@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.utils.hub import convert_file_size_to_int
@@ -31,8 +32,10 @@ def _save_pretrained(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
     call.apply_defaults()
     given, state = call.arguments, call.arguments["state_dict"]
     has_quantizer = getattr(model, "quantization_method", None) == "tpquant"
-    saves_only_an_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    if saves_only_an_adapter or not (has_quantizer or _needs_tpquant(model, state)):
+    if not (has_quantizer or _needs_tpquant(model, state)):
+        return original(*args, **kwargs)
+    if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+        _check_adapter(model)
         return original(*args, **kwargs)
     if state is not None and not _is_own_state(model, state):
         raise ValueError(
@@ -65,6 +68,19 @@ def _needs_tpquant(model: nn.Module, state: dict[str, Any] | None) -> bool:
         return True
     has_shards = state is None or any(isinstance(tensor, DTensor) for tensor in tensors)
     return has_shards and any(map(site_of, model.modules()))
+
+
+def _check_adapter(model: Any) -> None:
+    """peft stores the base weight of a head or an embedding beside its adapter. Shapes alone tell which it takes."""
+    state = model.state_dict()
+    stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
+    ours = {id(stand_ins[name]) for name, tensor in state.items() if isinstance(tensor, HollowTensor | DTensor)}
+    for name, tensor in model.get_adapter_state_dict(state_dict=stand_ins).items():
+        if id(tensor) in ours:
+            raise ValueError(
+                f"this adapter is saved with {name}, which is quantized or sharded; add the adapter with "
+                "peft.get_peft_model, whose save_pretrained can write that"
+            )
 
 
 def _is_own_state(model: nn.Module, state: dict[str, Any]) -> bool:
