@@ -70,6 +70,10 @@ def _loads_as_floats(model: Any, groups: Groups) -> bool:
     Otherwise it waits for the model's first call, which sentence-transformers bypasses, and makes bfloat16 of MX
     weights in any model. But only that way does it round activations.
     """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    if any(len(conversion.target_patterns) > 1 for conversion in get_model_conversion_mapping(model)):
+        return False  # it cannot decompress in a model whose published weights it splits
     if _are_mixed(groups) or any("weight" in name.removesuffix("weight") for name, _ in model.named_parameters()):
         return False  # it finds a weight's parts by that word, wherever it is in a name
     first = next(iter(groups.values()))

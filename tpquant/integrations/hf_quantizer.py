@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from tpquant._support import modules, patches, torch_private
 from tpquant.checkpoint import files, formats
 from tpquant.checkpoint.formats import own
+from tpquant.checkpoint.stored import Stored
 from tpquant.checkpoint.views import quantization_of
 from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, resolve
@@ -90,7 +91,7 @@ class Quantizer(HfQuantizer):
         shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters(remove_duplicate=False)}
         # As for floats, a base model's checkpoint opens in a class with a head, and the other way round.
         prefix = f"{model.base_model_prefix}."
-        self._stored = {}
+        self._stored: dict[str, Stored] = {}
         for name, found in stored.items():
             matches = [match for match in (name, prefix + name, name.removeprefix(prefix)) if match in shapes]
             if matches and shapes[matches[0]] != found.shape:
@@ -102,7 +103,9 @@ class Quantizer(HfQuantizer):
         if stored and not self._stored:
             raise ValueError(f"no weight in {checkpoint_files[0]} is one of this {type(model).__name__}'s")
         self._names = set(self._stored)
-        scales = {re.escape(f"{name}_{part}") for name in {*stored, *self._names} for part in ("scale", "extra")}
+        scales = {
+            re.escape(f"{name}_{part}") for name in {*stored, *self._names} for part in ("scale", "extra", "g_idx")
+        }
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *scales}
 
     def _choose(self, model: Any) -> None:
