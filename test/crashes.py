@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tpquant
 from tpquant import comm
-from tpquant.checkpoint import files
+from tpquant.checkpoint.io import files
 from tpquant.launch import launcher
 
 PLAN = {"up": "colwise", "down": "rowwise"}

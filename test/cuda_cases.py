@@ -10,7 +10,7 @@ from tpquant.kernels.cuda import backend
 from tpquant.kernels.cuda.choice import choose
 from tpquant.kernels.cuda.problem import describe
 from tpquant.kernels.interface import Weight
-from tpquant.tensor.linear.layer import quantized_linear
+from tpquant.linear.layer import quantized_linear
 from tpquant.tensor.quantized import as_weight
 
 # Blocks that are wider than a chunk, or no power of two, or narrower than a dot.

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tpquant import Float8Config, Int4Config, Int8Config, MXConfig, QuantizedTensor, quantize_
-from tpquant._support.modules import slot_named
 from tpquant.formats import casts
 from tpquant.formats.configs import PRESETS
 from tpquant.formats.format import EXTRAS, OFFSET, ZERO_POINT
-from tpquant.parallel.state import gather
+from tpquant.nn.modules import slot_named
+from tpquant.parallel.state.state_dict import gather
 from tpquant.tensor.quantized import as_weight
 
 ALL_PRESETS = list(PRESETS)

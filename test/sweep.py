@@ -21,10 +21,10 @@ from ranks import Pool, on_ranks
 
 import tpquant
 from tpquant._support import torch_private
-from tpquant._support.leftovers import leftovers
-from tpquant._support.modules import slot_named
 from tpquant.cli import generate
 from tpquant.engine.agreement import Call
+from tpquant.nn.coverage import coverage
+from tpquant.nn.modules import slot_named
 from tpquant.sharding.region import groups_holding
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
@@ -155,8 +155,8 @@ def _planned_only(mesh, class_name):
 
 
 def _shares(sharded, whole):
-    floats = leftovers(whole, lambda slot: isinstance(slot.get(), tpquant.QuantizedTensor))
-    unsplit = leftovers(whole, lambda slot: _is_split(sharded, slot.fqn))
+    floats = coverage(whole, lambda slot: isinstance(slot.get(), tpquant.QuantizedTensor))
+    unsplit = coverage(whole, lambda slot: _is_split(sharded, slot.fqn))
     return {"quantized": 1 - floats.share, "split": 1 - unsplit.share, "whole": unsplit.largest}
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tpquant import _released, comm, integrations, styles
+from tpquant import comm, integrations, migrations, styles
 from tpquant.checkpoint.load import load
 from tpquant.checkpoint.save import save
 from tpquant.checkpoint.update import update_weights_
@@ -11,10 +11,10 @@ from tpquant.formats.configs import Float8Config, Int4Config, Int8Config, MXConf
 from tpquant.invariant.apply import invariant_
 from tpquant.invariant.functions import logprobs
 from tpquant.launch.launcher import spawn
-from tpquant.parallel.apply import colwise_shard, parallelize, rowwise_shard
-from tpquant.parallel.clip import clip_grad_norm_
+from tpquant.parallel.api import colwise_shard, parallelize, rowwise_shard
 from tpquant.parallel.shard import shard
-from tpquant.parallel.state import full_state_dict
+from tpquant.parallel.state.clip import clip_grad_norm_
+from tpquant.parallel.state.state_dict import full_state_dict
 from tpquant.quantize import quantize_
 from tpquant.tensor import QuantizedTensor
 from tpquant.training.convert import quantize_for_training_
@@ -50,7 +50,7 @@ __all__ = [
 ]
 
 integrations.register_when_imported()
-_released.keep_old_pickles_working()
+migrations.keep_old_pickles_working()
 
 
 def __getattr__(name: str) -> Any:

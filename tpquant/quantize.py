@@ -8,8 +8,8 @@ from torch import nn
 from tpquant._support import torch_private
 from tpquant.formats.configs import Config, Int4Config, resolve
 from tpquant.invariant.apply import warn_of_inexact_layers
+from tpquant.nn.weights import Filter, chosen_weights, quantize_weights_, warn_of_floats
 from tpquant.training.calibration import input_importance
-from tpquant.weights import Filter, chosen_weights, quantize_weights_, warn_of_floats
 
 M = TypeVar("M", bound=nn.Module)
 

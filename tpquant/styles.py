@@ -1,8 +1,8 @@
 """The styles that a plan can give a module as objects, and the way to add your own."""
 
-from tpquant.parallel.splitter import Splitter
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise, SequenceParallel, Style, register
 from tpquant.parallel.styles.base import Site
+from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import Layout
 from tpquant.training.gather import PrepareFloat8Input
 

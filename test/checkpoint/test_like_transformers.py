@@ -12,9 +12,9 @@ from models import TOKENS, tiny
 from safetensors.torch import load_file, save_file
 
 import tpquant
-from tpquant._support import modules
-from tpquant.checkpoint import files
+from tpquant.checkpoint.io import files
 from tpquant.checkpoint.source import Source
+from tpquant.nn import modules
 from tpquant.sharding.region import Region
 
 

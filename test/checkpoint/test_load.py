@@ -15,7 +15,7 @@ from torch import nn
 import tpquant
 from tpquant import full_state_dict, parallelize, quantize_
 from tpquant._support.torch_private import local_tensor
-from tpquant.checkpoint import files
+from tpquant.checkpoint.io import files
 
 
 @pytest.fixture(scope="module")

@@ -19,8 +19,8 @@ from torch.distributed.fsdp import fully_shard
 
 import tpquant
 from tpquant import QuantizedTensor, full_state_dict, parallelize, quantize_
-from tpquant.checkpoint import files
-from tpquant.checkpoint.formats import own
+from tpquant.checkpoint.io import files
+from tpquant.checkpoint.readers import native
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # Between them: uneven and repeated heads, a tied head, packed weights, transposed ones, and experts.
@@ -130,7 +130,7 @@ def test_failures_reach_every_rank(mesh, tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with mock.patch.object(own, "VERSION", own.VERSION + 1):
+    with mock.patch.object(native, "VERSION", native.VERSION + 1):
         tpquant.save(quantize_(MLP(64, 96), "int4"), tmp_path)
     with pytest.raises(ValueError, match=r"model\.safetensors has format version 3.*upgrade tpquant"):
         reopened(tmp_path)

@@ -18,7 +18,7 @@ from models import TOKENS, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tpquant
-from tpquant.checkpoint import staging
+from tpquant.checkpoint.io import staging
 
 COMMIT, OTHER_COMMIT = "a" * 40, "b" * 40
 CHECKPOINT = {"config.json", "generation_config.json", "model.safetensors"}

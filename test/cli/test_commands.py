@@ -16,7 +16,7 @@ from models import SMOLLM_135M, tiny
 from ranks import run_command as tpquant
 
 from tpquant import Generator, load, quantize_
-from tpquant.checkpoint import skeleton
+from tpquant.checkpoint.hf import skeleton
 from tpquant.cli import prompts, verify
 from tpquant.cli.convert import convert
 from tpquant.cli.sharding import sharding_of

@@ -5,7 +5,7 @@ import zlib
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tpquant.engine.pages import Pages
+from tpquant.engine.block_manager import BlockManager
 from tpquant.engine.requests import Request, Sampling
 from tpquant.engine.scheduler import Scheduler
 
@@ -18,7 +18,7 @@ def run(prompts, new_tokens, size, spare, max_batch, step_tokens):
     """Checks every step, and returns the scheduler and how many tokens were computed."""
     sampling = Sampling(new_tokens, 0, 0, 1, ())
     requests = [Request(prompt, 0) for prompt in prompts]
-    pages = Pages(-(-(max(map(len, prompts)) + new_tokens) // size) + spare, size)
+    pages = BlockManager(-(-(max(map(len, prompts)) + new_tokens) // size) + spare, size)
     scheduler, slots, computed, most_held = Scheduler(requests, pages, max_batch, step_tokens), {}, 0, 0
     while chunks := scheduler.next_step():
         assert len(chunks) <= max_batch

@@ -10,7 +10,7 @@ from torchao.prototype.mx_formats.utils import to_blocked
 from tpquant import quantize_for_training_
 from tpquant._support import torch_private
 from tpquant.kernels import scaled_mm
-from tpquant.tensor.linear import ALONE
+from tpquant.linear import NO_TP
 from tpquant.training.casts import cast
 from tpquant.training.recipes import RECIPES
 
@@ -34,7 +34,7 @@ def test_scaled_mm_with_padding_matches_emulation(recipe):
 
 
 def test_mx_scales_are_laid_out_as_torchao_lays_them_out():
-    operand = cast(varied(130, 170), torch.float8_e4m3fn, 32, ALONE, None)
+    operand = cast(varied(130, 170), torch.float8_e4m3fn, 32, NO_TP, None)
     with mock.patch.object(torch_private, "scaled_mm", return_value=torch.zeros(130, 144)) as call:
         scaled_mm.on_device(operand, operand, torch.float32, 32)
     expected = to_blocked(operand.scale.to(torch.float8_e8m0fnu).view(torch.uint8))
@@ -49,7 +49,7 @@ def test_training_keeps_to_scaled_mms_limits(recipe, capability):
     with mock.patch.object(scaled_mm, "capability", lambda device: capability):
         grads, inputs = (torch.empty(7, width, dtype=torch.bfloat16, device="meta") for width in (5, 21))
         left, right = (
-            cast(grads.t(), element, block, ALONE, None),
-            cast(inputs.t(), torch.float8_e4m3fn, block, ALONE, None),
+            cast(grads.t(), element, block, NO_TP, None),
+            cast(inputs.t(), torch.float8_e4m3fn, block, NO_TP, None),
         )
         assert scaled_mm.on_device(left, right, torch.bfloat16, block).shape == (5, 21)

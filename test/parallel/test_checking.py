@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard
 
 import tpquant
 from tpquant import QuantizedTensor, parallelize, quantize_, styles
-from tpquant.parallel import checking
+from tpquant.parallel import checks
 
 PAIR = {"1.0": "colwise", "1.2": "rowwise"}
 
@@ -99,8 +99,8 @@ def test_sequence_parallel_plans_are_checked(mesh):
 @on_ranks(2)
 def test_each_kind_of_block_is_checked_once(mesh):
     blocks = []
-    check = checking._Comparison.check
-    with mock.patch.object(checking._Comparison, "check", lambda self: blocks.append(self._block) or check(self)):
+    check = checks._Comparison.check
+    with mock.patch.object(checks._Comparison, "check", lambda self: blocks.append(self._block) or check(self)):
         parallelize(tiny("llama", num_hidden_layers=6), mesh, example_inputs=(TOKENS,))
     assert sorted(blocks) == ["lm_head", "model.embed_tokens", "model.layers.0.mlp", "model.layers.0.self_attn"]
 

@@ -12,8 +12,8 @@ from tpquant import Int8Config, colwise_shard, parallelize, quantize_, rowwise_s
 from tpquant.comm import transport
 from tpquant.comm.process_group import ProcessGroupTransport
 from tpquant.comm.transport import Transfer, recording
-from tpquant.parallel.costs import costs_of
-from tpquant.tensor.linear import stages
+from tpquant.linear import stages
+from tpquant.parallel.plan.cost import costs_of
 
 
 def always_scattering():

@@ -13,13 +13,14 @@ from torch import nn
 
 import tpquant
 from tpquant import Generator, full_state_dict, parallelize, quantize_
-from tpquant._support import modules, torch_private
-from tpquant.checkpoint import files
+from tpquant._support import torch_private
+from tpquant.checkpoint.io import files
 from tpquant.comm import collectives
 from tpquant.comm.group import group_of
 from tpquant.comm.transport import recording
-from tpquant.parallel.costs import costs_of
-from tpquant.parallel.state import gather
+from tpquant.nn import modules
+from tpquant.parallel.plan.cost import costs_of
+from tpquant.parallel.state.state_dict import gather
 
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 40}
 MODELS = {

@@ -14,12 +14,12 @@ from torch import nn
 
 import tpquant
 from tpquant import parallelize, quantize_
-from tpquant._support import modules
 from tpquant.comm.transport import recording
-from tpquant.parallel.flow.local_run import Way
-from tpquant.parallel.matching import as_plan
-from tpquant.parallel.planning import work_out
-from tpquant.parallel.state import gather
+from tpquant.nn import modules
+from tpquant.parallel.plan.match import as_plan
+from tpquant.parallel.plan.pipeline import work_out
+from tpquant.parallel.plan.trace.local_run import Way
+from tpquant.parallel.state.state_dict import gather
 from tpquant.sharding.region import groups_holding
 
 

@@ -8,9 +8,9 @@ from ranks import on_ranks
 from torch import nn
 
 from tpquant import full_state_dict, parallelize, quantize_, styles
-from tpquant.parallel.heads import HeadSplitter
-from tpquant.parallel.own_plan import own_plan
-from tpquant.parallel.splitter import Splitter
+from tpquant.parallel.plan.model_plan import own_plan
+from tpquant.parallel.styles.heads import HeadSplitter
+from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import length
 
 GOOD = {"layers.*.up": "colwise", "layers.*.down": "rowwise"}

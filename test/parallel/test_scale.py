@@ -14,7 +14,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from typer.testing import CliRunner
 
 from tpquant import QuantizedTensor, cli, parallelize, quantize_
-from tpquant._support import modules, torch_private
+from tpquant._support import torch_private
+from tpquant.nn import modules
 from tpquant.sharding.region import slot_region
 
 SHAPES = {

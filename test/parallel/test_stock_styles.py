@@ -11,7 +11,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as stock
 
 from tpquant import MXConfig, colwise_shard, comm, parallelize, quantize_for_training_, rowwise_shard, styles
-from tpquant.parallel.styles.products import product_of
+from tpquant.nn.dispatch import linear_fn_of
 
 
 class Block(nn.Module):
@@ -101,7 +101,7 @@ def test_fp8_training_under_parallelize_module(mesh, recipe):
 
 def test_torchaos_names_for_arguments():
     for config, recipe in [(MXConfig(), "mxfp8"), ("rowwise", "rowwise"), (None, "tensorwise")]:
-        assert product_of(quantize_for_training_(nn.Linear(4, 4), config=config)).recipe == recipe
+        assert linear_fn_of(quantize_for_training_(nn.Linear(4, 4), config=config)).recipe == recipe
     with pytest.raises(NotImplementedError, match="there is none for"):
         quantize_for_training_(nn.Linear(4, 4), MXConfig(scale_rounding="floor"))
     with pytest.raises(TypeError, match="pass one of them"):

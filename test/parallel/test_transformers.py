@@ -11,7 +11,7 @@ from ranks import on_ranks, one_in
 from tpquant import full_state_dict, parallelize, quantize_
 from tpquant.comm.transport import recording
 from tpquant.parallel import styles
-from tpquant.parallel.costs import costs_of
+from tpquant.parallel.plan.cost import costs_of
 from tpquant.tensor.quantized import stored_bytes
 
 

@@ -16,8 +16,8 @@ import tpquant
 from tpquant import parallelize
 from tpquant.cli import plan as plan_command
 from tpquant.comm.transport import recording
-from tpquant.parallel.flow.local_run import Way
-from tpquant.parallel.planning import work_out
+from tpquant.parallel.plan.pipeline import work_out
+from tpquant.parallel.plan.trace.local_run import Way
 
 WRITTEN = {"up": "colwise", "down": "rowwise"}
 

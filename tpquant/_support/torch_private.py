@@ -46,7 +46,7 @@ def make_wrapper(cls: type, like: Any, dtype: torch.dtype, shape: Any = None, st
     return wrapper
 
 
-def make_hollow(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+def make_wrapper_subclass(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """A contiguous CPU tensor of a subclass, with no data."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"), storage_size=0)
 

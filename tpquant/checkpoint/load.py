@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpquant._support import modules
-from tpquant._support.rollback import restoring_on_error
-from tpquant.checkpoint import choice
-from tpquant.checkpoint.hub import HubOptions, Repository, at_one_commit, open_repository
+from tpquant.checkpoint.hf import choice
+from tpquant.checkpoint.io.hub import HubOptions, Repository, at_one_commit, open_repository
 from tpquant.checkpoint.source import Source
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Ranks, as_mesh, group_of
 from tpquant.formats.configs import Config, resolve
 from tpquant.formats.elements import FLOAT_DTYPES
-from tpquant.parallel.apply import parallelize
-from tpquant.parallel.matching import Plan
-from tpquant.parallel.own_plan import own_plan
-from tpquant.parallel.planning import AUTO
-from tpquant.tensor.linear.stages import EXACT_AND_COMPRESSED
-from tpquant.weights import Filter
+from tpquant.linear.stages import EXACT_AND_COMPRESSED
+from tpquant.nn import modules
+from tpquant.nn.rollback import restoring_on_error
+from tpquant.nn.weights import Filter
+from tpquant.parallel.api import parallelize
+from tpquant.parallel.plan.match import Plan
+from tpquant.parallel.plan.model_plan import own_plan
+from tpquant.parallel.plan.pipeline import AUTO
 
 
 def load(

@@ -9,7 +9,8 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tpquant.checkpoint import companions, ownership
+from tpquant.checkpoint import ownership
+from tpquant.checkpoint.hf import companions
 
 _ATTRIBUTE = "_tpquant_origin"  # holds only built-in types, so that a pickle of the model opens without tpquant
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpquant._support import modules, torch_private
-from tpquant._support.modules import Slot
-from tpquant.checkpoint import skeleton
-from tpquant.checkpoint.formats import compressed_tensors, own
+from tpquant._support import torch_private
+from tpquant.checkpoint.hf import skeleton
+from tpquant.checkpoint.readers import compressed_tensors, native
+from tpquant.nn import modules
+from tpquant.nn.modules import Slot
 from tpquant.sharding.region import slot_region
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
@@ -38,7 +39,7 @@ def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> Gr
             return {}
         layers = [slot for slot in slots if not isinstance(slot.module, nn.Embedding)]
         format = weight.format if layers else weight.format._replace(activations=None, static_scale=None)
-        group = compressed_tensors.describe(format, own.layout_of(weight)[0], slot_region(slots[0]).shape)
+        group = compressed_tensors.describe(format, native.layout_of(weight)[0], slot_region(slots[0]).shape)
         if group is None or any(modules.is_conv1d(slot.module) for slot in slots):
             return {}
         if weight.packing is not None and not (layers and _has_one_outer_scale_at_most(weight)):
@@ -52,7 +53,7 @@ def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> Gr
 
 def config_changes(model: nn.Module, holders: list[list[Slot]], groups: Groups) -> dict[str, Any]:
     if not groups:
-        return {"quantization_config": own.quantization_config()} if has_quantized_weight(holders) else {}
+        return {"quantization_config": native.quantization_config()} if has_quantized_weight(holders) else {}
     by_module = {name.removesuffix(".weight"): group for name, group in groups.items()}
     layers = [modules.plain_name(name) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     scheme = compressed_tensors.scheme_of(by_module, ignored=[name for name in layers if name not in by_module])

@@ -5,10 +5,11 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tpquant.checkpoint import companions, model_config, origin, ownership
-from tpquant.checkpoint.choice import ADAPTER_WEIGHTS
-from tpquant.checkpoint.companions import CONFIG, GENERATION_CONFIG
-from tpquant.checkpoint.hub import ADAPTER_CONFIG
+from tpquant.checkpoint import origin, ownership
+from tpquant.checkpoint.hf import companions, model_config
+from tpquant.checkpoint.hf.choice import ADAPTER_WEIGHTS
+from tpquant.checkpoint.hf.companions import CONFIG, GENERATION_CONFIG
+from tpquant.checkpoint.io.hub import ADAPTER_CONFIG
 
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tpquant.checkpoint import companions, files
-from tpquant.checkpoint.companions import CONFIG, GENERATION_CONFIG
-from tpquant.checkpoint.formats import own
+from tpquant.checkpoint.hf import companions
+from tpquant.checkpoint.hf.companions import CONFIG, GENERATION_CONFIG
+from tpquant.checkpoint.io import files
+from tpquant.checkpoint.readers import native
 
 _FILES_KEY = "tpquant_files"
 
@@ -44,7 +45,7 @@ def with_shards(folder: Path, *names: str) -> set[str]:
 def owned_files(folder: Path) -> Owned:
     weights = weight_files(folder)
     metadata = {name: _metadata(folder / name) for name in weights - {files.INDEX}}
-    owned = {name for name in metadata if own.is_own(metadata[name])}
+    owned = {name for name in metadata if native.is_own(metadata[name])}
     if not owned:
         return Owned(set(), {})
     text = metadata[min(owned)].get(_FILES_KEY)
@@ -62,7 +63,7 @@ def owned_files(folder: Path) -> Owned:
 def holds_floats(folder: Path) -> bool:
     """Whether the folder has weights, and tpquant has quantized none of them."""
     weights = weight_files(folder) - {files.INDEX}
-    return bool(weights) and not any(own.has_quantized_weights(_metadata(folder / name)) for name in weights)
+    return bool(weights) and not any(native.has_quantized_weights(_metadata(folder / name)) for name in weights)
 
 
 def is_home_of(folder: Path, source: Path) -> bool:

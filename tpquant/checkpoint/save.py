@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant._support import modules, torch_private
-from tpquant._support.modules import Slot
-from tpquant.checkpoint import files, model_files, origin, other_readers, overwriting, ownership
-from tpquant.checkpoint.formats import own
-from tpquant.checkpoint.progress import with_progress
-from tpquant.checkpoint.staging import Stage, staged
+from tpquant._support import torch_private
+from tpquant.checkpoint import origin, other_readers, overwriting, ownership
+from tpquant.checkpoint.hf import model_files
+from tpquant.checkpoint.io import files
+from tpquant.checkpoint.io.progress import with_progress
+from tpquant.checkpoint.io.staging import Stage, staged
+from tpquant.checkpoint.readers import native
 from tpquant.comm.agreement import failing_together, wait_for_all
-from tpquant.parallel.state import gather_slot
+from tpquant.nn import modules
+from tpquant.nn.modules import Slot
+from tpquant.parallel.state.state_dict import gather_slot
 from tpquant.sharding.region import groups_of
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
@@ -86,7 +89,7 @@ def write_checkpoint(
                 schemes = other_readers.compressed_tensors_groups(model, holders) if as_compressed_tensors else {}
                 stage = cleanup.enter_context(staged(path))
                 record = _write_model_files(model, stage, holders, schemes, extra_files or {})
-                metadata = own.file_metadata(holders) | ownership.metadata_for(record)
+                metadata = native.file_metadata(holders) | ownership.metadata_for(record)
                 names = [slot.fqn for slots in holders for slot in slots]
                 writer = _Writer(stage.folder, names, metadata, max_file_bytes or MAX_FILE_BYTES)
                 cleanup.callback(writer.abandon)
@@ -126,7 +129,7 @@ class _Writer:
         if self._files[-1].size >= self._max_bytes:
             self._files[-1].close(self._metadata)
             self._next_file()
-        tensors, metadata = own.write(name, tensor, group)
+        tensors, metadata = native.write(name, tensor, group)
         self._metadata |= metadata
         for key, part in tensors.items():
             self._files[-1].add(key, part)

@@ -8,26 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant._support import modules, torch_private
+from tpquant._support import torch_private
 from tpquant._support.heap import Trimmer
-from tpquant._support.modules import Slot
-from tpquant.checkpoint import adapter, choice, files, formats, model_config, origin, skeleton, unused, views
-from tpquant.checkpoint.companions import GENERATION_CONFIG
-from tpquant.checkpoint.formats import own
-from tpquant.checkpoint.hub import HubOptions, Repository, open_repository
-from tpquant.checkpoint.progress import with_progress
-from tpquant.checkpoint.stored import Quantized, Stored
+from tpquant.checkpoint import origin, readers
+from tpquant.checkpoint.hf import adapter, choice, model_config, skeleton, unused
+from tpquant.checkpoint.hf.companions import GENERATION_CONFIG
+from tpquant.checkpoint.io import files
+from tpquant.checkpoint.io.hub import HubOptions, Repository, open_repository
+from tpquant.checkpoint.io.progress import with_progress
+from tpquant.checkpoint.lazy import views
+from tpquant.checkpoint.lazy.stored import Quantized, Stored
+from tpquant.checkpoint.readers import native
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group
 from tpquant.formats.configs import Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES
 from tpquant.formats.grid import weight_grid
 from tpquant.kernels.interface import linear_spec
+from tpquant.linear.sibling_hooks import share_inputs_
+from tpquant.nn import modules
+from tpquant.nn.modules import Slot
+from tpquant.nn.weights import Filter, chosen_weights, converted_like
 from tpquant.quantize import quantize_
 from tpquant.sharding.region import groups_of, slot_region, with_local
 from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.linear.sibling_hooks import share_inputs_
-from tpquant.weights import Filter, chosen_weights, converted_like
 
 _CUSTOM_GENERATE = "custom_generate/generate.py"
 
@@ -53,26 +57,26 @@ class Source:
         entries, metadata = files.read_headers(choice.weights_file(base, fields), base.folder)
         has_companions = choice.fetch_companions({repository, base})
         if model is None:
-            config, model_class = model_config.parse(base, own.retied(fields, metadata), trust_remote_code)
+            config, model_class = model_config.parse(base, native.retied(fields, metadata), trust_remote_code)
             for file in filter(None, map(base.file, type(config).extra_files)):
                 entries |= files.read_headers(file)[0]
-        self._on_disk = formats.read_weights(entries, metadata, model_config.quantization_scheme(self.path, fields))
+        self._on_disk = readers.read_weights(entries, metadata, model_config.quantization_scheme(self.path, fields))
 
         def match() -> tuple[skeleton.Skeleton | None, Any]:
             if model is not None:
-                return None if own.is_own(metadata) else skeleton.build_like(model, self._on_disk), model
+                return None if native.is_own(metadata) else skeleton.build_like(model, self._on_disk), model
             built = skeleton.build(model_class, config, self._on_disk, dtype)
             return built, built.model
 
         matched, self.model = match()
-        if turned := formats.transposed_for_conv1d(self.model, self._on_disk):  # only the model tells which they are
+        if turned := readers.transposed_for_conv1d(self.model, self._on_disk):  # only the model tells which they are
             self._on_disk |= turned
             matched, self.model = match()
         # Our own files have the model's names and layouts, which transformers may take for old ones.
-        is_converted = matched is not None and not own.is_own(metadata)
+        is_converted = matched is not None and not native.is_own(metadata)
         self.weights = {**self._on_disk, **matched.sources} if matched and is_converted else self._on_disk
         if model is None:
-            self._tie(own.tied_names(metadata))
+            self._tie(native.tied_names(metadata))
             self._set_up_generation(base, fields, trust_remote_code)
         if not (is_converted and model is None):
             self._untie_where_stored_apart()
@@ -207,7 +211,7 @@ class Source:
         names = [slot.fqn for slots in modules.stored_slots(self.model) for slot in slots]
         used = {id(leaf) for name in names if name in self.weights for leaf in views.leaves(self.weights[name])}
         left = {name for name, stored in self._on_disk.items() if id(next(views.leaves(stored))) not in used}
-        formats.check_nothing_is_left(self._on_disk, left)
+        readers.check_nothing_is_left(self._on_disk, left)
         if unexpected is not None:
             left = {name for name in unexpected if name in left or name not in self._on_disk} - {*names}
         misfits = sorted(name for name in left if unused.is_misfit(self.model, name, self._on_disk.get(name)))

@@ -6,17 +6,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tpquant._support import modules, torch_private
-from tpquant._support.modules import Slot
-from tpquant.checkpoint.disk_names import Piece, disk_names
+from tpquant._support import torch_private
+from tpquant.checkpoint.hf.disk_names import Piece, disk_names
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import exchange
-from tpquant.parallel.held_shard import HeldShard, gathered, local_part
+from tpquant.nn import modules
+from tpquant.nn.modules import Slot
+from tpquant.nn.weights import check_can_write, check_finite, converted_like
+from tpquant.parallel.state.held_shard import HeldShard, gathered, local_part
 from tpquant.sharding.layout import Range, with_local_starts
 from tpquant.sharding.marks import mark_of
 from tpquant.sharding.region import Region, groups_of, slot_region
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
-from tpquant.weights import check_can_write, check_finite, converted_like
 
 _DDP_PREFIX = "module."
 _PEFT_PREFIX = "base_model.model."

@@ -9,9 +9,9 @@ import torch
 import typer
 from rich.console import Console
 
-from tpquant.checkpoint import choice, model_config
-from tpquant.checkpoint.hub import HubOptions, Repository, open_repository
-from tpquant.checkpoint.model_config import import_transformers
+from tpquant.checkpoint.hf import choice, model_config
+from tpquant.checkpoint.hf.model_config import import_transformers
+from tpquant.checkpoint.io.hub import HubOptions, Repository, open_repository
 from tpquant.formats.configs import PRESETS, resolve
 from tpquant.kernels.cpu import native
 from tpquant.launch.devices import Device

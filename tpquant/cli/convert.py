@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tpquant.checkpoint.files import INDEX
+from tpquant.checkpoint.io.files import INDEX
 from tpquant.checkpoint.ownership import is_home_of, weight_files
 from tpquant.checkpoint.save import write_checkpoint
 from tpquant.checkpoint.source import Source

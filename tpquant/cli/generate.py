@@ -14,7 +14,7 @@ import typer
 from rich.progress import MofNCompleteColumn, Progress
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant.checkpoint.hub import Repository
+from tpquant.checkpoint.io.hub import Repository
 from tpquant.checkpoint.load import load
 from tpquant.cli import common, prompts
 from tpquant.cli.sharding import ExpertParallel, PlanOption, Sharding, sharding_of

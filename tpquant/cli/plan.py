@@ -8,12 +8,12 @@ import typer
 from rich import box
 from rich.table import Table
 
-from tpquant._support.modules import kind_of
-from tpquant.checkpoint import skeleton
+from tpquant.checkpoint.hf import skeleton
 from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, sharding_of
 from tpquant.comm.transport import Transfer
-from tpquant.parallel.costs import costs_of, refuse_absurd_sizes
+from tpquant.nn.modules import kind_of
+from tpquant.parallel.plan.cost import costs_of, refuse_absurd_sizes
 from tpquant.quantize import quantize_
 
 

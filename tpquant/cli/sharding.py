@@ -5,8 +5,8 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from tpquant.checkpoint.files import read_json
-from tpquant.parallel.planning import AUTO
+from tpquant.checkpoint.io.files import read_json
+from tpquant.parallel.plan.pipeline import AUTO
 
 PlanOption = Annotated[
     str | None,

@@ -14,8 +14,7 @@ from rich.table import Table
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant._support import modules
-from tpquant.checkpoint.hub import Repository
+from tpquant.checkpoint.io.hub import Repository
 from tpquant.checkpoint.load import load
 from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, Sharding, sharding_of
@@ -24,8 +23,9 @@ from tpquant.invariant import recognition
 from tpquant.invariant.apply import install
 from tpquant.launch import launcher, torchrun
 from tpquant.launch.devices import Device, choose
-from tpquant.parallel.generation import gather_logits_
-from tpquant.parallel.state import full_state_dict
+from tpquant.nn import modules
+from tpquant.parallel.hooks.generation import gather_logits_
+from tpquant.parallel.state.state_dict import full_state_dict
 from tpquant.parallel.styles import Colwise, activations
 from tpquant.parallel.styles.base import site_of
 from tpquant.tensor.quantized import QuantizedTensor, is_exact

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tpquant._support import torch_private
 from tpquant.comm import compressed, shared_memory
+from tpquant.comm.fake_transport import FakeTransport
 from tpquant.comm.process_group import ProcessGroupTransport
-from tpquant.comm.rehearsal import Rehearsal
 from tpquant.comm.steps import Steps
 
 
@@ -37,7 +37,7 @@ class Transfer(NamedTuple):
 _cpu_transports: "weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroupTransport]" = weakref.WeakKeyDictionary()
 _steps: "weakref.WeakKeyDictionary[dist.ProcessGroup, Steps]" = weakref.WeakKeyDictionary()
 _logs: list[list[Transfer]] = []
-_rehearsed: set[str] = set()
+_faked: set[str] = set()
 
 
 def steps_of(name: str) -> Steps:
@@ -50,8 +50,8 @@ def steps_of(name: str) -> Steps:
 def transport_for(x: Tensor, name: str) -> ProcessGroupTransport:
     """For a collective that follows at once."""
     group = torch_private.process_group(name)
-    if name in _rehearsed:
-        return Rehearsal(group.size())
+    if name in _faked:
+        return FakeTransport(group.size())
     if (steps := _steps.get(group)) and steps.unchecked and torch_private.has_cpu_backend(group):
         steps.check(_cpu_transport(group, name).all_gather)
     return _cpu_transport(group, name) if x.is_cpu else ProcessGroupTransport(name)
@@ -77,13 +77,13 @@ def recording() -> Iterator[list[Transfer]]:
 
 
 @contextlib.contextmanager
-def rehearsing(name: str) -> Iterator[None]:
+def fake_collectives(name: str) -> Iterator[None]:
     """Meanwhile this group's collectives wait for no other rank."""
-    _rehearsed.add(name)
+    _faked.add(name)
     try:
         yield
     finally:
-        _rehearsed.remove(name)
+        _faked.remove(name)
 
 
 def record(kind: str, dtype: torch.dtype, numel: int) -> None:

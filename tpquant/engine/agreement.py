@@ -51,7 +51,7 @@ def agreed_requests(model: Any, groups: list[Group], call: Call, limits: Any = N
     return [Request(prompt, seed) for prompt, seed in zip(prompts, seeds or [0] * len(prompts))], sampling
 
 
-def least(value: int, groups: list[Group]) -> int:
+def all_min(value: int, groups: list[Group]) -> int:
     for group in groups:
         value = min(exchange(value, group))
     return value

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group
 from tpquant.engine import limits, sampler
-from tpquant.engine.agreement import Call, agreed_requests, least, ranks_of
+from tpquant.engine.agreement import Call, agreed_requests, all_min, ranks_of
+from tpquant.engine.block_manager import BlockManager
 from tpquant.engine.model_copy import ModelCopy, check_supported
-from tpquant.engine.pages import Pages
+from tpquant.engine.model_runner import ModelRunner
 from tpquant.engine.requests import Request, check_count
-from tpquant.engine.runner import Runner
 from tpquant.engine.scheduler import Scheduler
 from tpquant.engine.turns import Turns, turn_at
 from tpquant.kernels.functions import PAGE
-from tpquant.parallel import adapters
+from tpquant.parallel.state import adapters
 
 # A longer prompt is split, which bounds a step's memory and how long others wait for their next token.
 STEP_TOKENS = {"cpu": 512, "cuda": 4096}
@@ -55,13 +55,13 @@ class Generator:
     def __init__(self, model: nn.Module, max_batch: int = 32, cache_tokens: int | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Generator takes a transformers language model; got {type(model).__name__}")
-        check_count("max_batch", max_batch, least=1)
+        check_count("max_batch", max_batch, all_min=1)
         if cache_tokens is not None:
-            check_count("cache_tokens", cache_tokens, least=1)
+            check_count("cache_tokens", cache_tokens, all_min=1)
         check_supported(model)
         self._model, self._max_batch, self._cache_tokens = model, max_batch, cache_tokens
         self._copy: ModelCopy | None = None
-        self._runner: Runner | None = None
+        self._runner: ModelRunner | None = None
         self._groups: list[Group] = []
         self._turns = Turns()
 
@@ -119,7 +119,7 @@ class Generator:
             return []
         runner = self._runner_for(copy, [len(request.tokens) + sampling.max_new_tokens for request in requests])
         # No page outlives a call, so none can be stale after the weights change.
-        pages = Pages(runner.cache.pages, PAGE)
+        pages = BlockManager(runner.cache.pages, PAGE)
         scheduler = Scheduler(requests, pages, self._max_batch, STEP_TOKENS.get(runner.device.type, STEP_TOKENS["cpu"]))
         with _inferring(runner.device):
             while chunks := scheduler.next_step():
@@ -130,7 +130,7 @@ class Generator:
                         on_step(ready)
         return requests
 
-    def _runner_for(self, copy: ModelCopy, lengths: list[int]) -> Runner:
+    def _runner_for(self, copy: ModelCopy, lengths: list[int]) -> ModelRunner:
         """Returns a runner with room for these lengths, reusing the last one if it fits on every rank."""
         longest, context = max(lengths), limits.invariant_length(copy.language_model)
         too_long = f"prompt {lengths.index(longest)} and its new tokens come to {longest}"
@@ -142,19 +142,19 @@ class Generator:
             raise ValueError(f"{too_long}, but the cache holds {pages * PAGE}. Raise cache_tokens")
         runner = self._runner
         fits = runner is not None and runner.cache.pages >= pages
-        if not least(fits, self._groups):
+        if not all_min(fits, self._groups):
             self._drop_runner()
             most_of_one = min(pages, math.ceil(context / PAGE)) if context else pages
-            self._runner = Runner(copy, self._groups, pages, most_of_one)
+            self._runner = ModelRunner(copy, self._groups, pages, most_of_one)
         assert self._runner is not None
         return self._runner
 
     def _default_pages(self, copy: ModelCopy, needed: int) -> int:
-        held = least(self._runner.cache.pages if self._runner else 0, self._groups)
+        held = all_min(self._runner.cache.pages if self._runner else 0, self._groups)
         if needed <= held:
             return held
         ranks = math.prod(group.size for group in self._groups)
-        affordable = least(limits.affordable_tokens(copy.language_model, ranks) // PAGE, self._groups)
+        affordable = all_min(limits.affordable_tokens(copy.language_model, ranks) // PAGE, self._groups)
         # With room to spare, since a new cache needs new graphs.
         return max(held, min(1 << needed.bit_length(), affordable))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tpquant._support.reads import WatchForReads
 from tpquant.comm.group import Group
-from tpquant.engine.agreement import least
+from tpquant.engine.agreement import all_min
 from tpquant.kernels.cpu import native
 from tpquant.kernels.cpu.replay import Arena, Recording
 
@@ -32,7 +32,7 @@ class Recordings:
         if bucket not in self.kept:
             recording = Recording(step, self._arena)
             # A plain step begins with a check between the ranks, so all must replay or none.
-            self.kept[bucket] = recording if least(recording.is_replayable, self._groups) else None
+            self.kept[bucket] = recording if all_min(recording.is_replayable, self._groups) else None
             return recording.output
         kept = self.kept[bucket]
         return step() if kept is None else kept.replay()
@@ -74,7 +74,7 @@ class CudaGraphs:
             step()
         torch.cuda.current_stream().wait_stream(stream)
         # A rank with no experts reads no routing. All must capture or none, or their collectives would not match.
-        if not least(not watch.has_read, self._groups):
+        if not all_min(not watch.has_read, self._groups):
             return None
         graph = torch.cuda.CUDAGraph()
         # By default a CUDA call from any thread, such as a DataLoader's that pins memory, would break the capture.

@@ -15,8 +15,8 @@ from tpquant.engine.purity import is_pure
 from tpquant.engine.snapshot import Snapshot
 from tpquant.invariant import apply, attention
 from tpquant.invariant.recognition import FAMILIES
-from tpquant.parallel.generation import gather_logits_
-from tpquant.parallel.shallow_copy import shallow_copy, unlink_
+from tpquant.nn.shallow_copy import shallow_copy, unlink_
+from tpquant.parallel.hooks.generation import gather_logits_
 
 
 class ModelCopy:

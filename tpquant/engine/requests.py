@@ -18,8 +18,8 @@ class Sampling:
     stop_token_ids: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        check_count("max_new_tokens", self.max_new_tokens, least=1)
-        check_count("top_k", self.top_k, least=0)
+        check_count("max_new_tokens", self.max_new_tokens, minimum=1)
+        check_count("top_k", self.top_k, minimum=0)
         if not isinstance(self.top_p, numbers.Real):
             raise TypeError(f"top_p must be a number; got {self.top_p!r}")
         if not 0 < self.top_p <= 1:
@@ -51,11 +51,11 @@ class Request:
             self.finish_reason = "length"
 
 
-def check_count(name: str, value: Any, least: int) -> None:
+def check_count(name: str, value: Any, minimum: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer; got {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}; got {value}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}; got {value}")
 
 
 def integers(name: str, values: Any) -> list[int]:

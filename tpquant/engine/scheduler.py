@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from tpquant.engine.pages import Pages
+from tpquant.engine.block_manager import BlockManager
 from tpquant.engine.requests import Request
 
 
@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
 class Scheduler:
     """First come, first served. Each request must fit in the pages alone, so the oldest can always go on."""
 
-    def __init__(self, requests: list[Request], pages: Pages, max_batch: int, step_tokens: int) -> None:
+    def __init__(self, requests: list[Request], pages: BlockManager, max_batch: int, step_tokens: int) -> None:
         self.waiting, self.pages = deque(requests), pages
         self.running: list[Request] = []
         self.preemptions = 0

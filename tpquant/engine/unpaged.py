@@ -12,8 +12,8 @@ from tpquant.engine.agreement import Call, agreed_requests, ranks_of
 from tpquant.engine.generator import OnStep
 from tpquant.engine.purity import is_pure
 from tpquant.engine.requests import Request, Sampling
-from tpquant.parallel import adapters
-from tpquant.parallel.shallow_copy import shallow_copy, unlink_
+from tpquant.nn.shallow_copy import shallow_copy, unlink_
+from tpquant.parallel.state import adapters
 
 # The loop needs these to run some models at all. Any other setting could change the logits, or when it stops.
 _NEEDED_SETTINGS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "use_cache", "cache_implementation")

@@ -10,18 +10,17 @@ from torch import Tensor, nn
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tpquant._support import modules, patches, torch_private
-from tpquant.checkpoint import files, formats
-from tpquant.checkpoint.formats import own
-from tpquant.checkpoint.stored import Stored
-from tpquant.checkpoint.views import quantization_of
+from tpquant._support import patches, torch_private
+from tpquant.checkpoint import readers
+from tpquant.checkpoint.io import files
+from tpquant.checkpoint.lazy.stored import Stored
+from tpquant.checkpoint.lazy.views import quantization_of
+from tpquant.checkpoint.readers import native
 from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, resolve
-from tpquant.parallel.state import gather_slot
-from tpquant.sharding.region import groups_of, slot_region, with_local
-from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.linear.sibling_hooks import share_inputs_
-from tpquant.weights import (
+from tpquant.linear.sibling_hooks import share_inputs_
+from tpquant.nn import modules
+from tpquant.nn.weights import (
     check_finite,
     chosen_weights,
     default_filter,
@@ -29,6 +28,9 @@ from tpquant.weights import (
     quantized_part,
     warn_of_floats,
 )
+from tpquant.parallel.state.state_dict import gather_slot
+from tpquant.sharding.region import groups_of, slot_region, with_local
+from tpquant.tensor import QuantizedTensor
 
 
 class TransformersConfig(QuantizationConfigMixin):
@@ -48,7 +50,7 @@ class TransformersConfig(QuantizationConfigMixin):
         self.modules_to_not_convert = list(modules_to_not_convert)
 
     def to_dict(self) -> dict[str, Any]:
-        return own.quantization_config()  # the weights' files say how each is quantized
+        return native.quantization_config()  # the weights' files say how each is quantized
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
@@ -84,9 +86,9 @@ class Quantizer(HfQuantizer):
         headers = [files.read_headers(Path(file)) for file in checkpoint_files]
         entries = {name: entry for found, _ in headers for name, entry in found.items()}
         metadata = {key: value for _, found in headers for key, value in found.items()}
-        if not own.is_own(metadata):
+        if not native.is_own(metadata):
             raise ValueError(f"the config says tpquant, but tpquant did not write {checkpoint_files[0]}")
-        weights = formats.read_weights(entries, metadata, {})
+        weights = readers.read_weights(entries, metadata, {})
         stored = {name: found for name, found in weights.items() if quantization_of(found)}
         shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters(remove_duplicate=False)}
         # As for floats, a base model's checkpoint opens in a class with a head, and the other way round.
@@ -188,11 +190,11 @@ class Quantizer(HfQuantizer):
             return None, {}  # only the adapter is saved
         holders = modules.stored_slots(model)
         state: dict[str, Tensor] = {}
-        metadata = own.file_metadata(holders)
+        metadata = native.file_metadata(holders)
         writes = not any(group.rank for group in groups_of(model))
         for first, *_ in holders:
             whole = gather_slot(first)
-            tensors, described = own.write(first.fqn, whole, None)
+            tensors, described = native.write(first.fqn, whole, None)
             state |= {name: tensor.cpu() for name, tensor in tensors.items()} if writes else {}
             metadata |= described
         model._weight_conversions = []  # the names stay the model's own, which the metadata refers to

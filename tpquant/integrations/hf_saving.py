@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.utils.hub import convert_file_size_to_int
 
-from tpquant._support import modules, patches, torch_private
+from tpquant._support import patches, torch_private
 from tpquant.checkpoint import origin, ownership, save
-from tpquant.checkpoint.companions import CONFIG
+from tpquant.checkpoint.hf.companions import CONFIG
+from tpquant.nn import modules
 from tpquant.parallel.styles.base import site_of
-from tpquant.tensor.hollow import HollowTensor
+from tpquant.tensor.wrapper_subclass import WrapperSubclass
 
 
 def _record_origin(load_weights: Any, instance: None, args: Any, kwargs: Any) -> Any:
@@ -64,7 +65,7 @@ def _needs_tpquant(model: nn.Module, state: dict[str, Any] | None) -> bool:
     """Whether what is to be saved has quantized tensors, or shards that tpquant cut."""
     values = model.parameters() if state is None else state.values()
     tensors = [value for value in values if isinstance(value, Tensor)]
-    if any(isinstance(torch_private.stored_local(tensor), HollowTensor) for tensor in tensors):
+    if any(isinstance(torch_private.stored_local(tensor), WrapperSubclass) for tensor in tensors):
         return True
     has_shards = state is None or any(isinstance(tensor, DTensor) for tensor in tensors)
     return has_shards and any(map(site_of, model.modules()))
@@ -74,7 +75,7 @@ def _check_adapter(model: Any) -> None:
     """peft stores the base weight of a head or an embedding beside its adapter. Shapes alone tell which it takes."""
     state = model.state_dict()
     stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
-    ours = {id(stand_ins[name]) for name, tensor in state.items() if isinstance(tensor, HollowTensor | DTensor)}
+    ours = {id(stand_ins[name]) for name, tensor in state.items() if isinstance(tensor, WrapperSubclass | DTensor)}
     for name, tensor in model.get_adapter_state_dict(state_dict=stand_ins).items():
         if id(tensor) in ours:
             raise ValueError(
@@ -94,7 +95,7 @@ def _is_own_state(model: nn.Module, state: dict[str, Any]) -> bool:
 
 def _addresses(tensor: Tensor) -> list[int]:
     local = torch_private.stored_local(tensor)
-    if not isinstance(local, HollowTensor):
+    if not isinstance(local, WrapperSubclass):
         return [local.data_ptr()]
     return [address for part in local.parts() for address in _addresses(part)]
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from tpquant._support import patches, torch_private
-from tpquant.parallel import adapters, calls, fused_heads
-from tpquant.parallel.held_shard import HeldShard, gathered
+from tpquant.nn import fused_heads
+from tpquant.parallel.hooks import calls
+from tpquant.parallel.state import adapters
+from tpquant.parallel.state.held_shard import HeldShard, gathered
 from tpquant.tensor import QuantizedTensor
 
 

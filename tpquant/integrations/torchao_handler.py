@@ -4,10 +4,11 @@ import typing
 
 from torch import nn
 
-from tpquant._support import modules, patches
-from tpquant._support.delicate import is_router_class
+from tpquant._support import patches
 from tpquant.formats.configs import Config
-from tpquant.weights import quantize_weights_
+from tpquant.nn import modules
+from tpquant.nn.keep_in_float import is_router_class
+from tpquant.nn.weights import quantize_weights_
 
 
 def _quantize(module: nn.Module, config: Config, *, parameter_name: str = "weight") -> nn.Module:

@@ -10,9 +10,9 @@ from torch import nn
 
 from tpquant._support import torch_private
 from tpquant.invariant import attention, forwards, recognition
-from tpquant.parallel.styles import products
+from tpquant.linear import linear
+from tpquant.nn import dispatch
 from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.linear import linear
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -27,7 +27,7 @@ def invariant_(model: M) -> M:
     if not isinstance(model, nn.Module):
         raise TypeError(f"invariant_ takes an nn.Module; got {type(model).__name__}")
     install(model)
-    if doubtful := [(name, module) for name, module in model.named_modules() if not recognition.is_vouched_for(module)]:
+    if doubtful := [(name, module) for name, module in model.named_modules() if not recognition.is_supported(module)]:
         _warn("the last bits of their results may depend on the batch or the world size", doubtful, stacklevel=3)
     warn_of_inexact_layers(model)
     return model
@@ -37,8 +37,8 @@ def warn_of_inexact_layers(model: nn.Module) -> None:
     """Names the layers whose last bits vary, if the model has had both `invariant_` and a preset."""
     if not any(map(_has_invariant_forward, model.modules())):
         return
-    layers = [(name, module) for name, module in model.named_modules() if recognition.is_product(module)]
-    inexact = [(name, module) for name, module in layers if not recognition.is_exact_product(module)]
+    layers = [(name, module) for name, module in model.named_modules() if recognition.is_matmul(module)]
+    inexact = [(name, module) for name, module in layers if not recognition.is_exact_matmul(module)]
     if inexact and any(_has_format(module) for _, module in layers):
         _warn("only an exact preset, such as int8-exact, fixes a layer's last bits", inexact, stacklevel=4)
 
@@ -57,9 +57,9 @@ def install(model: nn.Module) -> None:
 
 def _install(model: nn.Module, undo: contextlib.ExitStack) -> None:
     for module in model.modules():
-        if not products.replaced_forward(module) and (forward := recognition.replacement_for(module)):
-            products.replace_forward(module, forward)
-            undo.callback(products.restore_forward, module)
+        if not dispatch.replaced_forward(module) and (forward := recognition.replacement_for(module)):
+            dispatch.replace_forward(module, forward)
+            undo.callback(dispatch.restore_forward, module)
     attentions: list[Any] = [own for own in model.modules() if "is_causal" in vars(own) and recognition.family_of(own)]
     if any(module.config._attn_implementation != attention.NAME for module in attentions):
         _copy_configs(model, undo)
@@ -78,13 +78,13 @@ def _copy_configs(model: nn.Module, undo: contextlib.ExitStack) -> None:
 
 
 def _has_invariant_forward(module: nn.Module) -> bool:
-    forward = products.replaced_forward(module)
+    forward = dispatch.replaced_forward(module)
     return getattr(getattr(forward, "func", forward), "__module__", None) == forwards.__name__
 
 
 def _has_format(layer: nn.Module) -> bool:
     weights = map(torch_private.stored_local, layer.parameters(recurse=False))
-    return products.product_of(layer) is not linear or any(isinstance(x, QuantizedTensor) for x in weights)
+    return dispatch.linear_fn_of(layer) is not linear or any(isinstance(x, QuantizedTensor) for x in weights)
 
 
 def _warn(reason: str, named: list[tuple[str, nn.Module]], stacklevel: int) -> None:

@@ -12,8 +12,8 @@ from tpquant._support.checks import require
 from tpquant._support.gradients import with_gradient_of
 from tpquant.invariant import attention, functions, packing
 from tpquant.kernels.functions import Function
-from tpquant.parallel.styles import products
-from tpquant.parallel.styles.routing import sum_in_order
+from tpquant.nn import dispatch
+from tpquant.nn.experts import sum_in_order
 
 
 def torch_norm(module: Any, input: Tensor) -> Tensor:
@@ -58,9 +58,9 @@ def _gated(act_fn: Any, function: Function, gate: Tensor, up: Tensor) -> Tensor:
 
 def _can_fuse(act_fn: Any, function: Function) -> bool:
     """Whether calling this activation would compute `function` and do nothing else."""
-    if not isinstance(act_fn, torch.nn.Module) or torch_private.has_hooks(act_fn) or products.patched_forward(act_fn):
+    if not isinstance(act_fn, torch.nn.Module) or torch_private.has_hooks(act_fn) or dispatch.patched_forward(act_fn):
         return False
-    installed = products.replaced_forward(act_fn)
+    installed = dispatch.replaced_forward(act_fn)
     return isinstance(installed, functools.partial) and installed.args[0] == function
 
 

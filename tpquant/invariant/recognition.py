@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from tpquant._support import modules
 from tpquant._support.origin import package_of
 from tpquant.invariant import forwards
 from tpquant.kernels.functions import Function
-from tpquant.parallel.styles import products, routing
+from tpquant.nn import dispatch, experts, modules
 from tpquant.tensor.quantized import is_exact
 
 # transformers' packages whose code has been read. Apart from what is replaced here, they only add and multiply
@@ -50,7 +49,7 @@ def family_of(module: nn.Module) -> str | None:
 
 
 def replacement_for(module: Any) -> Callable[..., Any] | None:
-    if products.patched_forward(module) or _has_patched_class(module):
+    if dispatch.patched_forward(module) or _has_patched_class(module):
         return None
     author = _author(module)
     if author in (nn.LayerNorm, nn.RMSNorm):
@@ -67,7 +66,7 @@ def replacement_for(module: Any) -> Callable[..., Any] | None:
     if name.endswith("TopKRouter") and family != "gpt_oss":
         return forwards.router
     if modules.is_gated_experts(module):
-        return routing.experts_forward
+        return experts.experts_forward
     if name.endswith("MLP"):
         return _gated(module)
     if name.endswith("Model") and not name.endswith("LMHeadModel"):
@@ -77,21 +76,21 @@ def replacement_for(module: Any) -> Callable[..., Any] | None:
     return None
 
 
-def is_product(module: nn.Module) -> bool:
+def is_matmul(module: nn.Module) -> bool:
     return modules.is_plain_linear(module) or modules.is_gated_experts(module)
 
 
-def is_exact_product(module: nn.Module) -> bool:
+def is_exact_matmul(module: nn.Module) -> bool:
     weights = [getattr(module, name) for name in modules.weight_names(module)]
-    return getattr(products.product_of(module), "is_exact", False) or all(map(is_exact, weights))
+    return getattr(dispatch.linear_fn_of(module), "is_exact", False) or all(map(is_exact, weights))
 
 
-def is_vouched_for(module: nn.Module) -> bool:
+def is_supported(module: nn.Module) -> bool:
     """Whether its own code is invariant, or has been replaced. Its children and its weights' format are not judged."""
     author = _author(module)
-    if products.patched_forward(module) and modules.unwrapped(module) is module:
+    if dispatch.patched_forward(module) and modules.unwrapped(module) is module:
         return False
-    if products.replaced_forward(module) or is_product(module):
+    if dispatch.replaced_forward(module) or is_matmul(module):
         return True
     if _has_patched_class(module):
         return False
@@ -101,7 +100,7 @@ def is_vouched_for(module: nn.Module) -> bool:
 
 
 def is_invariant(model: nn.Module) -> bool:
-    return all(is_vouched_for(own) and (not is_product(own) or is_exact_product(own)) for own in model.modules())
+    return all(is_supported(own) and (not is_matmul(own) or is_exact_matmul(own)) for own in model.modules())
 
 
 def _function_of(module: nn.Module | None) -> Function | None:

@@ -11,7 +11,7 @@ import torch
 
 from tpquant._support import resources
 from tpquant.launch import openmp
-from tpquant.parallel.splitter import balanced
+from tpquant.parallel.styles.splitter import balanced
 
 SYSFS = Path("/sys/devices/system/cpu")
 Core = list[int]  # the logical CPUs of one physical core

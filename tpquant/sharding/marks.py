@@ -3,7 +3,7 @@
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant._support.modules import Slot
+from tpquant.nn.modules import Slot
 from tpquant.sharding.layout import Layout
 
 _MARKS = "_tpquant_held"  # pickled models have this name

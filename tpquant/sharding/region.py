@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from tpquant._support import torch_private
-from tpquant._support.modules import Slot, slots_by_parameter
 from tpquant.comm.group import Group, group_along, group_of
+from tpquant.nn.modules import Slot, slots_by_parameter
 from tpquant.sharding.layout import Ranges, indices, take, with_local_starts
 from tpquant.sharding.marks import mark_of
 

@@ -20,8 +20,8 @@ from tpquant.kernels.memory import is_readable
 from tpquant.tensor import places as placing
 from tpquant.tensor import rounding
 from tpquant.tensor.codes import Codes, TensorOp
-from tpquant.tensor.hollow import HollowTensor
 from tpquant.tensor.scales import Scales, as_bytes
+from tpquant.tensor.wrapper_subclass import WrapperSubclass
 
 Handler = Callable[..., Any]
 _ATEN_OPS: dict[Any, Handler] = {}
@@ -49,7 +49,7 @@ def implements(*ops: Any, folded: bool = False, reordered: bool = False) -> Call
     return register
 
 
-class QuantizedTensor(HollowTensor):
+class QuantizedTensor(WrapperSubclass):
     """8-bit or 4-bit codes and block scales that stand for a float tensor. Make one with `from_float`.
 
     Attributes:

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant._support import modules, torch_private
-from tpquant._support.modules import Slot
+from tpquant._support import torch_private
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
 from tpquant.invariant.apply import invariant_for_now
-from tpquant.parallel.flow.calls import Arguments, arguments_of, copied
-from tpquant.parallel.styles import products, routing
+from tpquant.linear import TPContext, linear
+from tpquant.nn import dispatch, experts, modules
+from tpquant.nn.modules import Slot
+from tpquant.parallel.plan.trace.calls import Arguments, arguments_of, copied
 from tpquant.sharding.layout import indices
 from tpquant.sharding.marks import mark_of
 from tpquant.sharding.region import groups_of, slot_region
 from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.linear import Meeting, linear
-from tpquant.training.linear import TrainingProduct
+from tpquant.training.linear import TrainingLinearFn
 from tpquant.training.straight_through import StraightThrough
 
 _EXACT = StraightThrough((1, 0), torch.int16)
@@ -76,14 +76,14 @@ def _run(model: nn.Module, batches: list[Arguments]) -> dict[nn.Module, "_Record
             undo.callback(setattr, module, "training", module.training)
             module.training = False
         for module, recorder in recorders.items():
-            if (earlier := products.product_of(module)) is linear:
-                undo.callback(products.uninstall, module)
+            if (earlier := dispatch.linear_fn_of(module)) is linear:
+                undo.callback(dispatch.uninstall, module)
             else:
-                undo.callback(products.install, module, earlier)
-            products.install(module, recorder)
-            if modules.is_experts(module) and not products.replaced_forward(module):
-                products.replace_forward(module, routing.experts_forward)
-                undo.callback(products.restore_forward, module)
+                undo.callback(dispatch.install, module, earlier)
+            dispatch.install(module, recorder)
+            if modules.is_experts(module) and not dispatch.replaced_forward(module):
+                dispatch.replace_forward(module, experts.experts_forward)
+                undo.callback(dispatch.restore_forward, module)
         for batch in batches:
             args, kwargs = copied(batch, Tensor.clone)
             model(*args, **kwargs)
@@ -94,21 +94,19 @@ def _run(model: nn.Module, batches: list[Arguments]) -> dict[nn.Module, "_Record
 def _can_record(module: nn.Module) -> bool:
     is_known = (modules.is_linear(module) and modules.is_plain_linear(module)) or modules.is_experts(module)
     own = map(torch_private.stored_local, module.parameters(recurse=False))
-    return is_known and not products.patched_forward(module) and not any(isinstance(x, QuantizedTensor) for x in own)
+    return is_known and not dispatch.patched_forward(module) and not any(isinstance(x, QuantizedTensor) for x in own)
 
 
-class _Recorder(TrainingProduct):
+class _Recorder(TrainingLinearFn):
     def __init__(self, module: nn.Module) -> None:
         # Experts run their two stacks in turn.
         self._turns = itertools.cycle(
-            [routing.up_name(module), "down_proj"] if modules.is_experts(module) else ["weight"]
+            [experts.up_name(module), "down_proj"] if modules.is_experts(module) else ["weight"]
         )
         self._squares: dict[str, Tensor] = {}
-        self._meetings: dict[str, Meeting] = {}
+        self._tp_contexts: dict[str, TPContext] = {}
 
-    def on_shards(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, ends: Tensor | None
-    ) -> Tensor:
+    def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
         name, squares = next(self._turns), x.unsqueeze(0).flatten(0, -2).double().square()
         if ends is None:
             summed = squares.sum(0)
@@ -116,16 +114,16 @@ class _Recorder(TrainingProduct):
             summed = torch.stack(
                 [squares[start:stop].sum(0) for start, stop in itertools.pairwise([0, *ends.tolist()])]
             )
-        self._squares[name], self._meetings[name] = summed + self._squares.get(name, 0), meeting
-        return _EXACT.on_shards(x, weight, bias, meeting, ends)
+        self._squares[name], self._tp_contexts[name] = summed + self._squares.get(name, 0), tp
+        return _EXACT.on_shards(x, weight, bias, tp, ends)
 
     def add_to(self, whole: Tensor, slot: Slot) -> None:
         """Adds what this rank saw, at the places of its inputs and experts."""
         if slot.attribute not in self._squares:
             return
-        own, meeting = self._squares[slot.attribute].to(whole.device), self._meetings[slot.attribute]
-        if meeting.splits_inputs:
-            places = indices(meeting.layout.ranges[meeting.group.rank], whole.device)
+        own, tp = self._squares[slot.attribute].to(whole.device), self._tp_contexts[slot.attribute]
+        if tp.splits_inputs:
+            places = indices(tp.layout.ranges[tp.group.rank], whole.device)
             own = own.new_zeros((*own.shape[:-1], whole.shape[-1])).index_copy(-1, places, own)
         if own.shape == whole.shape:
             whole += own

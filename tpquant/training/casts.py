@@ -10,19 +10,19 @@ from tpquant.comm.group import Group
 from tpquant.formats import casts
 from tpquant.formats.elements import element_of
 from tpquant.kernels.scaled_mm import Scaled, round_up
+from tpquant.linear import TPContext
 from tpquant.sharding import maxima
 from tpquant.sharding.layout import Ranges
-from tpquant.tensor.linear import Meeting
 
 _SMALLEST_ABSMAX = 1e-12  # torchao's
 
 
-def cast(x: Tensor, element: torch.dtype, block: int | None, meeting: Meeting, split_dim: int | None) -> Scaled:
+def cast(x: Tensor, element: torch.dtype, block: int | None, tp: TPContext, split_dim: int | None) -> Scaled:
     """`block` is as in `Recipe`. With blocks, zeros are added to fill every block that `x` touches.
 
-    `split_dim` is the dim of `x` that the ranks of the meeting divide, if there is one.
+    `split_dim` is the dim of `x` that the ranks of `tp` divide, if there is one.
     """
-    group, layout = meeting.group, meeting.layout
+    group, layout = tp.group, tp.layout
     if block is None:
         return cast_whole(x, element, None if split_dim is None else group)
     shares_scales = split_dim == 1 and group.size > 1

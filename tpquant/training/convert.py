@@ -4,16 +4,15 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from tpquant._support import modules, patches, torch_private
-from tpquant._support.delicate import delicate_modules
+from tpquant._support import patches, torch_private
 from tpquant.comm import collectives
 from tpquant.formats.configs import Int4Config, block_of
 from tpquant.invariant.apply import warn_of_inexact_layers
-from tpquant.parallel import fused_heads
-from tpquant.parallel.styles import products, routing
+from tpquant.nn import dispatch, experts, fused_heads, modules
+from tpquant.nn.keep_in_float import modules_kept_in_float
+from tpquant.nn.weights import Filter, chosen_weights
 from tpquant.tensor import QuantizedTensor
 from tpquant.training import gather, linear, recipes, straight_through
-from tpquant.weights import Filter, chosen_weights
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -39,14 +38,14 @@ def quantize_for_training_(
     recipe = recipe if config is None else config
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_for_training_ takes an nn.Module; got {type(model).__name__}")
-    product: linear.TrainingProduct
+    product: linear.TrainingLinearFn
     if integers := recipes.integer_config(recipe):
         bits, symmetric = (4, integers.symmetric) if isinstance(integers, Int4Config) else (8, True)
         product = straight_through.StraightThrough(block_of(integers), integers.activations, bits, symmetric)
         slots = [slot for tied in chosen_weights(model, filter_fn) for slot in tied]
         layers = {slot.fqn.rpartition(".")[0] or type(model).__name__: slot.module for slot in slots}
     else:
-        product, layers = linear.LowPrecisionProduct(*recipes.resolve(recipe)), _linear_layers(model, filter_fn)
+        product, layers = linear.Float8Linear(*recipes.resolve(recipe)), _linear_layers(model, filter_fn)
     for name, layer in layers.items():
         _check_trainable(name, layer)
     patches.keep_dynamo_out_of(
@@ -54,22 +53,22 @@ def quantize_for_training_(
         *(gather.cast_and_gather, collectives.with_summed_gradient),
     )
     for layer in layers.values():
-        products.install(layer, product)
+        dispatch.install(layer, product)
         if isinstance(layer, nn.Embedding):
-            products.replace_forward(layer, straight_through.embedding_forward)
+            dispatch.replace_forward(layer, straight_through.embedding_forward)
         elif modules.is_experts(layer):
-            products.replace_forward(layer, routing.experts_forward)
+            dispatch.replace_forward(layer, experts.experts_forward)
     fused_heads.guard(model)
     warn_of_inexact_layers(model)
     return model
 
 
 def _linear_layers(model: nn.Module, filter_fn: Filter | None) -> dict[str, nn.Module]:
-    delicate = delicate_modules(model)
+    kept_in_float = modules_kept_in_float(model)
     layers = {
         fqn or type(module).__name__: module
         for fqn, module in model.named_modules()
-        if modules.is_linear(module) and (filter_fn(module, fqn) if filter_fn else fqn not in delicate)
+        if modules.is_linear(module) and (filter_fn(module, fqn) if filter_fn else fqn not in kept_in_float)
     }
     if not layers:
         among = "filter_fn chose no linear layer" if filter_fn else "it has no linear layer"
@@ -81,5 +80,5 @@ def _check_trainable(name: str, layer: nn.Module) -> None:
     if any(isinstance(torch_private.stored_local(own), QuantizedTensor) for own in layer.parameters(recurse=False)):
         raise ValueError(f"{name} is quantized and frozen, but training needs float weights; filter it out")
     is_known = modules.is_plain_linear(layer) or modules.is_experts(layer) or isinstance(layer, nn.Embedding)
-    if not is_known or products.patched_forward(layer):
+    if not is_known or dispatch.patched_forward(layer):
         raise ValueError(f"{name} has a forward of its own, which a recipe would bypass; filter it out")

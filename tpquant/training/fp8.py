@@ -11,10 +11,10 @@ from torch.autograd.function import once_differentiable
 from tpquant.comm.collectives import all_sum
 from tpquant.kernels.interface import as_matrix
 from tpquant.kernels.scaled_mm import Scaled
+from tpquant.linear import TPContext, stages
+from tpquant.linear.autograd import Gradients, Operands, Saved
 from tpquant.sharding.layout import indices
 from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.linear import Meeting, stages
-from tpquant.tensor.linear.autograd import Gradients, Operands, Saved
 from tpquant.training.casts import cast
 from tpquant.training.recipes import Recipe
 
@@ -28,56 +28,56 @@ class Fp8Arithmetic:
     recipe: Recipe
     multiply: Callable[[Scaled, Scaled, torch.dtype, Any], Tensor]
 
-    def forward(self, operands: Operands, meeting: Meeting) -> tuple[Tensor, Saved]:
+    def forward(self, operands: Operands, tp: TPContext) -> tuple[Tensor, Saved]:
         x, weight, block = operands.x, operands.weight, self.recipe.block
         if isinstance(x, QuantizedTensor):
             inputs = Scaled(as_matrix(x.codes.values()), x.scales.stored.reshape(1, 1))
         else:
-            inputs = cast(as_matrix(x), ELEMENT, block, meeting, split_dim=1 if meeting.splits_inputs else None)
-        weights = cast(weight, ELEMENT, block, meeting, split_dim=1 if meeting.splits_inputs else 0)
+            inputs = cast(as_matrix(x), ELEMENT, block, tp, split_dim=1 if tp.splits_inputs else None)
+        weights = cast(weight, ELEMENT, block, tp, split_dim=1 if tp.splits_inputs else 0)
         sums = self.multiply(inputs, weights, x.dtype, block).view(*x.shape[:-1], weight.shape[0]).detach()
         # One scale serves both directions, so the codes can be kept in place of the floats.
         saved = (*inputs, *weights) if block is None else (as_matrix(x), weight)
-        return stages.finish_floats(sums, operands.bias, meeting), saved
+        return stages.finish_floats(sums, operands.bias, tp), saved
 
     @once_differentiable
     def backward(
         self,
         grad: Tensor,
         saved: Saved,
-        meeting: Meeting,
+        tp: TPContext,
         x_dtype: torch.dtype | None,
         weight_dtype: torch.dtype | None,
     ) -> Gradients:
         (element, block), grads = self.recipe, as_matrix(grad)
-        outputs_dim = None if meeting.splits_inputs else 1
-        if not meeting.splits_inputs and meeting.layout.overlaps:
-            grads = _on_one_holder(grads, meeting)
-        once = cast(grads, element, None, meeting, outputs_dim) if block is None else None
+        outputs_dim = None if tp.splits_inputs else 1
+        if not tp.splits_inputs and tp.layout.overlaps:
+            grads = _on_one_holder(grads, tp)
+        once = cast(grads, element, None, tp, outputs_dim) if block is None else None
         x_grad = weight_grad = None
         if x_dtype is not None:
             if once:
                 left, right = once, Scaled(*saved[2:]).t()
             else:
-                left = cast(grads, element, block, meeting, outputs_dim)
-                right = cast(saved[1].t(), ELEMENT, block, meeting, outputs_dim)
+                left = cast(grads, element, block, tp, outputs_dim)
+                right = cast(saved[1].t(), ELEMENT, block, tp, outputs_dim)
             x_grad = self.multiply(left, right, x_dtype, block).view(*grad.shape[:-1], right.codes.shape[0])
         if weight_dtype is not None:
             if once:
                 left, right = once.t(), Scaled(*saved[:2]).t()
             else:
-                left = cast(grads.t(), element, block, meeting, split_dim=None)
-                right = cast(saved[0].t(), ELEMENT, block, meeting, split_dim=None)
+                left = cast(grads.t(), element, block, tp, split_dim=None)
+                right = cast(saved[0].t(), ELEMENT, block, tp, split_dim=None)
             weight_grad = self.multiply(left, right, weight_dtype, block)
         return x_grad, weight_grad
 
 
-def _on_one_holder(grads: Tensor, meeting: Meeting) -> Tensor:
+def _on_one_holder(grads: Tensor, tp: TPContext) -> Tensor:
     """For an output that several ranks repeat, gives one of them the whole gradient and the others none.
 
     Rounded parts would not add up to the rounded whole.
     """
-    group, layout = meeting.group, meeting.layout
+    group, layout = tp.group, tp.layout
     own = indices(layout.ranges[group.rank], grads.device)
     whole = all_sum(grads.new_zeros(len(grads), layout.size).index_copy(1, own, grads), group._replace(compress=False))
     stands_in = torch.zeros(len(own), dtype=torch.bool, device=grads.device)

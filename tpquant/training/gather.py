@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant._support import modules
 from tpquant.comm.collectives import all_gather, own_slice
 from tpquant.comm.group import Group
 from tpquant.formats.configs import Float8Config, format_of
 from tpquant.formats.grid import SPANNING, Grid
-from tpquant.parallel.splitter import Splitter
+from tpquant.linear.layer import matched
+from tpquant.nn import modules
+from tpquant.nn.dispatch import linear_fn_of
 from tpquant.parallel.styles import Colwise, PrepareInput, activations
 from tpquant.parallel.styles.base import Site, site_of
-from tpquant.parallel.styles.products import product_of
+from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import Layout
 from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.linear.layer import matched
 from tpquant.training.casts import cast_whole
 from tpquant.training.fp8 import ELEMENT
 
@@ -57,7 +57,7 @@ class PrepareFloat8Input(PrepareInput):
             layers = [m for m in site.module.modules() if isinstance(getattr(site_of(m), "style", None), Colwise)]
         else:
             layers = [site.module.get_submodule(self.child)]
-        if self.desired_dim is None and {getattr(product_of(m), "recipe", None) for m in layers} == {"tensorwise"}:
+        if self.desired_dim is None and {getattr(linear_fn_of(m), "recipe", None) for m in layers} == {"tensorwise"}:
             return activations.replicated(site, x, self.input_dim, _gather)
         return super().gathered(site, x)
 

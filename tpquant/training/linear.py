@@ -13,32 +13,30 @@ from tpquant.comm.collectives import chunk_sizes
 from tpquant.comm.group import group_of
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.reference.linear import add_bias
+from tpquant.linear import NO_TP, TPContext
+from tpquant.linear.autograd import LinearFunction
+from tpquant.linear.layer import matched
+from tpquant.linear.stages import check_operands
 from tpquant.sharding.layout import Layout, end_to_end
 from tpquant.sharding.op_arguments import decode_split, encode_split
 from tpquant.tensor import QuantizedTensor
-from tpquant.tensor.linear import ALONE, Meeting
-from tpquant.tensor.linear.autograd import LinearFunction
-from tpquant.tensor.linear.layer import matched
-from tpquant.tensor.linear.stages import check_operands
 from tpquant.training.fp8 import Fp8Arithmetic
 from tpquant.training.recipes import RECIPES
 
 
-class TrainingProduct:
+class TrainingLinearFn:
     """A `Product` of float weights. A subclass computes it on plain tensors."""
 
     def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, ends: Tensor | None = None
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None = None
     ) -> Tensor:
         if isinstance(x, DTensor) and isinstance(weight, DTensor):
             return add_bias(self._under_a_stock_style(x, weight), bias)
         if isinstance(x, DTensor) or isinstance(weight, DTensor):
             raise TypeError("a layer that trains in low precision got a DTensor beside a plain tensor; give it a style")
-        return self.on_shards(x, weight, bias, meeting, ends)
+        return self.on_shards(x, weight, bias, tp, ends)
 
-    def on_shards(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, ends: Tensor | None
-    ) -> Tensor:
+    def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
         raise NotImplementedError
 
     def _under_a_stock_style(self, x: DTensor, weight: DTensor) -> DTensor:
@@ -50,10 +48,10 @@ class TrainingProduct:
             layout = Layout(placement.dim, size, end_to_end(chunk_sizes(size, group.size)))
             x = x.redistribute(placements=[Shard(x.ndim - 1) if splits_inputs else Replicate()])
             local_x = x.to_local(grad_placements=None if splits_inputs else [Partial()])
-            local = self(local_x, weight.to_local(), None, Meeting(group, layout, splits_inputs))
+            local = self(local_x, weight.to_local(), None, TPContext(group, layout, splits_inputs))
             out_placement = Partial() if splits_inputs else Shard(x.ndim - 1)
         else:
-            local = self(x.redistribute(placements=[Replicate()]).to_local(), weight.to_local(), None, ALONE)
+            local = self(x.redistribute(placements=[Replicate()]).to_local(), weight.to_local(), None, NO_TP)
             out_placement = Replicate()
         shape = torch.Size((*x.shape[:-1], weight.shape[0]))
         stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
@@ -61,18 +59,16 @@ class TrainingProduct:
 
 
 @dataclass(frozen=True)
-class LowPrecisionProduct(TrainingProduct):
+class Float8Linear(TrainingLinearFn):
     """An FP8 recipe. Pickled models name this class."""
 
     recipe: str
     emulate: bool
 
-    def on_shards(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, ends: Tensor | None
-    ) -> Tensor:
-        group, layout, splits_inputs, adds_up, scatter_dim = meeting
+    def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
+        group, layout, splits_inputs, reduces, scatter_dim = tp
         split, name = encode_split(group, layout)
-        return product(x, weight, bias, self.recipe, self.emulate, split, name, splits_inputs, adds_up, scatter_dim)
+        return product(x, weight, bias, self.recipe, self.emulate, split, name, splits_inputs, reduces, scatter_dim)
 
 
 def product(
@@ -84,7 +80,7 @@ def product(
     split: Sequence[int],
     name: str,
     splits_inputs: bool,
-    adds_up: bool,
+    reduces: bool,
     scatter_dim: int | None,
 ) -> Tensor:
     """Takes only what can stand in a compiled graph. `x` is quantized if an FP8 gather has cast it already."""
@@ -95,5 +91,5 @@ def product(
         x = matched(x, weight.dtype)
     is_native = not emulate and scaled_mm.is_supported(x.device, mx=bool(RECIPES[recipe].block))
     arithmetic = Fp8Arithmetic(RECIPES[recipe], scaled_mm.on_device if is_native else scaled_mm.emulated)
-    meeting = Meeting(*decode_split(split, name), splits_inputs, adds_up, scatter_dim)
-    return LinearFunction.apply(x, weight, bias, None, None, None, None, arithmetic, meeting)
+    tp = TPContext(*decode_split(split, name), splits_inputs, reduces, scatter_dim)
+    return LinearFunction.apply(x, weight, bias, None, None, None, None, arithmetic, tp)

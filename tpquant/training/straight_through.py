@@ -15,22 +15,22 @@ from tpquant.formats.configs import Int4Config, format_of
 from tpquant.formats.format import Format
 from tpquant.formats.grid import Grid, weight_grid
 from tpquant.kernels.interface import linear_spec
-from tpquant.parallel.styles import products
+from tpquant.linear import NO_TP, TPContext, linear
+from tpquant.linear.autograd import differentiable
+from tpquant.linear.layer import matched
+from tpquant.nn import dispatch
 from tpquant.parallel.styles.base import site_of, with_parameters
 from tpquant.sharding import maxima
 from tpquant.sharding.op_arguments import decode_split, encode_split
 from tpquant.sharding.region import Region
 from tpquant.tensor import rounding, shard_rounding
-from tpquant.tensor.linear import ALONE, Meeting, linear
-from tpquant.tensor.linear.autograd import differentiable
-from tpquant.tensor.linear.layer import matched
 from tpquant.tensor.quantized import as_weight
 from tpquant.tensor.scales import Scales
-from tpquant.training.linear import TrainingProduct
+from tpquant.training.linear import TrainingLinearFn
 
 
 @dataclass(frozen=True)
-class StraightThrough(TrainingProduct):
+class StraightThrough(TrainingLinearFn):
     """Rounds the weight anew on each call. Pickled models name this class."""
 
     block: tuple[int, int]
@@ -46,21 +46,19 @@ class StraightThrough(TrainingProduct):
     def _kind(self) -> tuple[torch.dtype | None, int, bool]:
         return self.activations, self.bits, self.symmetric
 
-    def on_shards(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, meeting: Meeting, ends: Tensor | None
-    ) -> Tensor:
-        return product(x, weight, bias, ends, self.block, self._kind, *_encoded(meeting))
+    def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
+        return product(x, weight, bias, ends, self.block, self._kind, *_encoded(tp))
 
-    def rounded(self, table: Tensor, meeting: Meeting) -> Tensor:
+    def rounded(self, table: Tensor, tp: TPContext) -> Tensor:
         """The values that an embedding's quantized table stands for."""
-        return rounded_table(table, self.block, self._kind, *_encoded(meeting))
+        return rounded_table(table, self.block, self._kind, *_encoded(tp))
 
 
 def embedding_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     """In place of an embedding's `forward`. A style that splits the table has it rounded itself."""
-    site, own_product, stand_ins = site_of(module), products.product_of(module), {}
-    if own_product is not linear and not (site and site.layouts):
-        stand_ins["weight"] = own_product.rounded(module.weight, ALONE)
+    site, linear_fn, stand_ins = site_of(module), dispatch.linear_fn_of(module), {}
+    if linear_fn is not linear and not (site and site.layouts):
+        stand_ins["weight"] = linear_fn.rounded(module.weight, NO_TP)
     return with_parameters(module, stand_ins, functools.partial(type(module).forward, module), args, kwargs)
 
 
@@ -71,22 +69,22 @@ def product(
     ends: Tensor | None,
     block: tuple[int, int],
     kind: tuple[Any, ...],
-    *encoded_meeting: Any,
+    *encoded_tp: Any,
 ) -> Tensor:
     """This and `rounded_table` take only what can stand in a compiled graph."""
-    meeting = _decoded(*encoded_meeting)
-    quantized = as_weight(_quantized(weight, block, _format(*kind), meeting), ends)
+    tp = _decoded(*encoded_tp)
+    quantized = as_weight(_quantized(weight, block, _format(*kind), tp), ends)
     x = matched(x, weight.dtype)
     if (bits := quantized.spec.unit_bits) and weight.numel():
         # Integer sums would hide a weight that has diverged, and to raise we would have to wait for the device.
-        inputs = meeting.layout.size if meeting.splits_inputs else quantized.inputs
+        inputs = tp.layout.size if tp.splits_inputs else quantized.inputs
         peak = torch.stack(weight.detach().aminmax()).abs().max()
         x = x * torch.where(peak < units.largest_weight(bits, inputs), 1, torch.nan).to(x.dtype)
-    return differentiable(x, quantized, bias, meeting, weight if needs_grad(weight) else None)
+    return differentiable(x, quantized, bias, tp, weight if needs_grad(weight) else None)
 
 
-def rounded_table(table: Tensor, block: tuple[int, int], kind: tuple[Any, ...], *encoded_meeting: Any) -> Tensor:
-    return with_gradient_of(table, _quantized(table, block, _format(*kind), _decoded(*encoded_meeting)).dequantize())
+def rounded_table(table: Tensor, block: tuple[int, int], kind: tuple[Any, ...], *encoded_tp: Any) -> Tensor:
+    return with_gradient_of(table, _quantized(table, block, _format(*kind), _decoded(*encoded_tp)).dequantize())
 
 
 def _format(activations: torch.dtype | None, bits: int, symmetric: bool) -> Format:
@@ -95,40 +93,40 @@ def _format(activations: torch.dtype | None, bits: int, symmetric: bool) -> Form
     return Format(torch.int8, "float", activations)
 
 
-def _encoded(meeting: Meeting) -> tuple[Any, ...]:
-    return *encode_split(meeting.group, meeting.layout), meeting.splits_inputs, meeting.adds_up, meeting.scatter_dim
+def _encoded(tp: TPContext) -> tuple[Any, ...]:
+    return *encode_split(tp.group, tp.layout), tp.splits_inputs, tp.reduces, tp.scatter_dim
 
 
-def _decoded(split: Sequence[int], name: str, *others: Any) -> Meeting:
-    return Meeting(*decode_split(split, name), *others)
+def _decoded(split: Sequence[int], name: str, *others: Any) -> TPContext:
+    return TPContext(*decode_split(split, name), *others)
 
 
-def _quantized(weight: Tensor, block: tuple[int, int], format: Format, meeting: Meeting) -> Any:
+def _quantized(weight: Tensor, block: tuple[int, int], format: Format, tp: TPContext) -> Any:
     """This rank's part of what `quantize_` makes of the whole weight. Unlike that, it never waits for the device."""
     weight, grid = weight.detach(), weight_grid(weight.ndim, block)
-    dim = weight.ndim - (1 if meeting.splits_inputs else 2)
+    dim = weight.ndim - (1 if tp.splits_inputs else 2)
     axis, shape = grid.axes[dim], list(weight.shape)
     ranges: list[Any] = [((0, size),) for size in shape]
     # Otherwise it does not matter where in the whole this rank's ranges lie.
-    cuts_matter = meeting.group.size > 1 and (axis.block > 1 or (rounding.is_searched(format) and not axis.block))
+    cuts_matter = tp.group.size > 1 and (axis.block > 1 or (rounding.is_searched(format) and not axis.block))
     if cuts_matter:
-        shape[dim], ranges[dim] = meeting.layout.size, meeting.layout.ranges[meeting.group.rank]
-    region = Region(tuple(shape), tuple(ranges), (meeting.group,))
+        shape[dim], ranges[dim] = tp.layout.size, tp.layout.ranges[tp.group.rank]
+    region = Region(tuple(shape), tuple(ranges), (tp.group,))
     if rounding.is_searched(format):
-        cut_blocks = maxima.blocks_cut_by(meeting.layout, axis) if cuts_matter else []
+        cut_blocks = maxima.blocks_cut_by(tp.layout, axis) if cuts_matter else []
         all_scales = shard_rounding.searched_scales(weight, region, grid, format, cut_blocks)
     else:
-        all_scales = _scales_from_maxima(weight, region, grid, format, dim, meeting)
+        all_scales = _scales_from_maxima(weight, region, grid, format, dim, tp)
     return shard_rounding.rounded_boxes(weight, region, all_scales, format)
 
 
 def _scales_from_maxima(
-    weight: Tensor, region: Region, grid: Grid, format: Format, dim: int, meeting: Meeting
+    weight: Tensor, region: Region, grid: Grid, format: Format, dim: int, tp: TPContext
 ) -> list[Scales]:
     axis = grid.axes[dim]
     grids = [grid.with_axis(dim, axis.at(start)) for start, _ in region.ranges[dim]]
     own = [casts.block_absmax(piece, own_grid.blocking) for (_, piece), own_grid in zip(region.boxes(weight), grids)]
-    agreed = maxima.along_last_dim(torch.cat(own, dim).movedim(dim, -1), axis.block, meeting.layout, meeting.group)
+    agreed = maxima.along_last_dim(torch.cat(own, dim).movedim(dim, -1), axis.block, tp.layout, tp.group)
     absmaxes = agreed.movedim(-1, dim).split([absmax.shape[dim] for absmax in own], dim)
     return [
         rounding.scales_from_maxima(absmax.contiguous(), own_grid, format) for absmax, own_grid in zip(absmaxes, grids)

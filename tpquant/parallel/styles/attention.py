@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tpquant.comm.collectives import all_gather, all_sum, fan_out
-from tpquant.parallel.heads import HeadSplitter
-from tpquant.parallel.splitter import Splitter
 from tpquant.parallel.styles import randomness
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.dropout import unmarked
+from tpquant.parallel.styles.heads import HeadSplitter
+from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import Layout
 
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")

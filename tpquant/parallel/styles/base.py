@@ -9,15 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpquant._support import modules, torch_private
+from tpquant._support import torch_private
 from tpquant.comm.collectives import fan_out, needs_grad
 from tpquant.comm.group import group_of
 from tpquant.comm.transport import Transfer, resized
-from tpquant.parallel.splitter import Splitter
-from tpquant.parallel.styles import dropout, products
+from tpquant.linear import TPContext
+from tpquant.nn import dispatch, modules
+from tpquant.parallel.styles import dropout
+from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import Layout, indices
 from tpquant.sharding.marks import marked_slots
-from tpquant.tensor.linear import Meeting
 
 
 class Style:
@@ -78,12 +79,12 @@ class Site:
         self.layouts, self.whole = dict(layouts), whole
         self._look_ahead()
         self.shared = {attribute for attribute, layout in layouts.items() if whole or layout.overlaps}
-        self.patched_forward: Callable[..., Any] | None = products.patched_forward(module)
+        self.patched_forward: Callable[..., Any] | None = dispatch.patched_forward(module)
         self.first_argument = next(iter(modules.forward_signature(module).parameters), None)
         LIVE_SITES.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "shares" in state:  # see _released.py
+        if "shares" in state:  # see migrations.py
             state["layouts"] = {attribute: share.layout for attribute, share in state.pop("shares").items()}
         self.__dict__.update(state)
         self._look_ahead()
@@ -92,7 +93,7 @@ class Site:
     def _look_ahead(self) -> None:
         """Working these out on each call would add a fifth to a small layer's time."""
         self.sizes = {attribute: layout.sizes for attribute, layout in self.layouts.items()}
-        self.meetings = {attribute: Meeting(self.group, layout) for attribute, layout in self.layouts.items()}
+        self.tp_contexts = {attribute: TPContext(self.group, layout) for attribute, layout in self.layouts.items()}
 
     def as_shard(self, x: Tensor) -> Tensor:
         """Marks this rank's part of an activation while the module trains, so that dropout draws its own mask."""
@@ -116,7 +117,7 @@ class Site:
         stand_ins = (
             {name: self.local(name) for name in (*self.layouts, *self.summed)} if parameters is None else parameters
         )
-        forward = self.patched_forward or functools.partial(products.class_forward, self.module)
+        forward = self.patched_forward or functools.partial(dispatch.class_forward, self.module)
         return with_parameters(self.module, stand_ins, forward, args, kwargs)
 
 

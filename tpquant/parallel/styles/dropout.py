@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpquant._support import patches, torch_private
+from tpquant.linear import ops  # noqa: F401  (it defines those in _GATHERS)
 from tpquant.parallel.styles.randomness import default_generator
-from tpquant.tensor.linear import ops  # noqa: F401  (it defines those in _GATHERS)
 
 _ELEMENTWISE_DRAWS = (torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli)
 _ELEMENTWISE_DRAWS += (Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_)

@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant._support import modules, torch_private
+from tpquant._support import torch_private
 from tpquant.comm.collectives import all_gather, all_sum, all_to_all, fan_out
 from tpquant.comm.transport import Transfer
-from tpquant.parallel.splitter import Splitter, balanced
-from tpquant.parallel.styles import dropout, products, routing
+from tpquant.linear import TPContext
+from tpquant.linear.stages import transfers_of
+from tpquant.nn import dispatch, modules
+from tpquant.nn import experts as routing
+from tpquant.nn.experts import Routing, Stacks
+from tpquant.parallel.styles import dropout
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.blocks import Gather
-from tpquant.parallel.styles.routing import Routing, Stacks
+from tpquant.parallel.styles.splitter import Splitter, balanced
 from tpquant.sharding.layout import Layout, end_to_end
-from tpquant.tensor.linear import Meeting
-from tpquant.tensor.linear.stages import transfers_of
 from tpquant.tensor.quantized import is_exact
 
 
@@ -32,9 +34,9 @@ class Experts(Gather):
         if _suits_transformers(module, stacks, site.layouts):
             return super().forward(site, *args, **kwargs)
         # The ranks have to meet inside the down projection, to agree on scales and add before rounding.
-        down = Meeting(site.group, site.layouts["down_proj"], splits_inputs=True, adds_up=site.group.size > 1)
+        down = TPContext(site.group, site.layouts["down_proj"], splits_inputs=True, reduces=site.group.size > 1)
         routed = routing.routing_of(module, stacks.down.shape[0], args, kwargs)
-        return routing.through_experts(module, routed, stacks, (site.meetings[routing.up_name(module)], down))
+        return routing.through_experts(module, routed, stacks, (site.tp_contexts[routing.up_name(module)], down))
 
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
         if not _meets_inside(module, layouts):
@@ -128,7 +130,7 @@ def _dispatched(site: Site, routed: Routing, stacks: Stacks) -> Tensor:
 
 def _combines_in_order(module: Any) -> bool:
     """Whether the ranks exchange each slot's output. A sum for each token is less to send, but rounds another way."""
-    is_promised = getattr(products.product_of(module), "is_exact", False) or is_exact(module.down_proj)
+    is_promised = getattr(dispatch.linear_fn_of(module), "is_exact", False) or is_exact(module.down_proj)
     return is_promised or getattr(module, "has_post_expert_norm", False)
 
 

@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from tpquant._support import modules, torch_private
+from tpquant._support import torch_private
 from tpquant.comm.collectives import all_sum, fan_out
 from tpquant.comm.transport import Transfer
-from tpquant.parallel.splitter import ChunkSplitter, Splitter
+from tpquant.linear import TPContext, linear
+from tpquant.linear.stages import transfers_of
+from tpquant.nn import modules
+from tpquant.nn.dispatch import linear_fn_of
 from tpquant.parallel.styles import activations, dropout, randomness
 from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
-from tpquant.parallel.styles.products import product_of
+from tpquant.parallel.styles.splitter import ChunkSplitter, Splitter
 from tpquant.sharding.layout import Layout
-from tpquant.tensor.linear import Meeting, linear
-from tpquant.tensor.linear.stages import transfers_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,9 +115,11 @@ class LayerStyle(Style):
 
     def table(self, site: Site, weight: Tensor) -> Tensor:
         """What an embedding looks its rows up in, which straight-through training rounds first."""
-        if (product := product_of(site.module)) is linear:
+        if (linear_fn := linear_fn_of(site.module)) is linear:
             return weight
-        return product.rounded(weight, Meeting(site.group, site.layouts["weight"], splits_inputs=self.splits_outputs))
+        return linear_fn.rounded(
+            weight, TPContext(site.group, site.layouts["weight"], splits_inputs=self.splits_outputs)
+        )
 
     def wants_dtensor(self, x: Tensor) -> bool:
         return isinstance(x, DTensor) if self.use_local_output is None else not self.use_local_output
@@ -141,14 +144,14 @@ class Colwise(LayerStyle):
         object.__setattr__(self, "is_default", default)
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        product, meeting = product_of(site.module), site.meetings["weight"]
+        linear_fn, tp = linear_fn_of(site.module), site.tp_contexts["weight"]
         if site.module.training and self.output_dim == -1:
             randomness.enter_split_region(site.sizes["weight"], dropout.unmarked(x))
         if type(x) is Tensor and self.is_default and not (torch.is_grad_enabled() and x.requires_grad):
-            out = product(x, weight, bias, meeting)
+            out = linear_fn(x, weight, bias, tp)
             return site.as_shard(out) if site.module.training else out
         whole = fan_out(activations.replicated(site, x, self.input_dim), site.group)
-        return self._output(site, product(whole, weight, bias, meeting), self.wants_dtensor(x))
+        return self._output(site, linear_fn(whole, weight, bias, tp), self.wants_dtensor(x))
 
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
         if self.output_dim is not None:
@@ -187,15 +190,15 @@ class Rowwise(LayerStyle):
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if site.module.training:
             randomness.leave_split_region()
-        local, dim, product = self._input(site, dropout.unmarked(x)), self.output_dim, product_of(site.module)
-        meeting = Meeting(site.group, site.layouts["weight"], splits_inputs=True, adds_up=site.group.size > 1)
+        local, dim, linear_fn = self._input(site, dropout.unmarked(x)), self.output_dim, linear_fn_of(site.module)
+        tp = TPContext(site.group, site.layouts["weight"], splits_inputs=True, reduces=site.group.size > 1)
         if self.local:
             once = bias if bias is None else fan_out(bias, site.group) * (site.group.rank == 0)
-            return product(local, weight, once, meeting._replace(adds_up=False))
+            return linear_fn(local, weight, once, tp._replace(reduces=False))
         scatter_dim = None if dim is None or is_last(dim, local) else activations.wrap_dim(dim, local)
-        if scatter_dim is not None and meeting.adds_up:
-            meeting = meeting._replace(scatter_dim=scatter_dim)
-        out = product(local, weight, bias, meeting)
+        if scatter_dim is not None and tp.reduces:
+            tp = tp._replace(scatter_dim=scatter_dim)
+        out = linear_fn(local, weight, bias, tp)
         if scatter_dim is None:
             return activations.placed(site, out, dim, self.wants_dtensor(x))
         if self.wants_dtensor(x):

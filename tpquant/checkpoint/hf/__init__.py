@@ -1,0 +1,1 @@
+"""What transformers decides: files, names, ties and dtypes."""

@@ -1,0 +1,68 @@
+"""Adds a checkpoint's peft adapter to a model whose weights are not read yet."""
+
+import importlib.util
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from tpquant.checkpoint.hf import skeleton
+from tpquant.checkpoint.io import files
+from tpquant.checkpoint.lazy.stored import Stored
+from tpquant.nn import modules
+
+# peft repeats these as it loads an adapter, and they take what they compute out of the base's weights.
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq")
+
+
+def add(model: Any, weights: Mapping[str, Stored], config_file: Path, weights_file: Path) -> dict[str, Stored]:
+    """Injects the adapter's layers, unmerged, as `from_pretrained` does. Returns every weight's source by new name."""
+    _check_model(model, config_file.parent)
+    entries, _ = files.read_headers(weights_file)
+    # transformers does not know DoRA's stored name for this, and would leave the magnitudes as they start.
+    entries = {re.sub(r"(lora_magnitude_vector)$", r"\1.weight", name): entry for name, entry in entries.items()}
+    matched = skeleton.add_adapter(model, weights, _read_config(config_file), entries)
+    unfit = f"{weights_file} does not fit this {type(model).__name__} and {config_file.name}"
+    if matched.misshapen:
+        name, shape = min(matched.misshapen.items())
+        raise ValueError(f"{unfit}: {name} has the shape {list(shape)}, not {list(model.get_parameter(name).shape)}")
+    if matched.unexpected:
+        raise ValueError(f"{unfit}: nothing would use {min(matched.unexpected)}")
+    for slots in modules.stored_slots(model):
+        if slots[0].fqn not in matched.sources:
+            raise ValueError(f"{unfit}: it lacks {slots[0].fqn}")
+    return matched.sources
+
+
+def _check_model(model: Any, folder: Path) -> None:
+    is_plain = all(type(weight) is nn.Parameter and (weight.is_meta or weight.is_cpu) for weight in model.parameters())
+    if not (hasattr(type(model), "load_adapter") and is_plain) or hasattr(model, "peft_config"):
+        raise ValueError(
+            f"{folder} holds a peft adapter, so model= must be a transformers model on the CPU or the meta device, and "
+            "not yet sharded, quantized or adapted. To go without the adapter, pass the base's .safetensors file"
+        )
+
+
+def _read_config(file: Path) -> Any:
+    if not importlib.util.find_spec("peft"):
+        raise ImportError(f"{file.parent} holds a peft adapter; install peft to load it")
+    import peft
+
+    start = str(files.read_json(file).get("init_lora_weights"))
+    if start.lower().startswith(_CHANGING_THE_BASE):
+        raise NotImplementedError(
+            f"{file} has init_lora_weights={start!r}, which changes the base's weights. Save the adapter as a plain "
+            "LoRA, with peft's path_initial_model_for_weight_conversion, or merge it"
+        )
+    try:
+        config = peft.PeftConfig.from_pretrained(str(file.parent))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"peft cannot read {file}: {error!r}") from error
+    if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
+        raise NotImplementedError(
+            f"{file} is an adapter that works only within a PeftModel; load the base model, and then the adapter "
+            "with peft.PeftModel.from_pretrained"
+        )
+    return config

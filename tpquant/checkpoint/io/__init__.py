@@ -1,0 +1,1 @@
+"""Files: safetensors, staged writes and the hub."""

@@ -1,0 +1,77 @@
+"""The stages as ops, which is how they enter a compiled graph. The one with collectives keeps its place in it."""
+
+import functools
+
+from torch import Tensor
+
+from tpquant._support import oplib
+from tpquant.formats.nibbles import decode_packing, encode_packing
+from tpquant.kernels.interface import LinearSpec, Weight
+from tpquant.kernels.memory import PLAIN
+from tpquant.linear import sibling_merging, stages
+from tpquant.linear.context import NO_TP, TPContext
+from tpquant.sharding.op_arguments import decode_split, encode_split
+
+_OPERANDS = "Tensor x, Tensor codes, Tensor scale, int[] spec, Tensor? ends, Tensor? extra, int[] packing, Tensor? bias"
+
+
+def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor:
+    if not (oplib.needs_dispatcher(x) or (bias is not None and type(bias) not in PLAIN)):
+        return stages.run(x, weight, bias, tp)
+    operands = weight.codes, weight.scale, weight.spec, weight.ends, weight.extra, encode_packing(weight.packing)
+    if not tp.reduces:
+        return linear_op(x, *operands, bias)
+    split, group = encode_split(tp.group, tp.layout)
+    return summed_linear_op(x, *operands, bias, split, group, tp.scatter_dim)
+
+
+@functools.lru_cache(maxsize=4096)
+def _decoded_tp(split: tuple[int, ...], group: str, scatter_dim: int | None) -> TPContext:
+    return TPContext(*decode_split(split, group), splits_inputs=True, reduces=True, scatter_dim=scatter_dim)
+
+
+def _run(
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    spec: list[int],
+    ends: Tensor | None,
+    extra: Tensor | None,
+    packing: list[int],
+    bias: Tensor | None,
+    split: list[int] | None = None,
+    group: str = "",
+    scatter_dim: int | None = None,
+) -> Tensor:
+    tp = NO_TP if split is None else _decoded_tp(tuple(split), group, scatter_dim)
+    return stages.run(x, Weight(codes, scale, LinearSpec(*spec), ends, extra, decode_packing(packing)), bias, tp)
+
+
+def _fake(
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    spec: list[int],
+    ends: Tensor | None,
+    extra: Tensor | None,
+    packing: list[int],
+    bias: Tensor | None,
+    split: list[int] | None = None,
+    group: str = "",
+    scatter_dim: int | None = None,
+) -> Tensor:
+    weight = Weight(codes, scale, LinearSpec(*spec), ends, extra, decode_packing(packing))
+    stages.check_operands(x, weight.outputs, weight.inputs, bias, codes, scale)
+    shape = [*x.shape[:-1], weight.outputs]
+    if split is None:
+        sibling_merging.merge_if_it_gains(linear_op, x, weight)
+    elif scatter_dim is not None:
+        tp = _decoded_tp(tuple(split), group, scatter_dim)
+        shape[scatter_dim] = stages.scattered_sizes(x, tp)[tp.group.rank]
+    return x.new_empty(shape)
+
+
+linear_op = oplib.define(f"linear({_OPERANDS}) -> Tensor", _run, _fake)
+summed_linear_op = oplib.define(
+    f"summed_linear({_OPERANDS}, int[] split, str group, int? scatter_dim) -> Tensor", _run, _fake, collective=True
+)

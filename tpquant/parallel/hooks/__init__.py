@@ -1,0 +1,1 @@
+"""Hooks around the calls of a sharded model."""

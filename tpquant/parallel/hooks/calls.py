@@ -1,0 +1,187 @@
+"""Hooks around each call of a sharded model, which keep its ranks in agreement. In a graph they are ordered ops."""
+
+import functools
+import inspect
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tpquant._support import oplib, patches, torch_private
+from tpquant.comm.group import Group
+from tpquant.comm.steps import Inputs
+from tpquant.comm.transport import steps_of, transport_for
+from tpquant.nn import modules
+from tpquant.parallel.hooks import inputs
+from tpquant.parallel.state import optimizers
+from tpquant.parallel.state.replicas import GradientCheck
+from tpquant.parallel.styles import dropout, randomness
+from tpquant.parallel.styles.base import Site, Style, site_of
+from tpquant.parallel.styles.experts import DispatchedExperts
+from tpquant.parallel.styles.layers import Colwise
+
+_WATCHES: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+
+
+class Watch:
+    """What the hooks of one module know about its plan."""
+
+    def __init__(self, module: nn.Module, inner: nn.Module, group: Group) -> None:
+        """`inner` is the module that gets the arguments in the end, if this one only passes them on."""
+        sites = _sites(module)
+        self.name, self.group = type(module).__name__, group
+        self.arguments = _positional_names(inner)
+        self.replicated = inputs.replicated_inputs(module)
+        self.communicates = not all(map(_is_silent, sites))
+        self.device = sites[0].mesh.device_type if sites else "cpu"
+        self.gradients = GradientCheck(module, group)
+        _WATCHES.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        optimizers.watch()  # this process may never shard a model itself
+        _WATCHES.add(self)
+
+
+def watch(model: nn.Module, group: Group) -> None:
+    """Puts the hooks on a model. With only dispatched experts, ranks are meant to differ, and it gets none."""
+    split = [site for site in _sites(model) if type(site.style) is not Style]
+    if group.size == 1 or (split and all(isinstance(site.style, DispatchedExperts) for site in split)):
+        return
+    # The base model inside can be called by itself.
+    base = getattr(model, "base_model", None)
+    for module in dict.fromkeys([model, base] if isinstance(base, nn.Module) else [model]):
+        _install(module, module, group)
+
+
+def watch_wrapper(wrapper: nn.Module, model: nn.Module) -> None:
+    """For peft's wrapper, which calls the model's `forward` itself and so skips its hooks."""
+    if group := model.__dict__.get("_tpquant_group"):
+        _install(wrapper, model, group)
+
+
+def _install(module: nn.Module, inner: nn.Module, group: Group) -> None:
+    if "_tpquant_group" not in module.__dict__:
+        module.register_forward_pre_hook(_begin, with_kwargs=True)
+        module.register_forward_hook(_end, always_call=True)
+    module.__dict__.update(_tpquant_group=group, _tpquant_watch=Watch(module, inner, group))
+
+
+def _sites(model: nn.Module) -> list[Site]:
+    return [site for module in model.modules() if (site := site_of(module))]
+
+
+def _is_silent(site: Site) -> bool:
+    """Whether its forward pass never waits for another rank."""
+    return type(site.style) is Style or (isinstance(site.style, Colwise) and site.style.is_default)
+
+
+def _positional_names(module: nn.Module) -> tuple[str, ...]:
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return tuple(name for name, own in modules.forward_signature(module).parameters.items() if own.kind in kinds)
+
+
+@patches.never_compiled_alone
+def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    own, trains = _watch_of(module), module.training or torch.is_grad_enabled()
+    if torch.compiler.is_compiling():
+        replicated, split = _values(own, args, kwargs)
+        values = [_as_tensor(value) for value in (*replicated.values(), *split.values())]
+        names, shares = [*replicated, *split], trains and own.communicates
+        _begin_call(
+            [*values, _anchor(own)], names, len(replicated), own.name, own.group.name, shares, torch.is_grad_enabled()
+        )
+    elif torch_private.is_plain_eager() and steps_of(own.group.name).begin(own.name):
+        _start([own], *_values(own, args, kwargs), trains and own.communicates, torch.is_grad_enabled())
+
+
+@patches.never_compiled_alone
+def _end(module: Any, args: tuple[Any, ...], output: Any) -> Any:
+    own, output = _watch_of(module), dropout.without_marks(output) if module.training else output
+    if torch.compiler.is_compiling():
+        results = [x.detach() for x in torch_private.tensors_in(output) if type(x) is Tensor]
+        _end_call([*results, _anchor(own)], own.name, own.group.name)
+    elif torch_private.is_plain_eager():
+        steps_of(own.group.name).end(own.name)
+    return output
+
+
+def _anchor(own: Watch) -> Tensor:
+    """Inductor frees buffers too early around an op that has no tensor to take its device from."""
+    return torch.empty(0, device=own.device)
+
+
+def _watch_of(module: Any) -> Watch:
+    if "_tpquant_watch" not in module.__dict__:  # see migrations.py
+        patches.outside_the_graph(_install)(module, module, module._tpquant_group)
+    return module._tpquant_watch
+
+
+def _values(own: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs that have to be replicated, and the others."""
+    named = {own.arguments[i] if i < len(own.arguments) else f"argument {i}": value for i, value in enumerate(args)}
+    replicated: dict[str, Any] = {}
+    split: dict[str, Any] = {}
+    for name, value in (*named.items(), *kwargs.items()):
+        if value is not None:
+            is_whole = own.replicated == "all" or (own.replicated == "first" and name in own.arguments[:1])
+            inputs.add_values(replicated if is_whole else split, name, value)
+    return replicated, split
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return value.detach() if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=torch.float64)
+
+
+def _start(
+    watches: list[Watch], replicated: dict[str, Any], split: dict[str, Any], shares_seed: bool, has_grad: bool
+) -> None:
+    """Begins the outermost call. One that trains meets the other ranks at once, any other at its first collective."""
+    own, name = watches[0], watches[0].group.name
+    if torch_private.is_fake(torch_private.process_group(name)):
+        return
+    is_capturing = own.device == "cuda" and torch.cuda.is_current_stream_capturing()
+    steps, meets_now = steps_of(name), shares_seed and not is_capturing
+    steps.note(Inputs(replicated, split, reads_devices=meets_now), name)
+    if meets_now:
+        all_gather = functools.partial(_all_gather, own)
+        steps.check(all_gather)
+        steps.at_end = randomness.take_first_ranks_state(own.device, all_gather)
+    for each in watches if has_grad and not is_capturing else ():
+        each.gradients.await_backward()
+
+
+def _all_gather(own: Watch, x: Tensor) -> Tensor:
+    if not torch_private.has_cpu_backend(torch_private.process_group(own.group.name)):
+        x = x.to(own.device)
+    return transport_for(x, own.group.name).all_gather(x).cpu()
+
+
+def _begin_in_graph(
+    values: list[Tensor], names: list[str], replicated: int, model: str, group: str, shares_seed: bool, has_grad: bool
+) -> None:
+    """A graph serves all models of a class, so it cannot say which one is running."""
+    watches = [own for own in _WATCHES if (own.name, own.group.name) == (model, group)]
+    if steps_of(group).begin(model):
+        named = list(zip(names, values))
+        try:
+            _start(watches, dict(named[:replicated]), dict(named[replicated:]), shares_seed, has_grad)
+        except BaseException:
+            steps_of(group).end(model)
+            raise
+
+
+_begin_call = oplib.define(
+    "begin_call(Tensor[] values, str[] names, int replicated, str model, str group, bool shares_seed, bool has_grad)"
+    " -> ()",
+    _begin_in_graph,
+    lambda *unused: None,
+    collective=True,
+)
+_end_call = oplib.define(
+    "end_call(Tensor[] results, str model, str group) -> ()",
+    lambda results, model, group: steps_of(group).end(model),
+    lambda *unused: None,
+    collective=True,
+)

@@ -1,0 +1,81 @@
+"""Carries out a plan: splits the parameters, and puts each style in charge of its module's forward pass."""
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from tpquant.nn import modules
+from tpquant.nn.modules import Slot
+from tpquant.parallel.plan.lay_out import Resolved
+from tpquant.parallel.shard import shard
+from tpquant.parallel.state import adapters, optimizers, state_dict
+from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise
+from tpquant.parallel.styles.attention import leave_fast_paths
+from tpquant.parallel.styles.base import Context, Site, install, site_of
+from tpquant.parallel.styles.heads import take_own_heads
+from tpquant.parallel.styles.stock import PrepareAny
+from tpquant.sharding.layout import take
+from tpquant.sharding.marks import mark_shard
+from tpquant.sharding.region import as_dtensor
+from tpquant.tensor.from_torchao import adopted
+
+
+@torch.no_grad()
+def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None:
+    for slots in modules.slots_by_parameter(model):
+        if named := [slot for slot in slots if slot.fqn in resolved.layouts]:
+            _split_parameter(named, mesh, resolved)
+    tied = {id(slots[0].get()) for slots in modules.slots_by_parameter(model) if len(slots) > 1}
+    config, lacks_gather = getattr(model, "config", None), _lacks_sequence_gather(resolved)
+    context = Context(config, lacks_gather, resolved.compress, _has_rowwise(model, resolved))
+    for name, style in resolved.styles.items():
+        module = model.get_submodule(name)
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        layouts = resolved.layouts_of(name, module)
+        has_whole_bias = "bias" in own and "bias" not in layouts and id(own["bias"]) not in tied
+        if isinstance(own.get("weight"), DTensor) and layouts and has_whole_bias:
+            bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
+            modules.replace([Slot(module, "bias", modules.join(name, "bias"))], bias)
+        site = Site(name, module, style, mesh, layouts, context)
+        site.summed = frozenset(key for key in own if modules.join(name, key) in resolved.summed)
+        install(site)
+        state_dict.install_hooks(module)
+        if layouts:
+            optimizers.watch()
+            adapters.ask_for_whole_adapters(module)
+    for name, splitter in resolved.attention.items():
+        splitter.localize(model.get_submodule(name), mesh.get_local_rank())
+    for name, arguments in resolved.arguments.items():
+        take_own_heads(model.get_submodule(name), arguments, mesh.get_local_rank())
+    leave_fast_paths(model, set(resolved.styles))
+    for wrapper in adapters.pending(model):
+        adapters.follow(*wrapper)
+
+
+def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) -> None:
+    whole, layout = slots[0].get(), resolved.layouts[slots[0].fqn]
+    local = adopted(whole, slots[0].fqn).detach()
+    if slots[0].fqn not in resolved.presharded:
+        local = take(local, layout.dim, layout.ranges[mesh.get_local_rank()])
+    if not local.is_meta and local.device.type != mesh.device_type:
+        local = local.to(mesh.device_type)
+    wrap = layout.is_chunked and not any(slot.fqn in resolved.plain for slot in slots)
+    if wrap:
+        shape = [layout.size if dim == layout.dim else size for dim, size in enumerate(whole.shape)]
+        local = as_dtensor(local, mesh, [Shard(layout.dim)], shape)
+    modules.replace(slots, nn.Parameter(local, whole.requires_grad))
+    for slot in () if wrap else slots:
+        mark_shard(slot, layout, mesh)
+
+
+def _has_rowwise(model: nn.Module, resolved: Resolved) -> bool:
+    styles = [*resolved.styles.values(), *(site.style for module in model.modules() if (site := site_of(module)))]
+    return any(isinstance(style, Rowwise) for style in styles)
+
+
+def _lacks_sequence_gather(resolved: Resolved) -> bool:
+    styles = resolved.styles.values()
+    dims = [style.input_dim for style in styles if isinstance(style, Colwise | PrepareInput)]
+    dims += [dim for style in styles if isinstance(style, PrepareAny) for dim in style.input_dims]
+    return bool(dims) and all(dim is None for dim in dims)

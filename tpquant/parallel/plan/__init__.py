@@ -1,0 +1,1 @@
+"""Works out a plan. It needs no weights and no ranks, and changes nothing."""

@@ -1,0 +1,68 @@
+"""What a plan would have each rank hold and send, worked out on the meta device."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from tpquant.comm.transport import Transfer
+from tpquant.nn import modules
+from tpquant.parallel.plan.match import Plan, as_plan
+from tpquant.parallel.plan.pipeline import work_out
+from tpquant.sharding.layout import Layout, take
+from tpquant.tensor.quantized import stored_bytes
+
+# The trace's memory grows with these, and a config can state any. They are far above any real model's.
+_WIDEST_LAYER = 1 << 19
+_LARGEST_VOCABULARY = 1 << 22
+_MOST_INPUTS = 1 << 26  # of all layers together
+_MOST_BUFFER_BYTES = 1 << 29
+
+
+class Costs(NamedTuple):
+    plan: dict[str, str]
+    layouts: dict[str, Layout]
+    bytes_per_rank: list[int]
+    transfers: dict[int, list[Transfer]]  # of a forward pass, by its number of tokens; the most that a rank puts in
+
+
+def costs_of(
+    model: Any,
+    world_size: int,
+    token_counts: Sequence[int] = (1,),
+    plan: Plan | None = None,
+    expert_parallel: bool = False,
+) -> Costs:
+    matched, _, resolved = work_out(model, plan, world_size, expert_parallel=expert_parallel)
+    totals = [0] * world_size
+    known: dict[Any, list[int]] = {}  # most layers are alike
+    for name, parameter in model.named_parameters():
+        layout = resolved.layouts.get(name)
+        key = (layout, parameter.shape, parameter.dtype, stored_bytes(parameter))
+        if key not in known:
+            parts = [take(parameter, layout.dim, own) for own in layout.ranges] if layout else [parameter] * world_size
+            known[key] = [stored_bytes(part) for part in parts]
+        totals = [total + part for total, part in zip(totals, known[key])]
+    transfers: dict[int, list[Transfer]] = {tokens: [] for tokens in token_counts}
+    for name, style in resolved.styles.items() if world_size > 1 else ():
+        module = model.get_submodule(name)
+        for tokens in transfers:
+            transfers[tokens] += style._traffic(module, resolved.layouts_of(name, module), tokens, model)
+    return Costs(as_plan(model, matched), resolved.layouts, totals, transfers)
+
+
+def refuse_absurd_sizes(model: Any) -> None:
+    """For a transformers model that was built from a config alone."""
+    vocabulary, inputs = getattr(model.get_output_embeddings(), "out_features", 0), 0
+    if vocabulary > _LARGEST_VOCABULARY:
+        raise ValueError(f"the config has a vocabulary of {vocabulary:,}, which is too large to plan for")
+    for slot, *_ in modules.slots_by_parameter(model):
+        shape = slot.get().shape
+        has_row_for_each_token = isinstance(slot.module, nn.Embedding) or shape[:1] == (vocabulary,)
+        if max(shape[has_row_for_each_token:], default=0) > _WIDEST_LAYER:
+            raise ValueError(f"the config gives {slot.fqn} the shape {list(shape)}, which is too large to plan for")
+        inputs += shape[-1] if len(shape) > 1 else 0
+    if inputs > _MOST_INPUTS:
+        raise ValueError(f"the config gives the layers {inputs:,} inputs in all, which is too many to plan for")
+    if (size := sum(buffer.nbytes for buffer in model.buffers())) > _MOST_BUFFER_BYTES:
+        raise ValueError(f"the config asks for {size:,} bytes of buffers, which is too much to plan for")

@@ -1,0 +1,97 @@
+"""Finds styles for the layers that have none, from how the data flows between them."""
+
+from collections import defaultdict
+
+from torch import nn
+
+from tpquant.nn import modules
+from tpquant.nn.keep_in_float import routers
+from tpquant.parallel.plan.match import GATHERED_COLWISE, WHOLE_ROWWISE, Matched
+from tpquant.parallel.plan.trace.graph import Graph, has_computed_weights
+from tpquant.parallel.styles.attention import MultiheadAttention, is_stock_attention
+from tpquant.parallel.styles.layers import Colwise, LayerStyle, Rowwise
+
+# A layer that has no partner costs a collective of its own, so only as many are split as it takes to reach this.
+_ENOUGH = 0.95
+_LARGE_EMBEDDING = 0.05  # of all weights
+
+
+class Finder:
+    def __init__(self, graph: Graph, matched: Matched) -> None:
+        self._graph, self._model, self._matched = graph, graph.model, matched
+        self._routers = routers(self._model)
+        self._sharing = {slot.fqn: slots for slots in modules.slots_by_parameter(self._model) for slot in slots}
+
+    def drop_what_cannot_be_split(self) -> None:
+        """For a model's own plan, which can be out of date."""
+        for name, style in list(self._matched.modules.items()):
+            if isinstance(style, LayerStyle) and not all(map(self._may_split, self._holders(name))):
+                del self._matched.modules[name]
+
+    def add_pairs(self) -> None:
+        styles, graph = self._matched.modules, self._graph
+        candidates = []
+        for consumer in graph.feeds:
+            producers = [name for name in graph.private_producers(consumer) if self._is_free(name, alone=True)]
+            if producers and (self._is_free(consumer, alone=True) or styles.get(consumer) == Rowwise()):
+                candidates.append(graph.pair(producers, [consumer]))
+        # A layer can have only one role, and the pairs within a module come before those across modules.
+        for pair in sorted(candidates, key=lambda pair: -len(pair.block.split(".")) if pair.block else 0):
+            (consumer,) = pair.consumers
+            if any(name in styles for name in pair.producers) or styles.get(consumer, Rowwise()) != Rowwise():
+                continue
+            is_alone = not any(name in graph.feeds for name in pair.others)
+            if consumer in styles or (is_alone and pair.shape.head < pair.shape.width):
+                styles |= dict.fromkeys(pair.producers, Colwise()) | {consumer: Rowwise()}
+        for name, module in self._model.named_modules():
+            if is_stock_attention(module) and not any(map(has_computed_weights, module.modules())):
+                styles.setdefault(name, MultiheadAttention())
+
+    def add_single_layers(self) -> None:
+        sizes, kinds, left = self._sizes(), defaultdict[str, list[str]](list), 0
+        for name, size in sizes.items():
+            if not self._is_split(name):
+                left += size
+                kinds[modules.kind_of(name)] += [name] if self._is_free(name) else []
+        for names in sorted(kinds.values(), key=lambda names: -sum(sizes[name] for name in names)):
+            for name in names if left > (1 - _ENOUGH) * sum(sizes.values()) else ():
+                has_tied_bias = len(self._sharing.get(modules.join(name, "bias"), ())) > 1
+                if not self._is_split(name):
+                    self._matched.modules[name] = WHOLE_ROWWISE if has_tied_bias else GATHERED_COLWISE
+                left -= sizes[name]
+
+    def add_embeddings(self) -> None:
+        total = sum(parameter.numel() for parameter in self._model.parameters())
+        for name, module in self._model.named_modules():
+            is_large = isinstance(module, nn.Embedding) and module.weight.numel() > _LARGE_EMBEDDING * total
+            if is_large and not self._is_split(name) and self._is_free(name):
+                self._matched.modules[name] = Rowwise()
+
+    def _sizes(self) -> dict[str, int]:
+        """Of all that multiplies by a matrix."""
+        sizes = {}
+        for name, module in self._model.named_modules():
+            if modules.is_linear(module) or modules.is_experts(module) or is_stock_attention(module):
+                sizes[name] = sum(parameter.numel() for parameter in module.parameters(recurse=False))
+        return {name: size for name, size in sizes.items() if not modules.is_adapter_part(name)}
+
+    def _is_split(self, name: str) -> bool:
+        styles = self._matched.modules
+        is_part = isinstance(styles.get(modules.parent_of(name)), MultiheadAttention)
+        return is_part or any(holder in styles for holder in self._holders(name))
+
+    def _is_free(self, name: str, alone: bool = False) -> bool:
+        """`alone` rules out a layer that shares a parameter."""
+        holders, bias = self._holders(name), self._sharing.get(modules.join(name, "bias"), ())
+        if name in self._matched.modules or name in self._routers or (alone and max(len(holders), len(bias)) > 1):
+            return False
+        return self._graph.can_split(name) and all(map(self._may_split, holders))
+
+    def _may_split(self, name: str) -> bool:
+        module = self._model.get_submodule(name)
+        is_layer = modules.is_layer(module) and not has_computed_weights(module)
+        return is_layer and (self._graph.can_split(name) or not self._graph.has_seen(name))
+
+    def _holders(self, name: str) -> list[str]:
+        """The modules that have this one's weight."""
+        return [modules.parent_of(slot.fqn) for slot in self._sharing.get(modules.join(name, "weight"), ())] or [name]

@@ -1,0 +1,153 @@
+"""Has peft's LoRA adapters follow the layers that they wrap.
+
+An adapter stays whole on every rank, so peft saves and loads it as ever, at any world size. Each rank computes
+with its part of it, and the ranks add up their gradients.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from tpquant._support import torch_private
+from tpquant.nn import modules
+from tpquant.parallel.styles import activations
+from tpquant.parallel.styles.base import Site, Style, install, site_of
+from tpquant.parallel.styles.blocks import SummedGradients
+from tpquant.parallel.styles.layers import LayerStyle
+from tpquant.sharding.layout import Layout
+
+BASE = "base_layer"
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The model inside a PeftModel, which is the one that a plan's names refer to."""
+    model = modules.unwrapped(model)
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def is_wrapper(module: nn.Module | None) -> bool:
+    return module is not None and BASE in dict(module.named_children())
+
+
+def ask_for_whole_adapters(layer: nn.Module) -> None:
+    # peft makes shard-sized adapters for a DTensor weight, unless its layer names this style.
+    layer.__dict__["_hf_tp_plan"] = "colwise_gather_output"
+
+
+def check(name: str, wrapper: Any, style: Style, layout: Layout | None) -> None:
+    """Raises unless the wrapper's adapters can follow this style and layout of its base layer's weight."""
+    if not isinstance(style, LayerStyle) or layout is None:
+        return
+    if not (modules.is_linear(wrapper.base_layer) and hasattr(wrapper, "lora_A")) or wrapper.lora_variant:
+        raise NotImplementedError(f"{name} has an adapter other than plain LoRA on a linear layer, and is split")
+    splits_rank = (style.input_dim if style.splits_outputs else style.output_dim) == -1
+    repeats_bias = (
+        style.local and not style.splits_outputs and any(up.bias is not None for up in wrapper.lora_B.values())
+    )
+    if splits_rank or repeats_bias or style.use_local_output is False:
+        raise NotImplementedError(f"{name} has a LoRA adapter, which cannot follow {style}")
+    for split in (wrapper.lora_B if style.splits_outputs else wrapper.lora_A).values():
+        if split.weight.shape[style.weight_dim(split)] != layout.size:
+            raise ValueError(f"the adapter of {name} was sized for one shard; add it before the model is sharded")
+
+
+def pending(model: nn.Module) -> Iterator[tuple[str, Any, Site]]:
+    """The wrappers of split layers that have an adapter which does not follow yet."""
+    for name, wrapper in model.named_modules():
+        site = site_of(wrapper.get_submodule(BASE)) if is_wrapper(wrapper) else None
+        if site and isinstance(site.style, LayerStyle):
+            adapters = getattr(wrapper, "lora_A", {}).values()
+            if not adapters or not all(map(site_of, adapters)):
+                yield name, wrapper, site
+
+
+def follow_at_first_use(model: nn.Module) -> None:
+    """For adapters that are added to a sharded model. Following takes all ranks, which only a forward pass ensures."""
+    for name, wrapper, _ in pending(model):
+        hook = functools.partial(_follow_now, name)
+        wrapper.__dict__.setdefault("_tpquant_waiting", []).append(wrapper.register_forward_pre_hook(hook))
+
+
+def follow_waiting(model: nn.Module) -> None:
+    """Does now what `follow_at_first_use` left to the next forward pass. Every rank calls it."""
+    for name, module in model.named_modules():
+        if "_tpquant_waiting" in vars(module):
+            _follow_now(name, module, ())
+
+
+def _follow_now(name: str, wrapper: Any, inputs: Any) -> None:
+    if torch.compiler.is_compiling():
+        if not _looks_whole(wrapper.base_layer._tpquant_site.style):
+            raise RuntimeError(f"{name} has a new adapter; call tpquant.parallelize(model, mesh) before compiling")
+        return
+    for _, _, base in pending(wrapper):
+        if hasattr(wrapper, "lora_A") or not _looks_whole(base.style):
+            check(name, wrapper, base.style, base.layouts["weight"])
+            follow(name, wrapper, base)
+    _stop_waiting(wrapper)
+
+
+def _looks_whole(style: Any) -> bool:
+    """Any kind of adapter works beside a layer whose input and output are both replicated."""
+    return style.input_dim is None and style.output_dim is None
+
+
+def _stop_waiting(wrapper: nn.Module) -> None:
+    for handle in wrapper.__dict__.pop("_tpquant_waiting", ()):
+        handle.remove()
+
+
+def follow(name: str, wrapper: Any, base: Site) -> None:
+    _stop_waiting(wrapper)
+    style: Any = base.style
+    layout = base.layouts["weight"]
+    # The unsplit matrix sees different data on each rank if tokens are split or sums are left partial.
+    differs = style.input_dim is not None if style.splits_outputs else style.output_dim is not None or style.local
+
+    def apply(module: nn.Module, style: Style, layouts: dict[str, Layout]) -> None:
+        install(Site(f"the adapter of {name}", module, style, base.mesh, layouts, base.context, whole=True))
+
+    for key, down in wrapper.lora_A.items():
+        if site_of(down):
+            continue
+        up, dropout = wrapper.lora_B[key], wrapper.lora_dropout[key]
+        for parameter in (*down.parameters(), *up.parameters()):
+            _take_from_first_rank(parameter, base)
+        split, unsplit = (up, down) if style.splits_outputs else (down, up)
+        own = layout._replace(dim=style.weight_dim(split))
+        apply(split, style, {attribute: own for attribute, _ in split.named_parameters()})
+        apply(unsplit, SummedGradients() if differs else Style(), {})
+        if not style.splits_outputs and isinstance(dropout, nn.Dropout):
+            apply(dropout, _SplitDropout(layout), {})
+
+
+def _take_from_first_rank(parameter: Tensor, site: Site) -> None:
+    """peft draws a new adapter from each rank's own random state."""
+    if not parameter.is_meta and not isinstance(parameter, DTensor):
+        value = parameter.detach().to(site.mesh.device_type)
+        dist.broadcast(value, group=torch_private.process_group(site.group.name), group_src=0)
+        parameter.detach().copy_(value)
+
+
+@dataclass(frozen=True)
+class _SplitDropout(Style):
+    """Draws the whole width's mask, so that ranks with unequal shares keep equal random states."""
+
+    layout: Layout
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__["layout"] = state["share"].layout if "share" in state else state["layout"]  # see migrations.py
+
+    def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
+        (x,) = args
+        if not site.module.training or x.shape[-1] == self.layout.size:
+            return site.run_module(args, kwargs)
+        mask = site.run_module((torch.ones(*x.shape[:-1], self.layout.size, dtype=x.dtype, device=x.device),), kwargs)
+        own = activations.own_features(site, mask, self.layout)
+        return x * own if own.shape[-1] else x  # a rank with no share only repeats another's head

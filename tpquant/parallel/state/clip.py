@@ -1,0 +1,144 @@
+"""The gradient norm of a sharded model, for tpquant's `clip_grad_norm_` and for torch's."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+
+from tpquant._support import patches, torch_private
+from tpquant.comm.collectives import all_max, all_sum
+from tpquant.comm.group import Group
+from tpquant.nn import modules, replaced
+from tpquant.parallel.styles.base import LIVE_SITES, held_shards
+from tpquant.sharding.layout import indices
+from tpquant.sharding.marks import mark_of
+from tpquant.sharding.region import groups_holding, region_of
+
+# How a tensor is split, in values that can stand in a compiled graph: the groups that hold the rest of it, and if ranks
+# repeat a head, its dim and the number of ranks that hold each of this rank's indices.
+Split = tuple[tuple[tuple[Any, ...], ...], int, tuple[int, ...]]
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Scales all gradients so that their 2-norm is at most `max_norm`, and returns the norm that they had.
+
+    Every rank calls it, and gets the unsharded model's norm as a plain tensor.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"clip_grad_norm_ takes the model, which knows how it is split; got {type(model).__name__}")
+    slots = [slots[0] for slots in modules.slots_by_parameter(model) if slots[0].get().grad is not None]
+    grads: list[Any] = [slot.get().grad for slot in slots]
+    norm = _norm(grads, [_split_of(grad, slot) for grad, slot in zip(grads, slots)], 2.0)
+    _scale(grads, max_norm, norm)
+    return norm
+
+
+def total_norm(
+    torchs: Callable[..., Tensor],
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """In place of `torch.nn.utils.get_total_norm`, which gets the tensors that it is right for."""
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if not (splits := _splits_of(*tensors)):
+        return torchs(tensors, norm_type, error_if_nonfinite, foreach)
+    norm = _norm(tensors, splits, float(norm_type))
+    return torchs([norm], 2.0, error_if_nonfinite)
+
+
+def scale_gradients(
+    torchs: Callable[..., None],
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    total_norm: Tensor,
+    foreach: bool | None = None,
+) -> None:
+    """In place of `torch.nn.utils.clip_grads_with_norm_`."""
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not torch.compiler.is_compiling() and any(replaced.current(own) is not own for own in parameters):
+        raise RuntimeError(
+            "these parameters were listed before the model was sharded or quantized, which replaces them; "
+            "pass model.parameters() anew"
+        )
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if isinstance(total_norm, DTensor) or not any(isinstance(grad, DTensor) for grad in grads):
+        torchs(parameters, max_norm, total_norm, foreach)
+    else:
+        _scale(grads, max_norm, total_norm)
+
+
+@patches.constant_in_graph
+def _splits_of(*tensors: Tensor) -> tuple[Split, ...]:
+    """How each of these parameters or gradients is split. Empty if torch knows that itself."""
+    shards = held_shards().values()
+    slots = {_place(own): slot for slot in shards for own in (slot.get(), slot.get().grad) if own is not None}
+    found = [slots.get(_place(tensor)) for tensor in tensors]
+    meshes = {getattr(tensor, "device_mesh", None) for tensor in tensors}
+    if not any(found) and (len(meshes) < 2 or not LIVE_SITES):
+        return ()
+    return tuple(map(_split_of, tensors, found))
+
+
+def _place(tensor: Tensor) -> Any:
+    """The same for a tensor and its `.detach()` or `.data`, an empty one too."""
+    local = torch_private.stored_local(tensor)
+    return (
+        (local.untyped_storage(), local.storage_offset(), local.shape) if local.layout == torch.strided else id(local)
+    )
+
+
+def _split_of(tensor: Tensor, slot: modules.Slot | None) -> Split:
+    groups = tuple(map(tuple, groups_holding(tensor, slot)))
+    layout, _ = (slot and mark_of(slot)) or (None, None)
+    if layout is None or not layout.overlaps:
+        return groups, 0, ()
+    holders = torch.cat([indices(own, "cpu") for own in layout.ranges]).bincount()
+    return groups, layout.dim, tuple(holders[indices(region_of(tensor, slot).ranges[layout.dim], "cpu")].tolist())
+
+
+def _norm(tensors: list[Tensor], splits: Iterable[Split], order: float) -> Tensor:
+    if order <= 0:
+        raise ValueError(f"the norm of a sharded model's gradients needs a positive norm_type; got {order}")
+    parts: dict[Any, list[Tensor]] = {}
+    for tensor, (groups, dim, holders) in zip(tensors, splits):
+        parts.setdefault(groups, []).append(_power(torch_private.local_tensor(_finished(tensor)), order, dim, holders))
+    is_max, total = math.isinf(order), torch.zeros(())
+    for groups, own in parts.items():
+        subtotal = torch.stack(own).max() if is_max else torch.stack(own).sum()
+        for group in groups:
+            subtotal = (all_max if is_max else all_sum)(subtotal, Group(*group))
+        total = torch.maximum(total, subtotal) if is_max else total + subtotal
+    return total if is_max else total ** (1 / order)
+
+
+def _finished(grad: Tensor) -> Tensor:
+    """Stock styles leave some gradients as partial sums."""
+    if not isinstance(grad, DTensor) or not any(placement.is_partial() for placement in grad.placements):
+        return grad
+    return grad.redistribute(placements=[Replicate() if p.is_partial() else p for p in grad.placements])
+
+
+def _power(local: Tensor, order: float, dim: int, holders: tuple[int, ...]) -> Tensor:
+    """The sum of the magnitudes to this power, or for infinity the largest."""
+    wide = torch.promote_types(local.dtype, torch.float32)
+    if not local.numel():
+        return local.new_zeros((), dtype=wide)
+    if math.isinf(order):
+        return local.abs().max().to(wide)
+    if not holders:
+        return torch.linalg.vector_norm(local, order, dtype=wide) ** order
+    own_holders = torch.tensor(holders, device=local.device)  # a head that several ranks repeat counts once
+    return (local.to(wide).abs().pow(order).movedim(dim, -1) / own_holders).sum()
+
+
+def _scale(grads: list[Tensor], max_norm: float, norm: Tensor) -> None:
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as torch.nn.utils has it
+    for grad in grads:
+        local = grad.to_local() if isinstance(grad, DTensor) else grad
+        local.mul_(factor.to(local.device))
