@@ -55,9 +55,9 @@ class Generator:
     def __init__(self, model: nn.Module, max_batch: int = 32, cache_tokens: int | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Generator takes a transformers language model; got {type(model).__name__}")
-        check_count("max_batch", max_batch, all_min=1)
+        check_count("max_batch", max_batch, minimum=1)
         if cache_tokens is not None:
-            check_count("cache_tokens", cache_tokens, all_min=1)
+            check_count("cache_tokens", cache_tokens, minimum=1)
         check_supported(model)
         self._model, self._max_batch, self._cache_tokens = model, max_batch, cache_tokens
         self._copy: ModelCopy | None = None

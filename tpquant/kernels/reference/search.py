@@ -29,7 +29,7 @@ def _best(groups: Tensor, weights: Tensor | None, symmetric: bool, smallest: flo
     covering = torch.maximum(high * (1 / 7), low * (-1 / 8)) if symmetric else high * (1 / 15) - low * (1 / 15)
     scales = [_storable(covering * stretch, smallest) for stretch in _STRETCHES]
     best_scale, best_zero = scales[0], torch.full_like(low, MIDDLE_CODE)
-    all_min = torch.full_like(low, torch.inf)
+    best_error = torch.full_like(low, torch.inf)
     for scale in scales:
         inverse, relative = scale.reciprocal(), scale / scales[0]
         steps = groups * inverse
@@ -39,10 +39,10 @@ def _best(groups: Tensor, weights: Tensor | None, symmetric: bool, smallest: flo
             errors = (missed * missed).nan_to_num_(0).clamp_(max=_LARGEST_ERROR).mul_(_ERROR_UNITS)
             errors = errors if weights is None else errors.mul_(weights)
             error = errors.int().sum(-1, keepdim=True).float() * relative * relative
-            is_better = (error < all_min) & (scale > 0)
-            all_min, best_scale, best_zero = (
+            is_better = (error < best_error) & (scale > 0)
+            best_error, best_scale, best_zero = (
                 torch.where(is_better, new, old)
-                for new, old in ((error, all_min), (scale, best_scale), (zero, best_zero))
+                for new, old in ((error, best_error), (scale, best_scale), (zero, best_zero))
             )
     return torch.where(covering.isfinite(), best_scale, torch.nan).squeeze(-1), best_zero.to(torch.uint8).squeeze(-1)
 
