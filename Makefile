@@ -26,10 +26,10 @@ test-all: install
 	$(BIN)/pytest -q $(IN_PARALLEL) -m ""
 
 sweep: install
-	$(BIN)/python test/sweep.py
+	$(BIN)/python -m tools.sweep
 
 test-faults: install
-	$(BIN)/python test/faults.py
+	$(BIN)/python -m tools.faults
 
 test-cuda: install
 	$(BIN)/pytest -q -rs --numprocesses auto --maxprocesses 8 --dist worksteal test/gpu
@@ -38,7 +38,7 @@ test-cuda: install
 # Needs no GPU.
 check-cuda: install
 	$(BIN)/pytest -q -m "" test/kernels/test_cuda_dispatch.py test/kernels/test_cuda_interpreted.py test/kernels/test_invariant.py
-	$(BIN)/python test/check_cuda.py
+	$(BIN)/python -m tools.check_cuda
 
 # The oldest and the newest torch that tpquant supports, each in an environment of its own.
 test-torch: $(addprefix test-torch-,2.11.0 2.14.1)

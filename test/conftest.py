@@ -1,11 +1,14 @@
 import gc
 import os
+from pathlib import Path
 
 # Two workers and their ranks share the cores, so a thread that spins while it waits takes another's time.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Otherwise each process that compiles first builds a probe, and imports torch in another process to load it.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# So that the processes that tests start can import `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 import pytest
 import torch
@@ -14,7 +17,7 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
-from ranks import Pool
+from support.ranks import Pool
 
 settings.register_profile(
     "quick",

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import assert_close, assert_equal
-from ranks import PROCESSES, TIMEOUT, on_ranks
-from released import public_surface
+from support.helpers import assert_close, assert_equal
+from support.ranks import PROCESSES, TIMEOUT, on_ranks
+from support.released import public_surface
 from torch import nn
 
 import tpquant

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from ranks import on_ranks
+from support.ranks import on_ranks
 
 import tpquant
 

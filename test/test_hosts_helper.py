@@ -1,5 +1,5 @@
 import pytest
-from hosts import run_python
+from support.hosts import run_python
 
 STUCK_RANKS = """
 import os, time

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import SMOLLM_135M
+from support.models import SMOLLM_135M
 
 ROOT = Path(__file__).parent.parent
 

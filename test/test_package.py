@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from faults import FAULTS
 
 import tpquant
+from tools.faults import FAULTS
 
 PATCHING = re.compile(
     r"wrapt\.|add_safe_globals|allow_in_graph\(|register_optimizer_step|Interface\.register|register_quantiz|sys\.modules"

@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import MLP, assert_close, assert_same_weight, varied
+from support.helpers import MLP, assert_close, assert_same_weight, varied
 from torch import nn
 
 from tpquant import Float8Config, Int8Config, MXConfig, QuantizedTensor, quantize_

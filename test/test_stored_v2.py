@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from helpers import assert_close, assert_equal
-from ranks import PROCESSES, TIMEOUT, on_ranks
+from support.helpers import assert_close, assert_equal
+from support.ranks import PROCESSES, TIMEOUT, on_ranks
 
 import tpquant
 from tpquant.launch import launcher

@@ -11,8 +11,8 @@ from unittest import mock
 
 import pytest
 import transformers
-from models import SMOLLM_135M, tiny
-from ranks import on_ranks
+from support.models import SMOLLM_135M, tiny
+from support.ranks import on_ranks
 
 TUTORIALS = Path(__file__).parent.parent / "tutorials"
 

@@ -6,11 +6,11 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import assert_close, assert_equal, assert_same_state
-from mock_hub import mock_hub
-from models import TOKENS, tiny
-from ranks import on_ranks
 from safetensors.torch import load_file, save_file
+from support.helpers import assert_close, assert_equal, assert_same_state
+from support.mock_hub import mock_hub
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 
 import tpquant
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from helpers import assert_close, assert_equal
-from models import TOKENS, tiny
+from support.helpers import assert_close, assert_equal
+from support.models import TOKENS, tiny
 from transformers import AutoModelForCausalLM
 
 import tpquant

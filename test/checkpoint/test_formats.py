@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_close, assert_equal, assert_same_state
-from models import TOKENS
-from other_writers import source, write_compressed_tensors, write_fine_grained, write_torchao
-from ranks import on_ranks, one_in
 from safetensors.torch import load_file, save_file
+from support.helpers import assert_close, assert_equal, assert_same_state
+from support.models import TOKENS
+from support.other_writers import source, write_compressed_tensors, write_fine_grained, write_torchao
+from support.ranks import on_ranks, one_in
 from torch import nn
 
 import tpquant

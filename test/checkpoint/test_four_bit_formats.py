@@ -4,16 +4,16 @@ import json
 import warnings
 from unittest import mock
 
-import other_writers as other
 import pytest
 import torch
 import transformers
-from helpers import assert_close, assert_equal, assert_same_state, varied
-from models import TOKENS, tiny
-from other_writers import edit_config, edit_tensors
-from ranks import on_ranks
 from safetensors import safe_open
 from safetensors.torch import load_file
+from support import other_writers as other
+from support.helpers import assert_close, assert_equal, assert_same_state, varied
+from support.models import TOKENS, tiny
+from support.other_writers import edit_config, edit_tensors
+from support.ranks import on_ranks
 from torch import nn
 
 import tpquant

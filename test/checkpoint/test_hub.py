@@ -9,10 +9,10 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from helpers import assert_same_state
-from mock_hub import mock_hub
-from models import tiny
-from ranks import on_ranks
+from support.helpers import assert_same_state
+from support.mock_hub import mock_hub
+from support.models import tiny
+from support.ranks import on_ranks
 
 import tpquant
 from tpquant.cli import common

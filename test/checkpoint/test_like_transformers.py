@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from architectures import every_architecture, tiny_model
-from helpers import assert_equal, assert_same_state
-from models import TOKENS, tiny
 from safetensors.torch import load_file, save_file
+from support.architectures import every_architecture, tiny_model
+from support.helpers import assert_equal, assert_same_state
+from support.models import TOKENS, tiny
 
 import tpquant
 from tpquant.checkpoint.io import files

@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import MLP, assert_close, assert_equal, assert_same_state, assert_same_weight, varied
-from models import FAMILIES, TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks, one_in
 from safetensors.torch import load_file, save_file
+from support.helpers import MLP, assert_close, assert_equal, assert_same_state, assert_same_weight, varied
+from support.models import FAMILIES, TOKENS, prefill_and_decode, tiny
+from support.ranks import on_ranks, one_in
 from torch import nn
 
 import tpquant

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 import transformers
-from architectures import every_architecture, tiny_model
-from helpers import assert_close, assert_equal, assert_same_state
-from models import tiny
-from ranks import one_in
 from safetensors.torch import load_file
+from support.architectures import every_architecture, tiny_model
+from support.helpers import assert_close, assert_equal, assert_same_state
+from support.models import tiny
+from support.ranks import one_in
 
 import tpquant
 from tpquant import QuantizedTensor

@@ -3,14 +3,14 @@
 import json
 import shutil
 
-import other_writers as other
 import pytest
 import torch
 import transformers
-from helpers import assert_close, assert_equal, assert_same_state
-from models import TOKENS
-from other_writers import edit_config, edit_tensors
 from safetensors.torch import load_file
+from support import other_writers as other
+from support.helpers import assert_close, assert_equal, assert_same_state
+from support.models import TOKENS
+from support.other_writers import edit_config, edit_tensors
 
 import tpquant
 

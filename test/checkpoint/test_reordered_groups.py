@@ -6,15 +6,15 @@ import json
 import tempfile
 from pathlib import Path
 
-import other_writers as other
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from helpers import MLP, assert_close, assert_equal, assert_same_state, varied
-from models import TOKENS
-from ranks import on_ranks
 from safetensors.torch import save_file
+from support import other_writers as other
+from support.helpers import MLP, assert_close, assert_equal, assert_same_state, varied
+from support.models import TOKENS
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 

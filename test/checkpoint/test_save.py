@@ -9,10 +9,10 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from helpers import ALL_PRESETS, CONFIGS, MLP, assert_close, assert_equal, assert_same_state
-from models import TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks, one_in
 from safetensors.torch import load_file
+from support.helpers import ALL_PRESETS, CONFIGS, MLP, assert_close, assert_equal, assert_same_state
+from support.models import TOKENS, prefill_and_decode, tiny
+from support.ranks import on_ranks, one_in
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard

@@ -1,9 +1,9 @@
 import peft
 import pytest
 import torch
-from helpers import MLP, assert_equal, assert_same_state, varied
-from models import prefill_and_decode, tiny
-from ranks import on_ranks, one_in
+from support.helpers import MLP, assert_equal, assert_same_state, varied
+from support.models import prefill_and_decode, tiny
+from support.ranks import on_ranks, one_in
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from transformers.core_model_loading import revert_weight_conversion

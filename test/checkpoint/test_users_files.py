@@ -13,8 +13,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from helpers import MLP, assert_equal, assert_same_state
-from models import TOKENS, tiny
+from support.helpers import MLP, assert_equal, assert_same_state
+from support.models import TOKENS, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tpquant

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import assert_same_state
-from models import SMOLLM_135M, tiny
-from ranks import run_command as tpquant
+from support.helpers import assert_same_state
+from support.models import SMOLLM_135M, tiny
+from support.ranks import run_command as tpquant
 
 from tpquant import Generator, load, quantize_
 from tpquant.checkpoint.hf import skeleton

@@ -7,12 +7,12 @@ import signal
 import subprocess
 import sys
 
-import crashes
 import psutil
 import pytest
-from helpers import MLP, assert_same_state
-from processes import eventually, is_alive
-from ranks import PROCESSES, one_in
+from support import crashes
+from support.helpers import MLP, assert_same_state
+from support.processes import eventually, is_alive
+from support.ranks import PROCESSES, one_in
 
 import tpquant
 

@@ -23,7 +23,7 @@ def observe(mesh):
 @pytest.mark.slow
 def test_ranks_fall_back_together_and_keep_the_bits(tmp_path):
     import namespaces
-    from models import tiny
+    from support.models import tiny
 
     if not namespaces.available():
         pytest.skip("network namespaces need Linux, iproute2 and root")

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_close, assert_equal, varied
-from ranks import POOL_SIZE, on_ranks
+from support.helpers import assert_close, assert_equal, varied
+from support.ranks import POOL_SIZE, on_ranks
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant import comm, shard

@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import MLP, assert_close, assert_equal, varied
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import MLP, assert_close, assert_equal, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 
 from tpquant import comm, load, parallelize, quantize_, save
 from tpquant.comm.transport import recording

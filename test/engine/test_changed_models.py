@@ -10,8 +10,8 @@ import types
 import peft
 import pytest
 import torch
-from helpers import assert_equal
-from models import tiny
+from support.helpers import assert_equal
+from support.models import tiny
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import prune

@@ -11,9 +11,9 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import ALL_PRESETS, assert_equal
-from models import INVARIANT_FAMILIES, tiny
-from ranks import on_ranks
+from support.helpers import ALL_PRESETS, assert_equal
+from support.models import INVARIANT_FAMILIES, tiny
+from support.ranks import on_ranks
 
 from tpquant import Generator, invariant_, logprobs, parallelize, quantize_, quantize_for_training_, update_weights_
 from tpquant.comm import transport

@@ -11,12 +11,12 @@ import torch
 if not torch.cuda.device_count():
     pytest.skip("needs a CUDA device", allow_module_level=True)
 
-import cuda_cases
 import triton
-from cuda_cases import FP8_SUMS, check_linear, check_stages, layer
-from helpers import ALL_PRESETS, GatedMLP, assert_close, assert_equal, quantized, varied
 from hypothesis import given, seed, settings
-from models import TOKENS, tiny
+from support import cuda_cases
+from support.cuda_cases import FP8_SUMS, check_linear, check_stages, layer
+from support.helpers import ALL_PRESETS, GatedMLP, assert_close, assert_equal, quantized, varied
+from support.models import TOKENS, tiny
 
 from tpquant import QuantizedTensor, quantize_, quantize_for_training_
 from tpquant.engine.graphs import CudaGraphs

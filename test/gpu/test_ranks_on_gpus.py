@@ -8,9 +8,9 @@ import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
-from helpers import MLP, assert_close, assert_equal, varied, with_reference
-from hosts import run_as_hosts, run_python
-from models import tiny
+from support.helpers import MLP, assert_close, assert_equal, varied, with_reference
+from support.hosts import run_as_hosts, run_python
+from support.models import tiny
 
 from tpquant import colwise_shard, rowwise_shard
 from tpquant.comm.transport import recording

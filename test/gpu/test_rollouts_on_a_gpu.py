@@ -6,10 +6,10 @@ import torch
 if not torch.cuda.device_count():
     pytest.skip("needs a CUDA device", allow_module_level=True)
 
-import invariant_cases
-from helpers import assert_equal
 from hypothesis import given, seed, settings
-from models import tiny
+from support import invariant_cases
+from support.helpers import assert_equal
+from support.models import tiny
 
 import tpquant
 

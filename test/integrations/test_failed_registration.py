@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from models import tiny
+from support.models import tiny
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import tpquant

@@ -1,9 +1,9 @@
 import pytest
 import torch
 import transformers
-from helpers import assert_close, assert_equal, assert_same_state
-from models import SMOLLM_135M, TOKENS, tiny
-from ranks import on_ranks, one_in
+from support.helpers import assert_close, assert_equal, assert_same_state
+from support.models import SMOLLM_135M, TOKENS, tiny
+from support.ranks import on_ranks, one_in
 from transformers import AutoModelForCausalLM
 
 import tpquant

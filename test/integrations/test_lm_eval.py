@@ -1,8 +1,8 @@
 import pytest
 import torch
 import transformers
-from models import SMOLLM_135M, tiny
-from ranks import on_ranks
+from support.models import SMOLLM_135M, tiny
+from support.ranks import on_ranks
 
 import tpquant
 

@@ -6,10 +6,10 @@ from unittest import mock
 import peft
 import pytest
 import torch.distributed as dist
-from helpers import assert_same_state
-from models import tiny
-from ranks import on_ranks
 from safetensors.torch import load_file
+from support.helpers import assert_same_state
+from support.models import tiny
+from support.ranks import on_ranks
 from transformers import AutoModelForCausalLM
 
 import tpquant

@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 import torchao.quantization as ao
-from helpers import MLP, assert_close, assert_equal, assert_same_state, varied
-from ranks import on_ranks
+from support.helpers import MLP, assert_close, assert_equal, assert_same_state, varied
+from support.ranks import on_ranks
 from torch.distributed.tensor import Shard
 
 import tpquant

@@ -6,9 +6,9 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import assert_close, assert_equal
-from models import INVARIANT_FAMILIES, prefill_and_decode, tiny
-from ranks import on_ranks, one_in
+from support.helpers import assert_close, assert_equal
+from support.models import INVARIANT_FAMILIES, prefill_and_decode, tiny
+from support.ranks import on_ranks, one_in
 from torch import nn
 
 from tpquant import invariant_, logprobs, parallelize, quantize_

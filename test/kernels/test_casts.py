@@ -1,10 +1,10 @@
 import ml_dtypes
 import numpy as np
-import oracle
 import pytest
 import torch
-from helpers import CONFIGS, assert_equal, varied
-from ranks import one_in
+from support import oracle
+from support.helpers import CONFIGS, assert_equal, varied
+from support.ranks import one_in
 
 from tpquant import Float8Config, Int8Config, MXConfig, QuantizedTensor
 from tpquant.formats import casts

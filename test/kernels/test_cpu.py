@@ -2,7 +2,9 @@ import functools
 
 import pytest
 import torch
-from helpers import (
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.helpers import (
     EXACT_PRESETS,
     assert_close,
     assert_equal,
@@ -13,8 +15,6 @@ from helpers import (
     size_of_terms,
     varied,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tpquant.kernels import cpu, reference
 from tpquant.kernels.cpu import native

@@ -7,17 +7,17 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import one_in
+from support.ranks import one_in
 
 pytest.importorskip("triton")
 
-import check_cuda
-from fake_gpu import empty, fake_gpu, fake_weight
-from helpers import ALL_PRESETS, quantized
-from models import tiny
+from support.fake_gpu import empty, fake_gpu, fake_weight
+from support.helpers import ALL_PRESETS, quantized
+from support.models import tiny
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tools import check_cuda
 from tpquant import kernels, quantize_
 from tpquant.formats.configs import PRESETS
 from tpquant.kernels import reference
@@ -140,7 +140,7 @@ def test_older_gpus_get_the_reference():
 def test_some_kernels_compile_to_good_code(arch):
     """`make check-cuda` does this for all of them."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, check_cuda.__file__, "--quick", "--arch", arch]
+    command = [sys.executable, "-m", check_cuda.__name__, "--quick", "--arch", arch]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert result.returncode == 0, result.stderr
     assert all(f"sm_{arch} {kernel}" in result.stdout for kernel in check_cuda.PRODUCTS)

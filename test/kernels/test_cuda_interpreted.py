@@ -6,18 +6,18 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import one_in
+from support.ranks import one_in
 
 pytest.importorskip("triton")
 
-import cuda_cases
-from cuda_cases import ALL_CONFIGS, check_linear, check_stages, layer
-from helpers import ALL_PRESETS, GatedMLP, assert_equal, quantized, varied
-from hosts import run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from interpreter import interpreted_gpu
-from models import SMOLLM_135M
+from support import cuda_cases
+from support.cuda_cases import ALL_CONFIGS, check_linear, check_stages, layer
+from support.helpers import ALL_PRESETS, GatedMLP, assert_equal, quantized, varied
+from support.hosts import run_python
+from support.interpreter import interpreted_gpu
+from support.models import SMOLLM_135M
 
 from tpquant import Int8Config, quantize_
 from tpquant.kernels import experts, reference
@@ -163,6 +163,6 @@ def test_compiled_siblings_quantize_their_input_once():
 def test_generate_gives_the_cpus_tokens():
     """The ranks are forked, so they inherit the interpreter."""
     command = "generate", SMOLLM_135M, "--quant", "int8-exact", "--prompt", "Hi", "--max-new-tokens", "3", "--json"
-    script = "import interpreter, tpquant.cli\nwith interpreter.interpreted_gpu((9, 0)): tpquant.cli.main()"
+    script = "import support.interpreter as gpu, tpquant.cli\nwith gpu.interpreted_gpu((9, 0)): tpquant.cli.main()"
     interpreted = run_python("-c", script, *command, timeout=3500)
     assert json.loads(interpreted)["token_ids"] == json.loads(run_python("-m", "tpquant", *command))["token_ids"]

@@ -2,14 +2,14 @@ import contextlib
 import os
 from unittest import mock
 
-import invariant_cases
 import pytest
 import torch
-from helpers import assert_close, assert_equal, dtypes, linear_problems, size_of_terms
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import tiny
-from ranks import one_in
+from support import invariant_cases
+from support.helpers import assert_close, assert_equal, dtypes, linear_problems, size_of_terms
+from support.models import tiny
+from support.ranks import one_in
 
 from tpquant import Generator, invariant_, logprobs, quantize_
 from tpquant.invariant.apply import invariant_for_now

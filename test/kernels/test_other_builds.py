@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_close, assert_equal, linear_problems, size_of_terms
 from hypothesis import given
-from ranks import one_in
+from support.helpers import assert_close, assert_equal, linear_problems, size_of_terms
+from support.ranks import one_in
 
 from tpquant.kernels import cpu, reference
 from tpquant.kernels.cpu import native

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_close, assert_equal, varied
+from support.helpers import assert_close, assert_equal, varied
 from torchao.prototype.mx_formats.utils import to_blocked
 
 from tpquant import quantize_for_training_

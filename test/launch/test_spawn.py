@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 from jupyter_client.manager import start_new_kernel
-from processes import eventually, is_alive
+from support.processes import eventually, is_alive
 
 import tpquant
 

@@ -3,8 +3,9 @@
 import json
 
 import pytest
-import sweep
-from ranks import one_in
+from support.ranks import one_in
+
+from tools import sweep
 
 CHOSEN = ["codegen", "gemma3n_text", "diffllama", "falcon_h1", "hunyuan_v1_moe", "minimax", "deepseek_v4", "llava"]
 CHOSEN += ["prophetnet", "rwkv"]

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-import zoo
-from helpers import MLP, assert_close, assert_equal, varied
-from models import TOKENS, tiny
-from ranks import on_ranks, one_in
+from support import zoo
+from support.helpers import MLP, assert_close, assert_equal, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks, one_in
 from torch import nn
 from torch.distributed.tensor import Shard
 

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from helpers import CONFIGS, MLP, assert_close, assert_same_state, assert_same_weight, varied
-from ranks import on_ranks, one_in
+from support.helpers import CONFIGS, MLP, assert_close, assert_same_state, assert_same_weight, varied
+from support.ranks import on_ranks, one_in
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module

@@ -4,9 +4,9 @@ from collections import Counter
 from unittest import mock
 
 import torch
-from helpers import MLP, assert_equal, varied, with_reference
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import MLP, assert_equal, varied, with_reference
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 
 from tpquant import Int8Config, colwise_shard, parallelize, quantize_, rowwise_shard
 from tpquant.comm import transport

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_close, assert_equal, assert_same_state, varied
-from models import TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks, one_in
+from support.helpers import assert_close, assert_equal, assert_same_state, varied
+from support.models import TOKENS, prefill_and_decode, tiny
+from support.ranks import on_ranks, one_in
 from torch import nn
 
 import tpquant

@@ -6,10 +6,10 @@ import pickle
 
 import pytest
 import torch
-import zoo
-from helpers import MLP, assert_close, assert_equal, varied
-from models import TOKENS, tiny
-from ranks import on_ranks, one_in
+from support import zoo
+from support.helpers import MLP, assert_close, assert_equal, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks, one_in
 from torch import nn
 
 import tpquant

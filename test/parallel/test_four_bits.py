@@ -2,12 +2,12 @@
 
 import copy
 
-import oracle
 import pytest
 import torch
-from helpers import MLP, assert_close, assert_equal, assert_same_state, quantized, varied
-from models import TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks, one_in
+from support import oracle
+from support.helpers import MLP, assert_close, assert_equal, assert_same_state, quantized, varied
+from support.models import TOKENS, prefill_and_decode, tiny
+from support.ranks import on_ranks, one_in
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 

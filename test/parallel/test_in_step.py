@@ -8,9 +8,9 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import MLP, assert_close, assert_equal, varied
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import MLP, assert_close, assert_equal, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 
 from tpquant import comm, full_state_dict, parallelize, quantize_, rowwise_shard
 from tpquant.comm.group import exchange, group_of

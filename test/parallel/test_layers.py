@@ -2,10 +2,10 @@
 
 import copy
 
-import oracle
 import pytest
 import torch
-from helpers import (
+from support import oracle
+from support.helpers import (
     ALL_PRESETS,
     CONFIGS,
     EXACT_PRESETS,
@@ -18,7 +18,7 @@ from helpers import (
     varied,
     with_reference,
 )
-from ranks import on_ranks, one_in
+from support.ranks import on_ranks, one_in
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode

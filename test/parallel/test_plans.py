@@ -1,10 +1,10 @@
 import pytest
 import torch
-from helpers import MLP, assert_close, assert_equal, assert_same_state, varied, with_reference
 from hypothesis import given
 from hypothesis import strategies as st
-from models import tiny
-from ranks import on_ranks
+from support.helpers import MLP, assert_close, assert_equal, assert_same_state, varied, with_reference
+from support.models import tiny
+from support.ranks import on_ranks
 from torch import nn
 
 from tpquant import full_state_dict, parallelize, quantize_, styles

@@ -6,9 +6,9 @@ import functools
 import pytest
 import torch
 import transformers
-from helpers import assert_equal
-from models import GPT2, SMOLLM_135M, SMOLLM_360M, prefill_and_decode, pretrained
-from ranks import on_ranks
+from support.helpers import assert_equal
+from support.models import GPT2, SMOLLM_135M, SMOLLM_360M, prefill_and_decode, pretrained
+from support.ranks import on_ranks
 
 from tpquant import load, parallelize, quantize_
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from helpers import ALL_PRESETS, assert_equal, assert_same_weight, quantized, varied
-from ranks import on_ranks
+from support.helpers import ALL_PRESETS, assert_equal, assert_same_weight, quantized, varied
+from support.ranks import on_ranks
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 

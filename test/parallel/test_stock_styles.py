@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from helpers import MLP, GatedMLP, assert_close, assert_close_gradients, assert_equal, varied, with_reference
-from ranks import on_ranks
+from support.helpers import MLP, GatedMLP, assert_close, assert_close_gradients, assert_equal, varied, with_reference
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as stock

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import (
+from support.helpers import (
     ALL_PRESETS,
     CONFIGS,
     GRAD_MODES,
@@ -17,7 +17,7 @@ from helpers import (
     varied,
     with_reference,
 )
-from ranks import on_ranks, one_in
+from support.ranks import on_ranks, one_in
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module

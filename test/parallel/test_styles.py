@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
+from support.helpers import (
     MLP,
     assert_close,
     assert_close_gradients,
@@ -13,7 +13,7 @@ from helpers import (
     varied,
     with_reference,
 )
-from ranks import on_ranks, one_in
+from support.ranks import on_ranks, one_in
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 

@@ -4,9 +4,16 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import EXACT_PRESETS, assert_close, assert_close_gradients, assert_equal, assert_same_state, with_reference
-from models import FAMILIES, TOKENS, prefill_and_decode, tiny
-from ranks import on_ranks, one_in
+from support.helpers import (
+    EXACT_PRESETS,
+    assert_close,
+    assert_close_gradients,
+    assert_equal,
+    assert_same_state,
+    with_reference,
+)
+from support.models import FAMILIES, TOKENS, prefill_and_decode, tiny
+from support.ranks import on_ranks, one_in
 
 from tpquant import full_state_dict, parallelize, quantize_
 from tpquant.comm.transport import recording

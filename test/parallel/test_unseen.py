@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import on_ranks
+from support.ranks import on_ranks
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 

@@ -6,9 +6,9 @@ import itertools
 import pytest
 import torch
 import transformers
-import zoo
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support import zoo
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 from torch import nn
 
 from tpquant import parallelize

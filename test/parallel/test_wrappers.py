@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import MLP, assert_close, assert_equal, assert_same_state, varied
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import MLP, assert_close, assert_equal, assert_same_state, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import Shard

@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from helpers import GRAD_MODES, assert_equal, assert_same_weight, configs, dtypes, quantized
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.helpers import GRAD_MODES, assert_equal, assert_same_weight, configs, dtypes, quantized
 
 from tpquant import Int8Config, QuantizedTensor
 

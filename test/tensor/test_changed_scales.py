@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, assert_equal, linear_layer, quantized, varied
+from support.helpers import assert_close, assert_equal, linear_layer, quantized, varied
 
 from tpquant import Int8Config, QuantizedTensor, quantize_
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from helpers import assert_equal, assert_same_weight, configs, quantized, varied
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.helpers import assert_equal, assert_same_weight, configs, quantized, varied
 
 from tpquant import Int8Config, QuantizedTensor
 

@@ -11,9 +11,9 @@ import pytest
 import safetensors.torch
 import torch
 import torch.autograd.forward_ad as forward_ad
-from helpers import MLP, assert_close, assert_equal, linear_layer, quantized, varied
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import MLP, assert_close, assert_equal, linear_layer, quantized, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 from torch import nn
 
 from tpquant import Float8Config, Int8Config, QuantizedTensor, full_state_dict, kernels, parallelize, quantize_

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import (
+from support.helpers import (
     ALL_PRESETS,
     GRAD_MODES,
     MLP,
@@ -15,7 +15,7 @@ from helpers import (
     quantized,
     varied,
 )
-from ranks import one_in
+from support.ranks import one_in
 from torch import nn
 
 from tpquant import QuantizedTensor, quantize_

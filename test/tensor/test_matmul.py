@@ -1,8 +1,10 @@
-import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import oracle
+from support.helpers import (
     ALL_PRESETS,
     CONFIGS,
     GRAD_MODES,
@@ -13,9 +15,7 @@ from helpers import (
     quantized,
     varied,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from ranks import one_in
+from support.ranks import one_in
 
 from tpquant import QuantizedTensor
 from tpquant.formats.configs import resolve

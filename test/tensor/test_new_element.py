@@ -2,11 +2,11 @@
 
 from unittest import mock
 
-import oracle
 import pytest
 import torch
-from helpers import assert_close, assert_equal, linear_layer, varied
-from ranks import on_ranks
+from support import oracle
+from support.helpers import assert_close, assert_equal, linear_layer, varied
+from support.ranks import on_ranks
 
 from tpquant import Float8Config, QuantizedTensor, full_state_dict, parallelize, quantize_
 from tpquant.formats import casts, elements

@@ -7,9 +7,9 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, assert_equal, varied
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import assert_close, assert_equal, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

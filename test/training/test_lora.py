@@ -5,9 +5,9 @@ import copy
 import peft
 import pytest
 import torch
-from helpers import MLP, assert_close, assert_close_gradients, assert_same_state, varied
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import MLP, assert_close, assert_close_gradients, assert_same_state, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 from torch.distributed.tensor import Shard
 
 from tpquant import comm, full_state_dict, parallelize, quantize_, save, shard

@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import assert_close, assert_close_gradients, assert_equal
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import assert_close, assert_close_gradients, assert_equal
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor

@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from helpers import GatedMLP, assert_close, assert_close_gradients, varied
-from models import TOKENS, tiny
-from ranks import on_ranks, one_in
+from support.helpers import GatedMLP, assert_close, assert_close_gradients, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks, one_in
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import GatedMLP, assert_close, assert_close_gradients, assert_equal, linear_layer, varied
+from support.helpers import GatedMLP, assert_close, assert_close_gradients, assert_equal, linear_layer, varied
 from torch import nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.prototype.moe_training.mxfp8_linear import mx_mm

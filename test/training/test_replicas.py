@@ -7,9 +7,9 @@ import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import MLP, assert_close, assert_close_gradients, assert_equal, varied, with_reference
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import MLP, assert_close, assert_close_gradients, assert_equal, varied, with_reference
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.tensor import DTensor

@@ -3,9 +3,9 @@ import copy
 import peft
 import pytest
 import torch
-from helpers import MLP, assert_close, assert_close_gradients, assert_equal, varied
-from models import TOKENS, tiny
-from ranks import on_ranks
+from support.helpers import MLP, assert_close, assert_close_gradients, assert_equal, varied
+from support.models import TOKENS, tiny
+from support.ranks import on_ranks
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import tpquant

@@ -1,6 +1,6 @@
 """Plants one plausible fault at a time in a copy of the package, and fails unless `make test` would notice it.
 
-`python test/faults.py [WORD ...]` tries those whose names have one of the words.
+`python -m tools.faults [WORD ...]` tries those whose names have one of the words.
 """
 
 import os

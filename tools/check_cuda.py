@@ -1,6 +1,6 @@
 """Compiles the kernels that the dispatch can choose, with no GPU, and inspects their machine code.
 
-`python test/check_cuda.py [--quick] [--arch 80 90]` prints a line for each kernel, and fails on a register spill, too
+`python -m tools.check_cuda [--quick] [--arch 80 90]` prints a line for each kernel, and fails on a register spill, too
 much shared memory, a main loop without tensor cores or one that has grown, or a dot that Triton gets wrong.
 """
 
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 import triton
-from fake_gpu import empty, fake_gpu, fake_weight
+from support.fake_gpu import empty, fake_gpu, fake_weight
 from triton.backends.compiler import GPUTarget
 from triton.tools.tensor_descriptor import TensorDescriptor
 

@@ -2,9 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, assert_equal, dtypes
 from hypothesis import strategies as st
 
+from support.helpers import assert_close, assert_equal, dtypes
 from tpquant.kernels import invariant as kernels
 from tpquant.kernels.functions import PAGE, Function
 

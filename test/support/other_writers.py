@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 import transformers
-from models import TOKENS, tiny
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
+
+from support.models import TOKENS, tiny
 
 
 def source(family="llama", **overrides):

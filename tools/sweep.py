@@ -1,6 +1,6 @@
 """Shards a tiny model of every language and image-text architecture in transformers, and writes docs/models.md.
 
-    python test/sweep.py [MODEL_TYPE ...]
+    python -m tools.sweep [MODEL_TYPE ...]
 
 Each goes through `parallelize` and `load` on two ranks, in float and under int8-exact, against the unsharded model.
 """
@@ -16,8 +16,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from architectures import CAUSAL, IMAGE_TEXT, tiny_model
-from ranks import Pool, on_ranks
+from support.architectures import CAUSAL, IMAGE_TEXT, tiny_model
+from support.ranks import Pool, on_ranks
 
 import tpquant
 from tpquant._support import torch_private

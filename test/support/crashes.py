@@ -11,11 +11,11 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from helpers import MLP
-from ranks import TIMEOUT
 from torch.distributed.device_mesh import init_device_mesh
 
 import tpquant
+from support.helpers import MLP
+from support.ranks import TIMEOUT
 from tpquant import comm
 from tpquant.checkpoint.io import files
 from tpquant.launch import launcher

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -18,8 +17,7 @@ TIMEOUT_SECONDS = 240
 
 def run_python(*arguments, environments=({},), timeout=TIMEOUT_SECONDS):
     """Starts one process for each environment, and returns the first one's output. All must succeed."""
-    search_path = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
-    shared = os.environ | {"PYTHONFAULTHANDLER": "1", "PYTHONPATH": search_path}
+    shared = os.environ | {"PYTHONFAULTHANDLER": "1"}
     with contextlib.ExitStack() as stack:
         outs, errors = ([stack.enter_context(tempfile.TemporaryFile("w+")) for _ in environments] for _ in range(2))
         processes = [

@@ -1,6 +1,6 @@
 """A Hugging Face hub on loopback, which serves folders as the commits of repositories.
 
-python test/mock_hub.py FOLDER HUB_ID [--port PORT] [--no-listing] [--token TOKEN]
+python test/support/mock_hub.py FOLDER HUB_ID [--port PORT] [--no-listing] [--token TOKEN]
 """
 
 import argparse

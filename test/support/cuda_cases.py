@@ -1,9 +1,9 @@
 """Checks of the GPU's kernels against the reference, for a real GPU and for the interpreter alike."""
 
 import torch
-from helpers import CONFIGS, assert_close, assert_equal, configs, dtypes, quantized, size_of_terms, varied
 from hypothesis import strategies as st
 
+from support.helpers import CONFIGS, assert_close, assert_equal, configs, dtypes, quantized, size_of_terms, varied
 from tpquant import Float8Config, Int4Config, Int8Config, QuantizedTensor
 from tpquant.kernels import reference
 from tpquant.kernels.cuda import backend

@@ -1,0 +1,1 @@
+"""What several tests share: ranks, tiny models, oracles and mocks."""
