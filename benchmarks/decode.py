@@ -1,7 +1,7 @@
 """SmolLM2-360M: prefill of 256 tokens, then 48 decode steps; and 48 steps of 16 sequences that start at 32 tokens.
 
 Each contender lives in processes of its own. All sample greedily.
-With --four-bits, `int4-exact` meets `int8-exact` and llama.cpp's Q4_0 instead.
+With --four-bits, `int4-exact` is compared with `int8-exact` and llama.cpp's Q4_0 instead.
 Name some contenders, or parts of their names, to run only those. Such a run is printed but not stored.
 """
 
@@ -221,8 +221,8 @@ def main() -> None:
     finally:
         for child in multiprocessing.active_children():
             child.kill()
-    prefill = {name: [own.prefill_seconds / PROMPT for own in samples[name]] for name in pipes}
-    decode = {name: [own.decode_seconds / STEPS / len(works[name][1]) for own in samples[name]] for name in works}
+    prefill = {name: [sample.prefill_seconds / PROMPT for sample in samples[name]] for name in pipes}
+    decode = {name: [sample.decode_seconds / STEPS / len(works[name][1]) for sample in samples[name]] for name in works}
     harness.publish(
         None if options.names else section,
         prefill_tokens_per_s={name: harness.spread([1 / t for t in times]) for name, times in prefill.items()},

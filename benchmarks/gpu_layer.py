@@ -98,10 +98,10 @@ def torchao_timers(
     layers: nn.ModuleList, x: Tensor, expected: Tensor, tolerance: float
 ) -> dict[str, Callable[[], float]]:
     torch.compiler.reset()
-    product = torch.compile(nn.functional.linear, dynamic=False)
+    matmul = torch.compile(nn.functional.linear, dynamic=False)
     contenders = {
         "torchao eager": list(layers),
-        "torchao compiled": [lambda x, weight=layer.weight: product(x, weight) for layer in layers],
+        "torchao compiled": [lambda x, weight=layer.weight: matmul(x, weight) for layer in layers],
     }
     timers = {}
     for name, calls in contenders.items():

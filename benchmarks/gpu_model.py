@@ -71,7 +71,7 @@ def measure() -> list[dict]:
             runs[batch] = harness.interleave(contenders, ROUNDS)
         result = {"preset": preset, "milliseconds": {}}
         for work, batch, part in zip(WORKS, (1, BATCH, 1), (1, 1, 0)):
-            samples = {name: [times[part] for times in own] for name, own in runs[batch].items()}
+            samples = {name: [times[part] for times in rounds] for name, rounds in runs[batch].items()}
             result[work] = harness.speedup(
                 work, samples, preset, ["bf16"], TARGETS[work] if "exact" in preset else None
             )

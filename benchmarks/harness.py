@@ -52,7 +52,7 @@ def speedup(work: str, samples: Samples, ours: str, peers: list[str], target: fl
     if not present:
         return {"work": work, "ours": ours, "peer": f"{peers[0]} (not installed)", "target": target}
     peer = min(present, key=lambda name: statistics.median(samples[name]))
-    ratios = [theirs / own for theirs, own in zip(samples[peer], samples[ours])]
+    ratios = [theirs / seconds for theirs, seconds in zip(samples[peer], samples[ours])]
     return {"work": work, "ours": ours, "peer": peer, "target": target, **spread(ratios)}
 
 

@@ -51,7 +51,7 @@ def chart_of_presets(results: dict, path: Path) -> None:
 
     def speeds(rows: int) -> list[float]:
         times = [milliseconds[f"{name.partition(',')[0]}, {rows} rows"]["median"] for name in names]
-        return [milliseconds[f"fp32 F.linear, {rows} rows"]["median"] / own for own in times]
+        return [milliseconds[f"fp32 F.linear, {rows} rows"]["median"] / time for time in times]
 
     panels = {
         "Bits a weight": [quality[name]["bits"] for name in names],
@@ -81,7 +81,7 @@ def main() -> None:
     prefill, planning = decode["prefill_tokens_per_s"], results["plans"]["planning_seconds"]
     blocks = {
         "machine": machine_table(results),
-        **{name: ratio_table(own) for name, own in ratios.items()},
+        **{name: ratio_table(rows) for name, rows in ratios.items()},
         "planning": (
             f'With `"auto"` and 16 example tokens, `parallelize` takes {planning["32"]} s to find, check and apply a '
             f"plan for\nSmolLM2-360M. With 4 of its 32 layers it takes {planning['4']} s."

@@ -27,7 +27,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int
 def collectives(mesh: DeviceMesh) -> dict:
     """Every result is checked. Values are small integers, whose sums are exact, and differ from call to call."""
     rank, size = mesh.get_local_rank(), mesh.size()
-    shared, own = random.Random(0), random.Random(rank)
+    shared, private = random.Random(0), random.Random(rank)
     pool = torch.randint(-30, 30, (size, 1 << 18), generator=torch.Generator().manual_seed(0))
     start = time.perf_counter()
     for call in range(COLLECTIVES):
@@ -35,8 +35,8 @@ def collectives(mesh: DeviceMesh) -> dict:
         length = shared.randrange(1 << 17 if shared.random() < 0.01 else 300)
         parts = pool.narrow(1, shared.randrange(1 << 17), length).to(shared.choice(DTYPES))
         kind, sizes = shared.choice(["sum", "max", "gather", "scatter"]), chunk_sizes(length, size)
-        if own.random() < 0.001:
-            time.sleep(own.random() / 50)  # long enough for the others to go to sleep
+        if private.random() < 0.001:
+            time.sleep(private.random() / 50)  # long enough for the others to go to sleep
         if kind == "gather":
             actual, expected = comm.all_gather(parts[0].split(sizes)[rank], mesh), parts[0]
         elif kind == "scatter":

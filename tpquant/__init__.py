@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tpquant import comm, integrations, migrations, styles
+from tpquant._version import __version__ as __version__
 from tpquant.checkpoint.load import load
 from tpquant.checkpoint.save import save
 from tpquant.checkpoint.update import update_weights_
@@ -21,8 +22,6 @@ from tpquant.training.convert import quantize_for_training_
 
 if TYPE_CHECKING:
     from tpquant.integrations.hf_quantizer import TransformersConfig as TransformersConfig
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Float8Config",

@@ -14,7 +14,10 @@ SCHEMAS: list[str] = []
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, collective: bool = False) -> Any:
-    """`run` computes the op on any device; `fake` gives its result's shape. Autograd is up to the caller."""
+    """Registers an op. `run` computes it on any device, and `fake` gives its result's shape.
+
+    Autograd is up to the caller.
+    """
     # torch.library.custom_op would cost three times as much a call.
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
@@ -29,7 +32,10 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, co
 
 
 def needs_dispatcher(x: torch.Tensor) -> bool:
-    """An op is for whoever traces or watches. Going through the dispatcher costs a small model's decode step 3%."""
+    """Returns whether anything traces or watches ops, so that a call must go through torch's dispatcher.
+
+    That costs a small model's decode step 3%.
+    """
     return torch.compiler.is_compiling() or torch_private.is_observed() or not torch_private.address(x)
 
 

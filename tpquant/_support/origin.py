@@ -8,7 +8,7 @@ import wrapt
 
 
 def package_of(code: Any) -> str:
-    """The top-level package that defines a function, a class, or an object's class."""
+    """Returns the top-level package that defines a function, a class, or an object's class."""
     if isinstance(code, (wrapt.FunctionWrapper, wrapt.BoundFunctionWrapper)):  # it poses as what it wraps
         return package_of(code._self_wrapper)
     if isinstance(code, functools.partial):

@@ -42,7 +42,7 @@ def _cgroups(controller: str, process: Path) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """No limit is written as "max" or as -1, which are left out."""
+    """Returns the limits in a cgroup file, without "max" and -1, which mean none."""
     return [int(word) for file in files for word in _text(file).split() if word.isdigit()]
 
 

@@ -32,7 +32,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def make_wrapper(cls: type, like: Any, dtype: torch.dtype, shape: Any = None, stride: Any = None) -> Any:
-    """A tensor of a subclass with no data of its own, laid out as `like` unless told otherwise."""
+    """Returns a tensor of a subclass with no data of its own, laid out as `like` unless told otherwise."""
     wrapper: Any = Tensor._make_wrapper_subclass(
         cls,
         like.shape if shape is None else shape,
@@ -47,12 +47,12 @@ def make_wrapper(cls: type, like: Any, dtype: torch.dtype, shape: Any = None, st
 
 
 def make_wrapper_subclass(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """A contiguous CPU tensor of a subclass, with no data."""
+    """Returns a contiguous CPU tensor of a subclass, with no data."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"), storage_size=0)
 
 
 def is_observed() -> bool:
-    """Whether anything is watching or changing eager ops: a mode, a transform, autocast, a tracer, a profiler."""
+    """Returns whether anything is watching or changing eager ops: a mode, a transform, autocast, a tracer, a profiler."""
     C = torch._C
     return bool(
         C._len_torch_dispatch_stack()
@@ -65,7 +65,7 @@ def is_observed() -> bool:
 
 
 def has_custom_modes() -> bool:
-    """Whether a torch function or dispatch mode is active, other than that of a default device."""
+    """Returns whether a torch function or dispatch mode is active, other than that of a default device."""
     function_modes = torch.overrides._get_current_function_mode_stack()
     return bool(torch._C._len_torch_dispatch_stack()) or any(
         type(mode).__module__ != "torch.utils._device" for mode in function_modes
@@ -73,20 +73,20 @@ def has_custom_modes() -> bool:
 
 
 def uncompiled(function: Any) -> Any:
-    """What `torch.compile` was given, if it returned this function."""
+    """Returns what `torch.compile` was given, if it returned this function."""
     is_compiled = "_torchdynamo_orig_callable" in getattr(function, "__dict__", ())
     return torch._dynamo.eval_frame.innermost_fn(function) if is_compiled else function
 
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """No function mode, dispatch mode or tensor subclass sees the ops that run meanwhile."""
+    """Hides the ops that run meanwhile from every function mode, dispatch mode and tensor subclass."""
     with without_torch_functions(), torch._C._DisableTorchDispatch():
         yield
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
+    """Returns whether `torch.func` or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or is_differentiating_forward()
 
 
@@ -99,7 +99,7 @@ def has_tangent(tensor: Tensor) -> bool:
 
 
 def is_plain_eager() -> bool:
-    """Whether tensors have their values, and nothing traces or transforms what is done with them."""
+    """Returns whether tensors have their values, and nothing traces or transforms what is done with them."""
     return not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or is_transformed())
 
 
@@ -108,12 +108,12 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 
 
 def address(tensor: Tensor) -> int:
-    """0 for a tensor that has no memory."""
+    """Returns a tensor's data pointer, or 0 if it has no memory."""
     return tensor.data_ptr() if type(tensor) is Tensor else 0
 
 
 def has_values(tensor: Tensor) -> bool:
-    """False while torch.compile traces the tensor, and on the meta device."""
+    """Returns False while torch.compile traces the tensor, and on the meta device."""
     return not (tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
 
 
@@ -127,7 +127,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def is_known(condition: Any) -> bool:
-    """For a condition on sizes that, in a compiled graph, another rank may decide only at run time."""
+    """Returns whether a condition on sizes is known to hold while tracing. Another rank may decide it at run time."""
     if isinstance(condition, bool):
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -136,7 +136,7 @@ def is_known(condition: Any) -> bool:
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    """A DTensor's shard, or any other tensor itself. `to_local` is slow, so only gradients go through it."""
+    """Returns a DTensor's shard, or any other tensor itself. `to_local` is slow, so only gradients go through it."""
     if not isinstance(tensor, DTensor):
         return tensor
     if torch.is_grad_enabled() and tensor.requires_grad:
@@ -145,12 +145,12 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 
 def stored_local(tensor: Tensor) -> Tensor:
-    """As `local_tensor`, for a look at its type or shape: no gradient goes through it."""
+    """Returns the local tensor, for a look at its type or shape. No gradient goes through it."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of parameters. Unlike `setattr` it takes any tensor, and it is fast."""
+    """Returns the module's live table of parameters. Unlike `setattr` it takes any tensor, and it is fast."""
     return module._parameters
 
 
@@ -160,7 +160,9 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def set_children(module: nn.Module, replace: Callable[[nn.Module], nn.Module]) -> None:
     """Gives the module a new table of children, with `replace(child)` for each."""
-    module.__dict__["_modules"] = {name: own if own is None else replace(own) for name, own in module._modules.items()}
+    module.__dict__["_modules"] = {
+        name: child if child is None else replace(child) for name, child in module._modules.items()
+    }
 
 
 def copy_parameter_table(module: nn.Module) -> None:
@@ -179,13 +181,13 @@ class Hook(NamedTuple):
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Hook]:
-    """The global ones and then the module's own, as torch calls them."""
+    """Returns the global pre-hooks and then the module's, in the order that torch calls them."""
     hooks = (*nn.modules.module._global_forward_pre_hooks.items(), *module._forward_pre_hooks.items())
     return [Hook(hook, key in module._forward_pre_hooks_with_kwargs) for key, hook in hooks]
 
 
 def forward_hooks(module: nn.Module) -> list[Hook]:
-    """The global ones and then the module's own, as torch calls them."""
+    """Returns the global forward hooks and then the module's, in the order that torch calls them."""
     shared = nn.modules.module
     return [
         Hook(
@@ -198,7 +200,7 @@ def forward_hooks(module: nn.Module) -> list[Hook]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it runs any hook: forward or backward, its own or a global one."""
+    """Returns whether calling it runs any hook: forward or backward, its own or a global one."""
     shared = nn.modules.module
     return bool(
         module._forward_hooks
@@ -213,7 +215,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All of an op's arguments, with their defaults, in the schema's order."""
+    """Returns all of an op's arguments, with their defaults, in the schema's order."""
     declared = op._schema.arguments
     given = {argument.name: value for argument, value in zip(declared, args)} | kwargs
     return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
@@ -232,7 +234,7 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 
 def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """The live tables of the hooks that run before and after the module's `forward`."""
+    """Returns the live tables of the hooks that run before and after the module's `forward`."""
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
@@ -241,7 +243,7 @@ def is_view_op(op: Any) -> bool:
 
 
 def may_write(op: Any) -> bool:
-    """Only aten's schemas can be trusted to say so. c10d's do not."""
+    """Returns whether an op may write to an argument. Only aten's schemas can be trusted to say so."""
     return op._schema.is_mutable or op.namespace != "aten"
 
 
@@ -273,7 +275,7 @@ def has_cpu_backend(group: dist.ProcessGroup) -> bool:
 
 
 def is_fake(group: dist.ProcessGroup) -> bool:
-    """Such a group has no other ranks, and moves no data."""
+    """Returns whether this is torch's fake process group, which moves no data."""
     return dist.get_backend(group) == "fake"
 
 
@@ -282,7 +284,7 @@ def unbox_process_group(boxed: Any) -> dist.ProcessGroup:
 
 
 def finished_work() -> Any:
-    """What a c10d op returns to say that it has already completed."""
+    """Returns what a c10d op returns to say that it has already completed."""
     future: torch.futures.Future = torch.futures.Future()
     future.set_result(None)
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
@@ -296,7 +298,7 @@ def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
 
 
 def keep_in_order(op: Any, library: torch.library.Library) -> None:
-    """Stop the compiler from moving or dropping calls to `op`: ranks with different graphs must still meet."""
+    """Stops the compiler from moving or dropping calls to `op`, since ranks may compile different graphs."""
     torch.library._register_effectful_op(op, EffectType.ORDERED, lib=library)
 
 

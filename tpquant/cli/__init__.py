@@ -2,12 +2,13 @@
 
 import os
 import sys
-from importlib import metadata
 from typing import Annotated
 
 import torch
 import typer
 
+from tpquant._support import log
+from tpquant._version import __version__
 from tpquant.cli import convert, generate, plan, verify
 from tpquant.kernels.cpu import native
 from tpquant.launch import rank, torchrun
@@ -24,7 +25,7 @@ for command in (generate.generate, verify.verify, plan.plan, convert.convert):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"tpquant {metadata.version('tpquant')}, {native.instruction_set()} kernels, torch {torch.__version__}")
+        print(f"tpquant {__version__}, {native.instruction_set()} kernels, torch {torch.__version__}")
         raise typer.Exit
 
 
@@ -42,6 +43,7 @@ def main() -> None:
     rank.tolerate_any_locale()
     try:
         try:
+            log.show_if_asked()
             app(prog_name="tpquant")
         finally:
             sys.stdout.flush()

@@ -45,7 +45,7 @@ def check_preset(name: str | None) -> None:
 
 
 def preset_for(repository: Repository, name: str | None, default: str = "int8") -> str | None:
-    """None leaves the checkpoint as it is."""
+    """Returns the preset to load with. None leaves the checkpoint as it is."""
     if name is None and not is_quantized(repository):
         return default
     return None if name == "none" else name
@@ -117,7 +117,7 @@ def load_tokenizer(repository: Repository) -> Any:
 
 
 def as_typed(text: str) -> str:
-    """Under an ASCII locale, an argument's other bytes arrive undecoded."""
+    """Decodes a command-line argument, whose non-ASCII bytes arrive undecoded under an ASCII locale."""
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 

@@ -138,7 +138,10 @@ def _answer(job: Job, mesh: DeviceMesh) -> dict[str, Any]:
 
 
 def _new_tokens(job: Job, model: Any, encoded: list[list[int]]) -> int:
-    """One prompt's answer ends with the context. In a file, that would cut the others' short too."""
+    """Returns the most tokens that an answer may have.
+
+    One prompt's answer ends with the context. In a file, that would cut the others' short too.
+    """
     wanted, context, lengths = job.call.max_new_tokens, limits.context_length(model), [*map(len, encoded)]
     room = context - max(lengths) if context else wanted
     if room < (wanted if job.is_from_file else 1):
@@ -158,12 +161,12 @@ def _complete(model: Any, call: Call, max_batch: int, on_step: OnStep) -> list[R
 
 @contextlib.contextmanager
 def _display(job: Job, tokenizer: Any, is_first_rank: bool) -> Iterator[OnStep]:
-    """A file gets a progress bar, and one prompt its text as it comes."""
+    """Shows a progress bar for a file, and streams the text for one prompt."""
     if job.is_from_file and is_first_rank:
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with Progress(*columns, console=common.console(stderr=True)) as progress:
             task = progress.add_task("Generating", total=len(job.call.prompts))
-            yield lambda requests: progress.advance(task, sum(bool(own.finish_reason) for own in requests))
+            yield lambda requests: progress.advance(task, sum(bool(request.finish_reason) for request in requests))
     elif is_first_rank and not job.as_json:
         streamer = common.quiet_transformers().TextStreamer(tokenizer, skip_special_tokens=True)
         yield lambda requests: streamer.put(torch.tensor(requests[0].tokens[-1:]))

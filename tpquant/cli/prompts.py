@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
 
 
 def read(path: Path) -> list[Prompt]:
-    """A prompt on each line that is not blank. In a `.jsonl` file, a line is a string or has a "prompt"."""
+    """Reads a prompt from each line that is not blank. In a `.jsonl` file, a line is a string or has a "prompt"."""
     prompts, is_json = [], path.suffix.lower() in (".jsonl", ".ndjson")
     for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
         if line:

@@ -18,7 +18,7 @@ ExpertParallel = Annotated[bool, typer.Option("--expert-parallel", help="Give ea
 
 
 class Sharding(NamedTuple):
-    """As `load` names them."""
+    """The sharding options, named as `load` names them."""
 
     plan: dict[str, str] | str | None = None
     expert_parallel: bool = False

@@ -49,7 +49,10 @@ class Invariance(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Arrays, not tensors: the launcher must not start torch's threads before it forks again."""
+    """The results at one world size.
+
+    They are arrays, since the launcher must not start torch's threads before it forks again.
+    """
 
     logits: np.ndarray
     outputs: dict[str, np.ndarray]  # of each layer at prefill, in the order they ran

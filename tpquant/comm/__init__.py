@@ -1,6 +1,6 @@
 """Collectives over a 1-D device mesh. They are out of place, differentiable, and they compile.
 
-CPU ranks on one host meet in shared memory; all others use the mesh's process group.
+CPU ranks on one host use shared memory; all others use the mesh's process group.
 """
 
 from typing import Literal
@@ -16,7 +16,7 @@ __all__ = ["all_gather", "all_reduce", "fan_out", "reduce_scatter"]
 
 
 def all_reduce(x: Tensor, mesh: DeviceMesh, op: Literal["sum", "max"] = "sum", *, compress: bool = False) -> Tensor:
-    """The sum or maximum of `x` over the ranks. A sum's backward is the identity; a maximum has none.
+    """Returns the sum or maximum of `x` over the ranks. A sum's backward is the identity; a maximum has none.
 
     With `compress`, a sum of floats travels as block-scaled int8: rounded, but the same on every rank.
     """
@@ -31,12 +31,12 @@ def all_reduce(x: Tensor, mesh: DeviceMesh, op: Literal["sum", "max"] = "sum", *
 
 
 def fan_out(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """The mirror of a sum: `x` itself, with a backward pass that adds up the ranks' gradients."""
+    """Returns `x`, with a backward pass that all-reduces its gradient. This is Megatron's `f` operator."""
     return collectives.fan_out(x, group_of(mesh))
 
 
 def all_gather(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
-    """The ranks' tensors joined along `dim`, where their sizes may differ."""
+    """Returns the ranks' tensors joined along `dim`, where their sizes may differ."""
     group, dim = group_of(mesh), _from_the_front(dim, x)
     check_same_call(x, "all_gather", group, uneven_dim=dim)
     out = collectives.all_gather(x, dim, collectives.sizes_along(x, dim, group), group)
@@ -44,7 +44,7 @@ def all_gather(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
 
 
 def reduce_scatter(x: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
-    """This rank's `torch.chunk` of the sum of `x` over the ranks."""
+    """Returns this rank's `torch.chunk` of the sum of `x` over the ranks."""
     group, dim = group_of(mesh), _from_the_front(dim, x)
     check_same_call(x, f"reduce_scatter along dim {dim}", group)
     out = collectives.reduce_scatter(x, dim, collectives.chunk_sizes(x.shape[dim], group.size), group)

@@ -45,10 +45,10 @@ def _compare_calls(x: Tensor, call: str, uneven_dim: int, name: str) -> None:
     if call in ("sum", "max") and isinstance(transport, SharedMemoryTransport) and transport.reduces(x):
         return  # that collective compares them itself
     shape = ", ".join("any" if dim == uneven_dim else str(size) for dim, size in enumerate(x.shape))
-    own = f"{call} of {x.dtype} [{shape}]"
-    digests = transport.all_gather(torch.tensor([zlib.crc32(own.encode())], device="cpu"))
+    description = f"{call} of {x.dtype} [{shape}]"
+    digests = transport.all_gather(torch.tensor([zlib.crc32(description.encode())], device="cpu"))
     if len(set(digests.flatten().tolist())) > 1:
-        raise RuntimeError(f"ranks disagree on a collective's kind, shape or dtype (this rank ran {own})")
+        raise RuntimeError(f"ranks disagree on a collective's kind, shape or dtype (this rank ran {description})")
 
 
 _check_same_call = oplib.define(
@@ -60,7 +60,7 @@ _check_same_call = oplib.define(
 
 
 def post_and_collect(group: Group, what: str, value: Any, seconds: float) -> list[Any]:
-    """The JSON values of the ranks that get here in time, this one included. No rank has to come."""
+    """Returns the JSON values of the ranks that get here in time, this one included. No rank has to come."""
     if torch_private.is_fake(torch_private.process_group(group.name)):
         return [value]
     store = torch_private.process_group(group.name).get_group_store()
@@ -76,21 +76,21 @@ def post_and_collect(group: Group, what: str, value: Any, seconds: float) -> lis
 @contextlib.contextmanager
 def failing_together(*groups: Group) -> Iterator[None]:
     """If the body raises on any rank of these groups, raise on all. The body must not communicate."""
-    own: Exception | None = None
+    failure: Exception | None = None
     try:
         yield
     except Exception as error:
-        own = error
+        failure = error
     # A built-in class and a message travel safely; an arbitrary exception may not.
-    report = own and (
-        next(c for c in type(own).__mro__ if c in _PORTABLE),
-        f"on rank {_global_rank()}: {own}",
+    report = failure and (
+        next(c for c in type(failure).__mro__ if c in _PORTABLE),
+        f"on rank {_global_rank()}: {failure}",
     )
     for group in groups:
         if _may_have_failed(bool(report), group):
             report = next(filter(None, exchange(report, group)), None)
-    if own is not None:
-        raise own
+    if failure is not None:
+        raise failure
     if report:
         raise report[0](report[1])
 
@@ -103,7 +103,10 @@ def _global_rank() -> int:
 
 
 def _may_have_failed(failed: bool, group: Group) -> bool:
-    """Loading asks this for every tensor, and shared memory answers a hundred times faster than an exchange."""
+    """Returns whether any rank may have failed.
+
+    Loading asks this for every tensor, and shared memory answers a hundred times faster than an exchange.
+    """
     flag = torch.tensor([int(failed)], device="cpu")
     transport = transport_for(flag, group.name)
     return not isinstance(transport, SharedMemoryTransport) or bool(transport.all_reduce(flag, "max"))

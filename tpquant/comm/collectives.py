@@ -41,7 +41,10 @@ _all_to_all = oplib.define(
 
 
 def needs_grad(x: Tensor) -> bool:
-    """A tangent does not show in `requires_grad`. An op would drop it, where an autograd Function raises."""
+    """Returns whether a call must go through autograd.
+
+    A tangent does not show in `requires_grad`. An op would drop it, where an autograd Function raises.
+    """
     return (torch.is_grad_enabled() and x.requires_grad) or torch_private.has_tangent(x)
 
 
@@ -59,7 +62,7 @@ def all_max(x: Tensor, group: Group) -> Tensor:
 
 
 def fan_out(x: Tensor, group: Group) -> Tensor:
-    """The mirror of `all_sum`: each rank goes on to do its own work with `x`, so their gradients add up."""
+    """Returns `x`, with a backward pass that all-reduces its gradient. It is the mirror of `all_sum`."""
     return with_summed_gradient(x, group.name) if group.size > 1 and needs_grad(x) else x
 
 
@@ -84,7 +87,7 @@ def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> T
 
 
 def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], group: Group) -> Tensor:
-    """The next `sent[r]` rows go to rank r. The result has `received[r]` rows from each rank r, in order."""
+    """Sends the next `sent[r]` rows to rank r. The result has `received[r]` rows from each rank r, in order."""
     if group.size == 1:
         return x
     if needs_grad(x):
@@ -98,11 +101,11 @@ def own_slice(whole: Tensor, dim: int, sizes: Sequence[int], rank: int) -> Tenso
 
 
 def sizes_along(x: Tensor, dim: int, group: Group) -> list[int]:
-    """Every rank's `x.shape[dim]`, which takes a small collective of its own."""
+    """Returns every rank's `x.shape[dim]`, which takes a small collective of its own."""
     if group.size == 1:
         return [x.shape[dim]]
-    own = torch.full((1,), x.shape[dim], dtype=torch.int64, device=x.device)
-    sizes = all_gather(own, 0, [1] * group.size, group).tolist()
+    size = torch.full((1,), x.shape[dim], dtype=torch.int64, device=x.device)
+    sizes = all_gather(size, 0, [1] * group.size, group).tolist()
     for size in sizes:
         torch_private.assume(size >= 0)
     sizes[group.rank] = x.shape[dim]
@@ -110,7 +113,7 @@ def sizes_along(x: Tensor, dim: int, group: Group) -> list[int]:
 
 
 def chunk_sizes(size: int, parts: int) -> list[int]:
-    """The sizes that `torch.chunk` and DTensor give, with empty parts included."""
+    """Returns the sizes that `torch.chunk` and DTensor give, with empty parts included."""
     full = (size + parts - 1) // parts
     smaller = min if isinstance(size, int) else torch.sym_min  # torch 2.11 cannot trace sym_min of two ints
     stops = [smaller(size, full * part) for part in range(parts)] + [size]
@@ -118,7 +121,7 @@ def chunk_sizes(size: int, parts: int) -> list[int]:
 
 
 def _spread_out(grad: Tensor, name: str) -> Tensor:
-    """A gradient that all ranks hold, and that each goes on to use in its own way. It matters to second derivatives."""
+    """Applies `fan_out` to a gradient that all ranks hold, which matters to second derivatives."""
     return with_summed_gradient(grad, name) if needs_grad(grad) else grad
 
 
@@ -147,12 +150,12 @@ class _FanOut(torch.autograd.Function):
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], rank: int, name: str) -> Tensor:
-        ctx.own, ctx.group_name = (dim, sizes, rank), name
+        ctx.slice, ctx.group_name = (dim, sizes, rank), name
         return _all_gather(x, dim, sizes, name)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return own_slice(_spread_out(grad, ctx.group_name), *ctx.own), None, None, None, None
+        return own_slice(_spread_out(grad, ctx.group_name), *ctx.slice), None, None, None, None
 
 
 class _ReduceScatter(torch.autograd.Function):

@@ -24,8 +24,8 @@ def all_sum(x: Tensor, ranks: int, transport: ProcessGroupTransport) -> Tensor:
     if shares == 1:
         total = _summed(transport.all_gather(packed))
     else:
-        own = _summed(transport.all_to_all(packed.view(shares, len(packed) // shares, _PACKED)))
-        total = _unpacked(transport.all_gather(_packed(own)))
+        local_sum = _summed(transport.all_to_all(packed.view(shares, len(packed) // shares, _PACKED)))
+        total = _unpacked(transport.all_gather(_packed(local_sum)))
     return total.flatten()[: x.numel()].view(x.shape).to(x.dtype)
 
 

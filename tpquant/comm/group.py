@@ -24,7 +24,7 @@ class Group(NamedTuple):
 
 
 def as_mesh(ranks: Ranks, device_type: str = "cpu") -> DeviceMesh:
-    """A mesh stays as it is. A process group, or None for all ranks, is on `device_type` if it can be."""
+    """Returns a mesh as it is, or one for a process group or (with None) all ranks, on `device_type` if it can be."""
     if isinstance(ranks, DeviceMesh):
         return ranks
     if ranks is None and not dist.is_initialized():
@@ -54,7 +54,7 @@ def group_along(mesh: DeviceMesh, dim: int) -> Group:
 
 
 def exchange(value: Any, group: Group | dist.ProcessGroup) -> list[Any]:
-    """Every rank's small Python value, in rank order."""
+    """Returns every rank's small Python value, in rank order."""
     process_group = torch_private.process_group(group.name) if isinstance(group, Group) else group
     values = [value] * process_group.size()
     if len(values) > 1:

@@ -23,7 +23,7 @@ class ProcessGroupTransport:
         return out
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """`[ranks, *x.shape]`"""
+        """Returns the ranks' tensors, stacked as `[ranks, *x.shape]`."""
         group = torch_private.process_group(self._name)
         out = x.new_empty((group.size(), *x.shape))
         if _is_large_on_gloo(x, group):
@@ -37,7 +37,7 @@ class ProcessGroupTransport:
         return out
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        """Every rank's `x[this rank]`."""
+        """Returns every rank's `x[this rank]`."""
         group, out = torch_private.process_group(self._name), torch.empty_like(x)
         if _is_large_on_gloo(x, group):
             others = [rank for rank in range(group.size()) if rank != group.rank()]
@@ -48,13 +48,13 @@ class ProcessGroupTransport:
         return out
 
     def uneven_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Here the shapes may differ: `sent[r]` rows go to rank r, and `received[r]` come from it."""
+        """Sends `sent[r]` rows to rank r, and returns the `received[r]` that come from it."""
         out = x.new_empty((sum(received), *x.shape[1:]))
         dist.all_to_all_single(out, x, received, sent, group=torch_private.process_group(self._name))
         return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """The sum of every rank's `x[this rank]`."""
+        """Returns the sum of every rank's `x[this rank]`."""
         if x.is_cpu:  # gloo's own reduce-scatter is an all-reduce, which sends twice as much
             return self.all_to_all(x).sum(0, dtype=x.dtype)
         out = torch.empty_like(x[0])
@@ -79,5 +79,5 @@ def _exchange(sent: dict[int, Tensor], received: dict[int, Tensor], group: dist.
 
 
 def _as_bytes(x: Tensor) -> Tensor:
-    """gloo has neither FP8 nor int16."""
+    """Views a tensor as bytes, since gloo has neither FP8 nor int16."""
     return x.view(-1).view(torch.uint8)

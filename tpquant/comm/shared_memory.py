@@ -60,7 +60,7 @@ class SharedMemoryTransport(ProcessGroupTransport):
         weakref.finalize(self, os.close, fd)
 
     def reduces(self, x: Tensor) -> bool:
-        """Whether it sums such a tensor itself, and does not leave that to the process group."""
+        """Returns whether it sums such a tensor itself, and does not leave that to the process group."""
         return x.is_cpu and x.dtype in _REDUCIBLE
 
     def all_reduce(self, x: Tensor, op: str) -> Tensor:
@@ -95,7 +95,7 @@ class SharedMemoryTransport(ProcessGroupTransport):
 
 
 def connect(group: dist.ProcessGroup) -> SharedMemoryTransport | None:
-    """Every rank calls this, and gets a transport only if all of them can."""
+    """Sets up a group's shared segment. Every rank calls this, and gets a transport only if all of them can."""
     wanted = sys.platform == "linux" and os.environ.get("TPQUANT_SHARED_MEMORY") != "0" and native.library()
     size = group.size() * (HEADER_BYTES + 2 * SLOT_BYTES)
     fd = memory = offer = None
@@ -123,12 +123,15 @@ def connect(group: dist.ProcessGroup) -> SharedMemoryTransport | None:
 
 @functools.cache
 def _fingerprint(dtype: torch.dtype) -> int:
-    """Unlike its hash, this is the same in every process."""
+    """Returns a number for a dtype. Unlike its hash, it is the same in every process."""
     return zlib.crc32(str(dtype).encode())
 
 
 def _spin_ns(ranks: int, cpus: int) -> int:
-    """A rank that spins takes time from any other that has no core, or that shares its container's quota."""
+    """Returns how long a rank spins before it sleeps.
+
+    A rank that spins takes time from any other that has no core, or that shares its container's quota.
+    """
     is_passive = os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive"
     return 0 if is_passive or ranks > min(cpus, resources.cpu_quota()) else _SPIN_NS
 

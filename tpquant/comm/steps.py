@@ -67,7 +67,7 @@ class Steps:
     def note(self, inputs: Inputs, group: str) -> None:
         """Has the next collective compare these inputs first."""
         self._count += 1
-        replicated, split = (_readable(own, inputs.reads_devices) for own in (inputs.replicated, inputs.split))
+        replicated, split = (_readable(values, inputs.reads_devices) for values in (inputs.replicated, inputs.split))
         digest, thread = _digest(replicated, 0), zlib.crc32(threading.current_thread().name.encode())
         values = (*replicated.values(), *split.values())
         is_known = values and not any(isinstance(value, torch.Size) for value in values)
@@ -89,8 +89,8 @@ class Steps:
 
     def check(self, all_gather: Callable[[Tensor], Tensor]) -> None:
         assert self.unchecked is not None
-        (own, replicated, group), self.unchecked = self.unchecked, None
-        calls = [Call(*fields) for fields in all_gather(torch.tensor(own, device="cpu")).tolist()]
+        (call, replicated, group), self.unchecked = self.unchecked, None
+        calls = [Call(*fields) for fields in all_gather(torch.tensor(call, device="cpu")).tolist()]
         numbers, digests = [call.number for call in calls], {call.everything for call in calls}
         if len(digests) == 1 and _UNKNOWN not in digests:
             self._count = max(numbers)  # whatever came before, this is the same call
@@ -111,7 +111,7 @@ class Steps:
 
 
 def _readable(inputs: dict[str, Any], reads_devices: bool) -> dict[str, Any]:
-    """With each tensor on the CPU, or else its shape in its place."""
+    """Returns the values with each tensor on the CPU, or else its shape in its place."""
     return {
         name: x if not isinstance(x, Tensor) or x.is_cpu else x.cpu() if reads_devices and not x.is_meta else x.shape
         for name, x in inputs.items()

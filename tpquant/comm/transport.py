@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpquant._support import torch_private
+from tpquant._support.log import logger
 from tpquant.comm import compressed, shared_memory
 from tpquant.comm.fake_transport import FakeTransport
 from tpquant.comm.process_group import ProcessGroupTransport
@@ -26,7 +27,10 @@ class Transfer(NamedTuple):
         return self.numel * self.dtype.itemsize
 
     def wire_bytes(self, ranks: int) -> float:
-        """What leaves each rank when the ranks form a ring. An all-reduce is a reduce-scatter and an all-gather."""
+        """Returns what leaves each rank when the ranks form a ring.
+
+        An all-reduce is a reduce-scatter and an all-gather.
+        """
         if self.kind == "all_gather":
             return self.nbytes * (ranks - 1)
         passes = 1 if self.kind in ("reduce_scatter", "all_to_all") else 2
@@ -48,7 +52,7 @@ def steps_of(name: str) -> Steps:
 
 
 def transport_for(x: Tensor, name: str) -> ProcessGroupTransport:
-    """For a collective that follows at once."""
+    """Returns the transport for a collective that follows at once."""
     group = torch_private.process_group(name)
     if name in _faked:
         return FakeTransport(group.size())
@@ -63,6 +67,7 @@ def _cpu_transport(group: dist.ProcessGroup, name: str) -> ProcessGroupTransport
         real = group.size() > 1 and not torch_private.is_fake(group)
         transport = (shared_memory.connect(group) if real else None) or ProcessGroupTransport(name)
         _cpu_transports[group] = transport
+        logger.info("CPU collectives of %d ranks use %s", group.size(), type(transport).__name__)
     return transport
 
 
@@ -78,7 +83,7 @@ def recording() -> Iterator[list[Transfer]]:
 
 @contextlib.contextmanager
 def fake_collectives(name: str) -> Iterator[None]:
-    """Meanwhile this group's collectives wait for no other rank."""
+    """Has this group's collectives wait for no other rank meanwhile."""
     _faked.add(name)
     try:
         yield
@@ -108,11 +113,11 @@ def all_gather(x: Tensor, dim: int, sizes: Sequence[int], name: str) -> Tensor:
 
 
 def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], rank: int, name: str) -> Tensor:
-    """Rank r gets the next `sizes[r]` entries of the sum along `dim`."""
+    """Sums over the ranks, and gives rank r the next `sizes[r]` entries along `dim`."""
     record("reduce_scatter", x.dtype, x.numel())
     parts = torch.stack([_padded(part, dim, max(sizes)) for part in x.split(list(sizes), dim)])
-    own = transport_for(x, name).reduce_scatter(parts.contiguous())
-    return own if sizes[rank] == max(sizes) else own.narrow(dim, 0, sizes[rank]).clone().contiguous()
+    local_sum = transport_for(x, name).reduce_scatter(parts.contiguous())
+    return local_sum if sizes[rank] == max(sizes) else local_sum.narrow(dim, 0, sizes[rank]).clone().contiguous()
 
 
 def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], name: str) -> Tensor:

@@ -8,7 +8,10 @@ _NO_PAGE_BEFORE = -1
 
 
 class BlockManager:
-    """A page that was used before is taken ahead of a fresh one, so memory that is not needed is never touched."""
+    """Allocates the KV cache's pages, and does prefix caching.
+
+    A page that was used before is taken ahead of a fresh one, so memory that is not needed is never touched.
+    """
 
     def __init__(self, count: int, size: int) -> None:
         self.count, self.size = count, size
@@ -55,7 +58,7 @@ class BlockManager:
                 self._released[page] = None
 
     def holding(self, tokens: list[int]) -> list[int]:
-        """The full pages that already hold the start of these tokens."""
+        """Returns the full pages that already hold the start of these tokens."""
         found: list[int] = []
         while (page := self._by_content.get(self._content(found, len(found), tokens))) is not None:
             found.append(page)
@@ -64,11 +67,11 @@ class BlockManager:
     def offer(self, pages: list[int], index: int, tokens: list[int]) -> None:
         """Lets others find page `index` of a sequence, now that it is full."""
         page, content = pages[index], self._content(pages, index, tokens)
-        twin = self._by_content.setdefault(content, page)
-        if twin == page:
+        first = self._by_content.setdefault(content, page)
+        if first == page:
             self._contents[page], self._serials[page] = content, next(self._next_serial)
         else:
-            self._serials[page] = self._serials[twin]
+            self._serials[page] = self._serials[first]
 
     def _content(self, pages: list[int], index: int, tokens: list[int]) -> Content:
         before = self._serials[pages[index - 1]] if index else _NO_PAGE_BEFORE

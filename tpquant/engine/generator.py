@@ -75,7 +75,7 @@ class Generator:
         seeds: Sequence[int] | None = None,
         stop_token_ids: Sequence[int] | None = None,
     ) -> list[Completion]:
-        """A `Completion` for each prompt, in order. Each has `token_ids`, `logprobs` and `finish_reason`.
+        """Returns a `Completion` for each prompt, in order. Each has `token_ids`, `logprobs` and `finish_reason`.
 
         Args:
             prompts: Lists of token ids, of any lengths.
@@ -167,7 +167,7 @@ def _completion(request: Request) -> Completion:
 
 @contextlib.contextmanager
 def _inferring(device: torch.device) -> Iterator[None]:
-    """With no gradients. The cache outlives a call, so it must not be made under inference mode."""
+    """Turns off gradients. The cache outlives a call, so it must not be made under inference mode."""
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with torch.inference_mode(False), torch.no_grad(), on_device:
         yield

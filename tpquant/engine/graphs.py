@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpquant._support.log import logger
 from tpquant._support.reads import WatchForReads
 from tpquant.comm.group import Group
 from tpquant.engine.agreement import all_min
@@ -25,7 +26,10 @@ class Recordings:
         self.kept: dict[int, Recording | None] = {}
 
     def bucket_of(self, tokens: int) -> int | None:
-        """The batch size to pad to, or None to run in plain Python. Here padding would cost as much as it adds."""
+        """Returns the batch size to pad to, or None to run in plain Python.
+
+        Here padding would cost as much as it adds.
+        """
         return tokens if tokens <= _MOST_RECORDED_TOKENS and native.library() else None
 
     def run(self, bucket: int, step: Step) -> Tensor:
@@ -33,6 +37,7 @@ class Recordings:
             recording = Recording(step, self._arena)
             # A plain step begins with a check between the ranks, so all must replay or none.
             self.kept[bucket] = recording if all_min(recording.is_replayable, self._groups) else None
+            logger.debug("recorded a decode step of %d tokens; replayable: %s", bucket, recording.is_replayable)
             return recording.output
         kept = self.kept[bucket]
         return step() if kept is None else kept.replay()

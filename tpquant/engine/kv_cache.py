@@ -30,7 +30,10 @@ class KVCache:
         self.runs: Counter[int] | None = None
 
     def describe(self, chunks: list[Chunk], padding: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """The first four fields of a `Batch` as rows, and its table. Padding goes to a spare page after the others."""
+        """Returns the first four fields of a `Batch` as rows, and its table.
+
+        Padding goes to a spare page after the others.
+        """
         columns = [
             (request.tokens[at], at, request.pages[at // PAGE] * PAGE + at % PAGE, sequence)
             for sequence, (request, start, stop) in enumerate(chunks)

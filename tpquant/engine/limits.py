@@ -12,7 +12,7 @@ _SHARE_OF_MEMORY = 0.5
 
 
 def language_model(model: nn.Module) -> Any:
-    """The transformers model inside any wrappers, such as peft's, if a paged cache can serve it. Else None."""
+    """Returns the transformers model inside any wrappers, such as peft's, if a paged cache can serve it. Else None."""
     found: Any = next((module for module in model.modules() if "lm_head" in dict(module.named_children())), None)
     if found is None or not recognition.family_of(found) or not _is_causal(found.config):
         return None
@@ -25,13 +25,16 @@ def _is_causal(config: Any) -> bool:
 
 
 def context_length(model: Any) -> int | None:
-    """The most tokens in a sequence. Rotary scaling stretches the number of positions that the config states."""
+    """Returns the most tokens in a sequence.
+
+    Rotary scaling stretches the number of positions that the config states.
+    """
     config = model.config.get_text_config()
     if not (positions := getattr(config, "max_position_embeddings", None)):
         return None
     rope = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [own for own in rope.values() if isinstance(own, dict)] or [rope]
-    return max(positions, *(_stretched(own, positions) for own in by_layer_type))
+    by_layer_type = [parameters for parameters in rope.values() if isinstance(parameters, dict)] or [rope]
+    return max(positions, *(_stretched(parameters, positions) for parameters in by_layer_type))
 
 
 def _stretched(rope: dict[str, Any], positions: int) -> int:
@@ -39,7 +42,7 @@ def _stretched(rope: dict[str, Any], positions: int) -> int:
 
 
 def invariant_length(model: Any) -> int | None:
-    """The context length, or less if the rotary frequencies change before that."""
+    """Returns the context length, or less if the rotary frequencies change before that."""
     limits = [
         forwards.rotary_limit(module, layer_type)
         for module in model.modules()
@@ -50,7 +53,7 @@ def invariant_length(model: Any) -> int | None:
 
 
 def affordable_tokens(model: Any, ranks: int) -> int:
-    """How many tokens' keys and values fit in half of a GPU's free memory, or of a rank's share of the RAM."""
+    """Returns how many tokens' keys and values fit in half of a GPU's free memory, or of a rank's share of the RAM."""
     config, weight = model.config.get_text_config(), next(model.parameters())
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -47,7 +47,7 @@ class ModelCopy:
         return self._snapshot.matches(Snapshot(self._original))
 
     def refreshed(self) -> "ModelCopy":
-        """The copy for the next step. A user's code may have changed the model during the last one."""
+        """Returns the copy for the next step. A user's code may have changed the model during the last one."""
         return self if self.is_pure or self.is_current() else ModelCopy(self._original)
 
 
@@ -67,13 +67,13 @@ def check_supported(model: nn.Module) -> None:
 
 
 def _takes_any_argument(module: nn.Module) -> bool:
-    return any(own.kind == own.VAR_KEYWORD for own in inspect.signature(module.forward).parameters.values())
+    return any(p.kind == p.VAR_KEYWORD for p in inspect.signature(module.forward).parameters.values())
 
 
 def _allow_calls_of_the_original(model: nn.Module, copy: nn.Module) -> None:
     """A `forward` that was set on a module may reach the model's own layers, through a global variable for one."""
-    for (name, module), own in zip(model.named_modules(), copy.modules()):
-        forward = vars(own).get("forward")
+    for (name, module), copied in zip(model.named_modules(), copy.modules()):
+        forward = vars(copied).get("forward")
         if forward is None or isinstance(forward, nn.Module) or package_of(forward) == "tpquant":
             continue
         _page_any_attention()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tpquant._support import torch_private
+from tpquant._support.log import logger
 from tpquant.comm.group import Group
 from tpquant.engine.agreement import all_min
 from tpquant.engine.graphs import CudaGraphs, Recordings
@@ -21,7 +22,7 @@ _ONLY_LOGITS = {"output_attentions": False, "output_hidden_states": False, "outp
 
 
 class ModelRunner:
-    """For one model as it now is, and one size of cache. `longest` is the most pages that a request may have."""
+    """Runs steps for one state of a model and one size of cache. `longest` is the most pages of a request."""
 
     def __init__(self, model: ModelCopy, groups: list[Group], pages: int, longest: int) -> None:
         self.model, self.cache, self.longest = model, KVCache(pages), longest
@@ -30,6 +31,7 @@ class ModelRunner:
         # Autocast keeps copies of the weights. One rank alone may have a hook, and all must replay or none.
         can_replay = model.is_pure and not torch_private.is_any_autocast_enabled()
         self._can_replay = all_min(can_replay and self.device.type in ("cpu", "cuda"), groups)
+        logger.info("KV cache of %d pages; decode steps %s", pages, "replay" if self._can_replay else "run in Python")
         self._is_sharded, self._vocabulary = bool(groups), model.language_model.config.get_text_config().vocab_size
         self._inputs: dict[int, list[Tensor]] = {}
         self._quantizers: dict[Any, Any] = {}
@@ -37,7 +39,7 @@ class ModelRunner:
         self._no_mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=self.device)
 
     def logits(self, chunks: list[Chunk]) -> Tensor:
-        """A row for each chunk that reaches its request's end. They last until the next call."""
+        """Returns a row for each chunk that reaches its request's end. They last until the next call."""
         is_decode = all(chunk.stop - chunk.start == 1 and chunk.reaches_the_end for chunk in chunks)
         bucket = self.graphs.bucket_of(len(chunks)) if is_decode and self._can_replay else None
         if bucket is None:

@@ -15,7 +15,7 @@ _PURE_HOOKS = {"tpquant", "transformers"}
 
 
 def is_pure(model: nn.Module) -> bool:
-    """False if any of a user's code would run: a hook, a `forward`, a module, a style, a tensor subclass or a mode."""
+    """Returns False if any of a user's code would run: a hook, `forward`, module, style, tensor subclass or mode."""
     return not torch_private.has_custom_modes() and all(
         {*map(package_of, _code_of(module))} <= _PURE_PACKAGES and {*map(package_of, _hooks_of(module))} <= _PURE_HOOKS
         for module in model.modules()

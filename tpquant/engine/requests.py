@@ -59,7 +59,7 @@ def check_count(name: str, value: Any, minimum: int) -> None:
 
 
 def integers(name: str, values: Any) -> list[int]:
-    """From a list, or a tensor or array of one dim."""
+    """Returns the integers in a list, or in a tensor or array of one dim."""
     try:
         return [operator.index(value) for value in (values.tolist() if hasattr(values, "tolist") else values)]
     except TypeError:

@@ -50,7 +50,10 @@ def _drawn(weights: Tensor, draws: Tensor) -> Tensor:
 
 
 def _most_likely(weights: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
-    """Weights in falling order, zero for those that are cut, and their tokens. Of equal ones the first token leads."""
+    """Returns the weights in falling order, with zero for those that top-k or top-p cut, and their tokens.
+
+    Of equal ones the first token leads.
+    """
     size = weights.shape[-1]
     ranked = weights * size + torch.arange(size - 1, -1, -1, device=weights.device)
     count = min(size, top_k or _FIRST_CANDIDATES)

@@ -19,7 +19,10 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. Each request must fit in the pages alone, so the oldest can always go on."""
+    """Continuous batching with chunked prefill, first come, first served.
+
+    Each request must fit in the pages alone, so the oldest can always go on.
+    """
 
     def __init__(self, requests: list[Request], pages: BlockManager, max_batch: int, step_tokens: int) -> None:
         self.waiting, self.pages = deque(requests), pages
@@ -28,7 +31,10 @@ class Scheduler:
         self._max_batch, self._step_tokens = max_batch, max(step_tokens, max_batch)
 
     def next_step(self) -> list[Chunk]:
-        """The caller computes these, and appends a token where one reaches the end. It is empty when all are done."""
+        """Returns the chunks to compute, or none when all requests are done.
+
+        The caller appends a token where a chunk reaches the end.
+        """
         for request in [request for request in self.running if request.finish_reason]:
             self._stop_running(request)
         chunks: list[Chunk] = []
@@ -60,12 +66,12 @@ class Scheduler:
             return False
         request, pages = self.waiting[0], self.pages
         shared = pages.holding(request.tokens[:-1])  # the last token has to run, for its logits
-        own = pages.needed_for(len(request.tokens)) - len(shared)
-        if own + sum(not pages.is_held(page) for page in shared) > pages.free:
+        fresh = pages.needed_for(len(request.tokens)) - len(shared)
+        if fresh + sum(not pages.is_held(page) for page in shared) > pages.free:
             return False
         for page in shared:
             pages.hold(page)
-        request.pages, request.cached = shared + [pages.take() for _ in range(own)], len(shared) * pages.size
+        request.pages, request.cached = shared + [pages.take() for _ in range(fresh)], len(shared) * pages.size
         self.running.append(self.waiting.popleft())
         return True
 

@@ -26,10 +26,10 @@ def claim(rank: int, ranks: int, threads: int | None) -> None:
     pinned rank's weights end up beside it.
     """
     threads = threads or openmp.wanted_threads()
-    own = _share(rank, ranks)
+    cores = _share(rank, ranks)
     if hasattr(os, "sched_setaffinity") and not openmp.forbids_binding() and not openmp.places():
-        os.sched_setaffinity(0, itertools.chain(*own) if len(own) >= (threads or 1) else allowed_cpus())
-    torch.set_num_threads(threads or max(1, int(min(len(own), resources.cpu_quota() / ranks))))
+        os.sched_setaffinity(0, itertools.chain(*cores) if len(cores) >= (threads or 1) else allowed_cpus())
+    torch.set_num_threads(threads or max(1, int(min(len(cores), resources.cpu_quota() / ranks))))
 
 
 def allowed_cpus() -> set[int]:
@@ -42,7 +42,10 @@ def allowed_cpus() -> set[int]:
 
 
 def needs_own_places() -> bool:
-    """Whether OpenMP would bind every rank's threads to the same cores. Only a new interpreter can change that."""
+    """Returns whether OpenMP would bind every rank's threads to the same cores.
+
+    Only a new interpreter can change that.
+    """
     return bool(openmp.places()) and _ALL_CPUS not in os.environ
 
 
@@ -52,9 +55,9 @@ def own_places(rank: int, ranks: int, threads: int | None) -> Iterator[dict[str,
     if not needs_own_places():
         yield dict(os.environ)
         return
-    own, cpus, bound = _share(rank, ranks), allowed_cpus(), os.sched_getaffinity(0)
-    fits = len(own) >= (threads or openmp.wanted_threads() or 1)
-    settings = openmp.confined_to(set(itertools.chain(*own)) if fits else set())
+    cores, cpus, bound = _share(rank, ranks), allowed_cpus(), os.sched_getaffinity(0)
+    fits = len(cores) >= (threads or openmp.wanted_threads() or 1)
+    settings = openmp.confined_to(set(itertools.chain(*cores)) if fits else set())
     os.sched_setaffinity(0, cpus)  # it inherits these, and OpenMP drops any place outside them
     try:
         yield os.environ | settings | {_ALL_CPUS: ",".join(map(str, sorted(cpus)))}
@@ -77,7 +80,7 @@ def cores_by_node(cpus: set[int], sysfs: Path = SYSFS) -> list[list[Core]]:
 
 
 def shares(nodes: list[list[Core]], ranks: int) -> list[list[Core]]:
-    """Each rank's cores, from one NUMA node if there are enough ranks. Empty if ranks outnumber cores."""
+    """Returns each rank's cores, from one NUMA node if there are enough ranks. Empty if ranks outnumber cores."""
     if ranks > sum(map(len, nodes)):
         return [[] for _ in range(ranks)]
     counts = balanced(ranks, len(nodes))

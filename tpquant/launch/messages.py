@@ -34,7 +34,7 @@ def decode(message: bytes) -> Any:
 
 @contextlib.contextmanager
 def sending_code_of(function: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile, if no import would find the function's module, as with pytest's, its code is sent and not its name."""
+    """Has a function pickled by value meanwhile, if no import would find its module, as with pytest's."""
     while isinstance(function, functools.partial):
         function = function.func
     module = sys.modules.get(getattr(function, "__module__", ""))
@@ -46,7 +46,7 @@ def sending_code_of(function: Callable[..., Any]) -> Iterator[None]:
 
 
 def _is_importable(module: ModuleType) -> bool:
-    """Whether a new interpreter with our `sys.path` would get this very module under its name."""
+    """Returns whether a new interpreter with our `sys.path` would get this very module under its name."""
     top = module.__name__.partition(".")[0]
     spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
     for name in itertools.islice(itertools.accumulate(module.__name__.split("."), "{}.{}".format), 1, None):

@@ -36,7 +36,10 @@ def confined_to(cpus: set[int]) -> dict[str, str]:
 
 
 def _is_torchruns_default(count: str) -> bool:
-    """torchrun sets 1 where the user set nothing. Linux still shows the environment that torchrun was started with."""
+    """Returns whether `OMP_NUM_THREADS` is only torchrun's default.
+
+    torchrun sets 1 where the user set nothing. Linux still shows the environment that torchrun was started with.
+    """
     if count != "1" or "TORCHELASTIC_RUN_ID" not in os.environ or sys.platform != "linux":
         return False
     return b"\0OMP_NUM_THREADS=" not in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes()

@@ -110,7 +110,7 @@ def _collect(processes: dict[Connection, Any]) -> list[bytes]:
 
 
 def _notebook_cells() -> dict[str, Any]:
-    """Source that is in no file, for a rank's tracebacks to quote."""
+    """Returns source that is in no file, for a rank's tracebacks to quote."""
     return {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
 
 

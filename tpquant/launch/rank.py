@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpquant._support import log
 from tpquant.launch import cores
 from tpquant.launch.devices import BACKENDS
 
@@ -36,12 +37,14 @@ class RankError(RuntimeError):
 
 @contextlib.contextmanager
 def joined(store: dist.Store, place: Place) -> Iterator[DeviceMesh]:
+    log.show_if_asked()
     if place.device == "cuda":
         torch.cuda.set_device(place.local_rank)
     elif place.local_size:
         cores.claim(place.local_rank, place.local_size, place.threads)
     elif place.threads:
         torch.set_num_threads(place.threads)
+    log.logger.info("rank %d of %d on %s, threads: %d", place.rank, place.size, place.device, torch.get_num_threads())
     dist.init_process_group(BACKENDS[place.device], None, timeout(), place.size, place.rank, store)
     try:
         yield DeviceMesh.from_group(dist.group.WORLD, place.device)  # type: ignore[arg-type]
@@ -59,7 +62,7 @@ def timeout() -> datetime.timedelta:
 
 
 def tolerate_any_locale() -> None:
-    """A character that the terminal's encoding lacks is printed as an escape."""
+    """Prints a character that the terminal's encoding lacks as an escape."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -17,7 +17,7 @@ _runs = itertools.count()
 
 
 def world_size() -> int | None:
-    """The number of ranks, if torchrun or the like started this process."""
+    """Returns the number of ranks, if torchrun or the like started this process."""
     started = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
     return int(os.environ["WORLD_SIZE"]) if started else None
 
@@ -27,14 +27,14 @@ def gets_results() -> bool:
 
 
 def ranks_here(ranks: int) -> int:
-    """How many of the ranks are on this host."""
+    """Returns how many of the ranks are on this host."""
     if not world_size():
         return ranks
     return int(os.environ.get("LOCAL_WORLD_SIZE", int(os.environ.get("LOCAL_RANK", 0)) + 1))  # at least that many
 
 
 def restart_on_own_places() -> None:
-    """Under torchrun, where OpenMP binds every rank's threads to the same cores, runs this command line anew."""
+    """Runs this command line anew under torchrun, if OpenMP would bind all ranks' threads to the same cores."""
     if not world_size() or "LOCAL_WORLD_SIZE" not in os.environ or not cores.needs_own_places():
         return
     if _UNBOUND not in os.environ:
@@ -75,7 +75,7 @@ def _check_same_device(store: dist.Store, place: Place) -> None:
 
 
 def _linger(store: dist.Store, size: int) -> None:
-    """Closing the group's sockets could cut off a slower rank that is still in the last collective."""
+    """Waits for slower ranks, which closing the group's sockets could cut off in the last collective."""
     deadline = time.monotonic() + 10
     with contextlib.suppress(RuntimeError):  # the store's host has finished
         store.add("finished", 1)
