@@ -9,10 +9,10 @@ from tpquant.formats.nibbles import decode_packing, encode_packing
 from tpquant.kernels.interface import LinearSpec, Weight
 from tpquant.kernels.memory import PLAIN
 from tpquant.linear import sibling_merging, stages
-from tpquant.linear.context import NO_TP, TPContext
-from tpquant.sharding.op_arguments import decode_split, encode_split
+from tpquant.linear.context import NO_TP, TPContext, decode_tp, encode_tp
 
 _OPERANDS = "Tensor x, Tensor codes, Tensor scale, int[] spec, Tensor? ends, Tensor? extra, int[] packing, Tensor? bias"
+_cached_decode_tp = functools.lru_cache(maxsize=4096)(decode_tp)
 
 
 def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor:
@@ -21,13 +21,7 @@ def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor
     operands = weight.codes, weight.scale, weight.spec, weight.ends, weight.extra, encode_packing(weight.packing)
     if not tp.reduces:
         return linear_op(x, *operands, bias)
-    split, group = encode_split(tp.group, tp.layout)
-    return summed_linear_op(x, *operands, bias, split, group, tp.scatter_dim)
-
-
-@functools.lru_cache(maxsize=4096)
-def _decoded_tp(split: tuple[int, ...], group: str, scatter_dim: int | None) -> TPContext:
-    return TPContext(*decode_split(split, group), splits_inputs=True, reduces=True, scatter_dim=scatter_dim)
+    return summed_linear_op(x, *operands, bias, *encode_tp(tp))
 
 
 def _run(
@@ -39,11 +33,10 @@ def _run(
     extra: Tensor | None,
     packing: list[int],
     bias: Tensor | None,
-    split: list[int] | None = None,
-    group: str = "",
-    scatter_dim: int | None = None,
+    tp_numbers: list[int] | None = None,
+    group_name: str = "",
 ) -> Tensor:
-    tp = NO_TP if split is None else _decoded_tp(tuple(split), group, scatter_dim)
+    tp = NO_TP if tp_numbers is None else _cached_decode_tp(tuple(tp_numbers), group_name)
     return stages.run(x, Weight(codes, scale, LinearSpec(*spec), ends, extra, decode_packing(packing)), bias, tp)
 
 
@@ -56,22 +49,20 @@ def _fake(
     extra: Tensor | None,
     packing: list[int],
     bias: Tensor | None,
-    split: list[int] | None = None,
-    group: str = "",
-    scatter_dim: int | None = None,
+    tp_numbers: list[int] | None = None,
+    group_name: str = "",
 ) -> Tensor:
     weight = Weight(codes, scale, LinearSpec(*spec), ends, extra, decode_packing(packing))
     stages.check_operands(x, weight.outputs, weight.inputs, bias, codes, scale)
     shape = [*x.shape[:-1], weight.outputs]
-    if split is None:
+    if tp_numbers is None:
         sibling_merging.merge_if_it_gains(linear_op, x, weight)
-    elif scatter_dim is not None:
-        tp = _decoded_tp(tuple(split), group, scatter_dim)
-        shape[scatter_dim] = stages.scattered_sizes(x, tp)[tp.group.rank]
+    elif (tp := decode_tp(tp_numbers, group_name)).scatter_dim is not None:
+        shape[tp.scatter_dim] = stages.scattered_sizes(x, tp)[tp.group.rank]
     return x.new_empty(shape)
 
 
 linear_op = oplib.define(f"linear({_OPERANDS}) -> Tensor", _run, _fake)
 summed_linear_op = oplib.define(
-    f"summed_linear({_OPERANDS}, int[] split, str group, int? scatter_dim) -> Tensor", _run, _fake, collective=True
+    f"summed_linear({_OPERANDS}, int[] tp_numbers, str group_name) -> Tensor", _run, _fake, collective=True
 )

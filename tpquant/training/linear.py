@@ -1,8 +1,8 @@
 """The function that a layer with a recipe computes, under our styles, torch's, or none."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,10 @@ from tpquant.kernels import scaled_mm
 from tpquant.kernels.reference.linear import add_bias
 from tpquant.linear import NO_TP, TPContext
 from tpquant.linear.autograd import LinearFunction
+from tpquant.linear.context import decode_tp, encode_tp
 from tpquant.linear.layer import matched
 from tpquant.linear.stages import check_operands
 from tpquant.sharding.layout import Layout, end_to_end
-from tpquant.sharding.op_arguments import decode_split, encode_split
 from tpquant.tensor import QuantizedTensor
 from tpquant.training.fp8 import Fp8Arithmetic
 from tpquant.training.recipes import RECIPES
@@ -66,23 +66,10 @@ class Float8Linear(TrainingLinearFn):
     emulate: bool
 
     def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
-        group, layout, splits_inputs, reduces, scatter_dim = tp
-        split, name = encode_split(group, layout)
-        return product(x, weight, bias, self.recipe, self.emulate, split, name, splits_inputs, reduces, scatter_dim)
+        return product(x, weight, bias, self.recipe, self.emulate, *encode_tp(tp))
 
 
-def product(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    recipe: str,
-    emulate: bool,
-    split: Sequence[int],
-    name: str,
-    splits_inputs: bool,
-    reduces: bool,
-    scatter_dim: int | None,
-) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, emulate: bool, *encoded_tp: Any) -> Tensor:
     """Takes only what can stand in a compiled graph. `x` is quantized if an FP8 gather has cast it already."""
     check_operands(x, weight.shape[0], weight.shape[1], bias, weight)
     if isinstance(x, QuantizedTensor) and recipe != "tensorwise":
@@ -91,5 +78,4 @@ def product(
         x = matched(x, weight.dtype)
     is_native = not emulate and scaled_mm.is_supported(x.device, mx=bool(RECIPES[recipe].block))
     arithmetic = Fp8Arithmetic(RECIPES[recipe], scaled_mm.on_device if is_native else scaled_mm.emulated)
-    tp = TPContext(*decode_split(split, name), splits_inputs, reduces, scatter_dim)
-    return LinearFunction.apply(x, weight, bias, None, None, None, None, arithmetic, tp)
+    return LinearFunction.apply(x, weight, bias, None, None, None, None, arithmetic, decode_tp(*encoded_tp))

@@ -1,7 +1,6 @@
 """Float weights that compute as their quantized selves do, with gradients as if nothing were rounded."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +16,11 @@ from tpquant.formats.grid import Grid, weight_grid
 from tpquant.kernels.interface import linear_spec
 from tpquant.linear import NO_TP, TPContext, linear
 from tpquant.linear.autograd import differentiable
+from tpquant.linear.context import decode_tp, encode_tp
 from tpquant.linear.layer import matched
 from tpquant.nn import dispatch
 from tpquant.parallel.styles.base import site_of, with_parameters
 from tpquant.sharding import maxima
-from tpquant.sharding.op_arguments import decode_split, encode_split
 from tpquant.sharding.region import Region
 from tpquant.tensor import rounding, shard_rounding
 from tpquant.tensor.quantized import as_weight
@@ -47,11 +46,11 @@ class StraightThrough(TrainingLinearFn):
         return self.activations, self.bits, self.symmetric
 
     def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
-        return product(x, weight, bias, ends, self.block, self._kind, *_encoded(tp))
+        return product(x, weight, bias, ends, self.block, self._kind, *encode_tp(tp))
 
     def rounded(self, table: Tensor, tp: TPContext) -> Tensor:
         """The values that an embedding's quantized table stands for."""
-        return rounded_table(table, self.block, self._kind, *_encoded(tp))
+        return rounded_table(table, self.block, self._kind, *encode_tp(tp))
 
 
 def embedding_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -72,7 +71,7 @@ def product(
     *encoded_tp: Any,
 ) -> Tensor:
     """This and `rounded_table` take only what can stand in a compiled graph."""
-    tp = _decoded(*encoded_tp)
+    tp = decode_tp(*encoded_tp)
     quantized = as_weight(_quantized(weight, block, _format(*kind), tp), ends)
     x = matched(x, weight.dtype)
     if (bits := quantized.spec.unit_bits) and weight.numel():
@@ -84,21 +83,13 @@ def product(
 
 
 def rounded_table(table: Tensor, block: tuple[int, int], kind: tuple[Any, ...], *encoded_tp: Any) -> Tensor:
-    return with_gradient_of(table, _quantized(table, block, _format(*kind), _decoded(*encoded_tp)).dequantize())
+    return with_gradient_of(table, _quantized(table, block, _format(*kind), decode_tp(*encoded_tp)).dequantize())
 
 
 def _format(activations: torch.dtype | None, bits: int, symmetric: bool) -> Format:
     if bits == 4:
         return format_of(Int4Config(symmetric=symmetric, activations=activations))
     return Format(torch.int8, "float", activations)
-
-
-def _encoded(tp: TPContext) -> tuple[Any, ...]:
-    return *encode_split(tp.group, tp.layout), tp.splits_inputs, tp.reduces, tp.scatter_dim
-
-
-def _decoded(split: Sequence[int], name: str, *others: Any) -> TPContext:
-    return TPContext(*decode_split(split, name), *others)
 
 
 def _quantized(weight: Tensor, block: tuple[int, int], format: Format, tp: TPContext) -> Any:
