@@ -68,6 +68,21 @@ def chart_of_presets(results: dict, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def chart_of_drift(changes: dict[str, dict[str, float]], path: Path) -> None:
+    figure, axes = plt.subplots(figsize=(7.5, 2.6), layout="constrained")
+    for offset, color, (name, by_way) in zip((-0.2, 0.2), ("tab:gray", "tab:blue"), changes.items()):
+        bars = axes.barh([row + offset for row in range(len(by_way))], by_way.values(), 0.38, color=color, label=name)
+        labels = [f"{change:.2f}" if change else "0: the same bits" for change in by_way.values()]
+        axes.bar_label(bars, labels, padding=3, color=color)
+    axes.set_yticks(range(len(by_way)), by_way)
+    axes.set_xlabel("Largest change in a token's log-probability, from one pass on one rank")
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
 def fill(page: Path, blocks: dict[str, str]) -> None:
     """Replaces what stands between `<!-- name -->` and `<!-- end -->`."""
     marked = re.compile(r"(?s)<!-- (\w+) -->.*?<!-- end -->")
@@ -148,6 +163,7 @@ def main() -> None:
         DOCS / "benchmarks.png",
     )
     chart_of_presets(results, DOCS / "presets.png")
+    chart_of_drift(results["drift"]["largest_change"], DOCS / "drift.png")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def train(is_exact: bool) -> tuple[list[float], list[float]]:
         advantages = (earned - earned.mean(-1, keepdim=True)).flatten()
 
         scores = score(trainer, prompts, rollouts)
-        loss = -sum(advantage * logprobs.sum() for advantage, logprobs in zip(advantages, scores)) / len(prompts)
+        loss = -sum(advantage * score.sum() for advantage, score in zip(advantages, scores)) / len(prompts)
         for master, gradient in zip(masters, torch.autograd.grad(loss, list(trainer.parameters()))):
             master.grad = gradient.float()
         optimizer.step()
@@ -76,9 +76,7 @@ def train(is_exact: bool) -> tuple[list[float], list[float]]:
         tpquant.update_weights_(sampler, trainer.state_dict())
 
         rewards.append(earned.mean().item())
-        gaps.append(
-            max((logprobs - rollout.logprobs).abs().max().item() for logprobs, rollout in zip(scores, rollouts))
-        )
+        gaps.append(max((score - rollout.logprobs).abs().max().item() for score, rollout in zip(scores, rollouts)))
         print(f"step {step}: reward {rewards[-1]:.3f}, largest gap {gaps[-1]:.3g}", flush=True)
     return rewards, gaps
 

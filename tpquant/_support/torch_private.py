@@ -52,7 +52,7 @@ def make_wrapper_subclass(cls: type, shape: tuple[int, ...], dtype: torch.dtype)
 
 
 def is_observed() -> bool:
-    """Returns whether anything is watching or changing eager ops: a mode, a transform, autocast, a tracer, a profiler."""
+    """Returns whether anything watches or changes eager ops: a mode, a transform, autocast, a tracer, a profiler."""
     C = torch._C
     return bool(
         C._len_torch_dispatch_stack()
