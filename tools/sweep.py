@@ -25,7 +25,7 @@ from tpquant.cli import generate
 from tpquant.engine.agreement import Call
 from tpquant.nn.coverage import coverage
 from tpquant.nn.modules import slot_named
-from tpquant.sharding.region import groups_holding
+from tpquant.nn.shards import slot_groups
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 _TYPES = [(name, kind) for table in (CAUSAL, IMAGE_TEXT) for kind, name in table.items()]
@@ -175,7 +175,7 @@ def _generates(sharded, whole):
 
 def _is_split(model, name):
     slot = slot_named(model, name)
-    return bool(groups_holding(slot.get(), slot))
+    return bool(slot_groups(slot))
 
 
 def sweep(architectures):

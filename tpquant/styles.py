@@ -2,9 +2,9 @@
 
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise, SequenceParallel, Style, register
 from tpquant.parallel.styles.base import Site
+from tpquant.parallel.styles.float8_input import PrepareFloat8Input
 from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import Layout
-from tpquant.training.gather import PrepareFloat8Input
 
 __all__ = [
     "Colwise",

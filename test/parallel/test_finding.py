@@ -16,11 +16,11 @@ import tpquant
 from tpquant import parallelize, quantize_
 from tpquant.comm.transport import recording
 from tpquant.nn import modules
+from tpquant.nn.shards import slot_groups
 from tpquant.parallel.plan.match import as_plan
 from tpquant.parallel.plan.pipeline import work_out
 from tpquant.parallel.plan.trace.local_run import Way
 from tpquant.parallel.state.state_dict import gather
-from tpquant.sharding.region import groups_holding
 
 
 def split_share(model, whole):
@@ -30,7 +30,7 @@ def split_share(model, whole):
         if parameter.ndim == 2 and not isinstance(modules.slot_named(whole, name).module, nn.Embedding)
     }
     slots = [modules.slot_named(model, name) for name in sizes]
-    return sum(sizes[slot.fqn] for slot in slots if groups_holding(slot.get(), slot)) / sum(sizes.values())
+    return sum(sizes[slot.fqn] for slot in slots if slot_groups(slot)) / sum(sizes.values())
 
 
 def assert_same_model(model, whole, inputs):

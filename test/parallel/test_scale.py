@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from tpquant import QuantizedTensor, cli, parallelize, quantize_
 from tpquant._support import torch_private
 from tpquant.nn import modules
-from tpquant.sharding.region import slot_region
+from tpquant.nn.shards import slot_region
 
 SHAPES = {
     "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80},

@@ -16,6 +16,7 @@ import tpquant
 from tpquant import parallelize
 from tpquant.cli import plan as plan_command
 from tpquant.comm.transport import recording
+from tpquant.nn.state import state_of
 from tpquant.parallel.plan.pipeline import work_out
 from tpquant.parallel.plan.trace.local_run import Way
 
@@ -252,7 +253,7 @@ def test_numbers_escapes_and_branches(mesh, plan, example):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             model = parallelize(copy.deepcopy(whole), mesh, plan, example_inputs=example)
-        assert model.up.weight is not whole.up.weight and "_tpquant_site" in vars(model.up)
+        assert model.up.weight is not whole.up.weight and state_of(model.up).site
         assert_alike(model, whole, body.__name__)
 
 

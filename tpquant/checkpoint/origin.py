@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from tpquant.checkpoint import ownership
 from tpquant.checkpoint.hf import companions
-
-_ATTRIBUTE = "_tpquant_origin"  # holds only built-in types, so that a pickle of the model opens without tpquant
+from tpquant.nn.state import state_of, update_state
 
 
 class Companions(NamedTuple):
@@ -30,11 +29,11 @@ def remember(model: Any, folder: Path, *, fetched: bool = True) -> None:
     folder = folder.resolve()
     paths = [*folder.glob("*"), *folder.glob(f"{companions.CHAT_TEMPLATES}/*")]
     stamps = {path.relative_to(folder).as_posix(): _stamp(path) for path in paths}
-    vars(model)[_ATTRIBUTE] = (str(folder), stamps, fetched)
+    update_state(model, origin=(str(folder), stamps, fetched))
 
 
 def is_known(model: Any) -> bool:
-    return _ATTRIBUTE in vars(model)
+    return state_of(model).origin is not None
 
 
 def is_in_hub_cache(path: Path) -> bool:
@@ -43,14 +42,14 @@ def is_in_hub_cache(path: Path) -> bool:
 
 def came_from(model: Any, folder: Path) -> bool:
     """Whether the model was read from this folder, or through links to its weights."""
-    return is_known(model) and ownership.is_home_of(folder, Path(vars(model)[_ATTRIBUTE][0]))
+    return is_known(model) and ownership.is_home_of(folder, Path(state_of(model).origin[0]))
 
 
 def still_holds(model: Any, folder: Path) -> bool:
     """Whether the folder has the very weight files that the model was read from."""
     if not came_from(model, folder):
         return False
-    stamps = vars(model)[_ATTRIBUTE][1]
+    stamps = state_of(model).origin[1]
     return all(stamps.get(name) == _stamp(folder / name) for name in ownership.weight_files(folder))
 
 
@@ -59,7 +58,7 @@ def read_companions(model: Any) -> Companions:
     if not is_known(model):
         name = model.config.name_or_path
         return Companions({}, set(), f"tpquant did not see {name} being loaded" if name else "")
-    path, stamps, fetched = vars(model)[_ATTRIBUTE]
+    path, stamps, fetched = state_of(model).origin
     folder = Path(path)
 
     def find(name: str) -> Path | None:

@@ -13,7 +13,7 @@ from tpquant.checkpoint.hf import skeleton
 from tpquant.checkpoint.readers import compressed_tensors, native
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
-from tpquant.sharding.region import slot_region
+from tpquant.nn.shards import slot_region
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
 

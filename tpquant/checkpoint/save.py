@@ -20,8 +20,8 @@ from tpquant.checkpoint.readers import native
 from tpquant.comm.agreement import failing_together, wait_for_all
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
+from tpquant.nn.shards import groups_of
 from tpquant.parallel.state.state_dict import gather_slot
-from tpquant.sharding.region import groups_of
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
 

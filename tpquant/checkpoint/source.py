@@ -28,9 +28,10 @@ from tpquant.kernels.interface import linear_spec
 from tpquant.linear.sibling_hooks import share_inputs_
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
+from tpquant.nn.shards import groups_of, slot_region
 from tpquant.nn.weights import Filter, chosen_weights, converted_like
 from tpquant.quantize import quantize_
-from tpquant.sharding.region import groups_of, slot_region, with_local
+from tpquant.sharding.region import with_local
 from tpquant.tensor import QuantizedTensor
 
 _CUSTOM_GENERATE = "custom_generate/generate.py"

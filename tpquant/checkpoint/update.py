@@ -12,11 +12,11 @@ from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import exchange
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
+from tpquant.nn.shards import groups_of, mark_of, slot_region
 from tpquant.nn.weights import check_can_write, check_finite, converted_like
 from tpquant.parallel.state.held_shard import HeldShard, gathered, local_part
 from tpquant.sharding.layout import Range, with_local_starts
-from tpquant.sharding.marks import mark_of
-from tpquant.sharding.region import Region, groups_of, slot_region
+from tpquant.sharding.region import Region
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
 
 _DDP_PREFIX = "module."

@@ -10,7 +10,7 @@ from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, exchange
 from tpquant.engine.requests import Request, Sampling, checked_prompts, integers, token_ids
 from tpquant.invariant.functions import check_temperature
-from tpquant.sharding.region import groups_of
+from tpquant.nn.shards import groups_of
 
 
 class Call(NamedTuple):

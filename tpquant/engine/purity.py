@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from tpquant._support import torch_private
 from tpquant._support.origin import package_of
-from tpquant.parallel.styles.base import Site
+from tpquant.nn.state import state_of
 
 _PURE_PACKAGES = {"tpquant", "torch", "transformers", "kernels", "peft", "builtins"}
 # torch's own hooks keep state: FSDP gathers weights with them, and pruning makes new ones.
@@ -27,11 +27,12 @@ def _hooks_of(module: nn.Module) -> list[Any]:
 
 
 def _code_of(module: nn.Module) -> Iterator[Any]:
-    yield from (type(module), type(module).forward)
+    state = state_of(module)
+    yield from (type(module), type(module).forward, state.patched_forward, state.forward, state.linear_fn)
+    if state.site is not None:
+        yield state.site.style
     for value in (*vars(module).values(), *module.parameters(recurse=False), *module.buffers(recurse=False)):
-        if isinstance(value, Site):
-            yield from (value.style, value.patched_forward)
-        elif isinstance(value, Tensor):
+        if isinstance(value, Tensor):
             yield torch_private.stored_local(value)
         elif callable(value):
             yield value

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from tpquant._support import torch_private
 from tpquant._support.origin import package_of
+from tpquant.nn.state import ATTRIBUTE, state_of
 from tpquant.tensor import QuantizedTensor
 
-_UNUSED_BY_A_STEP = {"training", "_tpquant_unrounded"}
 _SCALARS = {type(None), bool, int, float, str}
 
 
@@ -27,9 +27,12 @@ class Snapshot:
             # Looking up a wrapped `forward` on its class would make a new object each time.
             forward = next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
             self._objects += module, type(module), forward
+            if ATTRIBUTE in vars(module):
+                state = state_of(module)  # its other fields are caches and records, which no step depends on
+                self._objects += state.site, state.patched_forward, state.forward, state.linear_fn, state.watch
             for name, value in vars(module).items():
                 is_empty = isinstance(value, (dict, set)) and not value  # as a dozen tables of hooks are
-                if not is_empty and name not in _UNUSED_BY_A_STEP:
+                if not is_empty and name not in ("training", ATTRIBUTE):
                     self._values.append(name)
                     self._add(value)
 

@@ -20,6 +20,7 @@ from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, resolve
 from tpquant.linear.sibling_hooks import share_inputs_
 from tpquant.nn import modules
+from tpquant.nn.shards import groups_of, slot_region
 from tpquant.nn.weights import (
     check_finite,
     chosen_weights,
@@ -29,7 +30,7 @@ from tpquant.nn.weights import (
     warn_of_floats,
 )
 from tpquant.parallel.state.state_dict import gather_slot
-from tpquant.sharding.region import groups_of, slot_region, with_local
+from tpquant.sharding.region import with_local
 from tpquant.tensor import QuantizedTensor
 
 

@@ -12,6 +12,7 @@ from tpquant._support import torch_private
 from tpquant.invariant import attention, forwards, recognition
 from tpquant.linear import linear
 from tpquant.nn import dispatch
+from tpquant.nn.state import state_of
 from tpquant.tensor import QuantizedTensor
 
 M = TypeVar("M", bound=nn.Module)
@@ -57,9 +58,9 @@ def install(model: nn.Module) -> None:
 
 def _install(model: nn.Module, undo: contextlib.ExitStack) -> None:
     for module in model.modules():
-        if not dispatch.replaced_forward(module) and (forward := recognition.replacement_for(module)):
-            dispatch.replace_forward(module, forward)
-            undo.callback(dispatch.restore_forward, module)
+        if not state_of(module).forward and (forward := recognition.replacement_for(module)):
+            dispatch.set_forward(module, forward)
+            undo.callback(dispatch.set_forward, module, None)
     attentions: list[Any] = [own for own in model.modules() if "is_causal" in vars(own) and recognition.family_of(own)]
     if any(module.config._attn_implementation != attention.NAME for module in attentions):
         _copy_configs(model, undo)
@@ -78,7 +79,7 @@ def _copy_configs(model: nn.Module, undo: contextlib.ExitStack) -> None:
 
 
 def _has_invariant_forward(module: nn.Module) -> bool:
-    forward = dispatch.replaced_forward(module)
+    forward = state_of(module).forward
     return getattr(getattr(forward, "func", forward), "__module__", None) == forwards.__name__
 
 

@@ -14,6 +14,7 @@ from tpquant.invariant import attention, functions, packing
 from tpquant.kernels.functions import Function
 from tpquant.nn import dispatch
 from tpquant.nn.experts import sum_in_order
+from tpquant.nn.state import state_of, update_state
 
 
 def torch_norm(module: Any, input: Tensor) -> Tensor:
@@ -60,7 +61,7 @@ def _can_fuse(act_fn: Any, function: Function) -> bool:
     """Whether calling this activation would compute `function` and do nothing else."""
     if not isinstance(act_fn, torch.nn.Module) or torch_private.has_hooks(act_fn) or dispatch.patched_forward(act_fn):
         return False
-    installed = dispatch.replaced_forward(act_fn)
+    installed = state_of(act_fn).forward
     return isinstance(installed, functools.partial) and installed.args[0] == function
 
 
@@ -103,7 +104,7 @@ def _frequencies(module: Any, name: str) -> Tensor:
     held = getattr(module, name)
     if held.dtype == torch.float32:
         return held
-    fresh = module.__dict__.get("_tpquant_unrounded", {}).get((name, held.device))
+    fresh = state_of(module).frequencies.get((name, held.device))
     fresh = _unrounded(module, name) if fresh is None else fresh
     return torch.where((fresh.to(held.dtype) == held).all(), fresh, held)  # a user may have set others
 
@@ -112,7 +113,7 @@ def _unrounded(module: Any, name: str) -> Tensor:
     device = getattr(module, name).device
     with torch.device("cpu"), torch.inference_mode(False):
         fresh = getattr(type(module)(module.config), name).to(device)
-    module.__dict__["_tpquant_unrounded"] = module.__dict__.get("_tpquant_unrounded", {}) | {(name, device): fresh}
+    update_state(module, frequencies={**state_of(module).frequencies, (name, device): fresh})
     return fresh
 
 

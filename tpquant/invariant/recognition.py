@@ -10,6 +10,7 @@ from tpquant._support.origin import package_of
 from tpquant.invariant import forwards
 from tpquant.kernels.functions import Function
 from tpquant.nn import dispatch, experts, modules
+from tpquant.nn.state import state_of
 from tpquant.tensor.quantized import is_exact
 
 # transformers' packages whose code has been read. Apart from what is replaced here, they only add and multiply
@@ -90,7 +91,7 @@ def is_supported(module: nn.Module) -> bool:
     author = _author(module)
     if dispatch.patched_forward(module) and modules.unwrapped(module) is module:
         return False
-    if dispatch.replaced_forward(module) or is_matmul(module):
+    if state_of(module).forward or is_matmul(module):
         return True
     if _has_patched_class(module):
         return False

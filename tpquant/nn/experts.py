@@ -12,6 +12,7 @@ from tpquant.comm.collectives import fan_out
 from tpquant.linear import NO_TP, TPContext, linear, stages
 from tpquant.linear.layer import experts_linear
 from tpquant.nn import dispatch, modules
+from tpquant.nn.state import state_of
 from tpquant.tensor import QuantizedTensor
 
 
@@ -83,7 +84,7 @@ def combined(module: Any, slots: Tensor, routing: Routing) -> Tensor:
     if getattr(module, "has_post_expert_norm", False):
         slots = module._apply_post_expert_norm(slots, routing.chosen.flatten())
     weighted = slots.unflatten(0, routing.chosen.shape) * routing.weights.unsqueeze(-1)
-    if dispatch.replaced_forward(module) is None:
+    if state_of(module).forward is None:
         return weighted.sum(1).to(routing.tokens.dtype)  # as transformers does
     return sum_in_order(weighted, 1).to(routing.tokens.dtype)
 

@@ -12,7 +12,7 @@ from tpquant._support import patches, torch_private
 from tpquant.linear import linear
 from tpquant.nn import modules
 from tpquant.nn.dispatch import linear_fn_of
-from tpquant.sharding.marks import marked_slots
+from tpquant.nn.shards import marked_slots
 
 
 def guard(model: nn.Module) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from tpquant._support import torch_private
 from tpquant._support.origin import package_of
-from tpquant.parallel.styles.base import Site
+from tpquant.nn.state import ATTRIBUTE, state_of, update_state
 
 _Copies = dict[int, nn.Module]  # by the id of the original
 
@@ -23,6 +23,10 @@ def shallow_copy(model: nn.Module) -> Any:
     for module in model.modules():
         copy = copies[id(module)]
         vars(copy).update({name: _rebound(value, copies) for name, value in vars(module).items()})
+        state = state_of(module)
+        if state.site is not None:
+            patched_forward = _rebound(state.patched_forward, copies)
+            update_state(copy, site=state.site.on_shallow_copy(copy), patched_forward=patched_forward)
         torch_private.set_children(copy, lambda child: copies[id(child)])
         torch_private.set_call(copy, _LinkedCall(module, copy))
         if (inner := _wrapped_by(module)) is not None:
@@ -46,15 +50,11 @@ def _wrapped_by(module: nn.Module) -> nn.Module | None:
 
 def _rebound(value: Any, copies: _Copies, with_closure: bool = True) -> Any:
     """What calls the copies, where `value` calls the model's modules."""
-    if not callable(value) and not isinstance(value, Site):
+    if not callable(value):
         return value
     value = torch_private.uncompiled(value)
     if isinstance(value, nn.Module):
         return copies.get(id(value), value)
-    if isinstance(value, Site):
-        site = object.__new__(Site)
-        vars(site).update({name: _rebound(own, copies) for name, own in vars(value).items()})
-        return site
     if isinstance(value, types.MethodType) and id(value.__self__) in copies:
         return types.MethodType(_rebound(value.__func__, copies, with_closure), copies[id(value.__self__)])
     if isinstance(value, functools.partial):
@@ -120,4 +120,4 @@ class _LinkedCall:
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """The attributes that were set, other than the mode and tpquant's own."""
     changed = (name for name, value in now.items() if name not in before or before[name] is not value)
-    return {name: now[name] for name in changed if name != "training" and not name.startswith("_tpquant")}
+    return {name: now[name] for name in changed if name not in ("training", ATTRIBUTE)}

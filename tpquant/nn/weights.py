@@ -15,7 +15,8 @@ from tpquant.nn import modules
 from tpquant.nn.coverage import warn_if_much_is_left
 from tpquant.nn.keep_in_float import modules_kept_in_float
 from tpquant.nn.modules import Slot
-from tpquant.sharding.region import Region, groups_of, slot_region, with_local
+from tpquant.nn.shards import groups_of, slot_region
+from tpquant.sharding.region import Region, with_local
 from tpquant.tensor import reordering
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
 from tpquant.tensor.shard_rounding import fitted_format, quantize_region

@@ -9,7 +9,9 @@ from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, Ranks, as_mesh, exchange, group_of
 from tpquant.linear.stages import EXACT_AND_COMPRESSED
 from tpquant.nn import fused_heads, modules
+from tpquant.nn.arguments import Inputs, arguments_of
 from tpquant.nn.coverage import warn_if_much_is_left
+from tpquant.nn.shards import slot_groups
 from tpquant.parallel import checks
 from tpquant.parallel.hooks import calls, generation
 from tpquant.parallel.hooks.whole_outputs import keep_outputs_whole
@@ -18,11 +20,9 @@ from tpquant.parallel.plan import match
 from tpquant.parallel.plan.lay_out import Resolved, Shapes, resolve
 from tpquant.parallel.plan.match import Plan
 from tpquant.parallel.plan.pipeline import work_out
-from tpquant.parallel.plan.trace.calls import Inputs, arguments_of
 from tpquant.parallel.state import adapters, replicas
 from tpquant.parallel.styles import Colwise, Rowwise, Style
 from tpquant.parallel.styles.splitter import ChunkSplitter
-from tpquant.sharding.region import groups_holding
 from tpquant.tensor.quantized import refuses_compress
 
 M = TypeVar("M", bound=nn.Module)
@@ -116,7 +116,7 @@ def _shard_linears(module: M, ranks: Ranks, style: Style) -> M:
 def _warn_of_whole_weights(model: nn.Module, resolved: Resolved) -> None:
     warn_if_much_is_left(
         model,
-        lambda slot: slot.fqn in resolved.layouts or bool(groups_holding(slot.get(), slot)),
+        lambda slot: slot.fqn in resolved.layouts or bool(slot_groups(slot)),
         "whole on every rank",
         'Name them in a plan, or pass "auto" with example_inputs that reach them',
     )

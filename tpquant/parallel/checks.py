@@ -19,16 +19,17 @@ from tpquant.comm.collectives import chunk_sizes
 from tpquant.comm.group import group_of
 from tpquant.comm.transport import fake_collectives
 from tpquant.nn import modules
+from tpquant.nn.arguments import Arguments, copied
+from tpquant.nn.shards import slot_region
 from tpquant.nn.stand_ins import copy_with_stand_ins
+from tpquant.nn.state import state_of
 from tpquant.parallel.install import install_plan
 from tpquant.parallel.plan import blocks
 from tpquant.parallel.plan.pipeline import Planned
-from tpquant.parallel.plan.trace.calls import Arguments, copied
 from tpquant.parallel.styles.base import Style
 from tpquant.parallel.styles.blocks import Gather
 from tpquant.parallel.styles.experts import DispatchedExperts
 from tpquant.parallel.styles.layers import LayerStyle
-from tpquant.sharding.region import slot_region
 from tpquant.tensor import QuantizedTensor
 
 _COARSE = 0.04  # what rounding can do to 16-bit sums, to quantized activations, or to compressed sums
@@ -215,7 +216,7 @@ class _Comparison:
         weights = self._model.get_submodule(self._block).parameters()
         rounds_inputs = any(isinstance(own, QuantizedTensor) and own.format.activations for own in weights)
         is_narrow = any(out.dtype.itemsize < 4 for out in expected.outputs.values())
-        is_trained_coarsely = any("_tpquant_product" in vars(own) for own in self._model.modules())
+        is_trained_coarsely = any(state_of(module).linear_fn for module in self._model.modules())
         return _COARSE if rounds_inputs or is_narrow or is_trained_coarsely or self._resolved.compress else _FINE
 
     def _cause(self, out: Tensor, whole: Tensor) -> str:

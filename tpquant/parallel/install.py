@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
+from tpquant.nn.shards import mark_shard
 from tpquant.parallel.plan.lay_out import Resolved
 from tpquant.parallel.shard import shard
 from tpquant.parallel.state import adapters, optimizers, state_dict
@@ -16,7 +17,6 @@ from tpquant.parallel.styles.base import Context, Site, install, site_of
 from tpquant.parallel.styles.heads import take_own_heads
 from tpquant.parallel.styles.stock import PrepareAny
 from tpquant.sharding.layout import take
-from tpquant.sharding.marks import mark_shard
 from tpquant.sharding.region import as_dtensor
 from tpquant.tensor.from_torchao import adopted
 

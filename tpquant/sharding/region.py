@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from tpquant._support import torch_private
 from tpquant.comm.group import Group, group_along, group_of
-from tpquant.nn.modules import Slot, slots_by_parameter
-from tpquant.sharding.layout import Ranges, indices, take, with_local_starts
-from tpquant.sharding.marks import mark_of
+from tpquant.sharding.layout import Layout, Ranges, indices, take, with_local_starts
+
+Mark = tuple[Layout, DeviceMesh]  # says that a plain tensor is a shard, and of what
 
 
 class Region(NamedTuple):
@@ -51,11 +51,11 @@ class Region(NamedTuple):
         return Region((*stack, cols, rows), (*stack_ranges, col_ranges, row_ranges), self.groups)
 
 
-def region_of(tensor: Tensor, slot: Slot | None = None) -> Region:
-    """`slot` holds the tensor, or the parameter that it goes with. It is needed if that may be a marked shard."""
+def region_of(tensor: Tensor, mark: Mark | None = None) -> Region:
+    """Returns this rank's part of a tensor. `mark` is that of the parameter that the tensor is, or goes with."""
     shape = list(tensor.shape)
     ranges: list[Ranges] = [((0, size),) for size in shape]
-    if mark := slot and mark_of(slot):
+    if mark:
         layout, mesh = mark
         shape[layout.dim], ranges[layout.dim] = layout.size, layout.ranges[mesh.get_local_rank()]
     if isinstance(tensor, DTensor):
@@ -63,27 +63,18 @@ def region_of(tensor: Tensor, slot: Slot | None = None) -> Region:
             raise ValueError(f"a DTensor with placements {tensor.placements} holds no finished values")
         for dim in {placement.dim for placement in tensor.placements if hasattr(placement, "dim")}:
             ranges[dim] = _local_ranges(tensor, dim, ranges[dim])
-    return Region(tuple(shape), tuple(ranges), groups_holding(tensor, slot))
+    return Region(tuple(shape), tuple(ranges), groups_holding(tensor, mark))
 
 
-def slot_region(slot: Slot) -> Region:
-    return region_of(slot.get(), slot)
-
-
-def groups_holding(tensor: Tensor, slot: Slot | None) -> tuple[Group, ...]:
+def groups_holding(tensor: Tensor, mark: Mark | None) -> tuple[Group, ...]:
     """The groups of ranks that a tensor is split over."""
     groups = []
-    if mark := slot and mark_of(slot):
+    if mark:
         _, mesh = mark
         groups.append(group_of(mesh))
     if isinstance(tensor, DTensor):
         groups += [group_along(tensor.device_mesh, i) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")]
     return tuple(groups)
-
-
-def groups_of(model: nn.Module) -> list[Group]:
-    slots = (slots[0] for slots in slots_by_parameter(model))
-    return list(dict.fromkeys(group for slot in slots for group in groups_holding(slot.get(), slot)))
 
 
 def _local_ranges(tensor: DTensor, dim: int, ranges: Ranges) -> Ranges:

@@ -15,13 +15,13 @@ from tpquant._support import torch_private
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
 from tpquant.invariant.apply import invariant_for_now
-from tpquant.linear import TPContext, linear
+from tpquant.linear import TPContext
 from tpquant.nn import dispatch, experts, modules
+from tpquant.nn.arguments import Arguments, arguments_of, copied
 from tpquant.nn.modules import Slot
-from tpquant.parallel.plan.trace.calls import Arguments, arguments_of, copied
+from tpquant.nn.shards import groups_of, mark_of, slot_region
+from tpquant.nn.state import state_of
 from tpquant.sharding.layout import indices
-from tpquant.sharding.marks import mark_of
-from tpquant.sharding.region import groups_of, slot_region
 from tpquant.tensor import QuantizedTensor
 from tpquant.training.linear import TrainingLinearFn
 from tpquant.training.straight_through import StraightThrough
@@ -76,14 +76,11 @@ def _run(model: nn.Module, batches: list[Arguments]) -> dict[nn.Module, "_Record
             undo.callback(setattr, module, "training", module.training)
             module.training = False
         for module, recorder in recorders.items():
-            if (earlier := dispatch.linear_fn_of(module)) is linear:
-                undo.callback(dispatch.uninstall, module)
-            else:
-                undo.callback(dispatch.install, module, earlier)
-            dispatch.install(module, recorder)
-            if modules.is_experts(module) and not dispatch.replaced_forward(module):
-                dispatch.replace_forward(module, experts.experts_forward)
-                undo.callback(dispatch.restore_forward, module)
+            undo.callback(dispatch.set_linear_fn, module, state_of(module).linear_fn)
+            dispatch.set_linear_fn(module, recorder)
+            if modules.is_experts(module) and not state_of(module).forward:
+                dispatch.set_forward(module, experts.experts_forward)
+                undo.callback(dispatch.set_forward, module, None)
         for batch in batches:
             args, kwargs = copied(batch, Tensor.clone)
             model(*args, **kwargs)

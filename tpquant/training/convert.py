@@ -53,11 +53,11 @@ def quantize_for_training_(
         *(gather.cast_and_gather, collectives.with_summed_gradient),
     )
     for layer in layers.values():
-        dispatch.install(layer, product)
+        dispatch.set_linear_fn(layer, product)
         if isinstance(layer, nn.Embedding):
-            dispatch.replace_forward(layer, straight_through.embedding_forward)
+            dispatch.set_forward(layer, straight_through.embedding_forward)
         elif modules.is_experts(layer):
-            dispatch.replace_forward(layer, experts.experts_forward)
+            dispatch.set_forward(layer, experts.experts_forward)
     fused_heads.guard(model)
     warn_of_inexact_layers(model)
     return model

@@ -1,6 +1,7 @@
 """The function that a layer with a recipe computes, under our styles, torch's, or none."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from tpquant._support import torch_private
 from tpquant.comm.collectives import chunk_sizes
-from tpquant.comm.group import group_of
+from tpquant.comm.group import Group, group_of
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.reference.linear import add_bias
 from tpquant.linear import NO_TP, TPContext
@@ -21,6 +22,7 @@ from tpquant.linear.stages import check_operands
 from tpquant.sharding.layout import Layout, end_to_end
 from tpquant.tensor import QuantizedTensor
 from tpquant.training.fp8 import Fp8Arithmetic
+from tpquant.training.gather import cast_and_gather
 from tpquant.training.recipes import RECIPES
 
 
@@ -64,6 +66,15 @@ class Float8Linear(TrainingLinearFn):
 
     recipe: str
     emulate: bool
+
+    @property
+    def gathers_fp8(self) -> bool:
+        """Whether an input may be cast before it is gathered, which takes one scale for all of it."""
+        return self.recipe == "tensorwise"
+
+    def all_gather(self, x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> Tensor:
+        """Casts this rank's part of an input, and returns all of it as a `QuantizedTensor`."""
+        return cast_and_gather(matched(x, x.dtype), dim, list(sizes), group.rank, group.name)
 
     def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
         return product(x, weight, bias, self.recipe, self.emulate, *encode_tp(tp))

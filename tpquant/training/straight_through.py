@@ -19,7 +19,7 @@ from tpquant.linear.autograd import differentiable
 from tpquant.linear.context import decode_tp, encode_tp
 from tpquant.linear.layer import matched
 from tpquant.nn import dispatch
-from tpquant.parallel.styles.base import site_of, with_parameters
+from tpquant.nn.state import state_of
 from tpquant.sharding import maxima
 from tpquant.sharding.region import Region
 from tpquant.tensor import rounding, shard_rounding
@@ -55,10 +55,11 @@ class StraightThrough(TrainingLinearFn):
 
 def embedding_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     """In place of an embedding's `forward`. A style that splits the table has it rounded itself."""
-    site, linear_fn, stand_ins = site_of(module), dispatch.linear_fn_of(module), {}
+    site, linear_fn, stand_ins = state_of(module).site, dispatch.linear_fn_of(module), {}
     if linear_fn is not linear and not (site and site.layouts):
         stand_ins["weight"] = linear_fn.rounded(module.weight, NO_TP)
-    return with_parameters(module, stand_ins, functools.partial(type(module).forward, module), args, kwargs)
+    forward = functools.partial(type(module).forward, module)
+    return dispatch.with_parameters(module, stand_ins, forward, args, kwargs)
 
 
 def product(

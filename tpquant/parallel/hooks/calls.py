@@ -13,6 +13,7 @@ from tpquant.comm.group import Group
 from tpquant.comm.steps import Inputs
 from tpquant.comm.transport import steps_of, transport_for
 from tpquant.nn import modules
+from tpquant.nn.state import state_of, update_state
 from tpquant.parallel.hooks import inputs
 from tpquant.parallel.state import optimizers
 from tpquant.parallel.state.replicas import GradientCheck
@@ -57,15 +58,15 @@ def watch(model: nn.Module, group: Group) -> None:
 
 def watch_wrapper(wrapper: nn.Module, model: nn.Module) -> None:
     """For peft's wrapper, which calls the model's `forward` itself and so skips its hooks."""
-    if group := model.__dict__.get("_tpquant_group"):
-        _install(wrapper, model, group)
+    if inner := state_of(model).watch:
+        _install(wrapper, model, inner.group)
 
 
 def _install(module: nn.Module, inner: nn.Module, group: Group) -> None:
-    if "_tpquant_group" not in module.__dict__:
+    if state_of(module).watch is None:
         module.register_forward_pre_hook(_begin, with_kwargs=True)
         module.register_forward_hook(_end, always_call=True)
-    module.__dict__.update(_tpquant_group=group, _tpquant_watch=Watch(module, inner, group))
+    update_state(module, watch=Watch(module, inner, group))
 
 
 def _sites(model: nn.Module) -> list[Site]:
@@ -84,7 +85,7 @@ def _positional_names(module: nn.Module) -> tuple[str, ...]:
 
 @patches.never_compiled_alone
 def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    own, trains = _watch_of(module), module.training or torch.is_grad_enabled()
+    own, trains = state_of(module).watch, module.training or torch.is_grad_enabled()
     if torch.compiler.is_compiling():
         replicated, split = _values(own, args, kwargs)
         values = [_as_tensor(value) for value in (*replicated.values(), *split.values())]
@@ -98,7 +99,7 @@ def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 
 @patches.never_compiled_alone
 def _end(module: Any, args: tuple[Any, ...], output: Any) -> Any:
-    own, output = _watch_of(module), dropout.without_marks(output) if module.training else output
+    own, output = state_of(module).watch, dropout.without_marks(output) if module.training else output
     if torch.compiler.is_compiling():
         results = [x.detach() for x in torch_private.tensors_in(output) if type(x) is Tensor]
         _end_call([*results, _anchor(own)], own.name, own.group.name)
@@ -110,12 +111,6 @@ def _end(module: Any, args: tuple[Any, ...], output: Any) -> Any:
 def _anchor(own: Watch) -> Tensor:
     """Inductor frees buffers too early around an op that has no tensor to take its device from."""
     return torch.empty(0, device=own.device)
-
-
-def _watch_of(module: Any) -> Watch:
-    if "_tpquant_watch" not in module.__dict__:  # see migrations.py
-        patches.outside_the_graph(_install)(module, module, module._tpquant_group)
-    return module._tpquant_watch
 
 
 def _values(own: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from tpquant._support import torch_private
 from tpquant.nn import modules
 from tpquant.nn.modules import parent_of
+from tpquant.nn.shards import mark_of
 from tpquant.parallel.plan.fit import Fit
 from tpquant.parallel.plan.match import Matched, blaming
 from tpquant.parallel.plan.trace.local_run import Cut, Way
@@ -21,7 +22,6 @@ from tpquant.parallel.styles.layers import ColwiseSharded, LayerStyle
 from tpquant.parallel.styles.padded import PaddedColwise, PaddedRowwise
 from tpquant.parallel.styles.splitter import GivenSplitter, Splitter
 from tpquant.sharding.layout import Layout
-from tpquant.sharding.marks import mark_of
 from tpquant.tensor.from_torchao import adopted
 
 Shapes = Mapping[str, tuple[int, ...]]

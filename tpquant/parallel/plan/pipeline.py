@@ -8,13 +8,13 @@ from torch import nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from tpquant.nn import modules
+from tpquant.nn.arguments import Arguments
 from tpquant.parallel.plan import match, untraced
 from tpquant.parallel.plan.find import Finder
 from tpquant.parallel.plan.fit import Fit, Fitter
 from tpquant.parallel.plan.lay_out import Resolved, Shapes, resolve
 from tpquant.parallel.plan.match import Matched, Plan
 from tpquant.parallel.plan.model_plan import own_plan
-from tpquant.parallel.plan.trace.calls import Arguments
 from tpquant.parallel.plan.trace.coverage import is_user_code
 from tpquant.parallel.plan.trace.graph import Graph
 from tpquant.parallel.plan.trace.tape import Untraceable

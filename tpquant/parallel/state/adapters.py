@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from tpquant._support import torch_private
 from tpquant.nn import modules
+from tpquant.nn.state import state_of, update_state
 from tpquant.parallel.styles import activations
 from tpquant.parallel.styles.base import Site, Style, install, site_of
 from tpquant.parallel.styles.blocks import SummedGradients
@@ -70,20 +71,20 @@ def pending(model: nn.Module) -> Iterator[tuple[str, Any, Site]]:
 def follow_at_first_use(model: nn.Module) -> None:
     """For adapters that are added to a sharded model. Following takes all ranks, which only a forward pass ensures."""
     for name, wrapper, _ in pending(model):
-        hook = functools.partial(_follow_now, name)
-        wrapper.__dict__.setdefault("_tpquant_waiting", []).append(wrapper.register_forward_pre_hook(hook))
+        handle = wrapper.register_forward_pre_hook(functools.partial(_follow_now, name))
+        update_state(wrapper, adapter_hooks=(*state_of(wrapper).adapter_hooks, handle))
 
 
 def follow_waiting(model: nn.Module) -> None:
     """Does now what `follow_at_first_use` left to the next forward pass. Every rank calls it."""
     for name, module in model.named_modules():
-        if "_tpquant_waiting" in vars(module):
+        if state_of(module).adapter_hooks:
             _follow_now(name, module, ())
 
 
 def _follow_now(name: str, wrapper: Any, inputs: Any) -> None:
     if torch.compiler.is_compiling():
-        if not _looks_whole(wrapper.base_layer._tpquant_site.style):
+        if not _looks_whole(state_of(wrapper.base_layer).site.style):
             raise RuntimeError(f"{name} has a new adapter; call tpquant.parallelize(model, mesh) before compiling")
         return
     for _, _, base in pending(wrapper):
@@ -99,8 +100,9 @@ def _looks_whole(style: Any) -> bool:
 
 
 def _stop_waiting(wrapper: nn.Module) -> None:
-    for handle in wrapper.__dict__.pop("_tpquant_waiting", ()):
+    for handle in state_of(wrapper).adapter_hooks:
         handle.remove()
+    update_state(wrapper, adapter_hooks=())
 
 
 def follow(name: str, wrapper: Any, base: Site) -> None:
@@ -140,9 +142,6 @@ class _SplitDropout(Style):
     """Draws the whole width's mask, so that ranks with unequal shares keep equal random states."""
 
     layout: Layout
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__["layout"] = state["share"].layout if "share" in state else state["layout"]  # see migrations.py
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         (x,) = args

@@ -12,9 +12,9 @@ from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_max, all_sum
 from tpquant.comm.group import Group
 from tpquant.nn import modules, replaced
+from tpquant.nn.shards import mark_of
 from tpquant.parallel.styles.base import LIVE_SITES, held_shards
 from tpquant.sharding.layout import indices
-from tpquant.sharding.marks import mark_of
 from tpquant.sharding.region import groups_holding, region_of
 
 # How a tensor is split, in values that can stand in a compiled graph: the groups that hold the rest of it, and if ranks
@@ -94,12 +94,13 @@ def _place(tensor: Tensor) -> Any:
 
 
 def _split_of(tensor: Tensor, slot: modules.Slot | None) -> Split:
-    groups = tuple(map(tuple, groups_holding(tensor, slot)))
-    layout, _ = (slot and mark_of(slot)) or (None, None)
+    mark = mark_of(slot)
+    groups = tuple(map(tuple, groups_holding(tensor, mark)))
+    layout, _ = mark or (None, None)
     if layout is None or not layout.overlaps:
         return groups, 0, ()
     holders = torch.cat([indices(own, "cpu") for own in layout.ranges]).bincount()
-    return groups, layout.dim, tuple(holders[indices(region_of(tensor, slot).ranges[layout.dim], "cpu")].tolist())
+    return groups, layout.dim, tuple(holders[indices(region_of(tensor, mark).ranges[layout.dim], "cpu")].tolist())
 
 
 def _norm(tensors: list[Tensor], splits: Iterable[Split], order: float) -> Tensor:

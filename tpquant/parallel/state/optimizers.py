@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_max
 from tpquant.nn import replaced
+from tpquant.nn.shards import mark_of, slot_region
 from tpquant.parallel.state import clip
 from tpquant.parallel.state.held_shard import HeldShard, local_part
 from tpquant.parallel.styles.base import LIVE_SITES, held_shards
@@ -78,7 +79,9 @@ def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict
         stand_ins.append(grad.detach())
         stand_ins[-1].grad = grad
     overflows = unscale(SimpleNamespace(param_groups=[{"params": stand_ins}]), *others, **kwargs)
-    groups = [group for parameter in parameters for group in groups_holding(parameter, held.get(id(parameter)))]
+    groups = [
+        group for parameter in parameters for group in groups_holding(parameter, mark_of(held.get(id(parameter))))
+    ]
     for group in dict.fromkeys(groups):
         for overflow in overflows.values():
             overflow.copy_(all_max(overflow, group))
@@ -88,7 +91,7 @@ def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict
 def _regions(optimizer: Optimizer) -> dict[int, tuple[Tensor, Region]]:
     """The shards among its parameters, by their position in its state dict."""
     held = held_shards()
-    return {i: (p, region_of(p, held[id(p)])) for i, p in enumerate(_parameters(optimizer)) if id(p) in held}
+    return {i: (p, slot_region(held[id(p)])) for i, p in enumerate(_parameters(optimizer)) if id(p) in held}
 
 
 def _mark_shards(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -112,7 +115,7 @@ def _localize(optimizer: Optimizer) -> None:
         unsplit = [key for key, value in state.items() if not isinstance(value, DTensor)]
         if not unsplit or not (is_dtensor or id(parameter) in held):
             continue
-        region = region_of(parameter, held.get(id(parameter)))
+        region = region_of(parameter, mark_of(held.get(id(parameter))))
         for key in (key for key in unsplit if _has_shape(state[key], region.shape)):
             if is_dtensor or isinstance(state[key], HeldShard) or state[key].shape != parameter.shape:
                 local = local_part(state[key], region, f"the optimizer's {key}")

@@ -18,9 +18,8 @@ from tpquant._support import torch_private
 from tpquant.comm.agreement import post_and_collect
 from tpquant.comm.group import Group, exchange, group_of
 from tpquant.nn import modules
+from tpquant.nn.shards import mark_of, slot_groups
 from tpquant.parallel.styles.base import site_of
-from tpquant.sharding.marks import mark_of
-from tpquant.sharding.region import groups_holding
 from tpquant.tensor import QuantizedTensor
 
 _WAIT_SECONDS = 10
@@ -128,7 +127,7 @@ class GradientCheck:
     def _is_whole(self, slot: modules.Slot) -> bool:
         """FSDP may split it between other groups, and still give all ranks of this one the same part."""
         ours = _members(self._group)
-        return all(len(ours & _members(group)) == 1 for group in groups_holding(slot.get(), slot))
+        return all(len(ours & _members(group)) == 1 for group in slot_groups(slot))
 
     @torch.no_grad()
     def _compare(self, hooks: list[Any]) -> None:

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor, Shard
 
 from tpquant._support import torch_private
 from tpquant.nn import modules
+from tpquant.nn.shards import mark_of, marked_slots
 from tpquant.nn.weights import converted_like
 from tpquant.parallel.state.held_shard import HeldShard, local_part
-from tpquant.sharding.marks import mark_of, marked_slots
 from tpquant.sharding.region import as_dtensor, region_of, with_local
 from tpquant.tensor.regrid import as_whole
 
@@ -54,7 +54,7 @@ def install_hooks(module: nn.Module) -> None:
 def _mark_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for slot in marked_slots(module):
         value = state[prefix + slot.attribute].detach()
-        state[prefix + slot.attribute] = HeldShard(torch_private.local_tensor(value), region_of(value, slot))
+        state[prefix + slot.attribute] = HeldShard(torch_private.local_tensor(value), region_of(value, mark_of(slot)))
 
 
 @torch.no_grad()
@@ -64,7 +64,7 @@ def _localize(module: nn.Module, state: dict[str, Any], prefix: str, *unused: An
         name = prefix + attribute
         slot = modules.Slot(module, attribute, name)
         if isinstance(state.get(name), Tensor) and (mark_of(slot) or isinstance(parameter, DTensor)):
-            region = region_of(parameter, slot)
+            region = region_of(parameter, mark_of(slot))
             local = local_part(state[name], region, name)
             state[name] = with_local(
                 parameter, converted_like(local, region, torch_private.local_tensor(parameter), name)

@@ -1,8 +1,7 @@
 """What a style is, and what it is given when its module runs."""
 
-import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +14,11 @@ from tpquant.comm.group import group_of
 from tpquant.comm.transport import Transfer, resized
 from tpquant.linear import TPContext
 from tpquant.nn import dispatch, modules
+from tpquant.nn.shards import marked_slots
+from tpquant.nn.state import state_of
 from tpquant.parallel.styles import dropout
 from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import Layout, indices
-from tpquant.sharding.marks import marked_slots
 
 
 class Style:
@@ -49,6 +49,8 @@ class Context:
 
 
 LIVE_SITES: "weakref.WeakSet[Site]" = weakref.WeakSet()
+# What a pickle holds of a site. The rest is derived from these.
+STORED_FIELDS = ("name", "module", "style", "mesh", "group", "context", "layouts", "whole", "summed", "first_argument")
 
 
 class Site:
@@ -77,23 +79,24 @@ class Site:
         self.name, self.module, self.style, self.mesh = name or type(module).__name__, module, style, mesh
         self.group, self.context = group_of(mesh)._replace(compress=context.compress), context
         self.layouts, self.whole = dict(layouts), whole
-        self._look_ahead()
-        self.shared = {attribute for attribute, layout in layouts.items() if whole or layout.overlaps}
-        self.patched_forward: Callable[..., Any] | None = dispatch.patched_forward(module)
         self.first_argument = next(iter(modules.forward_signature(module).parameters), None)
-        LIVE_SITES.add(self)
+        self._activate()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "shares" in state:  # see migrations.py
-            state["layouts"] = {attribute: share.layout for attribute, share in state.pop("shares").items()}
-        self.__dict__.update(state)
-        self._look_ahead()
-        LIVE_SITES.add(self)
-
-    def _look_ahead(self) -> None:
-        """Working these out on each call would add a fifth to a small layer's time."""
+    def _activate(self) -> None:
+        # Working these out on each call would add a fifth to a small layer's time.
         self.sizes = {attribute: layout.sizes for attribute, layout in self.layouts.items()}
         self.tp_contexts = {attribute: TPContext(self.group, layout) for attribute, layout in self.layouts.items()}
+        self.shared = {attribute for attribute, layout in self.layouts.items() if self.whole or layout.overlaps}
+        LIVE_SITES.add(self)
+
+    def __reduce__(self) -> Any:
+        return restore_site, ({name: getattr(self, name) for name in STORED_FIELDS},)
+
+    def on_shallow_copy(self, module: nn.Module) -> "Site":
+        """Returns a site like this one, for a copy of its module that shares the parameters."""
+        site = object.__new__(Site)
+        vars(site).update(vars(self), module=module)
+        return site
 
     def as_shard(self, x: Tensor) -> Tensor:
         """Marks this rank's part of an activation while the module trains, so that dropout draws its own mask."""
@@ -117,22 +120,14 @@ class Site:
         stand_ins = (
             {name: self.local(name) for name in (*self.layouts, *self.summed)} if parameters is None else parameters
         )
-        forward = self.patched_forward or functools.partial(dispatch.class_forward, self.module)
-        return with_parameters(self.module, stand_ins, forward, args, kwargs)
+        return dispatch.with_parameters(self.module, stand_ins, dispatch.beneath_style(self.module), args, kwargs)
 
 
-def with_parameters(
-    module: nn.Module, stand_ins: Mapping[str, Tensor], forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
-) -> Any:
-    table = torch_private.own_parameters(module)
-    originals = {name: table[name] for name, tensor in stand_ins.items() if tensor is not table[name]}
-    for name in originals:
-        table[name] = stand_ins[name]
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        for name, original in originals.items():
-            table[name] = original
+def restore_site(fields: dict[str, Any]) -> Site:
+    site = object.__new__(Site)
+    vars(site).update(fields)
+    site._activate()
+    return site
 
 
 def held_shards() -> dict[int, modules.Slot]:
@@ -141,13 +136,8 @@ def held_shards() -> dict[int, modules.Slot]:
 
 
 def site_of(module: nn.Module) -> Site | None:
-    return module.__dict__.get("_tpquant_site")
+    return state_of(module).site
 
 
 def install(site: Site) -> None:
-    site.module.__dict__.update(_tpquant_site=site, forward=functools.partial(_styled_forward, site.module))
-
-
-def _styled_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-    site = module._tpquant_site
-    return site.style.forward(site, *args, **kwargs)
+    dispatch.set_site(site.module, site)

@@ -17,6 +17,7 @@ from tpquant.linear import TPContext, linear
 from tpquant.linear.stages import transfers_of
 from tpquant.nn import modules
 from tpquant.nn.dispatch import linear_fn_of
+from tpquant.nn.state import state_of
 from tpquant.parallel.styles import activations, dropout, randomness
 from tpquant.parallel.styles.activations import Placements, is_last, split_dim
 from tpquant.parallel.styles.base import Site, Style
@@ -92,7 +93,7 @@ class LayerStyle(Style):
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         module, own_forward = site.module, type(site.module).forward
-        if site.patched_forward is None and len(args) + len(kwargs) == 1:
+        if state_of(module).patched_forward is None and len(args) + len(kwargs) == 1:
             x = args[0] if args else next(iter(kwargs.values()))
             if own_forward is nn.Linear.forward:
                 return self.linear(site, x, site.local("weight"), site.local("bias"))

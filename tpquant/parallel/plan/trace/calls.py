@@ -1,6 +1,5 @@
 """The calls that a model is traced with: the user's example, or else guesses from its signature and its config."""
 
-import copy
 import functools
 import inspect
 import math
@@ -10,31 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpquant._support import torch_private
 from tpquant.nn import modules
+from tpquant.nn.arguments import Arguments, copied
 from tpquant.parallel.plan.trace.dry_run import on_the_cpu
 
-Inputs = tuple[Any, ...] | list[Any] | Mapping[str, Any] | Tensor
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Call = Callable[[Any], Any]  # of a module
 
 _BATCH, _TOKENS = 2, 5
 _MOST_TOKENS = 256
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
-
-
-def arguments_of(inputs: Inputs) -> Arguments:
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    if not isinstance(inputs, tuple | list | Tensor):
-        raise TypeError(f"example_inputs is a tuple of arguments or a dict of named ones; got {type(inputs).__name__}")
-    return (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {}
-
-
-def copied(arguments: Arguments, change: Callable[[Tensor], Tensor]) -> Arguments:
-    """A call may write to its arguments, or to a cache among them."""
-    tensors = torch_private.tensors_in(arguments)
-    return copy.deepcopy(arguments, {id(x): change(x) for x in tensors})
 
 
 def example_call(arguments: Arguments) -> Call:

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tpquant._support import torch_private
-from tpquant.nn import dispatch, modules
+from tpquant.nn import dispatch, modules, state
 from tpquant.nn.stand_ins import copy_with_stand_ins
 from tpquant.parallel.plan.trace.coverage import Coverage, runs_user_code
 from tpquant.parallel.plan.trace.snapshots import Snapshot, snapshot
 from tpquant.parallel.state import adapters
 
 _LARGEST_RANDOM_TABLE = 1 << 16  # elements
-_MODULE_INTERNALS = {*vars(nn.Module()), "forward", "config"}
+_MODULE_INTERNALS = {*vars(nn.Module()), "forward", "config", state.ATTRIBUTE}
 
 
 class DryRun(TorchFunctionMode):

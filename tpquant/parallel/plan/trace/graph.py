@@ -9,8 +9,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import parametrize
 
 from tpquant.nn import modules
+from tpquant.nn.arguments import Arguments
 from tpquant.parallel.plan.trace import calls
-from tpquant.parallel.plan.trace.calls import Arguments, Call
+from tpquant.parallel.plan.trace.calls import Call
 from tpquant.parallel.plan.trace.pairs import Pair, Shape
 from tpquant.parallel.plan.trace.tape import Tape, Untraceable
 from tpquant.parallel.state import adapters
