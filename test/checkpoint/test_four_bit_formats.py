@@ -18,7 +18,7 @@ from torch import nn
 
 import tpquant
 from tpquant import Int4Config, QuantizedTensor, full_state_dict
-from tpquant.checkpoint.io.files import Entry
+from tpquant.checkpoint.io.safetensors_reader import Entry
 
 WRITERS = {
     **{name: (other.write_compressed_tensors, name) for name in ("W4A16", "W4A16_ASYM", "MXFP4A16", "NVFP4")},

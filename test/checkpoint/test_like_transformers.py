@@ -12,8 +12,11 @@ from support.helpers import assert_equal, assert_same_state
 from support.models import TOKENS, tiny
 
 import tpquant
-from tpquant.checkpoint.io import files
-from tpquant.checkpoint.source import Source
+from tpquant.checkpoint.hf import matching
+from tpquant.checkpoint.hf.checkpoint import open_checkpoint
+from tpquant.checkpoint.io.file_names import WEIGHTS
+from tpquant.checkpoint.io.hub import HubOptions, open_repository
+from tpquant.checkpoint.io.safetensors_reader import Entry
 from tpquant.nn import modules
 from tpquant.sharding.region import Region
 
@@ -38,14 +41,18 @@ def assert_loads_like_transformers(folder, model_class=transformers.AutoModelFor
     return expected
 
 
+def sources_in(folder, dtype=None):
+    return matching.build_model(open_checkpoint(open_repository(folder, HubOptions())), dtype).sources
+
+
 def edit_config(folder, **changes):
     fields = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({key: value for key, value in fields.items() if value != "absent"}))
 
 
 def edit_tensors(folder, change):
-    tensors = {name: value.clone() for name, value in load_file(folder / files.SINGLE).items()}
-    save_file(change(tensors), folder / files.SINGLE)
+    tensors = {name: value.clone() for name, value in load_file(folder / WEIGHTS).items()}
+    save_file(change(tensors), folder / WEIGHTS)
 
 
 @every_architecture(
@@ -60,7 +67,7 @@ def test_every_architecture(class_name, model_type, tmp_path):
     except Exception as error:
         pytest.skip(f"transformers does not read back its own tiny {class_name}: {error!r:.150}")
     expected = assert_loads_like_transformers(tmp_path, type(model), torch.float16)
-    for name, stored in Source(tmp_path, torch.float16, None, False).weights.items():
+    for name, stored in sources_in(tmp_path, torch.float16).items():
         if (whole := tensors_of(expected).get(name)) is not None and whole.ndim:
             box = tuple(
                 ((size // 3, size // 2), (size // 2 + 1, size)) if size > 1 else ((0, size),) for size in whole.shape
@@ -72,15 +79,15 @@ def test_every_architecture(class_name, model_type, tmp_path):
 def test_fused_weights_are_still_read_a_slice_at_a_time(family, tmp_path):
     model = tiny("mixtral") if family == "mixtral" else tiny_model("OlmoHybridForCausalLM", family)
     model.save_pretrained(tmp_path)
-    with mock.patch.object(files.Entry, "read", autospec=True, side_effect=files.Entry.read) as read:
-        source = Source(tmp_path, None, None, False)
+    with mock.patch.object(Entry, "read", autospec=True, side_effect=Entry.read) as read:
+        sources = sources_in(tmp_path)
         assert not read.called
         name = next(
-            name for name in tensors_of(model) if name not in load_file(tmp_path / files.SINGLE) and "head" not in name
+            name for name in tensors_of(model) if name not in load_file(tmp_path / WEIGHTS) and "head" not in name
         )
-        stored = source.weights[name]
+        stored = sources[name]
         part = stored.read((((1, 2),), *(((0, size),) for size in stored.shape[1:])))
-    assert sum(files.Entry.read(*call.args).numel() for call in read.call_args_list) == part.numel()
+    assert sum(Entry.read(*call.args).numel() for call in read.call_args_list) == part.numel()
 
 
 def test_a_stored_head_wins_over_a_config_that_says_tied(tmp_path):

@@ -15,7 +15,7 @@ from torch import nn
 import tpquant
 from tpquant import full_state_dict, parallelize, quantize_
 from tpquant._support.torch_private import local_tensor
-from tpquant.checkpoint.io import files
+from tpquant.checkpoint.io.safetensors_reader import Entry
 
 
 @pytest.fixture(scope="module")
@@ -255,12 +255,12 @@ def test_a_folder_that_one_rank_lacks_raises_on_both(mesh, saved):
 
 @on_ranks(2)
 def test_so_does_a_whole_tensor_that_one_rank_cannot_read(mesh, saved):
-    def read(entry, ranges=None, real=files.Entry.read):
+    def read(entry, ranges=None, real=Entry.read):
         if mesh.get_local_rank() and entry.name == "model.norm.weight":
             raise OSError("the disk has failed")
         return real(entry, ranges)
 
-    with mock.patch.object(files.Entry, "read", read), pytest.raises(OSError, match="the disk has failed"):
+    with mock.patch.object(Entry, "read", read), pytest.raises(OSError, match="the disk has failed"):
         tpquant.load(saved / "llama", mesh)
 
 

@@ -143,7 +143,7 @@ def test_a_checkpoint_with_a_scale_for_each_weight_gets_small_again(tmp_path):
     for layer in model.children():
         layer.weight = nn.Parameter(layer.weight.in_order(), requires_grad=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tpquant.checkpoint.readers.native, "_version_for", lambda weight: "2")
+        patch.setattr(tpquant.checkpoint.writers.native, "_version_for", lambda weight: "2")
         patch.setattr(tpquant.tensor.reordering, "sorted_by_group", lambda weight: weight)
         tpquant.save(model, tmp_path / "old")
     assert (tmp_path / "old/model.safetensors").stat().st_size > 2 * 256_000 * 2

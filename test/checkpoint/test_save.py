@@ -19,8 +19,9 @@ from torch.distributed.fsdp import fully_shard
 
 import tpquant
 from tpquant import QuantizedTensor, full_state_dict, parallelize, quantize_
-from tpquant.checkpoint.io import files
-from tpquant.checkpoint.readers import native
+from tpquant.checkpoint.io.file_names import INDEX
+from tpquant.checkpoint.io.safetensors_writer import FileWriter
+from tpquant.checkpoint.writers import native
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # Between them: uneven and repeated heads, a tied head, packed weights, transposed ones, and experts.
@@ -38,7 +39,7 @@ def test_saved_at_one_size_and_loaded_at_another(mesh, tmp_path, family, preset)
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
     with mock.patch("tpquant.checkpoint.save.MAX_FILE_BYTES", 100_000):
         tpquant.save(parallelize(small(family, preset), everyone), tmp_path)
-    assert (tmp_path / files.INDEX).exists()
+    assert (tmp_path / INDEX).exists()
     for other in (None, mesh["tp"]):
         loaded = tpquant.load(tmp_path, other)
         assert_same_state(full_state_dict(loaded), expected.state_dict())
@@ -90,7 +91,7 @@ def interrupted_save(folder, how):
     if how == "disk full":
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
     else:
-        files.FileWriter.close = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+        FileWriter.close = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
     tpquant.save(quantize_(MLP(64, 96), "fp8"), folder)
 
 
@@ -118,7 +119,7 @@ def test_a_failed_save_leaves_the_earlier_checkpoint(tmp_path, how):
 @on_ranks(2)
 def test_failures_reach_every_rank(mesh, tmp_path):
     model = parallelize(MLP(8, 8), mesh, {"up": "colwise", "down": "rowwise"})
-    full = mock.patch.object(files.FileWriter, "add", side_effect=OSError(28, "No space left on device"))
+    full = mock.patch.object(FileWriter, "add", side_effect=OSError(28, "No space left on device"))
     with full, pytest.raises(OSError, match="No space left"):
         tpquant.save(model, tmp_path)
     if mesh.get_local_rank() == 0:
@@ -130,9 +131,9 @@ def test_failures_reach_every_rank(mesh, tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with mock.patch.object(native, "VERSION", native.VERSION + 1):
+    with mock.patch.object(native, "_version_for", return_value="5"):
         tpquant.save(quantize_(MLP(64, 96), "int4"), tmp_path)
-    with pytest.raises(ValueError, match=r"model\.safetensors has format version 3.*upgrade tpquant"):
+    with pytest.raises(ValueError, match=r"model\.safetensors has format version 5.*upgrade tpquant"):
         reopened(tmp_path)
 
 

@@ -14,7 +14,7 @@ from torch import nn
 import tpquant
 from tpquant import Generator, full_state_dict, parallelize, quantize_
 from tpquant._support import torch_private
-from tpquant.checkpoint.io import files
+from tpquant.checkpoint.io.safetensors_reader import Entry
 from tpquant.comm import collectives
 from tpquant.comm.group import group_of
 from tpquant.comm.transport import recording
@@ -172,14 +172,14 @@ def test_a_rank_reads_only_its_experts(mesh, tmp_path):
     if mesh.get_local_rank() == 0:
         model_of("qwen3_moe").save_pretrained(tmp_path)
     dist.barrier(mesh.get_group())
-    read, seen = files.Entry.read, set()
+    read, seen = Entry.read, set()
 
     def watched(entry, ranges):
         part = read(entry, ranges)
         seen.update([entry.name.split(".")[5]] if ".experts." in entry.name and part.numel() else [])
         return part
 
-    with mock.patch.object(files.Entry, "read", watched):
+    with mock.patch.object(Entry, "read", watched):
         tpquant.load(tmp_path, mesh, "int8", expert_parallel=True)
     assert seen == [{"0", "1", "2"}, {"3", "4"}][mesh.get_local_rank()]
 

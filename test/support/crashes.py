@@ -17,7 +17,8 @@ import tpquant
 from support.helpers import MLP
 from support.ranks import TIMEOUT
 from tpquant import comm
-from tpquant.checkpoint.io import files
+from tpquant.checkpoint.io.safetensors_reader import Entry
+from tpquant.checkpoint.io.safetensors_writer import FileWriter
 from tpquant.launch import launcher
 
 PLAN = {"up": "colwise", "down": "rowwise"}
@@ -32,7 +33,11 @@ def fail(how, *unused):
 def life_cycle(stage, how, folder, mesh):
     """Loads, runs and saves. One rank fails on the way: for a save the one that writes, and otherwise rank 1."""
     fails = mesh.get_local_rank() == int(stage != "save")
-    target = {"load": (files.Entry, "read"), "collective": (MLP, "forward"), "save": (files.FileWriter, "add")}[stage]
+    target = {
+        "load": (Entry, "read"),
+        "collective": (MLP, "forward"),
+        "save": (FileWriter, "add"),
+    }[stage]
     with mock.patch.object(*target, functools.partial(fail, how)) if fails else contextlib.nullcontext():
         model = tpquant.load(folder, mesh, "int8", model=MLP(8, 16), plan=PLAN)
         model(torch.ones(8))

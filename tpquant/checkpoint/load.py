@@ -2,26 +2,40 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from tpquant.checkpoint.hf import choice
+from tpquant._support import torch_private
+from tpquant._support.heap import Trimmer
+from tpquant.checkpoint.hf import file_choice, matching
+from tpquant.checkpoint.hf.checkpoint import open_checkpoint
+from tpquant.checkpoint.hf.matching import Match
 from tpquant.checkpoint.io.hub import HubOptions, Repository, at_one_commit, open_repository
-from tpquant.checkpoint.source import Source
+from tpquant.checkpoint.io.progress import with_progress
+from tpquant.checkpoint.lazy import views
 from tpquant.comm.agreement import failing_together
-from tpquant.comm.group import Ranks, as_mesh, group_of
-from tpquant.formats.configs import Config, resolve
+from tpquant.comm.group import Group, Ranks, as_mesh, group_of
+from tpquant.formats.configs import Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES
+from tpquant.formats.grid import weight_grid
+from tpquant.kernels.interface import linear_spec
+from tpquant.linear.sibling_hooks import share_inputs_
 from tpquant.linear.stages import EXACT_AND_COMPRESSED
 from tpquant.nn import modules
+from tpquant.nn.modules import Slot
 from tpquant.nn.rollback import restoring_on_error
-from tpquant.nn.weights import Filter
+from tpquant.nn.shards import groups_of, slot_region
+from tpquant.nn.weights import Filter, chosen_weights, converted_like
 from tpquant.parallel.api import parallelize
 from tpquant.parallel.plan.match import Plan
 from tpquant.parallel.plan.model_plan import own_plan
 from tpquant.parallel.plan.pipeline import AUTO
+from tpquant.quantize import quantize_
+from tpquant.sharding.region import with_local
+from tpquant.tensor import QuantizedTensor
 
 
 def load(
@@ -73,19 +87,87 @@ def load(
         return open_repository(path_or_hub_id, options, needs_config=model is None)
 
     repository = at_one_commit(opened, groups)
-    base = at_one_commit(lambda: choice.base_of(repository), groups)
+    base = at_one_commit(lambda: file_choice.base_of(repository), groups)
     with contextlib.nullcontext() if model is None else restoring_on_error(model):
         with failing_together(*groups):
-            source = Source(repository, dtype, model, trust_remote_code, base)
-            source.add_adapter()
-            if compress and source.refuses_compress:
+            checkpoint = open_checkpoint(repository, base, needs_config=model is None)
+            if model is None:
+                match = matching.build_model(checkpoint, dtype, trust_remote_code)
+            else:
+                match = matching.match_model(checkpoint, model, dtype)
+            match = matching.add_adapter(match)
+            if compress and _refuses_compress(match):
                 raise ValueError(EXACT_AND_COMPRESSED)
-        source.quantize(config, filter_fn)
+        loader = WeightLoader(match)
+        loader.quantize_as_read(config, filter_fn)
         if mesh is not None:
-            is_planless = not modules.is_transformers_model(source.model) and not own_plan(source.model)
+            is_planless = not modules.is_transformers_model(match.model) and not own_plan(match.model)
             chosen_plan = AUTO if plan is None and is_planless else plan
-            parallelize(source.model, mesh, chosen_plan, compress=compress, expert_parallel=expert_parallel)
-        return source.fill(torch.device("cpu") if mesh is None else torch.device(mesh.device_type))
+            parallelize(match.model, mesh, chosen_plan, compress=compress, expert_parallel=expert_parallel)
+        return loader.fill(torch.device("cpu") if mesh is None else torch.device(mesh.device_type))
+
+
+class WeightLoader:
+    """Reads this rank's part of each of a matched model's tensors, however the model is sharded by then."""
+
+    def __init__(self, match: Match) -> None:
+        self._match, self._model = match, match.model
+        self._trimmer = Trimmer()
+
+    def quantize_as_read(self, config: str | Config | None, filter_fn: Filter | None = None) -> None:
+        """Marks the weights that are to be quantized as they are read. A quantized checkpoint must already agree."""
+        if config is None:
+            return
+        if not self._match.quantized:
+            quantize_(self._model, config, filter_fn)
+            return
+        wanted = format_of(resolve(config)), block_of(resolve(config))
+        for stored in self._match.quantized:
+            if (stored.format, stored.block) != wanted:
+                raise ValueError(f"{stored} is already quantized, and not as {config!r}; load it with no config")
+        if filter_fn is None:
+            return
+        chosen = {slot.fqn for slots in chosen_weights(self._model, filter_fn) for slot in slots}
+        for slots in modules.slots_by_parameter(self._model):
+            if (slots[0].fqn in chosen) != bool(views.quantization_of(self._match.source_of(slots))):
+                raise ValueError(
+                    f"{self._match.checkpoint.folder} is already quantized, and {slots[0].fqn} not as filter_fn has "
+                    "it; load it with no filter_fn"
+                )
+
+    @torch.no_grad()
+    def fill(self, device: torch.device) -> Any:
+        """Reads every tensor into the model, and returns the model."""
+        model = self._model
+        torch_private.reshard_fsdp(model)
+        # Largest first: the floats of a large weight then pass through while little else is held.
+        holders = sorted(modules.stored_slots(model), key=lambda slots: -slot_region(slots[0]).numel)
+        groups = groups_of(model)
+        values = [self.read(slots, device, groups) for slots in with_progress(holders, "Loading", groups)]
+        for slots, local in zip(holders, values):
+            old = slots[0].get()
+            new = with_local(old, local)
+            if isinstance(old, nn.Parameter):
+                new = nn.Parameter(new, old.requires_grad and not isinstance(local, QuantizedTensor))
+            modules.replace(slots, new)
+        share_inputs_(model)
+        torch_private.refresh_fsdp(model)
+        return model.to(device) if device.type != "cpu" else model
+
+    def read(self, slots: list[Slot], device: torch.device, groups: Iterable[Group] = ()) -> Tensor:
+        """Returns this rank's part of one tensor, in the model's format. The ranks of `groups` fail together."""
+        like, region = torch_private.local_tensor(slots[0].get()), slot_region(slots[0])
+        stored = self._match.source_of(slots)
+        self._trimmer.passed(region.numel)
+        with failing_together(*groups):
+            local = stored.read(region.ranges).to(device if like.is_meta else like.device, like.dtype)
+        if not isinstance(local, QuantizedTensor):
+            local = local.contiguous()
+        return converted_like(local, region, like, str(stored))
+
+
+def _refuses_compress(match: Match) -> bool:
+    return any(linear_spec(weight_grid(2, part.block), part.format).refuses_compress for part in match.quantized)
 
 
 def _check_arguments(config: Any, dtype: Any, model: Any, filter_fn: Any) -> None:

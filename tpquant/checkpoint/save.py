@@ -1,7 +1,6 @@
 """Writes a model as a Hugging Face folder that does not depend on the world size."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from tpquant._support import torch_private
-from tpquant.checkpoint import origin, other_readers, overwriting, ownership
-from tpquant.checkpoint.hf import model_files
-from tpquant.checkpoint.io import files
+from tpquant._support.log import logger
+from tpquant.checkpoint.hf import model_files, origin
 from tpquant.checkpoint.io.progress import with_progress
+from tpquant.checkpoint.io.safetensors_writer import ShardedWriter
 from tpquant.checkpoint.io.staging import Stage, staged
-from tpquant.checkpoint.readers import native
+from tpquant.checkpoint.writers import format_choice, native, overwriting, ownership
 from tpquant.comm.agreement import failing_together, wait_for_all
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
@@ -86,12 +85,12 @@ def write_checkpoint(
         writer, schemes = None, {}
         with failing_together(*groups):
             if writes and not any(group.rank for group in groups):
-                schemes = other_readers.compressed_tensors_groups(model, holders) if as_compressed_tensors else {}
+                schemes = format_choice.compressed_tensors_groups(model, holders) if as_compressed_tensors else {}
                 stage = cleanup.enter_context(staged(path))
                 record = _write_model_files(model, stage, holders, schemes, extra_files or {})
                 metadata = native.file_metadata(holders) | ownership.metadata_for(record)
                 names = [slot.fqn for slots in holders for slot in slots]
-                writer = _Writer(stage.folder, names, metadata, max_file_bytes or MAX_FILE_BYTES)
+                writer = ShardedWriter(stage.folder, names, metadata, max_file_bytes or MAX_FILE_BYTES)
                 cleanup.callback(writer.abandon)
         for slots in with_progress(holders, "Saving", groups):
             tensor = adopted(whole(slots), slots[0].fqn)
@@ -104,65 +103,28 @@ def write_checkpoint(
             if writer:
                 writer.finish()
             cleanup.close()
+    if writer:
+        logger.info("saved %d weights to %s", len(holders), stage.target)
     if is_source:
         origin.remember(model, path.expanduser())
 
 
-def _write_weight(writer: "_Writer", slots: list[Slot], tensor: Tensor, schemes: other_readers.Groups) -> None:
+def _write_weight(writer: ShardedWriter, slots: list[Slot], tensor: Tensor, schemes: format_choice.Groups) -> None:
     # Other readers cannot tie quantized layers, so each of those gets a copy, and an embedding gets floats.
     for slot in slots if schemes else slots[:1]:
         as_floats = bool(schemes) and slot.fqn not in schemes and isinstance(tensor, QuantizedTensor)
-        writer.add(slot.fqn, tensor.dequantize() if as_floats else tensor, schemes.get(slot.fqn))
-
-
-class _Writer:
-    """Fills files of about `max_bytes`, and then names them."""
-
-    def __init__(self, folder: Path, names: list[str], metadata: dict[str, str], max_bytes: int) -> None:
-        self._folder, self._common, self._max_bytes = folder, metadata, max_bytes
-        # Enough for every weight to have five tensors and a description.
-        self._room = 256 + len(json.dumps(metadata)) + sum(6 * len(json.dumps(name)) + 1000 for name in names)
-        self._files: list[files.FileWriter] = []
-        self._next_file()
-
-    def add(self, name: str, tensor: Tensor, group: dict[str, Any] | None) -> None:
-        if self._files[-1].size >= self._max_bytes:
-            self._files[-1].close(self._metadata)
-            self._next_file()
-        tensors, metadata = native.write(name, tensor, group)
-        self._metadata |= metadata
-        for key, part in tensors.items():
-            self._files[-1].add(key, part)
-
-    def finish(self) -> None:
-        self._files[-1].close(self._metadata)
-        count = len(self._files)
-        weight_map: dict[str, str] = {}
-        for number, file in enumerate(self._files, 1):
-            name = files.SINGLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
-            file.path.rename(self._folder / name)
-            weight_map |= dict.fromkeys(file.header, name)
-        if count > 1:
-            index = {"metadata": {"total_size": sum(file.size for file in self._files)}, "weight_map": weight_map}
-            (self._folder / files.INDEX).write_text(json.dumps(index, indent=2) + "\n")
-
-    def abandon(self) -> None:
-        self._files[-1].abandon()
-
-    def _next_file(self) -> None:
-        self._files.append(files.FileWriter(self._folder / f"{len(self._files)}.partial", self._room))
-        self._metadata = dict(self._common)
+        writer.add(*native.write(slot.fqn, tensor.dequantize() if as_floats else tensor, schemes.get(slot.fqn)))
 
 
 def _write_model_files(
-    model: Any, stage: Stage, holders: list[list[Slot]], schemes: other_readers.Groups, extra_files: Mapping[str, bytes]
+    model: Any, stage: Stage, holders: list[list[Slot]], schemes: format_choice.Groups, extra_files: Mapping[str, bytes]
 ) -> dict[str, str]:
     """Writes all but the weights, and tells the stage which earlier files make way. Returns the files' digests."""
     described = {}
     if modules.is_transformers_model(model):
-        described = model_files.configs(model, other_readers.config_changes(model, holders, schemes))
+        described = model_files.configs(model, format_choice.config_changes(model, holders, schemes))
         described |= model_files.remote_code(model) | dict(extra_files)
-    is_quantized = other_readers.has_quantized_weight(holders)
+    is_quantized = format_choice.has_quantized_weight(holders)
     changes = overwriting.changes_for(model, stage.target, described, is_quantized=is_quantized)
     stage.removed.update(changes.removed)
     stage.set_aside.update(changes.set_aside)

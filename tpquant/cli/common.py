@@ -9,7 +9,7 @@ import torch
 import typer
 from rich.console import Console
 
-from tpquant.checkpoint.hf import choice, model_config
+from tpquant.checkpoint.hf import file_choice, model_config
 from tpquant.checkpoint.hf.model_config import import_transformers
 from tpquant.checkpoint.io.hub import HubOptions, Repository, open_repository
 from tpquant.formats.configs import PRESETS, resolve
@@ -52,8 +52,8 @@ def preset_for(repository: Repository, name: str | None, default: str = "int8") 
 
 
 def is_quantized(repository: Repository) -> bool:
-    base = choice.base_of(repository)
-    return bool(model_config.quantization_scheme(base.folder, choice.config_fields(base)))
+    base = file_choice.base_of(repository)
+    return bool(model_config.quantization_scheme(base.folder, file_choice.config_fields(base)))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -81,10 +81,10 @@ def fetch(model: str, revision: str | None) -> Repository:
     """Downloads a model once, before any rank starts. The ranks inherit transformers too."""
     _without_warnings()
     repository = open_repository(model, HubOptions(revision))
-    base = choice.base_of(repository)
-    choice.adapter_files(repository)
-    choice.weights_file(base, choice.config_fields(base))
-    choice.fetch_companions({repository, base})
+    base = file_choice.base_of(repository)
+    file_choice.adapter_files(repository)
+    file_choice.weights_file(base, file_choice.config_fields(base))
+    file_choice.fetch_auxiliary_files({repository, base})
     quiet_transformers()
     native.library()  # if it is missing, says so here and not on every rank
     return repository
@@ -93,17 +93,17 @@ def fetch(model: str, revision: str | None) -> Repository:
 def fetch_config(model: str, revision: str | None) -> tuple[Any, Any]:
     """Returns a model's config and its class, and downloads no weights."""
     quiet_transformers()
-    return _parse_config(choice.base_of(open_repository(model, HubOptions(revision))))
+    return _parse_config(file_choice.base_of(open_repository(model, HubOptions(revision))))
 
 
 def _parse_config(base: Repository) -> tuple[Any, Any]:
-    return model_config.parse(base, choice.config_fields(base), trust_remote_code=False)
+    return model_config.parse(base, file_choice.config_fields(base), trust_remote_code=False)
 
 
 def load_tokenizer(repository: Repository) -> Any:
     """Reads the files that `fetch` has left in the cache, which are of the weights' commit."""
-    base = choice.base_of(repository)
-    holder, (config, _) = choice.tokenizer_holder(repository, base), _parse_config(base)
+    base = file_choice.base_of(repository)
+    holder, (config, _) = file_choice.tokenizer_repository(repository, base), _parse_config(base)
     config.name_or_path = holder.hub_id or str(holder)  # transformers corrects the class of some by their hub id
     lacking = f"{repository} has no tokenizer that works; save one there with save_pretrained"
     try:

@@ -6,10 +6,13 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tpquant.checkpoint.io.files import INDEX
-from tpquant.checkpoint.ownership import is_home_of, weight_files
+from tpquant.checkpoint.hf import matching
+from tpquant.checkpoint.hf.checkpoint import open_checkpoint
+from tpquant.checkpoint.io.file_names import INDEX
+from tpquant.checkpoint.io.paths import holds_weights_of
+from tpquant.checkpoint.io.weight_files import weight_files
+from tpquant.checkpoint.load import WeightLoader
 from tpquant.checkpoint.save import write_checkpoint
-from tpquant.checkpoint.source import Source
 from tpquant.cli import common, prompts
 from tpquant.formats.configs import PRESETS, Int4Config
 from tpquant.quantize import quantize_
@@ -44,21 +47,22 @@ def convert(
     if text == "":
         raise ValueError(f"{calibration} has no text to calibrate on")
     repository = common.fetch(source, revision)
-    checkpoint = Source(repository, dtype.torch if dtype else None, None, trust_remote_code=False)
-    if checkpoint.is_quantized:
+    checkpoint = open_checkpoint(repository)
+    match = matching.build_model(checkpoint, dtype.torch if dtype else None)
+    if match.quantized:
         raise ValueError(f"{source} is already quantized; tpquant loads it as it is")
     folder = destination.expanduser().resolve()
-    if any(is_home_of(folder, each) for each in (repository.folder, checkpoint.path)):
+    if any(holds_weights_of(folder, each) for each in (repository.folder, checkpoint.folder)):
         raise ValueError(f"converting {source} into {destination} would replace its own source; choose another folder")
     # Merging an adapter would lose it to rounding, so it stays beside the weights.
     adapter = {file.name: file.read_bytes() for file in checkpoint.adapter_files}
-    model, cpu = checkpoint.model, torch.device("cpu")
+    model, loader, cpu = match.model, WeightLoader(match), torch.device("cpu")
     if text is None:
-        checkpoint.quantize(common.preset_for(repository, quant), None)
-        write_checkpoint(model, folder, lambda slots: checkpoint.read(slots, cpu), extra_files=adapter)
+        loader.quantize_as_read(common.preset_for(repository, quant))
+        write_checkpoint(model, folder, lambda slots: loader.read(slots, cpu), extra_files=adapter)
     else:
         batches = _batches(text, common.load_tokenizer(repository), model.config)
-        write_checkpoint(quantize_(checkpoint.fill(cpu), quant, calibration=batches), folder, extra_files=adapter)
+        write_checkpoint(quantize_(loader.fill(cpu), quant, calibration=batches), folder, extra_files=adapter)
     size = sum(file.stat().st_size for file in map(folder.joinpath, weight_files(folder) - {INDEX}))
     print(f"wrote {common.megabytes(size)} of weights to {destination}")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from tpquant.checkpoint.io.files import read_json
+from tpquant.checkpoint.io.json_files import read_json
 from tpquant.parallel.plan.pipeline import AUTO
 
 PlanOption = Annotated[

@@ -12,10 +12,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tpquant._support import patches, torch_private
 from tpquant.checkpoint import readers
-from tpquant.checkpoint.io import files
+from tpquant.checkpoint.io.safetensors_reader import read_headers
 from tpquant.checkpoint.lazy.stored import Stored
 from tpquant.checkpoint.lazy.views import quantization_of
-from tpquant.checkpoint.readers import native
+from tpquant.checkpoint.readers.native import is_native
+from tpquant.checkpoint.writers import native
 from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, resolve
 from tpquant.linear.sibling_hooks import share_inputs_
@@ -84,10 +85,10 @@ class Quantizer(HfQuantizer):
         self._match_stored(model, checkpoint_files) if self.pre_quantized else self._choose(model)
 
     def _match_stored(self, model: Any, checkpoint_files: list[str]) -> None:
-        headers = [files.read_headers(Path(file)) for file in checkpoint_files]
+        headers = [read_headers(Path(file)) for file in checkpoint_files]
         entries = {name: entry for found, _ in headers for name, entry in found.items()}
         metadata = {key: value for _, found in headers for key, value in found.items()}
-        if not native.is_own(metadata):
+        if not is_native(metadata):
             raise ValueError(f"the config says tpquant, but tpquant did not write {checkpoint_files[0]}")
         weights = readers.read_weights(entries, metadata, {})
         stored = {name: found for name, found in weights.items() if quantization_of(found)}

@@ -10,8 +10,11 @@ from torch.distributed.tensor import DTensor
 from transformers.utils.hub import convert_file_size_to_int
 
 from tpquant._support import patches, torch_private
-from tpquant.checkpoint import origin, ownership, save
-from tpquant.checkpoint.hf.companions import CONFIG
+from tpquant.checkpoint import save
+from tpquant.checkpoint.hf import origin
+from tpquant.checkpoint.io.file_names import CONFIG
+from tpquant.checkpoint.io.paths import is_in_hub_cache
+from tpquant.checkpoint.writers import ownership
 from tpquant.nn import modules
 from tpquant.parallel.styles.base import site_of
 from tpquant.tensor.wrapper_subclass import WrapperSubclass
@@ -47,7 +50,7 @@ def _save_pretrained(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
     options = [name for name in ("variant", "push_to_hub", "distributed_checkpoint") if given[name]]
     if options and not has_quantizer:
         raise ValueError(f"save_pretrained takes no {options[0]} for a model that tpquant has quantized or sharded")
-    if options and (origin.is_in_hub_cache(folder.resolve()) or ownership.holds_floats(folder)):
+    if options and (is_in_hub_cache(folder.resolve()) or ownership.holds_floats(folder)):
         raise ValueError(f"save_pretrained with {options[0]} would overwrite the model in {folder}; save elsewhere")
     save.prepare(model, "save_pretrained", save.TIMEOUT_SECONDS)
     if options:

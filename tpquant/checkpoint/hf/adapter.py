@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from tpquant.checkpoint.hf import skeleton
-from tpquant.checkpoint.io import files
+from tpquant.checkpoint.io.json_files import read_json
+from tpquant.checkpoint.io.safetensors_reader import read_headers
 from tpquant.checkpoint.lazy.stored import Stored
 from tpquant.nn import modules
 
@@ -20,7 +21,7 @@ _CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq")
 def add(model: Any, weights: Mapping[str, Stored], config_file: Path, weights_file: Path) -> dict[str, Stored]:
     """Injects the adapter's layers, unmerged, as `from_pretrained` does. Returns every weight's source by new name."""
     _check_model(model, config_file.parent)
-    entries, _ = files.read_headers(weights_file)
+    entries, _ = read_headers(weights_file)
     # transformers does not know DoRA's stored name for this, and would leave the magnitudes as they start.
     entries = {re.sub(r"(lora_magnitude_vector)$", r"\1.weight", name): entry for name, entry in entries.items()}
     matched = skeleton.add_adapter(model, weights, _read_config(config_file), entries)
@@ -50,7 +51,7 @@ def _read_config(file: Path) -> Any:
         raise ImportError(f"{file.parent} holds a peft adapter; install peft to load it")
     import peft
 
-    start = str(files.read_json(file).get("init_lora_weights"))
+    start = str(read_json(file).get("init_lora_weights"))
     if start.lower().startswith(_CHANGING_THE_BASE):
         raise NotImplementedError(
             f"{file} has init_lora_weights={start!r}, which changes the base's weights. Save the adapter as a plain "

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from tpquant.checkpoint.hf.companions import CONFIG
-from tpquant.checkpoint.io.files import read_json
+from tpquant.checkpoint.io.file_names import CONFIG
 from tpquant.checkpoint.io.hub import Repository
+from tpquant.checkpoint.io.json_files import read_json
 
 _SCHEME_KEYS = ("quantization_config", "compression_config")
 # Some writers keep the scheme in a file of its own.

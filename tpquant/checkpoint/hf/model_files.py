@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tpquant.checkpoint.hf.companions import CONFIG, GENERATION_CONFIG
+from tpquant.checkpoint.io.file_names import CONFIG, GENERATION_CONFIG
 from tpquant.formats.elements import dtype_name
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tpquant.checkpoint.hf.model_config import import_transformers
-from tpquant.checkpoint.io.files import Entry
+from tpquant.checkpoint.io.safetensors_reader import Entry
 from tpquant.checkpoint.lazy import views
 from tpquant.checkpoint.lazy.stored import Stored
 from tpquant.checkpoint.lazy.tensor import LazyTensor

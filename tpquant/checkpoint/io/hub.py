@@ -12,12 +12,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tpquant.checkpoint.hf.companions import CONFIG
-from tpquant.checkpoint.io import files
+from tpquant.checkpoint.io.file_names import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, exchange
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +99,11 @@ def open_repository(where: str | os.PathLike, options: HubOptions, *, needs_conf
         raise FileNotFoundError(f"there is no folder {name}")
     if name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}. For a folder within a hub repository, pass subfolder=")
-    return _open_on_hub(name, options, [ADAPTER_CONFIG, CONFIG, *[files.SINGLE, files.INDEX] * (not needs_config)])
+    return _open_on_hub(
+        name,
+        options,
+        [ADAPTER_CONFIG, CONFIG, *[WEIGHTS, INDEX] * (not needs_config)],
+    )
 
 
 def at_one_commit(opening: Callable[[], Repository], groups: Sequence[Group]) -> Repository:

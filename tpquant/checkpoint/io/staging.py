@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from tpquant.checkpoint import origin, ownership
-from tpquant.checkpoint.hf.companions import CONFIG
-from tpquant.checkpoint.io.files import INDEX
+from tpquant.checkpoint.io.file_names import CONFIG, INDEX
+from tpquant.checkpoint.io.paths import is_in_hub_cache
+from tpquant.checkpoint.io.weight_files import weight_files
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _SET_ASIDE = "before-tpquant"
@@ -36,11 +36,11 @@ def staged(target: Path) -> Iterator[Stage]:
     Any other file stays, or is set aside if a new one has its name.
     """
     target = target.expanduser().resolve()
-    if origin.is_in_hub_cache(target):
+    if is_in_hub_cache(target):
         raise ValueError(f"{target} is in the hub's cache, where it stands for a published commit; save elsewhere")
     target.mkdir(parents=True, exist_ok=True)
     with _locked(target.parent):
-        replacing = bool(ownership.weight_files(target))
+        replacing = bool(weight_files(target))
         if replacing and (target.is_mount() or Path.cwd().is_relative_to(target)):
             _cannot_replace(target, "which is a mount point or the working directory")
         folder = target.with_name(f".{target.name}.saving") if replacing else target / ".saving"

@@ -1,8 +1,6 @@
 """A weight as a checkpoint keeps it: in one tensor or several, but able to give any rank its part."""
 
 import functools
-import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tpquant.checkpoint.io.files import Entry
+from tpquant.checkpoint.io.safetensors_reader import Entry
 from tpquant.formats import casts, nibbles
 from tpquant.formats.elements import is_packed
 from tpquant.formats.format import DIVISOR, OUTER_SCALES, ZERO_POINT, Format
@@ -23,8 +21,6 @@ from tpquant.tensor.quantized import assemble
 from tpquant.tensor.scales import Scales, as_bytes, grid_of_box
 
 Box = tuple[Ranges, ...]
-
-_CACHE_SCALE = re.compile(r"(attn|attention|_proj)\.(q|k|v|kv|prob)_scale$|\.[kv]_proj\.([kv]_bias|output_scale)$")
 
 
 class Stored(Protocol):
@@ -187,28 +183,3 @@ def _finite(values: Tensor, source: Stored) -> Tensor:
     if not values.isfinite().all():
         raise ValueError(f"{source} holds NaN or infinity")
     return values
-
-
-def companion(entries: dict[str, Entry], of: Entry, *names: str) -> Entry:
-    """Removes and returns the first of these tensors that exists."""
-    for name in names:
-        if name in entries:
-            return entries.pop(name)
-    raise ValueError(f"{of} is quantized, but the checkpoint has no {names[0]}")
-
-
-def skip_cache_scales(entries: dict[str, Entry], is_asked_for: bool = False) -> None:
-    """Removes the scales of a quantized KV cache, since keys and values stay in float."""
-    names = [name for name in entries if _CACHE_SCALE.search(name)]
-    for name in names:
-        del entries[name]
-    if names or is_asked_for:
-        warn_of_wider_activations("quantized keys and values")
-
-
-def warn_of_wider_activations(what: str) -> None:
-    warnings.warn(
-        f"this checkpoint asks for {what}. tpquant keeps them in the model's float dtype, which rounds less, but "
-        "gives up the speed and memory that they would save",
-        stacklevel=2,
-    )

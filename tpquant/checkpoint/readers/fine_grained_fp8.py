@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from tpquant.checkpoint.io.files import Entry
-from tpquant.checkpoint.lazy.stored import Quantized, companion, skip_cache_scales
+from tpquant.checkpoint.io.safetensors_reader import Entry
+from tpquant.checkpoint.lazy.stored import Quantized
 from tpquant.checkpoint.readers.keys import AUTO_ROUND_NOTES, EVERY_NAME, GPTQ_FAMILY_NOTES, any_of, check_keys
+from tpquant.checkpoint.readers.parts import pop_part, skip_cache_scales
 from tpquant.formats.configs import MX_BLOCK
 from tpquant.formats.elements import fp8_dtypes
 from tpquant.formats.format import Format
@@ -47,13 +48,11 @@ def read(entries: dict[str, Entry], scheme: Mapping[str, Any]) -> dict[str, Quan
     # Lists of skipped modules are often incomplete, so the dtype decides.
     for name, codes in [(name, entry) for name, entry in entries.items() if entry.dtype in fp8_dtypes()]:
         module, static = name.removesuffix(".weight"), None
-        scale = companion(
+        scale = pop_part(
             entries, codes, f"{name}_scale_inv", f"{name}_scale", f"{module}.scale", f"{module}.qscale_weight"
         )
         if options.get("activation_scheme") == "static":
-            static = (
-                companion(entries, codes, f"{module}.activation_scale", f"{module}.input_scale").read().max().item()
-            )
+            static = pop_part(entries, codes, f"{module}.activation_scale", f"{module}.input_scale").read().max().item()
         rows, cols = block if scale.shape not in ((), (1,)) else (0, 0)
         weights[name] = Quantized(
             codes,

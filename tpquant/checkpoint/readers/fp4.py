@@ -5,17 +5,11 @@ from typing import Any
 
 import torch
 
-from tpquant.checkpoint.io.files import Entry
-from tpquant.checkpoint.lazy.stored import (
-    Nibbles,
-    Quantized,
-    Stored,
-    companion,
-    skip_cache_scales,
-    warn_of_wider_activations,
-)
+from tpquant.checkpoint.io.safetensors_reader import Entry
+from tpquant.checkpoint.lazy.stored import Nibbles, Quantized, Stored
 from tpquant.checkpoint.lazy.views import transposed
 from tpquant.checkpoint.readers.keys import ANY, EVERY_NAME, any_of, check_keys
+from tpquant.checkpoint.readers.parts import pop_part, skip_cache_scales, warn_of_wider_activations
 from tpquant.formats.configs import MX_BLOCK, NVFP4_BLOCK, PRESETS, format_of
 from tpquant.formats.elements import FP4
 from tpquant.formats.format import FACTOR, Format
@@ -43,7 +37,7 @@ def read_gpt_oss(entries: dict[str, Entry], scheme: Mapping[str, Any]) -> dict[s
             raise ValueError(f"{blocks} is {blocks.dtype} of {list(blocks.shape)}, which are no MXFP4 blocks")
         codes = Nibbles(entries.pop(name)._replace(shape=(*rows, count * block_bytes)))
         stack = Quantized(
-            codes, companion(entries, blocks, f"{stem}_scales"), (1, MX_BLOCK), format_of(PRESETS["mxfp4"])
+            codes, pop_part(entries, blocks, f"{stem}_scales"), (1, MX_BLOCK), format_of(PRESETS["mxfp4"])
         )
         weights[stem] = transposed(stack)  # the model has its inputs first
     return weights
@@ -63,7 +57,7 @@ def read_modelopt(entries: dict[str, Entry], scheme: Mapping[str, Any]) -> dict[
     weights = {}
     for name, codes in list(entries.items()):
         if codes.dtype == torch.uint8 and len(codes.shape) > 1:
-            scale, factor = (companion(entries, codes, name + part) for part in ("_scale", "_scale_2"))
+            scale, factor = (pop_part(entries, codes, name + part) for part in ("_scale", "_scale_2"))
             weights[name] = Quantized(Nibbles(codes), scale, block, format, factor, is_stored_as_linear=True)
             entries.pop(name.removesuffix("weight") + "input_scale", None)
     return weights

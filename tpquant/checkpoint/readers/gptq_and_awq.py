@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant.checkpoint.io.files import Entry
-from tpquant.checkpoint.lazy.stored import Nibbles, Quantized, companion
+from tpquant.checkpoint.io.safetensors_reader import Entry
+from tpquant.checkpoint.lazy.stored import Nibbles, Quantized
 from tpquant.checkpoint.lazy.views import transposed
 from tpquant.checkpoint.readers.keys import AUTO_ROUND_NOTES, EVERY_NAME, GPTQ_FAMILY_NOTES, any_of, check_keys
+from tpquant.checkpoint.readers.parts import pop_part
 from tpquant.checkpoint.readers.reordered import regrouped
 from tpquant.formats.elements import INT4
 from tpquant.formats.format import ZERO_POINT, Format, float_rule
@@ -80,7 +81,7 @@ def _read(
     weights = {}
     for name in [name for name in entries if name.rpartition(".")[2] == "qweight"]:
         words, prefix = entries.pop(name), name.removesuffix("qweight")
-        zeros, scales = (companion(entries, words, prefix + part) for part in ("qzeros", "scales"))
+        zeros, scales = (pop_part(entries, words, prefix + part) for part in ("qzeros", "scales"))
         groups, outputs = scales.shape
         if words.dtype != torch.int32 or zeros.shape != (groups, -(-outputs // 8)):  # a layer can have its own width
             raise NotImplementedError(f"{words} is not packed as eight 4-bit codes to an int32, which tpquant reads")

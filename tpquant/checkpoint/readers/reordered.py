@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tpquant.checkpoint.io.files import Entry
+from tpquant.checkpoint.io.safetensors_reader import Entry
 from tpquant.checkpoint.lazy.stored import Box, Quantized, Stored
 from tpquant.sharding.region import Region
 

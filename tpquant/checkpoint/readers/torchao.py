@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant.checkpoint.io.files import Entry, parse_json
-from tpquant.checkpoint.lazy.stored import Box, Nibbles, Quantized, Stored, companion
+from tpquant.checkpoint.io.json_files import parse_json
+from tpquant.checkpoint.io.safetensors_reader import Entry
+from tpquant.checkpoint.lazy.stored import Box, Nibbles, Quantized, Stored
 from tpquant.checkpoint.lazy.views import transposed
 from tpquant.checkpoint.readers.keys import ANY, any_of, check_keys
+from tpquant.checkpoint.readers.parts import pop_part
 from tpquant.formats import torchao_names
 from tpquant.formats.elements import MIDDLE_CODE
 
@@ -64,7 +66,7 @@ def _weight(entries: dict[str, Entry], name: str, kind: str, attributes: Mapping
 
     format = torchao_names.tensor_format(codes.dtype, activations, read_part, str(codes))
     block = torchao_names.block(attributes["block_size"], codes.shape, str(codes))
-    return Quantized(codes, companion(entries, codes, prefix + "scale"), block, format)
+    return Quantized(codes, pop_part(entries, codes, prefix + "scale"), block, format)
 
 
 def _four_bit_weight(entries: dict[str, Entry], prefix: str, kind: str, attributes: Mapping[str, Any]) -> Quantized:
@@ -74,7 +76,7 @@ def _four_bit_weight(entries: dict[str, Entry], prefix: str, kind: str, attribut
         return getattr(torch, value["_data"]) if is_dtype else value
 
     stored = entries.pop(prefix + "qdata")
-    scale, zero = (companion(entries, stored, prefix + part) for part in ("scale", "zero_point"))
+    scale, zero = (pop_part(entries, stored, prefix + part) for part in ("scale", "zero_point"))
     format = torchao_names.four_bit_format(kind, scale.dtype, get, str(stored))
     codes: Stored = Nibbles(stored, added=MIDDLE_CODE) if kind == torchao_names.PACKED_INT4 else _Unsigned(stored)
     block = torchao_names.four_bit_block(attributes["block_size"], codes.shape, str(stored))

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tpquant.checkpoint.hf import companions
-from tpquant.checkpoint.hf.companions import CONFIG, GENERATION_CONFIG
-from tpquant.checkpoint.io import files
+from tpquant.checkpoint.io.file_names import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
+from tpquant.checkpoint.io.json_files import parse_json
+from tpquant.checkpoint.io.safetensors_reader import read_headers
+from tpquant.checkpoint.io.weight_files import weight_files
 from tpquant.checkpoint.readers import native
 
 _FILES_KEY = "tpquant_files"
+# The earliest checkpoints have no such record. These are the files that `save` then wrote beside the weights.
+_OWNED_IN_OLD_CHECKPOINTS = {CONFIG, GENERATION_CONFIG}
 
 
 class Owned(NamedTuple):
@@ -28,32 +31,18 @@ def metadata_for(record: Mapping[str, str]) -> dict[str, str]:
     return {_FILES_KEY: json.dumps(record, sort_keys=True)}
 
 
-def weight_files(folder: Path) -> set[str]:
-    """Returns the safetensors files that a reader of this folder could take for its weights, whoever wrote them."""
-    return with_shards(folder, files.SINGLE, files.INDEX)
-
-
-def with_shards(folder: Path, *names: str) -> set[str]:
-    """Returns those of these files that the folder has, with the files that any index among them lists."""
-    present = {path.name for path in folder.glob("*")}
-    found = present.intersection(names)
-    for name in [name for name in found if name.endswith(".index.json") and (folder / name).is_file()]:
-        found |= present.intersection(companions.strings(companions.fields(folder / name).get("weight_map")))
-    return found
-
-
 def owned_files(folder: Path) -> Owned:
     weights = weight_files(folder)
-    metadata = {name: _metadata(folder / name) for name in weights - {files.INDEX}}
-    owned = {name for name in metadata if native.is_own(metadata[name])}
+    metadata = {name: _metadata(folder / name) for name in weights - {INDEX}}
+    owned = {name for name in metadata if native.is_native(metadata[name])}
     if not owned:
         return Owned(set(), {})
     text = metadata[min(owned)].get(_FILES_KEY)
-    shards = weights - {files.INDEX, files.SINGLE}
-    owned |= {files.INDEX} if shards and shards <= owned else set()
-    if text is None:  # an earlier release wrote it
-        return Owned(owned | {CONFIG, GENERATION_CONFIG}, {})
-    record = files.parse_json(text, f"the metadata {_FILES_KEY} in {folder}")
+    shards = weights - {INDEX, WEIGHTS}
+    owned |= {INDEX} if shards and shards <= owned else set()
+    if text is None:
+        return Owned(owned | _OWNED_IN_OLD_CHECKPOINTS, {})
+    record = parse_json(text, f"the metadata {_FILES_KEY} in {folder}")
     # The names come from the folder, and not from the record, which could point anywhere.
     present = {path.relative_to(folder).as_posix(): path for pattern in ("*", "*/*") for path in folder.glob(pattern)}
     now = digests({name: path.read_bytes() for name, path in present.items() if name in record and path.is_file()})
@@ -62,18 +51,12 @@ def owned_files(folder: Path) -> Owned:
 
 def holds_floats(folder: Path) -> bool:
     """Whether the folder has weights, and tpquant has quantized none of them."""
-    weights = weight_files(folder) - {files.INDEX}
+    weights = weight_files(folder) - {INDEX}
     return bool(weights) and not any(native.has_quantized_weights(_metadata(folder / name)) for name in weights)
-
-
-def is_home_of(folder: Path, source: Path) -> bool:
-    """Whether the folder is `source` by any name, or holds weights that `source` links to."""
-    homes = {source, *(file.resolve().parent for file in source.glob("*.safetensors"))}
-    return folder.is_dir() and any(home.is_dir() and home.samefile(folder) for home in homes)
 
 
 def _metadata(file: Path) -> dict[str, str]:
     try:
-        return files.read_headers(file)[1]
+        return read_headers(file)[1]
     except (ValueError, OSError):
         return {}

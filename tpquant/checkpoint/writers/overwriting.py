@@ -5,11 +5,11 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tpquant.checkpoint import origin, ownership
-from tpquant.checkpoint.hf import companions, model_config
-from tpquant.checkpoint.hf.choice import ADAPTER_WEIGHTS
-from tpquant.checkpoint.hf.companions import CONFIG, GENERATION_CONFIG
-from tpquant.checkpoint.io.hub import ADAPTER_CONFIG
+from tpquant.checkpoint.hf import auxiliary_files, model_config, origin
+from tpquant.checkpoint.io.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG
+from tpquant.checkpoint.io.json_files import fields_or_empty
+from tpquant.checkpoint.io.weight_files import weight_files, with_shards
+from tpquant.checkpoint.writers import ownership
 
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
@@ -34,8 +34,8 @@ def changes_for(model: Any, folder: Path, described: dict[str, bytes], *, is_qua
         owned = set()  # floats cannot be had back from their rounded copy
     if described:
         return _Earlier(folder, owned, record).changes_for(model, described)
-    others = ownership.weight_files(folder) - owned
-    others |= ownership.with_shards(folder, CONFIG) if others else set()
+    others = weight_files(folder) - owned
+    others |= with_shards(folder, CONFIG) if others else set()
     return Changes({}, owned | others, others, {})
 
 
@@ -44,12 +44,12 @@ class _Earlier:
 
     def __init__(self, folder: Path, owned: set[str], record: dict[str, str]) -> None:
         self._folder, self._owned, self._record = folder, owned, record
-        self._config = companions.fields(self._find(CONFIG))
-        self._weights = ownership.weight_files(folder)
+        self._config = fields_or_empty(self._find(CONFIG))
+        self._weights = weight_files(folder)
         if CONFIG not in owned:
             self._weights |= self._present(*_PICKLED_WEIGHTS, str(self._config.get("transformers_weights")))
-        self._tokenizer = companions.tokenizer_names(self._find)
-        self._companions = companions.names(self._find)
+        self._tokenizer = auxiliary_files.tokenizer_names(self._find)
+        self._companions = auxiliary_files.names(self._find)
         # A reader would apply these to whatever weights it finds beside them.
         self._modifiers = self._present(*_ADAPTER, *model_config.SCHEME_FILES)
         self._has_model = bool(self._weights or self._config or self._modifiers)
@@ -87,7 +87,7 @@ class _Earlier:
             return all(self._record.get(name) == record[name] for name in source.contents)
         if not source.why_lost and self._tokenizer & self._record.keys():
             return False  # that model came with a tokenizer, and this one did not
-        end_token = companions.fields(self._find(GENERATION_CONFIG)).get("eos_token_id")
+        end_token = fields_or_empty(self._find(GENERATION_CONFIG)).get("eos_token_id")
         ends_alike = end_token == json.loads(described.get(GENERATION_CONFIG, "{}")).get("eos_token_id")
         was_edited = GENERATION_CONFIG in record and self._record.get(GENERATION_CONFIG) == record[GENERATION_CONFIG]
         return _identity(self._config) == _identity(json.loads(described[CONFIG])) and (ends_alike or was_edited)
@@ -105,7 +105,7 @@ class _Earlier:
         return Changes({name: contents[name] for name in contents.keys() - same}, removed, set_aside, record)
 
     def _present(self, *names: str) -> set[str]:
-        return ownership.with_shards(self._folder, *names)
+        return with_shards(self._folder, *names)
 
     def _find(self, name: str) -> Path | None:
         return self._folder / name if (self._folder / name).is_file() else None

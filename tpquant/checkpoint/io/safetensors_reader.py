@@ -1,4 +1,4 @@
-"""Safetensors files, read a slice at a time and written a tensor at a time.
+"""Reads safetensors files, a slice at a time.
 
 The safetensors library validates them. Its reader is not used, because it holds a whole tensor to give some columns.
 """
@@ -7,17 +7,17 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import safetensors
 import torch
 from torch import Tensor
 
+from tpquant.checkpoint.io.file_names import INDEX, INDEX_SUFFIX
+from tpquant.checkpoint.io.json_files import read_json
+from tpquant.checkpoint.io.paths import check_inside, check_is_file
 from tpquant.sharding.layout import Ranges, length, with_local_starts
 
-INDEX = "model.safetensors.index.json"
-INDEX_SUFFIX = ".safetensors.index.json"
-SINGLE = "model.safetensors"
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -37,10 +37,7 @@ DTYPES = {
     "C64": torch.complex64,
     "BOOL": torch.bool,
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _BUFFER_BYTES = 4 << 20
-# The index of a model with a trillion parameters has about 15 MB, and a config is nested some 6 deep.
-_LARGEST_JSON_BYTES, _DEEPEST_JSON = 128 << 20, 64
 _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -77,38 +74,6 @@ class Entry(NamedTuple):
         return out.view(self.dtype).view(out.shape[: len(self.shape)])
 
 
-def read_json(path: Path, as_object: Any = None) -> dict[str, Any]:
-    """`as_object` makes each object from its pairs of key and value."""
-    _check_is_file(path)
-    if path.stat().st_size > _LARGEST_JSON_BYTES:
-        raise ValueError(f"{path} is larger than {_LARGEST_JSON_BYTES >> 20} MiB, the most that tpquant reads as JSON")
-    value = parse_json(path.read_bytes(), str(path), as_object)  # from bytes, json finds the encoding and any BOM
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return value
-
-
-def parse_json(text: str | bytes, name: str, as_object: Any = None) -> Any:
-    too_deep = ValueError(f"{name} is nested more than {_DEEPEST_JSON} deep")
-    try:
-        value = json.loads(text, object_pairs_hook=as_object)
-    except ValueError as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
-    except RecursionError:
-        raise too_deep from None
-    level = [value]
-    for _ in range(_DEEPEST_JSON):
-        inner = (item for outer in level if isinstance(outer, dict | list) for item in _items(outer))
-        level = [item for item in inner if isinstance(item, dict | list)]
-    if level:
-        raise too_deep
-    return value
-
-
-def _items(container: dict | list) -> Any:
-    return container.values() if isinstance(container, dict) else container
-
-
 def read_index(folder: Path, name: str = INDEX) -> dict[str, str]:
     """The name of each tensor's file."""
     listed = read_json(folder / name).get("weight_map")
@@ -137,30 +102,8 @@ def read_headers(source: Path, folder: Path | None = None) -> tuple[dict[str, En
     return entries, metadata
 
 
-def _check_is_file(path: Path) -> None:
-    if path.is_symlink() and not path.exists():
-        raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which does not exist")
-    if not path.is_file():  # reading a pipe could wait for ever
-        raise FileNotFoundError(f"{path} is not a regular file" if path.exists() else f"there is no file {path}")
-
-
-def check_inside(folder: Path, name: str, named_by: Path) -> None:
-    """Raises if a file's name leads out of the folder."""
-    file = folder / str(name)
-    # In the hub's cache, a snapshot's files are links into the cache's own store.
-    home = folder.resolve()
-    repositories = [parent.parent for parent in home.parents if parent.name == "snapshots"]
-    roots = [home, *(store / "blobs" for repository in repositories for store in (repository, repository.parent))]
-    if (
-        Path(str(name)).is_absolute()
-        or ".." in file.parts[len(folder.parts) :]
-        or not any(map(file.resolve().is_relative_to, roots))
-    ):
-        raise ValueError(f"{named_by} names {name!r}, which is outside its folder")
-
-
 def _read_header(file: Path) -> tuple[dict[str, Entry], dict[str, str]]:
-    _check_is_file(file)
+    check_is_file(file)
     with open(file, "rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
         if size > min(_LARGEST_HEADER_BYTES, file.stat().st_size - 8):
@@ -189,44 +132,3 @@ def _damage(header: bytes, data_bytes: int) -> str | None:
     except Exception:  # the header itself is what is damaged
         return None
     return f"cut short: {lost} ends past its last byte. Download or copy it again"
-
-
-class FileWriter:
-    """Appends tensors after `header_room` bytes, where `close` then puts the header."""
-
-    def __init__(self, path: Path, header_room: int) -> None:
-        self.path, self.size = path, 0
-        self.header: dict[str, Any] = {}
-        self._room = header_room + -header_room % 8
-        self._ragged: dict[str, Tensor] = {}
-        self._file: BinaryIO = open(path, "wb")  # noqa: SIM115  (closed by `close` or `abandon`)
-        self._file.seek(8 + self._room)
-
-    def add(self, name: str, tensor: Tensor) -> None:
-        if tensor.nbytes % 8:  # the format allows no gaps, so these go last, where they misalign nothing
-            self._ragged[name] = tensor
-        else:
-            self._write(name, tensor)
-
-    def close(self, metadata: dict[str, str]) -> None:
-        for name, tensor in sorted(self._ragged.items(), key=lambda item: -item[1].itemsize):
-            self._write(name, tensor)
-        header = json.dumps({"__metadata__": {"format": "pt", **metadata}, **self.header}).encode()
-        assert len(header) <= self._room
-        with self._file as file:
-            file.seek(0)
-            file.write(self._room.to_bytes(8, "little") + header.ljust(self._room))
-            file.flush()
-            os.fsync(file.fileno())
-
-    def abandon(self) -> None:
-        self._file.raw.close()  # type: ignore[attr-defined]  # without flushing, which could fail again
-
-    def _write(self, name: str, tensor: Tensor) -> None:
-        if tensor.dtype not in _DTYPE_NAMES:
-            raise NotImplementedError(f"{name} has the dtype {tensor.dtype}, which tpquant does not write")
-        offsets = [self.size, self.size + tensor.nbytes]
-        self.header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
-        if tensor.numel():
-            self._file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        self.size = offsets[1]

@@ -9,12 +9,22 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpquant.checkpoint.hf import companions, model_config
-from tpquant.checkpoint.hf.companions import CONFIG
-from tpquant.checkpoint.io import files
-from tpquant.checkpoint.io.hub import ADAPTER_CONFIG, Repository, open_repository
+from tpquant.checkpoint.hf import auxiliary_files, model_config
+from tpquant.checkpoint.io.file_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CHAT_TEMPLATES,
+    CONFIG,
+    INDEX,
+    INDEX_SUFFIX,
+    TOKENIZER_CONFIG,
+    WEIGHTS,
+)
+from tpquant.checkpoint.io.hub import Repository, open_repository
+from tpquant.checkpoint.io.json_files import read_json
+from tpquant.checkpoint.io.paths import check_inside
+from tpquant.checkpoint.io.safetensors_reader import read_index
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _NO_PICKLE = "tpquant loads no pickle (.bin, .pt); load that with its own library, and call save_pretrained"
 _DISTRIBUTED_SHARDS = "shard-?????-model-?????-of-?????.safetensors"
 
@@ -25,7 +35,7 @@ def base_of(repository: Repository) -> Repository:
     base = repository
     # On the hub, an adapter leads to the base that it names even if there are weights beside it.
     if adapter_config and (repository.hub_id or not repository.top.file(CONFIG)):
-        name = files.read_json(adapter_config).get("base_model_name_or_path")
+        name = read_json(adapter_config).get("base_model_name_or_path")
         if not (name and isinstance(name, str)):
             raise ValueError(f"{repository} holds a peft adapter and no model; name one as base_model_name_or_path")
         try:
@@ -43,11 +53,11 @@ def config_fields(repository: Repository, *, is_needed: bool = True) -> dict[str
         if is_needed:
             raise repository.missing(CONFIG, f"{repository} has no {CONFIG}; to fill a module of your own, pass model=")
         return {}
-    fields = files.read_json(file)
+    fields = read_json(file)
     if "configuration_files" in fields:  # one for each range of transformers' versions
         from transformers.configuration_utils import get_configuration_file
 
-        fields = files.read_json(_required(repository, get_configuration_file(fields["configuration_files"])))
+        fields = read_json(_required(repository, get_configuration_file(fields["configuration_files"])))
     return fields
 
 
@@ -60,21 +70,21 @@ def weights_file(repository: Repository, fields: Mapping[str, Any]) -> Path:
             f"{repository} holds a distributed checkpoint; load it with from_pretrained, and call save_pretrained"
         )
     if (named := fields.get("transformers_weights")) is not None:
-        if not str(named).endswith((".safetensors", files.INDEX_SUFFIX)):
+        if not str(named).endswith((".safetensors", INDEX_SUFFIX)):
             raise ValueError(f"{repository} has {named!r} as transformers_weights in its config. {_NO_PICKLE}")
-        files.check_inside(repository.folder, named, repository.folder / CONFIG)
+        check_inside(repository.folder, named, repository.folder / CONFIG)
         file = _required(repository, named)
-    elif found := repository.file(files.SINGLE) or repository.file(files.INDEX):
+    elif found := repository.file(WEIGHTS) or repository.file(INDEX):
         file = found
     else:
         raise repository.missing(
-            files.SINGLE,
-            f"{repository} has neither {files.SINGLE} nor {files.INDEX}. {_NO_PICKLE}. To read a safetensors file of "
+            WEIGHTS,
+            f"{repository} has neither {WEIGHTS} nor {INDEX}. {_NO_PICKLE}. To read a safetensors file of "
             f"another name, give it as transformers_weights in {CONFIG}",
         )
-    if repository.hub_id and file.name.endswith(files.INDEX_SUFFIX):
-        for name in sorted(set(files.read_index(file.parent, file.name).values())):
-            files.check_inside(repository.folder, name, file)
+    if repository.hub_id and file.name.endswith(INDEX_SUFFIX):
+        for name in sorted(set(read_index(file.parent, file.name).values())):
+            check_inside(repository.folder, name, file)
             _required(repository, name)
     return file
 
@@ -96,7 +106,7 @@ def _required(repository: Repository, name: str) -> Path:
     raise repository.missing(name, f"{repository} has no file {name}")
 
 
-def fetch_companions(repositories: Iterable[Repository]) -> bool:
+def fetch_auxiliary_files(repositories: Iterable[Repository]) -> bool:
     """Downloads the files of the tokenizer, the processor, the code and the quantization scheme, where there are any.
 
     `from_pretrained` does without them, so nothing here raises. Returns False if a download broke off.
@@ -105,7 +115,7 @@ def fetch_companions(repositories: Iterable[Repository]) -> bool:
         for repository in (own for own in repositories if own.is_hub_reachable):
             for name in [*model_config.SCHEME_FILES, *_chat_templates(repository)]:
                 repository.file(name)
-            companions.names(functools.partial(_companion, repository))
+            auxiliary_files.names(functools.partial(_companion, repository))
     except OSError:
         return False
     return True
@@ -123,9 +133,9 @@ def _chat_templates(repository: Repository) -> list[str]:
         names = list_repo_templates(repository.hub_id, revision=repository.commit, **repository.options.access)
     except Exception:  # mirrors refuse a listing in many ways
         return []
-    return [f"{companions.CHAT_TEMPLATES}/{name.removesuffix('.jinja')}.jinja" for name in names]
+    return [f"{CHAT_TEMPLATES}/{name.removesuffix('.jinja')}.jinja" for name in names]
 
 
-def tokenizer_holder(repository: Repository, base: Repository) -> Repository:
+def tokenizer_repository(repository: Repository, base: Repository) -> Repository:
     """An adapter may come with a tokenizer of its own."""
-    return repository if (repository.folder / companions.TOKENIZER_CONFIG).exists() else base
+    return repository if (repository.folder / TOKENIZER_CONFIG).exists() else base

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tpquant.checkpoint.io.file_names import CHAT_TEMPLATES, CONFIG, TOKENIZER_CONFIG
+from tpquant.checkpoint.io.json_files import fields_or_empty, strings_in
+
 Find = Callable[[str], Path | None]  # from a path within the model's folder to the file, if there is one
 
-CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
-CHAT_TEMPLATES = "additional_chat_templates"
 # transformers looks for these whatever the tokenizer's class.
 _OF_ANY_TOKENIZER = (
     TOKENIZER_CONFIG,
@@ -37,7 +38,7 @@ _PROCESSOR_CONFIGS = (
 
 def names(find: Find) -> set[str]:
     """Returns the paths of all that exist."""
-    code = _code(find, fields(find(CONFIG))) | _with_imports(find, {"custom_generate/generate"})
+    code = _code(find, fields_or_empty(find(CONFIG))) | _with_imports(find, {"custom_generate/generate"})
     return tokenizer_names(find) | _processor_names(find) | code | _pooling_names(find)
 
 
@@ -45,11 +46,11 @@ def tokenizer_names(find: Find) -> set[str]:
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
     config_file = find(TOKENIZER_CONFIG)
-    tokenizer, model = fields(config_file), fields(find(CONFIG))
+    tokenizer, model = fields_or_empty(config_file), fields_or_empty(find(CONFIG))
     code = _code(find, tokenizer)
-    listed = {*_OF_ANY_TOKENIZER, *code, *strings(tokenizer.get("fast_tokenizer_files"))}
+    listed = {*_OF_ANY_TOKENIZER, *code, *strings_in(tokenizer.get("fast_tokenizer_files"))}
     for_model_type = TOKENIZER_MAPPING_NAMES.get(str(model.get("model_type")))
-    for class_name in strings([tokenizer.get("tokenizer_class"), model.get("tokenizer_class"), for_model_type]):
+    for class_name in strings_in([tokenizer.get("tokenizer_class"), model.get("tokenizer_class"), for_model_type]):
         listed.update(_vocabulary_of_class(class_name))
     for name in code:
         listed.update(_vocabulary_in_source(find(name)))
@@ -58,26 +59,11 @@ def tokenizer_names(find: Find) -> set[str]:
     return _existing(find, listed)
 
 
-def fields(file: Path | None) -> dict[str, Any]:
-    """Returns a JSON file's object. A missing or damaged file has no fields, and so names no other file."""
-    value = _parsed(file, json.loads)
-    return value if isinstance(value, dict) else {}
-
-
-def strings(value: Any) -> Iterator[str]:
-    """Yields every string in a JSON value."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from strings(item)
-
-
 def _processor_names(find: Find) -> set[str]:
     import transformers
 
     found = _existing(find, _PROCESSOR_CONFIGS)
-    configs = [fields(find(name)) for name in found]
+    configs = [fields_or_empty(find(name)) for name in found]
     for config in configs:
         found |= _code(find, config)
     for class_name in {str(config.get("processor_class")) for config in configs}:
@@ -94,7 +80,7 @@ def _pooling_names(find: Find) -> set[str]:
     if not isinstance(layers, list):
         return set()
     found = _existing(find, ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"])
-    for folder in strings([layer.get("path") for layer in layers if isinstance(layer, dict)]):
+    for folder in strings_in([layer.get("path") for layer in layers if isinstance(layer, dict)]):
         if PurePosixPath(folder).parts:
             found |= _existing(find, [f"{folder}/{CONFIG}"])
             found |= _existing(find, [f"{folder}/model.safetensors"]) or _existing(
@@ -105,7 +91,7 @@ def _pooling_names(find: Find) -> set[str]:
 
 def _code(find: Find, config: dict[str, Any]) -> set[str]:
     """The modules in `auto_map`, and those that they import. "repository--module.Class" lives elsewhere."""
-    references = [reference for reference in strings(config.get("auto_map")) if "--" not in reference]
+    references = [reference for reference in strings_in(config.get("auto_map")) if "--" not in reference]
     return _with_imports(find, {reference.rpartition(".")[0] for reference in references})
 
 
@@ -141,7 +127,7 @@ def _vocabulary_in_source(file: Path | None) -> Iterator[str]:
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             if isinstance(target, ast.Name) and target.id.lower() == "vocab_files_names":
-                yield from strings([value.value for value in node.value.values if isinstance(value, ast.Constant)])
+                yield from strings_in([value.value for value in node.value.values if isinstance(value, ast.Constant)])
 
 
 def _within(find: Find, folder: str) -> Find:

@@ -9,8 +9,10 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tpquant.checkpoint import ownership
-from tpquant.checkpoint.hf import companions
+from tpquant.checkpoint.hf import auxiliary_files
+from tpquant.checkpoint.io.file_names import CHAT_TEMPLATES, CONFIG, TOKENIZER_CONFIG
+from tpquant.checkpoint.io.paths import holds_weights_of, is_in_hub_cache
+from tpquant.checkpoint.io.weight_files import weight_files
 from tpquant.nn.state import state_of, update_state
 
 
@@ -27,7 +29,7 @@ def remember(model: Any, folder: Path, *, fetched: bool = True) -> None:
         fetched: False if a hub repository's tokenizer has not been downloaded yet, and may be later.
     """
     folder = folder.resolve()
-    paths = [*folder.glob("*"), *folder.glob(f"{companions.CHAT_TEMPLATES}/*")]
+    paths = [*folder.glob("*"), *folder.glob(f"{CHAT_TEMPLATES}/*")]
     stamps = {path.relative_to(folder).as_posix(): _stamp(path) for path in paths}
     update_state(model, origin=(str(folder), stamps, fetched))
 
@@ -36,13 +38,9 @@ def is_known(model: Any) -> bool:
     return state_of(model).origin is not None
 
 
-def is_in_hub_cache(path: Path) -> bool:
-    return any(part.startswith("models--") and "snapshots" in path.parts for part in path.parts)
-
-
 def came_from(model: Any, folder: Path) -> bool:
     """Whether the model was read from this folder, or through links to its weights."""
-    return is_known(model) and ownership.is_home_of(folder, Path(state_of(model).origin[0]))
+    return is_known(model) and holds_weights_of(folder, Path(state_of(model).origin[0]))
 
 
 def still_holds(model: Any, folder: Path) -> bool:
@@ -50,7 +48,7 @@ def still_holds(model: Any, folder: Path) -> bool:
     if not came_from(model, folder):
         return False
     stamps = state_of(model).origin[1]
-    return all(stamps.get(name) == _stamp(folder / name) for name in ownership.weight_files(folder))
+    return all(stamps.get(name) == _stamp(folder / name) for name in weight_files(folder))
 
 
 def read_companions(model: Any) -> Companions:
@@ -63,22 +61,22 @@ def read_companions(model: Any) -> Companions:
 
     def find(name: str) -> Path | None:
         file = folder / name
-        was_recorded = "/" not in name or name.startswith(companions.CHAT_TEMPLATES)
+        was_recorded = "/" not in name or name.startswith(CHAT_TEMPLATES)
         # A commit's files never change, though more of them can arrive.
         is_new_download = name not in stamps and is_in_hub_cache(folder)
-        if was_recorded and name != companions.CONFIG and not is_new_download and stamps.get(name) != _stamp(file):
+        if was_recorded and name != CONFIG and not is_new_download and stamps.get(name) != _stamp(file):
             raise OSError(f"{file} is not as it was when the model was loaded")
         return file if file.is_file() else None
 
     try:
-        names = companions.names(find)
+        names = auxiliary_files.names(find)
         if links := sorted(name for name in names if not _stays_with_the_model(folder, name)):
             warnings.warn(f"not copying {', '.join(links)} from {folder}: links to other files outside", stacklevel=2)
         contents = {name: (folder / name).read_bytes() for name in sorted(names.difference(links))}
-        found = Companions(contents, companions.tokenizer_names(find))
+        found = Companions(contents, auxiliary_files.tokenizer_names(find))
     except OSError as error:
         return Companions({}, set(), str(error))
-    if is_in_hub_cache(folder) and not fetched and found.contents.keys() <= {companions.TOKENIZER_CONFIG}:
+    if is_in_hub_cache(folder) and not fetched and found.contents.keys() <= {TOKENIZER_CONFIG}:
         return Companions({}, set(), f"none has been downloaded to {folder}")
     return found
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from tpquant._support import torch_private
 from tpquant.checkpoint.hf import skeleton
-from tpquant.checkpoint.readers import compressed_tensors, native
+from tpquant.checkpoint.writers import compressed_tensors, native
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
 from tpquant.nn.shards import slot_region
