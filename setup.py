@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -16,6 +17,9 @@ SOURCES = Path("tpquant/kernels/cpu/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 # On Linux torch has already loaded libgomp, so the kernels share its thread pool.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+WARNINGS = ["-Wall", "-Werror"] if os.environ.get("TPQUANT_WERROR") == "1" else []
+# Python reads its structs from this header, and refuses a library that was built from another.
+CHECKSUM = f"-DTPQUANT_HEADER_CHECKSUM={zlib.crc32((SOURCES / 'abi.h').read_bytes())}u"
 
 
 def library(name: str, *defines: str) -> Extension:
@@ -23,7 +27,7 @@ def library(name: str, *defines: str) -> Extension:
         f"tpquant.kernels.cpu.{name}",
         sources=sorted(map(str, SOURCES.glob("*.cpp"))),
         depends=sorted(map(str, SOURCES.glob("*.h"))),
-        extra_compile_args=[*FLAGS, *OPENMP, *defines],
+        extra_compile_args=[*FLAGS, *OPENMP, *WARNINGS, CHECKSUM, *defines],
         extra_link_args=OPENMP,
         py_limited_api=True,
     )
@@ -50,9 +54,9 @@ class BuildKernels(build_ext):
 
     def build_extension(self, extension: Extension) -> None:
         # The libraries share their sources. To be built at the same time, each needs a folder for its object files.
-        own = copy.copy(self)
-        own.build_temp = str(Path(self.build_temp, extension.name))
-        build_ext.build_extension(own, extension)
+        command = copy.copy(self)
+        command.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(command, extension)
 
 
 # A library for each instruction set, so that the linker cannot mix their inline functions.

@@ -59,6 +59,7 @@ def test_installs_and_generates(built, source, compiler, tmp_path):
 def test_an_error_in_the_kernels_fails_the_build_where_there_is_a_compiler(compiler, tmp_path):
     (sources := tmp_path / "tpquant/kernels/cpu/csrc").mkdir(parents=True)
     (sources / "broken.cpp").write_text("#error a planted mistake\n")
+    shutil.copy(ROOT / "tpquant/kernels/cpu/csrc/abi.h", sources)
     shutil.copy(ROOT / "setup.py", tmp_path)
     environment = os.environ | ({} if compiler else {"CC": "/no/compiler", "CXX": "/no/compiler"})
     command = sys.executable, "setup.py", "build_ext", "--inplace"

@@ -129,7 +129,7 @@ def launches_between_layers(case, arch):
         for function in Function:
             invariant.elementwise(x[:, :head_size], None, function, 30.0)
         invariant.softmax(empty(tokens, 128256, dtype=case.dtype), 1.0, True)
-        invariant.row_products(x, x)
+        invariant.ordered_matmul(x, x)
         cache = invariant.new_pages(key, 4, True), invariant.new_pages(key, 4, False)
         invariant.store(*cache, key, key, ids[:, 0])
         for sinks, cap in [(None, 0.0), (gain[:8], 50.0)]:

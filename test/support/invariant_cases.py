@@ -45,7 +45,7 @@ def check_rows(device, dtype, width, function):
         (kernels.elementwise, (None, function, 2.5), PLAIN[function](wide)),
         (kernels.softmax, (0.7, True), (wide / 0.7).log_softmax(-1)),
         (kernels.softmax, (1.0, False), wide.softmax(-1)),
-        (kernels.row_products, (router,), wide @ router.double().T),
+        (kernels.ordered_matmul, (router,), wide @ router.double().T),
     ]
     for kernel, options, expected in cases:
         options = [own.to(device) if isinstance(own, torch.Tensor) else own for own in options]

@@ -1,7 +1,5 @@
 """One more row in the table of elements is all that a new 8-bit type takes, until it needs to be fast."""
 
-from unittest import mock
-
 import pytest
 import torch
 from support import oracle
@@ -11,7 +9,6 @@ from support.ranks import on_ranks
 from tpquant import Float8Config, QuantizedTensor, full_state_dict, parallelize, quantize_
 from tpquant.formats import casts, elements
 from tpquant.kernels import cpu
-from tpquant.kernels.cpu import abi, native
 from tpquant.tensor.quantized import as_weight
 
 FNUZ = elements.Element(torch.float8_e4m3fnuz, 240.0, mantissa_bits=3, min_exponent=-7, max_exponent=7)
@@ -57,9 +54,3 @@ def test_the_table_agrees_with_torch(element):
     assert (element.largest, 2.0**-element.mantissa_bits) == (facts.max, facts.eps)
     assert 2.0**element.min_exponent == facts.smallest_normal and 1 <= facts.max / 2**element.max_exponent < 2
     assert_equal(codes.view(element.dtype).float().isfinite(), codes < element.first_special)
-
-
-def test_a_library_with_other_structs_is_refused():
-    stale = type("Weight", (abi.Element,), {})
-    with mock.patch.object(abi, "STRUCTS", [stale]), pytest.raises(OSError, match="another Weight"):
-        native._load()

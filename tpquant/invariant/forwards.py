@@ -67,7 +67,7 @@ def _can_fuse(act_fn: Any, function: Function) -> bool:
 
 def router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The logits, the chosen experts' weights, and those experts. Of equal ones, the first is chosen."""
-    logits = functions.row_products(hidden_states.reshape(-1, module.hidden_dim), module.weight)
+    logits = functions.ordered_matmul(hidden_states.reshape(-1, module.hidden_dim), module.weight)
     weights, chosen = (x[:, : module.top_k] for x in functions.softmax(logits).sort(stable=True, descending=True))
     if getattr(module, "norm_topk_prob", True):
         weights = weights / sum_in_order(weights, -1).unsqueeze(-1)

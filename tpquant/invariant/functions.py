@@ -69,8 +69,8 @@ def softmax(x: Tensor) -> Tensor:
     return differentiable(kernels.softmax, lambda x, *options: x.float().softmax(-1), x, 1.0, False)
 
 
-def row_products(x: Tensor, weight: Tensor) -> Tensor:
-    return differentiable(kernels.row_products, lambda x, weight: F.linear(x, weight.to(x.dtype)), x, weight)
+def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    return differentiable(kernels.ordered_matmul, lambda x, weight: F.linear(x, weight.to(x.dtype)), x, weight)
 
 
 def differentiable(kernel: Callable[..., Tensor], plain: Callable[..., Tensor], *operands: Any) -> Tensor:

@@ -47,9 +47,9 @@ def _softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     return _backend(x).softmax(x, temperature, takes_log).contiguous()
 
 
-def _row_products(x: Tensor, weight: Tensor) -> Tensor:
+def _ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
     _check_shape("a router's weight", weight, len(weight), x.shape[-1])
-    return _backend(x, weight).row_products(x, weight)
+    return _backend(x, weight).ordered_matmul(x, weight)
 
 
 def new_cache(key: Tensor, value: Tensor, pages: int) -> tuple[Tensor, Tensor]:
@@ -130,9 +130,9 @@ softmax = _define(
     _softmax,
     lambda x, *others: x.new_empty(x.shape, dtype=torch.float32),
 )
-row_products = _define(
-    "row_products(Tensor x, Tensor weight) -> Tensor",
-    _row_products,
+ordered_matmul = _define(
+    "ordered_matmul(Tensor x, Tensor weight) -> Tensor",
+    _ordered_matmul,
     lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[0]),
 )
 store = _define(

@@ -28,8 +28,8 @@ def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     return _by_rows("tpq_softmax", x, None, None, out, parameter=temperature, takes_log=takes_log)
 
 
-def row_products(x: Tensor, weight: Tensor) -> Tensor:
-    return _by_rows("tpq_row_products", x, weight, None, x.new_empty(*x.shape[:-1], len(weight)))
+def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    return _by_rows("tpq_ordered_matmul", x, weight, None, x.new_empty(*x.shape[:-1], len(weight)))
 
 
 def new_pages(like: Tensor, count: int, for_keys: bool) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch  # noqa: F401  (loads the OpenMP runtime that the library then shares)
 
+from tpquant._support.log import logger
 from tpquant.kernels.cpu import abi
 from tpquant.kernels.cpu.abi import Status
 
@@ -32,8 +33,9 @@ class GroupFailure(RuntimeError):
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """The library, or None if this install or CPU has none. Says so once."""
+    """Returns the library, or None if this install or CPU has none, which it warns of once."""
     if os.environ.get("TPQUANT_NATIVE") == "0":
+        logger.info("CPU kernels: the plain-torch reference, since TPQUANT_NATIVE=0")
         return None
     try:
         return _load()
@@ -71,7 +73,7 @@ def instruction_set() -> str:
 
 
 def _load() -> ctypes.CDLL:
-    """The build for the widest instruction set that this CPU has."""
+    """Loads the build for the widest instruction set that this CPU has."""
     names = ["_library"] if os.environ.get("TPQUANT_NATIVE") == "avx2" else ["_library_avx512", "_library"]
     specs = [importlib.util.find_spec(f"tpquant.kernels.cpu.{name}") for name in names]
     paths = [spec.origin for spec in specs if spec is not None]
@@ -83,7 +85,8 @@ def _load() -> ctypes.CDLL:
             break
     else:
         raise OSError("its CPU kernels need AVX2, which this CPU lacks.")
-    for struct in abi.STRUCTS:
-        if loaded.tpq_size_of(struct.__name__.encode()) != ctypes.sizeof(struct):
-            raise OSError(f"its CPU kernels were built with another {struct.__name__}. Reinstall tpquant.")
+    # An editable install keeps its library when the sources change.
+    if not hasattr(loaded, "tpq_header_checksum") or loaded.tpq_header_checksum() & 0xFFFFFFFF != abi.CHECKSUM:
+        raise OSError("its CPU kernels were built from another version of abi.h. Reinstall tpquant.")
+    logger.info("CPU kernels: %s", loaded.tpq_instruction_set().decode())
     return loaded

@@ -99,7 +99,8 @@ class _TorchStep(NamedTuple):
 class _NativeRun:
     def __init__(self, calls: list[native.Call]) -> None:
         steps = [abi.Step(ctypes.cast(function, ctypes.c_void_p), ctypes.addressof(call)) for function, call in calls]
-        self._call = abi.ReplayCall((abi.Step * len(steps))(*steps), len(steps))
+        self._steps = (abi.Step * len(steps))(*steps)
+        self._call = abi.ReplayCall(ctypes.addressof(self._steps), len(steps))
 
     def __call__(self) -> None:
         native.call("tpq_replay", self._call)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpquant._support.log import logger
 from tpquant.formats.elements import FP4, INT4
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.interface import Backend, Weight
@@ -42,10 +43,12 @@ def _kernels_for(module: str, x: Tensor) -> Any:
 @functools.cache
 def _import(module: str) -> Any:
     try:
-        return importlib.import_module(f"{__name__}.{module}")
+        kernels = importlib.import_module(f"{__name__}.{module}")
     except ImportError as error:
         _warn_of_slow_path(f"Triton ({error})")
         return None
+    logger.info("GPU kernels: Triton, from %s", kernels.__name__)
+    return kernels
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from tpquant.kernels.cuda.choice import next_power_of_2
 from tpquant.kernels.cuda.launch import Grid, Launcher, packed, tiles_in
 from tpquant.kernels.reference.invariant import new_pages
 
-__all__ = ["attend", "elementwise", "new_pages", "normalize", "row_products", "softmax", "store"]
+__all__ = ["attend", "elementwise", "new_pages", "normalize", "ordered_matmul", "softmax", "store"]
 
 _PART = 1024
 _WIDEST_FUSED = 16384  # one program holds the whole token in registers
@@ -34,10 +34,10 @@ def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     return out
 
 
-def row_products(x: Tensor, weight: Tensor) -> Tensor:
+def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
     out, part = x.new_empty(*x.shape[:-1], len(weight)), next_power_of_2(x.shape[-1])
     grid, arguments = (_tokens(x), len(weight), 1), (packed(x), packed(weight), out)
-    _launch(triton_rows.row_products, grid, arguments, _warps(part), width=x.shape[-1], PART=part)
+    _launch(triton_rows.ordered_matmul, grid, arguments, _warps(part), width=x.shape[-1], PART=part)
     return out
 
 

@@ -137,7 +137,7 @@ def softmax(
 
 
 @triton.jit
-def row_products(x: tl.tensor, weight: tl.tensor, out: tl.tensor, width: tl.tensor, PART: tl.constexpr) -> None:
+def ordered_matmul(x: tl.tensor, weight: tl.tensor, out: tl.tensor, width: tl.tensor, PART: tl.constexpr) -> None:
     """The grid is (tokens, rows of the weight)."""
     token, row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PART)
     values = tl.load(x + token * width + columns, mask=columns < width, other=0.0).to(tl.float32)

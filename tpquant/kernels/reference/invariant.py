@@ -48,7 +48,7 @@ def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     return (shifted - total.log() if takes_log else shares / total).float()
 
 
-def row_products(x: Tensor, weight: Tensor) -> Tensor:
+def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` for a few float rows, such as a router's."""
     wide = x.double()
     return torch.cat([_sum(wide * row) for row in weight.double()], -1).to(x.dtype)

@@ -1,4 +1,5 @@
-// The library's C interface. abi.py mirrors these structs and enums.
+// The library's C interface. abi.py reads these structs and enums when it is imported, so keep to the forms that
+// header.py knows.
 #pragma once
 #include <cstdint>
 
@@ -165,8 +166,8 @@ enum Status : int { kOk, kOutOfMemory, kTimedOut, kPeerGone, kMismatch, kOutside
 extern "C" {
 // The name of the instruction set in use, or null if this CPU cannot run the kernels.
 const char* tpq_instruction_set();
-// The size of the struct with this name, or 0.
-int tpq_size_of(const char* name);
+// The CRC-32 of this file when the library was built.
+uint32_t tpq_header_checksum();
 int tpq_linear(const LinearCall* call);
 // Writes x_scales.
 int tpq_activation_scales(const LinearCall* call);
@@ -176,7 +177,7 @@ int tpq_search(const SearchCall* call);
 int tpq_normalize(const RowsCall* call);
 int tpq_elementwise(const RowsCall* call);
 int tpq_softmax(const RowsCall* call);
-int tpq_row_products(const RowsCall* call);
+int tpq_ordered_matmul(const RowsCall* call);
 int tpq_store(const StoreCall* call);
 int tpq_arithmetic(const ArithmeticCall* call);
 int tpq_attend(const AttentionCall* call);

@@ -14,7 +14,7 @@ constexpr int kPageVectors = kPage / kLanes, kPages = 2 / kPageVectors;  // a ti
 
 i64 item_size(Dtype dtype) { return dtype == kF32 ? 4 : 2; }
 
-// Pages that are needed soon. The cache has left the CPU's own since the last token, and fetching these a line for
+// Pages that are needed soon. They have left the CPU's caches since the last token, and fetching them a line for
 // each feature keeps memory busy while the core computes.
 struct Ahead {
   const char* pages[2 * kPages];
@@ -114,10 +114,10 @@ struct Run {
       const float* keys[kPages];
       Ahead ahead = {{}, kPage * item_size(c.cache.dtype)};
       for (int i = 0; i < kPages; i++) {
-        i64 own = std::min(page + i, stop_page - 1), size = kPage * key_size;
-        keys[i] = floats(c.cache.keys, place(own) * key_size, 1, size, size, spare + i * size);
-        ahead.pages[2 * i] = address(c.cache.keys, key_size, std::min(own + kPages, stop_page - 1));
-        ahead.pages[2 * i + 1] = address(c.cache.values, value_size, own);
+        i64 current = std::min(page + i, stop_page - 1), size = kPage * key_size;
+        keys[i] = floats(c.cache.keys, place(current) * key_size, 1, size, size, spare + i * size);
+        ahead.pages[2 * i] = address(c.cache.keys, key_size, std::min(current + kPages, stop_page - 1));
+        ahead.pages[2 * i + 1] = address(c.cache.values, value_size, current);
       }
       for (i64 row = 0; row < rows; row += kRows, ahead.step = 0)
         score<kRows>(queries + row * key_size, rows - row, key_size, keys,
@@ -126,8 +126,8 @@ struct Run {
     for (i64 row = 0; row < rows; row++) {
       Span span = c.spans[begin + row / group];
       float sink = c.sinks ? c.sinks[kv_head * group + row % group] : -INFINITY;
-      float* own = scores + row * stride + span.first - first_page * kPage;
-      sums[row] = span.first < span.stop ? exponentiate(own, span.stop - span.first, c.scale, c.cap, sink) : 1;
+      float* row_scores = scores + row * stride + span.first - first_page * kPage;
+      sums[row] = span.first < span.stop ? exponentiate(row_scores, span.stop - span.first, c.scale, c.cap, sink) : 1;
     }
     std::fill_n(out, rows * pitch, 0.f);
     for (i64 page = first_page; page < stop_page; page++) {
@@ -137,19 +137,21 @@ struct Run {
         i64 count = std::min(c.spans[token].stop, (page + 1) * kPage) - from;
         for (i64 head = 0; head < group && count > 0; head += kRows) {
           i64 row = (token - begin) * group + head, d = 0;
-          const float *weights = scores + row * stride + from - first_page * kPage, *own = values + from % kPage * pitch;
+          const float *weights = scores + row * stride + from - first_page * kPage;
+          const float* first_value = values + from % kPage * pitch;
           for (; d + kOutputVectors * kLanes <= pitch; d += kOutputVectors * kLanes)
-            mix<kRows, kOutputVectors>(weights, group - head, stride, own + d, count, pitch, out + row * pitch + d);
+            mix<kRows, kOutputVectors>(weights, group - head, stride, first_value + d, count, pitch,
+                                       out + row * pitch + d);
           for (; d < pitch; d += kLanes)
-            mix<kRows, 1>(weights, group - head, stride, own + d, count, pitch, out + row * pitch + d);
+            mix<kRows, 1>(weights, group - head, stride, first_value + d, count, pitch, out + row * pitch + d);
         }
       }
     }
     for (i64 row = 0; row < rows; row++) {
-      float *own = out + row * pitch, sum = sums[row];
-      for (i64 d = 0; d < pitch; d++) own[d] /= sum;
+      float *row_out = out + row * pitch, sum = sums[row];
+      for (i64 d = 0; d < pitch; d++) row_out[d] /= sum;
       i64 head = (begin + row / group) * c.heads + kv_head * group + row % group;
-      write_floats(own, value_size, c.out, c.query.dtype, head * value_size);
+      write_floats(row_out, value_size, c.out, c.query.dtype, head * value_size);
     }
     return kOk;
   }
@@ -192,9 +194,9 @@ static void store(const StoreCall& c) {
   for (i64 head = 0; head < cache.heads; head++)
     for (i64 token = 0; token < c.tokens; token++) {
       i64 page = (c.slots[token] / kPage * cache.heads + head) * kPage, within = c.slots[token] % kPage;
-      auto own = [&](const Strided& x) { return (const Bits*)x.data + token * x.strides[1] + head * x.strides[2]; };
-      std::copy_n(own(c.value), cache.value_size, (Bits*)cache.values + (page + within) * cache.value_size);
-      const Bits* key = own(c.key);
+      auto head_of = [&](const Strided& x) { return (const Bits*)x.data + token * x.strides[1] + head * x.strides[2]; };
+      std::copy_n(head_of(c.value), cache.value_size, (Bits*)cache.values + (page + within) * cache.value_size);
+      const Bits* key = head_of(c.key);
       for (i64 d = 0; d < cache.key_size; d++) ((Bits*)cache.keys)[page * cache.key_size + d * kPage + within] = key[d];
     }
 }

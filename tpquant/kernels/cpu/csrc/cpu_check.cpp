@@ -1,29 +1,11 @@
 // Compiled for the baseline CPU, so that it can run before any kernel does.
-#include <cstring>
-
 #include "abi.h"
 
-int tpq_size_of(const char* name) {
-#define ANSWER_FOR(Struct) \
-  if (!strcmp(name, #Struct)) return sizeof(Struct)
-  ANSWER_FOR(Element);
-  ANSWER_FOR(Spec);
-  ANSWER_FOR(Weight);
-  ANSWER_FOR(LinearCall);
-  ANSWER_FOR(Channel);
-  ANSWER_FOR(CollectiveCall);
-  ANSWER_FOR(Rows);
-  ANSWER_FOR(RowsCall);
-  ANSWER_FOR(SearchCall);
-  ANSWER_FOR(Cache);
-  ANSWER_FOR(StoreCall);
-  ANSWER_FOR(AttentionCall);
-  ANSWER_FOR(Strided);
-  ANSWER_FOR(ArithmeticCall);
-  ANSWER_FOR(Step);
-  ANSWER_FOR(ReplayCall);
-  return 0;
-}
+#ifndef TPQUANT_HEADER_CHECKSUM  // setup.py defines it
+#define TPQUANT_HEADER_CHECKSUM 0
+#endif
+
+uint32_t tpq_header_checksum() { return TPQUANT_HEADER_CHECKSUM; }
 
 const char* tpq_instruction_set() {
 #if defined(TPQUANT_AVX512)

@@ -92,7 +92,7 @@ INLINE void dot_rows(const Weight& w, const i64* indices, const float* x, float*
 
 template <Dtype Code>
 Status few_tokens(const LinearCall& call, const Tokens& x, i64 begin, i64 end) {
-  // Decoded codes are far from their true size. Each token is scaled to meet them, by a power of two and so
+  // Decoded codes are far from their true size. Each token is scaled to match, by a power of two and so
   // without rounding, which keeps the products in float's normal range.
   Scratch<float> scaled(call.tokens * x.stride);
   if (!scaled.data) return kOutOfMemory;
@@ -140,7 +140,7 @@ INLINE void dequantize(const Weight& w, i64 row, i64 left, i64 right, float* out
   std::fill(out + right - left, out + round_up(right - left, kStep), 0.f);
 }
 
-// Adds the products of kRows dequantized rows and four tokens to sums[token][row].
+// Adds the dot products of kRows dequantized rows and four tokens to sums[token][row].
 INLINE void tile(const float* rows, const float* x, i64 x_stride, i64 count, float* sums, Prefetcher& ahead) {
   Floats acc[4 * kRows];
   UNROLL for (int i = 0; i < 4 * kRows; i++) acc[i] = simd::splat(0);

@@ -44,8 +44,8 @@ INLINE void dot_rows(const Layout<Code>& layout, const Row<float>* rows, const f
     UNROLL for (int place = 0; place < 8; place++) {
       Floats token = simd::load(x + k + place * kLanes);
       UNROLL for (int r = 0; r < 4; r++) {
-        Floats own = simd::look_up(values, codes[r], place);
-        sums[r] = place ? simd::mul_add(own, token, sums[r]) : simd::mul(own, token);
+        Floats weights = simd::look_up(values, codes[r], place);
+        sums[r] = place ? simd::mul_add(weights, token, sums[r]) : simd::mul(weights, token);
       }
     }
     UNROLL for (int r = 0; r < 4; r++) {

@@ -18,7 +18,7 @@ constexpr int kLevels = 3;
 constexpr i64 kPieces[kLevels] = {4096, 1024, 128};
 constexpr i64 kLargestLane = (1 << 30) - 1;  // for simd::totals
 struct Loads {
-  i64 of[kLevels];  // the greatest sum of a token's magnitudes that meet in one lane, within a piece of each length
+  i64 of[kLevels];  // the greatest sum of a token's magnitudes that add up in one lane, within a piece of each length
 };
 
 struct Tokens {
@@ -56,15 +56,15 @@ inline Loads loads_of(const int16_t* codes, i64 width) {
   Loads loads = {};
   int32_t sums[kLevels][kStep] = {};
   for (i64 k = 0; k < width; k += kPieces[kLevels - 1]) {
-    int32_t own[kStep] = {};
+    int32_t piece_sums[kStep] = {};
     for (i64 at = k; at < std::min(width, k + kPieces[kLevels - 1]); at += kStep)
 #pragma GCC unroll 1
-      for (int word = 0; word < kStep; word++) own[word] += std::abs(codes[at + word]);
+      for (int word = 0; word < kStep; word++) piece_sums[word] += std::abs(codes[at + word]);
     UNROLL for (int level = 0; level < kLevels; level++) {
       int32_t kept = k % kPieces[level] ? -1 : 0, peak = 0;
 #pragma GCC unroll 1
       for (int word = 0; word < kStep; word++)
-        peak = std::max(peak, sums[level][word] = (sums[level][word] & kept) + own[word]);
+        peak = std::max(peak, sums[level][word] = (sums[level][word] & kept) + piece_sums[word]);
       loads.of[level] = std::max<i64>(loads.of[level], 2 * peak);  // a lane takes two words
     }
   }
@@ -86,8 +86,8 @@ INLINE void dot_rows(const Layout<Code>& layout, const Row* rows, const int16_t*
     UNROLL for (int place = 0; place < kPlaces<Code>; place++) {
       Shorts token = simd::load(x + k + place * kStep);
       UNROLL for (int r = 0; r < 4; r++) {
-        Shorts own = simd::codes_at<Code>(codes[r], place);
-        sums[r] = place ? simd::add_products(own, token, sums[r]) : simd::products(own, token);
+        Shorts weights = simd::codes_at<Code>(codes[r], place);
+        sums[r] = place ? simd::add_products(weights, token, sums[r]) : simd::products(weights, token);
       }
     }
     UNROLL for (int r = 0; r < 4; r++) {
@@ -154,7 +154,7 @@ struct Panel {
   }
 };
 
-// The products of kRows rows of a panel and T tokens over `count` columns, as totals[token * kRows + row].
+// The dot products of kRows rows of a panel and T tokens over `count` columns, as totals[token * kRows + row].
 template <int T>
 INLINE void tile(const int16_t* rows, i64 stride, const int16_t* x, i64 x_stride, i64 count, i64* totals,
                  Prefetcher& ahead) {

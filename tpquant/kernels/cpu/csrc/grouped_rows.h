@@ -48,7 +48,7 @@ INLINE float from_small_float(uint32_t bits) {
   return float_of(bits_of(size >> MantissaBits ? normal : subnormal) | bits >> kSign << 31);
 }
 
-// out[i] = convert(the i-th stored value, i). Left to itself the compiler widens slowly, and ends with single values.
+// out[i] = convert(the i-th stored value, i). Left to itself the compiler converts slowly, and ends with single values.
 template <typename Stored, typename Out, typename Convert>
 INLINE void read_run(const void* data, i64 start, i64 stride, i64 count, Out* __restrict out, Convert convert) {
   const Stored* from = (const Stored*)data + start;
@@ -71,9 +71,9 @@ INLINE void read_run(const void* data, i64 start, i64 stride, i64 count, Out* __
 // out[i] = finish(the i-th scale as a float)
 template <typename Out, typename Finish>
 INLINE void read_scales(const void* data, Dtype dtype, i64 start, i64 stride, i64 count, Out* out, Finish finish) {
-  auto read = [&](auto stored, auto widen) __attribute__((always_inline)) {
+  auto read = [&](auto stored, auto to_float) __attribute__((always_inline)) {
     read_run<decltype(stored)>(data, start, stride, count, out,
-                               [=](uint32_t bits, i64) { return finish(widen(bits)); });
+                               [=](uint32_t bits, i64) { return finish(to_float(bits)); });
   };
   if (dtype == kF32) read(uint32_t(), [](uint32_t bits) { return float_of(bits); });
   if (dtype == kBF16) read(uint16_t(), [](uint32_t bits) { return float_of(bits << 16); });

@@ -9,14 +9,14 @@ constexpr i64 kChunk = 128 * kStep;
 constexpr i64 kPanel = 32;                                // weight rows that stay in cache while the tokens pass
 constexpr int kTokens = 6, kRows = simd::kRegisters / 8;  // a tile of these fills the registers
 
-// How tokens of each type meet the weights. kShift is what loading adds to each weight.
+// How tokens of each type are multiplied by the weights. kShift is what loading adds to each weight.
 template <typename Code>
 struct Products;
 
 template <>
 struct Products<int16_t> {
   static constexpr i64 kWidth = kStep, kShift = 0;
-  static INLINE auto weights(const uint8_t* codes) { return simd::widen(codes); }
+  static INLINE auto weights(const uint8_t* codes) { return simd::load_int8(codes); }
   static INLINE auto add(simd::Shorts w, simd::Shorts x, simd::Ints sum) { return simd::mul_add(w, x, sum); }
 };
 
@@ -50,7 +50,7 @@ INLINE void step(const uint8_t* const* rows, i64 k, const Code* x, i64 x_stride,
   }
 }
 
-// The products of R weight rows and T tokens over `count` columns, as totals[token * R + row].
+// The dot products of R weight rows and T tokens over `count` columns, as totals[token * R + row].
 // before_line(k) runs once for each cache line of a row.
 template <int R, int T, typename Code, typename BeforeLine>
 INLINE void tile(const uint8_t* const* rows, const Code* x, i64 x_stride, i64 count, i64* totals,

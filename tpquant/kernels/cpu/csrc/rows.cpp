@@ -92,15 +92,15 @@ int tpq_softmax(const RowsCall* call) {
   });
 }
 
-int tpq_row_products(const RowsCall* call) {
+int tpq_ordered_matmul(const RowsCall* call) {
   const RowsCall& c = *call;
   return for_each_row(c, c.outputs, [&](i64, float* __restrict x, float* __restrict weights) {
-    float* products = weights + c.width;
+    float* outputs = weights + c.width;
     for (i64 output = 0; output < c.outputs; output++) {
       read_row(c.factor, output, c.width, weights);
-      products[output] = ordered_sum(c.width, [&](i64 i) { return x[i] * weights[i]; });
+      outputs[output] = ordered_sum(c.width, [&](i64 i) { return x[i] * weights[i]; });
     }
-    return products;
+    return outputs;
   });
 }
 

@@ -40,7 +40,7 @@ INLINE Shorts load(const int16_t* p) { return in_register(_mm256_loadu_si256((co
 INLINE __m256i in_both_halves(const uint8_t* p) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)p));
 }
-INLINE Shorts widen(const uint8_t* p) { return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p)); }
+INLINE Shorts load_int8(const uint8_t* p) { return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p)); }
 INLINE Ints zero_ints() { return _mm256_setzero_si256(); }
 
 // Adds two products to each lane, from the same half of the vector.
@@ -59,7 +59,7 @@ INLINE void totals(const Ints* v, i64* out) {
                                                       _mm256_permute2x128_si256(ab, cd, 0x31)));
 }
 
-// Two vectors of codes as floats, divided by kGain. Each byte is shuffled to the top of its lane: the widening
+// Two vectors of codes as floats, divided by kGain. Each byte is shuffled to the top of its lane: the extending
 // instructions cross the halves of a register, and run at half the rate.
 template <Dtype Code>
 INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {

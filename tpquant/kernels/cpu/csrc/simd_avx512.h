@@ -1,6 +1,13 @@
 // simd_avx2.h says what each function does. This set also has VNNI, which multiplies and adds integers at once.
 #pragma once
+// GCC 12 warns of the placeholder vectors in its own intrinsics, which it leaves undefined on purpose.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"))), \
@@ -42,7 +49,7 @@ INLINE void totals(const Floats* v, float* out) {
 }
 
 INLINE Shorts load(const int16_t* p) { return in_register(_mm512_loadu_si512(p)); }
-INLINE Shorts widen(const uint8_t* p) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)p)); }
+INLINE Shorts load_int8(const uint8_t* p) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)p)); }
 INLINE Ints zero_ints() { return _mm512_setzero_si512(); }
 
 // In assembly, because GCC gives the intrinsic's result a register of its own and then copies it back.
@@ -84,8 +91,8 @@ INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {
     high = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p + 1)));
   } else {
     // Shifted into place, an FP8 code is a float16.
-    __m512i halves = Code == kE5M2 ? _mm512_slli_epi16(widen(p), 8)
-                                   : _mm512_and_si512(_mm512_slli_epi16(widen(p), 7), _mm512_set1_epi16(~0x4000));
+    __m512i halves = Code == kE5M2 ? _mm512_slli_epi16(load_int8(p), 8)
+                                   : _mm512_and_si512(_mm512_slli_epi16(load_int8(p), 7), _mm512_set1_epi16(~0x4000));
     low = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
     high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
   }

@@ -31,7 +31,7 @@ INLINE void totals(const Floats* v, float* out) {
 }
 
 INLINE Shorts load(const int16_t* p) { return {vld1q_s16(p), vld1q_s16(p + 8)}; }
-INLINE Shorts widen(const uint8_t* p) {
+INLINE Shorts load_int8(const uint8_t* p) {
   int8x16_t bytes = vld1q_s8((const int8_t*)p);
   return {vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)};
 }
@@ -61,7 +61,7 @@ INLINE Floats decode(int16x8_t codes) {
 
 template <Dtype Code>
 INLINE void decode(const uint8_t* p, Floats& low, Floats& high) {
-  Shorts codes = widen(p);
+  Shorts codes = load_int8(p);
   low = decode<Code>(codes.low);
   high = decode<Code>(codes.high);
 }
