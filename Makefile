@@ -1,19 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
 # Each worker keeps a pool of four ranks of its own.
-IN_PARALLEL := --numprocesses 2 --dist loadfile
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 # Compiling every installed module takes minutes, so Python caches those that are imported instead.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-all sweep test-faults test-cuda check-cuda test-torch lint bench bench-peers clean
 
-install: $(INSTALLED)
+# With `make -j2 install`, the kernels compile while the dependencies unpack.
+install: $(VENV)/.kernels $(VENV)/.dependencies
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard tpquant/kernels/cpu/csrc/*)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.kernels: pyproject.toml setup.py $(wildcard tpquant/kernels/cpu/csrc/*) | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+# pip brings torch, so that its settings choose the build. uv brings the rest, which it does several times as fast.
+$(VENV)/.dependencies: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --no-deps --constraint constraints.txt torch uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt --requirements pyproject.toml --extra dev
 	touch $@
 
 demo: install
@@ -63,7 +71,7 @@ bench-peers: install
 	$(BIN)/pip install --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
 
 bench: install
-	for name in layer collectives decode plans quality memory training slow_link soak; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in layer collectives decode drift neighbour plans quality memory training slow_link soak; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/decode.py --four-bits
 	$(BIN)/python benchmarks/report.py
 

@@ -33,9 +33,8 @@ def test_links_lead_somewhere():
 
 def test_every_public_name_is_documented():
     page = (ROOT / "docs/api.md").read_text()
-    assert [
-        name for module in (tpquant, tpquant.comm, tpquant.styles) for name in module.__all__ if name not in page
-    ] == []
+    in_code = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", page))))  # "load" in a sentence does not count
+    assert {*tpquant.__all__, *tpquant.comm.__all__, *tpquant.styles.__all__} - in_code == set()
 
 
 def test_the_readme_example(tmp_path):

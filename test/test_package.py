@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tpquant
-from tools.faults import FAULTS
+from tools.faults import FAULTS, is_stale
 
 PATCHING = re.compile(
     r"wrapt\.|add_safe_globals|allow_in_graph\(|register_optimizer_step|Interface\.register|register_quantiz|sys\.modules"
@@ -47,6 +47,5 @@ assert isinstance(layer.weight, tpquant.QuantizedTensor)
     assert result.returncode == 0, result.stderr
 
 
-def test_every_planted_fault_still_has_its_place():
-    root = Path(tpquant.__file__).parent
-    assert [fault.name for fault in FAULTS if (root / fault.file).read_text().count(fault.right) != 1] == []
+def test_every_planted_fault_still_has_its_line_and_its_test():
+    assert FAULTS and [fault.name for fault in FAULTS if is_stale(fault)] == []

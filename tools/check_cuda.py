@@ -247,6 +247,8 @@ def main():
     parser.add_argument("--only", default="", help="only the cases whose description matches this pattern")
     options = parser.parse_args()
     cases = [case for case in (quick_cases() if options.quick else all_cases()) if re.search(options.only, str(case))]
+    if not cases:
+        sys.exit(f"no case matches {options.only!r}")
     with concurrent.futures.ProcessPoolExecutor(len(options.arch), multiprocessing.get_context("fork")) as pool:
         faults = [fault for found in pool.map(check, options.arch, itertools.repeat(cases)) for fault in found]
     sys.exit("\n".join(faults) or 0)

@@ -1,25 +1,41 @@
-"""Plants one plausible fault at a time in a copy of the package, and fails unless `make test` would notice it.
+"""Plants one plausible fault at a time in a copy of the package, and fails unless CI would notice each.
 
-`python -m tools.faults [WORD ...]` tries those whose names have one of the words.
+    python -m tools.faults [WORD ...]
+
+Each fault names a test. Its cases that `make test` selects must pass as the package is, and fail with the fault.
+Given words, it tries only the faults whose names have one of them.
 """
 
+import gc
+import importlib
+import multiprocessing
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).parent.parent
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Imported once. Each run is forked from this process, and imports only its own copy of tpquant.
+LIBRARIES = [
+    "support.environment",
+    "torch._inductor.compile_fx",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "transformers.models.llama.modeling_llama",
+    "peft",
+]
 
 
 class Fault(NamedTuple):
     name: str
-    file: str
-    right: str
+    file: str  # within tpquant/
+    right: str  # stands exactly once in that file
     wrong: str
-    tests: str  # the file that should notice, to save running them all
+    test: str  # within test/, as pytest names a function or one of its cases
 
 
 FAULTS = [
@@ -28,219 +44,313 @@ FAULTS = [
         "formats/grid.py",
         "first = axis.block_of(start)",
         "first = axis.block_of(start + 1)",
-        "tensor/test_algebra.py",
+        "tensor/test_algebra.py::test_a_slice_holds_only_the_scales_it_touches",
     ),
-    Fault("codes are truncated", "formats/casts.py", "scaled.round_()", "scaled.trunc_()", "tensor/test_matmul.py"),
+    Fault(
+        "codes are truncated",
+        "formats/casts.py",
+        "scaled.round_()",
+        "scaled.trunc_()",
+        "tensor/test_matmul.py::test_a_layer_matches_the_oracle[int8]",
+    ),
     Fault(
         "a row of e5m2 is off by one",
         "formats/elements.py",
         "min_exponent=-14",
         "min_exponent=-13",
-        "tensor/test_new_element.py",
+        "tensor/test_new_element.py::test_the_table_agrees_with_torch",
     ),
     Fault(
         "an embedding ignores its offset",
         "tensor/ops_copy.py",
         "(flat + rows.offset) // rows.block",
         "flat // rows.block",
-        "tensor/test_matmul.py",
+        "tensor/test_matmul.py::test_embedding_rows",
     ),
     Fault(
         "a copy keeps the old scales",
         "tensor/ops_copy.py",
         "        target.scales.write(scales)",
         "        pass",
-        "tensor/test_copy.py",
+        "tensor/test_copy.py::test_whole_blocks_can_be_overwritten",
     ),
     Fault(
-        "the backward product keeps the row offset",
+        "the backward matmul keeps the row offset",
         "kernels/interface.py",
         "row_offset=old.col_offset",
         "row_offset=old.row_offset",
-        "parallel/test_layers.py",
+        "parallel/test_layers.py::test_a_layer_quantized_in_shards_matches_the_oracle",
     ),
     Fault(
         "every expert has the first one's scales",
         "kernels/interface.py",
         "self.codes[index], self.scale[block]",
         "self.codes[index], self.scale[0]",
-        "tensor/test_matmul.py",
+        "tensor/test_matmul.py::test_stacked_experts",
     ),
     Fault(
         "C++ takes the next row's scale",
         "kernels/cpu/csrc/weights.h",
         "w.scale)[row + i]",
         "w.scale)[row + (i | 1) % count]",
-        "tensor/test_matmul.py",
+        "kernels/test_other_builds.py::test_matches_the_reference[asan]",
     ),
     Fault(
         "Triton drops the row offset",
         "kernels/cuda/triton_elements.py",
         "(rows + layout.row_offset) //",
         "rows //",
-        "kernels/test_cuda_interpreted.py",
+        "kernels/test_cuda_interpreted.py::test_any_layer_matches_the_reference",
     ),
     Fault(
         "ranks keep their own activation scales",
         "sharding/maxima.py",
         "        return all_max(own, group)",
         "        return own",
-        "parallel/test_layers.py",
+        "parallel/test_layers.py::test_exact_presets_give_the_same_bits_in_half_precision",
     ),
     Fault(
         "cut groups are not agreed on",
         "sharding/maxima.py",
         '"amax"), group)',
         '"amax"), group._replace(size=1))',
-        "parallel/test_layers.py",
+        "parallel/test_layers.py::test_a_layer_quantized_in_shards_matches_the_oracle",
     ),
     Fault(
         "a shard keeps its own maxima",
         "sharding/maxima.py",
         "            own.copy_(edge[in_edge])",
         "            pass",
-        "parallel/test_either_order.py",
+        "parallel/test_either_order.py::test_same_codes_and_scales",
     ),
     Fault(
         "the sum over ranks is missing",
         "linear/stages.py",
         "return collectives.all_sum(sums, tp.group)",
         "return sums",
-        "parallel/test_layers.py",
+        "parallel/test_layers.py::test_gradients_match",
     ),
     Fault(
         "each rank adds the bias",
         "linear/stages.py",
         "add_bias(_added_up(sums, tp), bias)",
         "_added_up(add_bias(sums, bias), tp)",
-        "parallel/test_layers.py",
+        "parallel/test_layers.py::test_gradients_match",
     ),
     Fault(
         "a local layer adds the bias on each rank",
         "parallel/styles/layers.py",
         " * (site.group.rank == 0)",
         "",
-        "parallel/test_styles.py",
+        "parallel/test_styles.py::test_eager[local-3ranks]",
     ),
     Fault(
         "scattered sums take the first biases",
         "linear/stages.py",
         "bias.narrow(0, start, count)",
         "bias.narrow(0, 0, count)",
-        "parallel/test_exact_sums.py",
+        "parallel/test_exact_sums.py::test_any_shape_on_gloo",
     ),
     Fault(
         "a scattered bias lacks other ranks' gradients",
         "linear/stages.py",
         "bias = collectives.fan_out(bias, tp.group)",
         "pass",
-        "parallel/test_styles.py",
+        "parallel/test_styles.py::test_sequence_parallel",
     ),
     Fault(
         "a colwise input's gradient is not summed",
         "parallel/styles/layers.py",
         "whole = fan_out(activations.replicated(site, x, self.input_dim), site.group)",
         "whole = activations.replicated(site, x, self.input_dim)",
-        "parallel/test_layers.py",
+        "parallel/test_layers.py::test_gradients_match",
     ),
     Fault(
         "two ranks embed the token at a cut",
         "parallel/styles/layers.py",
         "(whole >= stop)",
         "(whole > stop)",
-        "parallel/test_styles.py",
+        "parallel/test_styles.py::test_embeddings",
     ),
     Fault(
         "a repeated head's gradient counts on each rank",
         "training/fp8.py",
         "torch.where(stands_in, whole.index_select(1, own), 0)",
         "whole.index_select(1, own)",
-        "training/test_parity.py",
+        "training/test_parity.py::test_repeated_heads_fused_layers_and_conv1d",
     ),
     Fault(
         "a repeated head counts twice in the norm",
         "parallel/state/clip.py",
         " / own_holders",
         "",
-        "training/test_optimizers.py",
+        "training/test_optimizers.py::test_adamw_and_clipping_follow_the_unsharded_run[mistral-3ranks]",
     ),
     Fault(
         "a loaded shard takes the first scales",
         "checkpoint/lazy/stored.py",
         "own.indices(count)[:2]",
         "(0, len(range(count)[own]))",
-        "checkpoint/test_save.py",
+        "checkpoint/test_save.py::test_saved_at_one_size_and_loaded_at_another",
     ),
     Fault(
         "a window is one token too wide",
         "engine/kv_cache.py",
         "(stops - window)",
         "(stops - window - 1)",
-        "engine/test_generator.py",
+        "engine/test_generator.py::test_every_preset_and_floats_follow_transformers[mistral-None]",
     ),
     Fault(
         "a reused page keeps its old name",
         "engine/block_manager.py",
         "del self._by_content[self._contents.pop(page)]",
         "pass",
-        "engine/test_scheduler.py",
+        "engine/test_scheduler.py::test_every_token_sees_its_own_prefix_and_all_finish",
     ),
     Fault(
         "a cut group is searched without its other part",
         "sharding/halos.py",
         "shared = all_max(shared, group)",
         "shared = shared.clamp(min=0)",
-        "parallel/test_four_bits.py",
+        "parallel/test_four_bits.py::test_the_same_bits_when_a_shard_cuts_a_group",
     ),
     Fault(
         "GPTQ v1's zero points are taken as stored",
         "checkpoint/readers/gptq_and_awq.py",
         "added=1",
         "added=0",
-        "checkpoint/test_four_bit_formats.py",
+        "checkpoint/test_readers.py::test_gptq_v1_zero_points_of_0",
+    ),
+    Fault(
+        "saving over a checkpoint loses the user's files",
+        "checkpoint/io/staging.py",
+        "for name in set(_contents(target)) - stage.removed:",
+        "for name in set():",
+        "checkpoint/test_users_files.py::test_the_users_files_stay",
+    ),
+    Fault(
+        "saving loses a file that appears meanwhile",
+        "checkpoint/io/staging.py",
+        "if not os.path.lexists(target / name):",
+        "if False:",
+        "checkpoint/test_users_files.py::test_a_file_that_is_made_during_the_swap_stays",
+    ),
+    Fault(
+        "saving destroys the floats that it replaces",
+        "checkpoint/io/staging.py",
+        "    for name in stage.set_aside:",
+        "    for name in ():",
+        "checkpoint/test_users_files.py::test_floats_outlive_their_quantized_model",
+    ),
+    Fault(
+        "a user's hook is replayed",
+        "engine/purity.py",
+        "<= _PURE_HOOKS",
+        "is not None",
+        "engine/test_changed_models.py::test_a_users_code_runs_on_every_step[a hook]",
+    ),
+    Fault(
+        "no decode step is replayed",
+        "engine/graphs.py",
+        "step() if kept is None else kept.replay()",
+        "step()",
+        "engine/test_generator.py::test_new_weights_show_with_no_new_recording",
+    ),
+    Fault(
+        "torch's clipping takes one rank's norm",
+        "parallel/state/clip.py",
+        "_norm(tensors, splits, float(norm_type))",
+        "_norm(tensors, [((), 0, ())] * len(splits), float(norm_type))",
+        "training/test_replicas.py::test_torchs_clipping_finds_the_true_norm",
     ),
 ]
 
 
-def is_noticed(fault, copy):
-    path = copy / "tpquant" / fault.file
-    original = path.read_text()
-    path.write_text(original.replace(fault.right, fault.wrong))
-    try:
-        if "csrc" in fault.file:
-            build = [sys.executable, "setup.py", "build_ext", "--inplace", "--force"]
-            subprocess.run(build, cwd=copy, check=True, capture_output=True)
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-qx",
-            "-m",
-            "",
-            "--timeout=60",
-            "--hypothesis-profile=hasty",
-            f"test/{fault.tests}",
-        ]
-        environment = os.environ | {"PYTHONPATH": str(copy), "PYTHONDONTWRITEBYTECODE": "1"}
-        status = subprocess.run(command, cwd=copy, env=environment, capture_output=True, timeout=900).returncode
-    finally:
-        path.write_text(original)
-        for library in ROOT.glob("tpquant/**/*.so"):
-            shutil.copy(library, copy / library.relative_to(ROOT))
-    return status == 1  # any other is a pass, or a run that never reached the tests
+class Outcomes:
+    """A pytest plugin that records which cases ran to their end, and which of them failed."""
+
+    def __init__(self):
+        self.passed, self.failed = [], []
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" and not report.skipped:  # an error in a fixture or an import notices nothing
+            (self.passed if report.passed else self.failed).append(report.nodeid)
+
+
+def has_case_of(test, cases):
+    return any(case == f"test/{test}" or case.startswith(f"test/{test}[") for case in cases)
+
+
+def is_stale(fault):
+    """Returns whether the fault's line or its test is gone."""
+    source, (test_file, _, case) = ROOT / "tpquant" / fault.file, fault.test.partition("::")
+    if not (source.exists() and (ROOT / "test" / test_file).exists()):
+        return True
+    has_test = f"def {case.partition('[')[0]}(" in (ROOT / "test" / test_file).read_text()
+    return source.read_text().count(fault.right) != 1 or not has_test
+
+
+def run_tests(tests, fault=None):
+    """Returns the outcomes of CI's cases of these tests, and pytest's output, on a fresh copy of the package."""
+    with tempfile.TemporaryDirectory() as folder:
+        package = shutil.copytree(ROOT / "tpquant", Path(folder, "tpquant"))
+        if fault:
+            source = package / fault.file
+            source.write_text(source.read_text().replace(fault.right, fault.wrong))
+            shutil.rmtree(source.with_name("__pycache__"), ignore_errors=True)
+        context = multiprocessing.get_context("fork")
+        receiver, sender = context.Pipe(duplex=False)
+        process = context.Process(target=_run_pytest, args=(folder, tests, bool(fault), sender))
+        process.start()
+        process.join()
+        return receiver.recv() if receiver.poll() else Outcomes(), Path(folder, "log").read_text()
+
+
+def _run_pytest(folder, tests, stops_at_a_failure, pipe):
+    log = os.open(Path(folder, "log"), os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.chdir(folder)
+    sys.path.insert(0, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join([folder, os.environ["PYTHONPATH"]])
+
+    import torch
+    from support import ranks
+
+    import tpquant
+
+    assert Path(tpquant.__file__).is_relative_to(folder), tpquant.__file__
+    # Forking the ranks from here saves their imports. It is safe as long as OpenMP has started no thread.
+    torch.set_num_threads(1)
+    ranks.PROCESSES = multiprocessing.get_context("fork")
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--hypothesis-profile=hasty", *["-x"] * stops_at_a_failure]
+    pytest.main([*options, *(f"{ROOT}/test/{test}" for test in tests)], [outcomes := Outcomes()])
+    pipe.send(outcomes)
 
 
 def main():
-    missed = []
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "copy")
-        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
-        for fault in FAULTS:
-            if any(word in fault.name for word in sys.argv[1:] or [""]):
-                noticed = is_noticed(fault, copy)
-                print(f"{'noticed' if noticed else 'MISSED'}: {fault.name}", flush=True)
-                missed += [] if noticed else [fault.name]
-    sys.exit(f"{len(missed)} faults went unnoticed" if missed else 0)
+    faults = [fault for fault in FAULTS if any(word in fault.name for word in sys.argv[1:] or [""])]
+    if not faults:
+        sys.exit("no fault has such a name")
+    if stale := [fault.name for fault in faults if is_stale(fault)]:
+        sys.exit(f"the line or the test is gone for: {'; '.join(stale)}")
+    for name in LIBRARIES:
+        importlib.import_module(name)
+    gc.freeze()
+
+    tests = sorted({fault.test for fault in faults})
+    baseline, log = run_tests(tests)
+    if unfit := [
+        test for test in tests if has_case_of(test, baseline.failed) or not has_case_of(test, baseline.passed)
+    ]:
+        sys.exit(f"{log}\nwith no fault, these fail or have no case in `make test`: {', '.join(unfit)}")
+
+    missed = 0
+    for fault in faults:
+        outcomes, log = run_tests([fault.test], fault)
+        print(f"noticed: {fault.name}" if outcomes.failed else f"MISSED: {fault.name}\n{log}", flush=True)
+        missed += not outcomes.failed
+    sys.exit(f"{missed} of {len(faults)} faults went unnoticed" if missed else 0)
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def check_architecture(mesh, class_name, model_type, folder):
 def _row(mesh, class_name, model_type, folder):
     try:
         whole = tiny_model(class_name, model_type)
-    except pytest.skip.Exception:
+    except Exception:  # the page says of it that it was not run
         return _planned_only(mesh, class_name)
     if not (calls := calls_that_work(whole)):
         return _planned_only(mesh, class_name)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support.helpers import assert_close, assert_equal, assert_same_state
 from support.models import TOKENS
 from support.other_writers import source, write_compressed_tensors, write_fine_grained, write_torchao
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
 from torch import nn
 
 import tpquant
@@ -27,7 +27,7 @@ WRITERS = {
 WEIGHT_ONLY = ("W8A16", "torchao int8", "torchao fp8")
 
 
-@pytest.fixture(scope="module", params=one_in(2, WRITERS))
+@pytest.fixture(scope="module", params=WRITERS)
 def written(request, tmp_path_factory):
     folder, (write, *arguments) = tmp_path_factory.mktemp("quantized"), WRITERS[request.param]
     torch.save(write(folder, *arguments), folder / "oracle.pt")
@@ -39,7 +39,7 @@ def test_loads_without_requantizing(mesh, written, tmp_path):
     (folder, kind), (expected, logits) = written, torch.load(written[0] / "oracle.pt")
     whole, sharded = tpquant.load(folder), tpquant.load(folder, mesh)
     state = whole.state_dict()
-    assert {name for name, value in state.items() if isinstance(value, QuantizedTensor)} == expected.keys()
+    assert expected and {name for name, value in state.items() if isinstance(value, QuantizedTensor)} == expected.keys()
     for name, values in expected.items():
         assert_equal(state[name].dequantize(), values)
         assert (state[name].format.activations is None) == (kind in WEIGHT_ONLY)

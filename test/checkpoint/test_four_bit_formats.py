@@ -1,5 +1,6 @@
 """4-bit checkpoints that other libraries packed, and ours as other libraries open them."""
 
+import itertools
 import json
 import warnings
 from unittest import mock
@@ -64,7 +65,7 @@ def test_loads_without_requantizing(mesh, written, tmp_path):
     assert len(said) == len(wanted) and all(text in said.pop() for text in wanted), said
 
     sharded, state = tpquant.load(folder, mesh), whole.state_dict()
-    assert {name for name, value in state.items() if isinstance(value, QuantizedTensor)} == expected.keys()
+    assert expected and {name for name, value in state.items() if isinstance(value, QuantizedTensor)} == expected.keys()
     for name, values in expected.items():
         assert_equal(state[name].dequantize(), values)
     assert_same_state(full_state_dict(sharded), state)
@@ -108,9 +109,10 @@ def test_a_rank_reads_only_its_slice(mesh, gptq):
 
     with mock.patch.object(Entry, "read", counted):
         tpquant.load(gptq, mesh)
-    for name, stored in load_file(gptq / "model.safetensors").items():
-        if ".mlp." in name and name.endswith(("qweight", "qzeros", "scales")):
-            assert sizes[name] == stored.numel() // 2
+    stored = load_file(gptq / "model.safetensors")
+    for layer, part in itertools.product(["gate", "up", "down"], ["qweight", "qzeros", "scales"]):
+        name = f"model.layers.0.mlp.{layer}_proj.{part}"
+        assert sizes[name] == stored[name].numel() // 2
 
 
 def test_compressed_tensors_with_reordered_groups(tmp_path):

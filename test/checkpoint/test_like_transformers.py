@@ -60,19 +60,17 @@ def edit_tensors(folder, change):
 )
 def test_every_architecture(class_name, model_type, tmp_path):
     model = tiny_model(class_name, model_type)
-    try:
-        model.save_pretrained(tmp_path)
-        _, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
-        assert not any(report.values())
-    except Exception as error:
-        pytest.skip(f"transformers does not read back its own tiny {class_name}: {error!r:.150}")
+    model.save_pretrained(tmp_path)
+    _, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()), f"transformers does not read back its own files: {report}"
     expected = assert_loads_like_transformers(tmp_path, type(model), torch.float16)
-    for name, stored in sources_in(tmp_path, torch.float16).items():
-        if (whole := tensors_of(expected).get(name)) is not None and whole.ndim:
-            box = tuple(
-                ((size // 3, size // 2), (size // 2 + 1, size)) if size > 1 else ((0, size),) for size in whole.shape
-            )
-            assert_equal(stored.read(box).to(whole.dtype), Region(whole.shape, box, ()).take(whole.detach()))
+    weights, tensors = sources_in(tmp_path, torch.float16), tensors_of(expected)
+    names = [name for name in weights if name in tensors and tensors[name].ndim]
+    assert names
+    for name in names:
+        whole = tensors[name].detach()
+        box = tuple(((n // 3, n // 2), (n // 2 + 1, n)) if n > 1 else ((0, n),) for n in whole.shape)
+        assert_equal(weights[name].read(box).to(whole.dtype), Region(whole.shape, box, ()).take(whole))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "olmo_hybrid"])

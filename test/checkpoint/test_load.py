@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.helpers import MLP, assert_close, assert_equal, assert_same_state, assert_same_weight, varied
 from support.models import FAMILIES, TOKENS, prefill_and_decode, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 
 import tpquant
@@ -43,7 +44,7 @@ def file_of(folder, name):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", one_in(5, FAMILIES))
+@pytest.mark.parametrize("family", quick_and_slow(["llama", "phi3", "mixtral", "gpt2"], FAMILIES))
 def test_equals_quantizing_and_then_sharding(mesh, saved, family):
     for preset, dtype in [("int8-exact", torch.bfloat16), ("fp8-block", None)]:
         loaded = tpquant.load(saved / family, mesh, preset, dtype)

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.architectures import every_architecture, tiny_model
+from support.architectures import NO_TEXT_FORWARD, every_architecture, tiny_model
 from support.helpers import assert_close, assert_equal, assert_same_state
 from support.models import tiny
-from support.ranks import one_in
+from support.selection import quick_and_slow
 
 import tpquant
 from tpquant import QuantizedTensor
@@ -19,23 +19,20 @@ TOKENS = torch.tensor([[5, 100, 17, 4, 64]])
 
 @torch.no_grad()
 def logits_of(model):
-    """None for a model that needs more than text, or whose tiny config does not run."""
     inputs = {"input_ids": TOKENS} | ({"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {})
     torch.manual_seed(0)
-    try:
-        return model(**inputs, use_cache=False).logits
-    except Exception:
-        return None
+    return model(**inputs, use_cache=False).logits
 
 
-@pytest.mark.parametrize("config", one_in(2, [None, "int8", "fp8"]))
+@pytest.mark.parametrize("config", quick_and_slow([None, "int8"], [None, "int8", "fp8"]))
 @every_architecture("T5ForConditionalGeneration", "Llama4ForCausalLM", "FalconForCausalLM")
 def test_every_architecture(class_name, model_type, config, tmp_path):
     model = tiny_model(class_name, model_type)
     tpquant.save(tpquant.quantize_(model, config) if config else model, tmp_path)
     loaded = tpquant.load(tmp_path)
     assert_same_state(loaded.state_dict(), model.state_dict())
-    if (expected := logits_of(model)) is not None:
+    expected = None if class_name in NO_TEXT_FORWARD else logits_of(model)
+    if expected is not None:
         assert_equal(logits_of(loaded), expected)
     scheme = json.loads((tmp_path / "config.json").read_text()).get("quantization_config", {})
     if scheme.get("quant_method") == "tpquant":

@@ -11,6 +11,7 @@ from support import other_writers as other
 from support.helpers import assert_close, assert_equal, assert_same_state
 from support.models import TOKENS
 from support.other_writers import edit_config, edit_tensors
+from support.selection import quick_and_slow
 
 import tpquant
 
@@ -24,7 +25,6 @@ WRITERS = {
     "gpt-oss": other.write_gpt_oss,
     "torchao": lambda folder: other.write_torchao(folder, "Int8WeightOnlyConfig"),
 }
-SLOW = ("awq", "modelopt", "gpt-oss", "torchao")
 
 
 def edit_scheme(folder, **fields):
@@ -34,13 +34,14 @@ def edit_scheme(folder, **fields):
 
 
 def assert_loads_as(folder, expected):
+    assert expected
     state = tpquant.load(folder).state_dict()
     for name, values in expected.items():
         assert_equal(state[name].dequantize(), values)
 
 
 @pytest.mark.filterwarnings("ignore:this checkpoint asks for")
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in SLOW)) for k in WRITERS])
+@pytest.mark.parametrize("kind", quick_and_slow(["compressed-tensors", "fp8", "gptq"], WRITERS))
 def test_unknown_keys_and_tensors_are_refused(kind, tmp_path):
     layer = next(iter(WRITERS[kind](tmp_path)[0])).rpartition(".")[0]
     edit_scheme(tmp_path, input_shift=0.5)
@@ -121,7 +122,7 @@ def test_gptq_v1_zero_points_of_0(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:this checkpoint asks for")
-@pytest.mark.parametrize("kind", ["gptq", *(pytest.param(k, marks=pytest.mark.slow) for k in ("awq", "modelopt"))])
+@pytest.mark.parametrize("kind", quick_and_slow(["gptq"], ["awq", "modelopt"]))
 def test_gpt2s_layers_are_stored_with_their_outputs_first(kind, tmp_path):
     options = {"layout": "gptq"} if kind == "gptq" else {}
     expected, _ = getattr(other, f"write_{kind}")(tmp_path, family="gpt2", **options)

@@ -188,7 +188,7 @@ def test_experts_and_conv1d(mesh, family):
         for model in (sharded, tpquant.load(family / "gptq"), whole := tpquant.load(family / "saved")):
             assert_close(model(TOKENS).logits, expected, 1e-3)
         assert_close(torch.compile(whole, backend="aot_eager")(TOKENS).logits, expected, 1e-3)
-    assert all(bits_of(weight) < 4.7 for weight in whole.parameters() if hasattr(weight, "qdata"))
+    assert max(bits_of(weight) for weight in whole.parameters() if hasattr(weight, "qdata")) < 4.7
     prompt = [TOKENS[0].tolist()]
     ours, floats = (tpquant.Generator(model) for model in (sharded, tpquant.load(family / "floats")))
     assert (

@@ -12,7 +12,8 @@ import transformers
 from safetensors.torch import load_file
 from support.helpers import ALL_PRESETS, CONFIGS, MLP, assert_close, assert_equal, assert_same_state
 from support.models import TOKENS, prefill_and_decode, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -25,7 +26,13 @@ from tpquant.checkpoint.writers import native
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # Between them: uneven and repeated heads, a tied head, packed weights, transposed ones, and experts.
-CASES = list(zip(["llama", "phi3", "gpt2", "mixtral"] * 3, [*ALL_PRESETS, "int4-exact"]))
+CASES = [
+    *(("llama", preset) for preset in ("int8", "fp8-dynamic", "int4-exact")),
+    *(("phi3", preset) for preset in ("int8-exact", "fp8-block", "mxfp4", None)),
+    *(("gpt2", preset) for preset in ("int8-dynamic", "mxfp8", "nvfp4")),
+    *(("mixtral", preset) for preset in ("fp8", "int4", "int4-exact")),
+    *(("gemma", preset) for preset in ("mxfp8", None)),
+]
 
 
 def small(family, config, **options):
@@ -34,7 +41,10 @@ def small(family, config, **options):
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize(("family", "preset"), one_in(4, [*CASES, ("gemma", None)]))
+@pytest.mark.parametrize(
+    ("family", "preset"),
+    quick_and_slow([("phi3", "int8-exact"), ("gpt2", "mxfp8"), ("mixtral", "int4"), ("llama", "fp8-dynamic")], CASES),
+)
 def test_saved_at_one_size_and_loaded_at_another(mesh, tmp_path, family, preset):
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
     with mock.patch("tpquant.checkpoint.save.MAX_FILE_BYTES", 100_000):
@@ -62,7 +72,7 @@ def test_every_format_of_a_users_own_module(mesh, tmp_path):
         assert len(load_file(tmp_path / "model.safetensors")) >= 6
 
 
-@pytest.mark.parametrize("tied", one_in(2, [False, True]))
+@pytest.mark.parametrize("tied", quick_and_slow([False], [False, True]))
 @pytest.mark.parametrize("preset", ALL_PRESETS)
 def test_plain_transformers_opens_the_result(tmp_path, preset, tied):
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 128}
@@ -78,9 +88,10 @@ def test_plain_transformers_opens_the_result(tmp_path, preset, tied):
             model(TOKENS).logits,
             1e-3 if preset in ("int8", "int8-exact", "fp8") else 0.08,
         )
-    for name, weight in model.state_dict().items():
-        if isinstance(weight, QuantizedTensor):
-            assert_equal(opened.get_parameter(name).data, weight.dequantize())
+    weights = {name: value for name, value in model.state_dict().items() if isinstance(value, QuantizedTensor)}
+    assert len(weights) >= 7
+    for name, weight in weights.items():
+        assert_equal(opened.get_parameter(name).data, weight.dequantize())
 
 
 def reopened(folder):
@@ -155,7 +166,7 @@ def test_version_1_pickles_still_open():
 
 @on_ranks((2, 2))
 @pytest.mark.parametrize(
-    ("family", "preset"), one_in(4, [*CASES[:4], ("phi3", "fp8-block"), ("gemma", "mxfp8"), ("phi3", None), *CASES[7:]])
+    ("family", "preset"), quick_and_slow([("llama", "int8"), ("phi3", "fp8-block"), ("mixtral", "int4")], CASES)
 )
 def test_distributed_checkpoints_reshard(mesh, tmp_path, family, preset):
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")

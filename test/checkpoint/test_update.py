@@ -3,7 +3,8 @@ import pytest
 import torch
 from support.helpers import MLP, assert_equal, assert_same_state, varied
 from support.models import prefill_and_decode, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from transformers.core_model_loading import revert_weight_conversion
@@ -26,7 +27,7 @@ def zeroed(model):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", one_in(4, ["llama", "phi3", "gpt2", "mixtral"]))
+@pytest.mark.parametrize("family", quick_and_slow(["phi3", "mixtral"], ["llama", "phi3", "gpt2", "mixtral"]))
 def test_equals_a_cold_start_in_the_same_memory(mesh, family):
     for preset in ("int8-exact", "fp8-block", "nvfp4" if family in ("phi3", "mixtral") else "int4-exact"):
         model, cold = (parallelize(quantize_(m, preset), mesh) for m in (zeroed(tiny(family)), tiny(family)))
@@ -74,7 +75,11 @@ def through_one_buffer(tensors):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("config", one_in(4, ["int8-exact", Int8Config("tensor"), "int4", None]), ids=str)
+@pytest.mark.parametrize(
+    "config",
+    quick_and_slow(["int8-exact", Int8Config("tensor")], ["int8-exact", Int8Config("tensor"), "int4", None]),
+    ids=str,
+)
 def test_takes_the_names_on_disk_an_expert_at_a_time(mesh, config):
     model, cold = (
         parallelize(quantize_(m, config) if config else m, mesh) for m in (zeroed(tiny("mixtral")), tiny("mixtral"))
@@ -96,7 +101,7 @@ def test_half_of_a_fused_weight_leaves_the_rest_as_it_was(preset):
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize("trainer", one_in(2, ["ddp", "fsdp", "tensor parallel"]))
+@pytest.mark.parametrize("trainer", ["ddp", "fsdp", "tensor parallel"])
 def test_takes_a_trainers_state_dict(mesh, trainer):
     everyone, trained = DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu"), tiny("phi3")
     if trainer == "ddp":

@@ -293,7 +293,6 @@ def test_a_bad_plan_file_is_named(text, message, tmp_path):
         sharding_of(str(tmp_path / "plan.json"), False)
 
 
-@pytest.mark.slow
 def test_experts_on_their_own_ranks(tmp_path):
     tiny("qwen3_moe", vocab_size=49152, max_position_embeddings=128, hidden_size=48).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path)

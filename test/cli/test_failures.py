@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import signal
 import subprocess
@@ -12,7 +13,8 @@ import pytest
 from support import crashes
 from support.helpers import MLP, assert_same_state
 from support.processes import eventually, is_alive
-from support.ranks import PROCESSES, one_in
+from support.ranks import PROCESSES
+from support.selection import quick_and_slow
 
 import tpquant
 
@@ -53,9 +55,20 @@ def failed_run(stage, how, checkpoint, **environment):
     return line
 
 
-@pytest.mark.parametrize("shared_memory", ["1", "0"])
-@pytest.mark.parametrize("how", ["kill", "raise"])
-@pytest.mark.parametrize("stage", one_in(2, ["load", "collective", "save"]))
+@pytest.mark.parametrize(
+    ("stage", "how", "shared_memory"),
+    quick_and_slow(
+        [
+            ("load", "raise", "1"),
+            ("collective", "kill", "1"),
+            ("collective", "kill", "0"),
+            ("collective", "raise", "1"),
+            ("save", "kill", "1"),
+            ("save", "raise", "0"),
+        ],
+        itertools.product(["load", "collective", "save"], ["kill", "raise"], ["1", "0"]),
+    ),
+)
 def test_a_failing_rank_ends_the_run(stage, how, shared_memory, checkpoint):
     rank = int(stage != "save")
     expected = f"rank {rank} ended with SIGKILL" if how == "kill" else f"on rank {rank}: the disk is on fire"
@@ -68,7 +81,6 @@ def test_a_stalled_rank_ends_it_at_the_timeout(shared_memory, checkpoint):
     assert "timed out" in line.lower()
 
 
-@pytest.mark.slow
 def test_under_torchrun_the_first_error_is_shown_once(checkpoint):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     result = subprocess.run(

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from support.selection import Needs
 
 import tpquant
 from tpquant.comm.group import exchange, group_of
@@ -26,7 +27,7 @@ def test_ranks_fall_back_together_and_keep_the_bits(tmp_path):
     from support.models import tiny
 
     if not namespaces.available():
-        pytest.skip("network namespaces need Linux, iproute2 and root")
+        Needs.NAMESPACES.skip()
     tiny("llama").save_pretrained(tmp_path)
     with namespaces.two_hosts() as hosts:
         results = hosts.torchrun((2, 1), __file__, tmp_path)

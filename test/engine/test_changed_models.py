@@ -25,7 +25,7 @@ KEPT = {}
 
 def check(generator, model, tolerance=1e-4):
     completions = generator.generate(PROMPTS, STEPS, 1.0, seeds=[1, 2])
-    for prompt, (tokens, actual, _) in zip(PROMPTS, completions):
+    for prompt, (tokens, actual, _) in zip(PROMPTS, completions, strict=True):
         with torch.no_grad():
             logits = model(torch.tensor([prompt + tokens]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         torch.testing.assert_close(actual, logprobs(logits, tokens), atol=tolerance, rtol=0)

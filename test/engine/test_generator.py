@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from support.helpers import ALL_PRESETS, assert_equal
-from support.models import INVARIANT_FAMILIES, tiny
+from support.models import FAMILIES_AND_DTYPES, INVARIANT_FAMILIES, tiny
 from support.ranks import on_ranks
 
 from tpquant import Generator, invariant_, logprobs, parallelize, quantize_, quantize_for_training_, update_weights_
@@ -52,16 +52,16 @@ def exact(family="llama", dtype=torch.float32, **overrides):
     return quantize_(tiny(family, **overrides).to(dtype), "int8-exact")
 
 
-@pytest.mark.parametrize(("index", "family"), list(enumerate(INVARIANT_FAMILIES)))
-def test_gives_the_bits_of_the_invariant_forward(index, family):
-    model = exact(family, [torch.float32, torch.bfloat16, torch.float16][index % 3])
+@pytest.mark.parametrize(("family", "dtype"), FAMILIES_AND_DTYPES, ids=str)
+def test_gives_the_bits_of_the_invariant_forward(family, dtype):
+    model = exact(family, dtype)
     before = model(torch.tensor(PROMPTS[1:2])).logits
     generator = Generator(model, max_batch=4)
     completions = generator.generate(PROMPTS, **SAMPLED)
     assert replays(generator)
     assert_equal(model(torch.tensor(PROMPTS[1:2])).logits, before)
     invariant_(model)
-    for prompt, completion in zip(PROMPTS, completions):
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
         assert_equal(completion.logprobs, scored(model, prompt, completion, 0.8)[1])
 
 
@@ -72,7 +72,7 @@ def test_gives_the_bits_of_the_invariant_forward(index, family):
 def test_every_preset_and_floats_follow_transformers(family, preset):
     model = quantize_(tiny(family), preset) if preset else tiny(family)
     tolerance = 1e-4 if preset in (None, "int8", "fp8") else 1e-2 if preset == "int8-exact" else 0.7
-    for prompt, completion in zip(PROMPTS, Generator(model).generate(PROMPTS[:3], max_new_tokens=5)):
+    for prompt, completion in zip(PROMPTS[:3], Generator(model).generate(PROMPTS[:3], max_new_tokens=5), strict=True):
         logits, _ = scored(model, prompt, completion, 1)
         expected = logits.double().log_softmax(-1)
         chosen = expected[range(5), completion.token_ids]
@@ -95,8 +95,8 @@ def test_neighbours_chunks_and_preemption_change_nothing():
 
 @on_ranks(3, slow=[2, 4])
 def test_any_world_size_gives_the_same_bits(mesh):
-    family, dtype = [("mixtral", torch.float32), ("phi3", torch.bfloat16), ("gemma3_text", torch.float32)][
-        mesh.size() - 2
+    family, dtype = {2: ("mixtral", torch.float32), 3: ("phi3", torch.bfloat16), 4: ("gemma3_text", torch.float32)}[
+        mesh.size()
     ]
     whole = exact(family, dtype, intermediate_size=100)
     sharded = Generator(parallelize(copy.deepcopy(whole), mesh))
@@ -170,8 +170,12 @@ def test_new_weights_show_with_no_new_recording():
     generator = Generator(model)
     before = generator.generate(PROMPTS, **SAMPLED)
     update_weights_(model.train(), newer)
-    with mock.patch.object(graphs, "Recording", side_effect=AssertionError):
+    with (
+        mock.patch.object(graphs, "Recording", side_effect=AssertionError),
+        mock.patch.object(replay.Recording, "replay", autospec=True, side_effect=replay.Recording.replay) as replayed,
+    ):
         after = generator.generate(PROMPTS, **SAMPLED)
+    assert replayed.call_count >= SAMPLED["max_new_tokens"] - 1  # every decode step
     assert_same(after, Generator(model).generate(PROMPTS, **SAMPLED))
     assert not torch.equal(after[1].logprobs, before[1].logprobs)
 
@@ -238,7 +242,7 @@ def test_replays_collectives_on_the_process_group(mesh):
 
 
 def assert_follows_the_forward(completions, model, tolerance=1e-4):
-    for prompt, completion in zip(PROMPTS, completions):
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
         torch.testing.assert_close(
             completion.logprobs, scored(model, prompt, completion, 0.8)[1], atol=tolerance, rtol=0
         )

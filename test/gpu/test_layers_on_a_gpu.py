@@ -7,9 +7,10 @@ from unittest import mock
 
 import pytest
 import torch
+from support.selection import Needs
 
 if not torch.cuda.device_count():
-    pytest.skip("needs a CUDA device", allow_module_level=True)
+    Needs.GPU.skip()
 
 import triton
 from hypothesis import given, seed, settings

@@ -11,12 +11,13 @@ import transformers
 from support.helpers import MLP, assert_close, assert_equal, varied, with_reference
 from support.hosts import run_as_hosts, run_python
 from support.models import tiny
+from support.selection import Needs
 
 from tpquant import colwise_shard, rowwise_shard
 from tpquant.comm.transport import recording
 
 GPUS = torch.cuda.device_count()
-pytestmark = pytest.mark.skipif(not GPUS, reason="needs a CUDA device")
+pytestmark = pytest.mark.skipif(not GPUS, reason=Needs.GPU.value)
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def tokens_of(output):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_generate_on_local_gpus_gives_the_cpus_tokens(ranks, folder):
     if ranks > GPUS:
-        pytest.skip(f"needs {ranks} GPUs")
+        Needs.MORE_GPUS.skip()
     on_gpus = run_python(*generate(folder, "--tp", ranks, "--device", "cuda"))
     assert tokens_of(on_gpus) == tokens_of(run_python(*generate(folder, "--device", "cpu")))
 

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from support.selection import Needs
 
 if not torch.cuda.device_count():
-    pytest.skip("needs a CUDA device", allow_module_level=True)
+    Needs.GPU.skip()
 
 from hypothesis import given, seed, settings
 from support import invariant_cases
@@ -38,7 +39,7 @@ def test_a_sampler_with_graphs_agrees_with_a_trainer(family, dtype):
     generator = tpquant.Generator(sampler)
     completions = generator.generate(PROMPTS, 12, temperature=1.0, top_p=0.9, seeds=range(5))
     assert generator._runner.graphs.kept and all(generator._runner.graphs.kept.values())
-    for prompt, completion in zip(PROMPTS, completions):
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
         logits = trainer(torch.tensor([prompt + completion.token_ids], device="cuda")).logits[0, len(prompt) - 1 : -1]
         (scored := tpquant.logprobs(logits, completion.token_ids)).sum().backward()
         assert_equal(scored.detach().cpu(), completion.logprobs)

@@ -3,7 +3,8 @@ import torch
 import transformers
 from support.helpers import assert_close, assert_equal, assert_same_state
 from support.models import SMOLLM_135M, TOKENS, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from transformers import AutoModelForCausalLM
 
 import tpquant
@@ -12,8 +13,8 @@ from tpquant import QuantizedTensor, TransformersConfig, quantize_
 
 @pytest.mark.parametrize(
     ("family", "preset"),
-    one_in(
-        2,
+    quick_and_slow(
+        [("llama", "int8-exact"), ("gpt2", "int4-exact"), ("mixtral", "mxfp8")],
         [
             ("llama", "int8-exact"),
             ("qwen2", "fp8-block"),
@@ -57,7 +58,6 @@ def test_modules_can_stay_in_float(tmp_path):
         quantized_names("lm_haed")
 
 
-@pytest.mark.slow
 def test_pipeline():
     options = {"quantization_config": TransformersConfig("int8-exact")}
     answer = transformers.pipeline("text-generation", SMOLLM_135M, model_kwargs=options, device="cpu")
@@ -67,7 +67,8 @@ def test_pipeline():
 
 @on_ranks((2, 2))
 @pytest.mark.parametrize(
-    ("family", "config"), one_in(3, [("llama", "int8"), ("mistral", "fp8-block"), ("phi3", "int4")])
+    ("family", "config"),
+    quick_and_slow([("llama", "int8")], [("llama", "int8"), ("mistral", "fp8-block"), ("phi3", "int4")]),
 )
 def test_their_tensor_parallelism_changes_no_weight(mesh, family, config, tmp_path):
     def build():

@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 from support.helpers import assert_close, assert_equal
-from support.models import INVARIANT_FAMILIES, prefill_and_decode, tiny
-from support.ranks import on_ranks, one_in
+from support.models import FAMILIES_AND_DTYPES, INVARIANT_FAMILIES, prefill_and_decode, tiny
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 
 from tpquant import invariant_, logprobs, parallelize, quantize_
@@ -35,10 +36,10 @@ def test_computes_what_transformers_does_with_its_gradients(family):
         assert_close(actual.grad.flatten(), expected.grad.flatten(), 1e-3)
 
 
-@pytest.mark.parametrize(("index", "family"), list(enumerate(INVARIANT_FAMILIES)))
+@pytest.mark.parametrize(("family", "dtype"), FAMILIES_AND_DTYPES, ids=str)
 @torch.no_grad()
-def test_a_token_depends_on_its_prefix_alone(index, family):
-    model = exact(family, [torch.bfloat16, torch.float32][index % 2], intermediate_size=100)
+def test_a_token_depends_on_its_prefix_alone(family, dtype):
+    model = exact(family, dtype, intermediate_size=100)
     whole = model(SEQUENCES).logits
     assert_equal(model(SEQUENCES[1:2, :9]).logits, whole[1:2, :9])
     assert_equal(prefill_and_decode(model, SEQUENCES, 3), whole)
@@ -70,7 +71,7 @@ def test_threads_and_padding_in_the_middle():
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", one_in(3, ["gpt2", "gemma2", "qwen3_moe"]))
+@pytest.mark.parametrize("family", quick_and_slow(["gpt2", "qwen3_moe"], ["gpt2", "gemma2", "qwen3_moe"]))
 @torch.no_grad()
 def test_before_or_after_sharding(mesh, family):
     widths = {"intermediate_size": 100}

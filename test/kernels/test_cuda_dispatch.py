@@ -7,9 +7,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support.ranks import one_in
+from support.selection import Needs
 
-pytest.importorskip("triton")
+if sys.platform != "linux":
+    Needs.TRITON.skip()
 
 from support.fake_gpu import empty, fake_gpu, fake_weight
 from support.helpers import ALL_PRESETS, quantized
@@ -55,7 +56,7 @@ def test_few_tokens_take_two_launches_at_most_and_no_copy(preset, capability):
     for weight in (whole, whole[3:104, 70:333], whole[:, 512:], whole.t()):
         for tokens in (1, 5, 32, 64):
             names = launched(capability, weight, tokens, empty(len(weight)))
-            assert len(names) <= 2 and set(names) <= {"quantize_tokens", "few_tokens", "many_tokens", "grouped"}
+            assert len(names) in (1, 2) and set(names) <= {"quantize_tokens", "few_tokens", "many_tokens", "grouped"}
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ def test_older_gpus_get_the_reference():
         assert kernels.backend_for(empty(4), as_weight(fake_weight("int8", 4, 4))) is reference
 
 
-@pytest.mark.parametrize("arch", one_in(2, ["90", "80"]))
+@pytest.mark.parametrize("arch", ["90", "80"])
 def test_some_kernels_compile_to_good_code(arch):
     """`make check-cuda` does this for all of them."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

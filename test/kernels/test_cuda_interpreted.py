@@ -2,13 +2,15 @@
 
 import json
 import os
+import sys
 from unittest import mock
 
 import pytest
 import torch
-from support.ranks import one_in
+from support.selection import Needs, quick_and_slow
 
-pytest.importorskip("triton")
+if sys.platform != "linux":
+    Needs.TRITON.skip()
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,15 +21,18 @@ from support.hosts import run_python
 from support.interpreter import interpreted_gpu
 from support.models import SMOLLM_135M
 
-from tpquant import Int8Config, quantize_
+from tpquant import Int4Config, Int8Config, quantize_
 from tpquant.kernels import experts, reference
 from tpquant.kernels.cuda import backend, routes
 from tpquant.kernels.cuda.choice import Product
 from tpquant.kernels.cuda.quantizer import Quantizer
 from tpquant.tensor.quantized import as_weight
 
-pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="test/gpu runs the real kernels")
+pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason=Needs.NO_GPU.value)
 AMPERE, HOPPER = (8, 0), (9, 0)
+# Each kind of code and of scale, and blocks that fit no tile.
+QUICK_CONFIGS = ["int8", "int8-exact", "fp8-block", "mxfp8", "int4", "int4-exact", "mxfp4", "nvfp4"]
+QUICK_CONFIGS += [Int8Config((3, 5)), Int8Config(320, torch.int8), Int4Config(5)]
 
 
 @settings(max_examples=settings().max_examples // 3)
@@ -39,7 +44,7 @@ def test_any_layer_matches_the_reference(operands, capability):
 
 
 @pytest.mark.parametrize("tokens", [3, 20])
-@pytest.mark.parametrize("config", one_in(3, ALL_CONFIGS), ids=str)
+@pytest.mark.parametrize("config", quick_and_slow(QUICK_CONFIGS, ALL_CONFIGS), ids=str)
 def test_every_format_with_few_tokens_and_many(config, tokens):
     with interpreted_gpu(HOPPER):
         check_linear("cpu", *layer(config, tokens, 16, 96))
@@ -74,7 +79,6 @@ def test_a_calibrated_scale_saturates(preset):
         check_linear("cpu", x, weight, bias)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [2, pytest.param(9, marks=pytest.mark.slow)])
 def test_sums_past_int32_are_exact(tokens):
     with interpreted_gpu(HOPPER):
@@ -84,14 +88,16 @@ def test_sums_past_int32_are_exact(tokens):
 @pytest.mark.parametrize("tokens", [11, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "config",
-    one_in(2, ["int8", "int8-exact", "fp8-block", Int8Config("tensor", torch.int16), "int4-exact", "nvfp4"]),
+    quick_and_slow(
+        ["int8-exact", "fp8-block", "int4-exact"],
+        ["int8", "int8-exact", "fp8-block", Int8Config("tensor", torch.int16), "int4-exact", "nvfp4"],
+    ),
     ids=str,
 )
 def test_experts(config, tokens):
     cuda_cases.check_experts("cpu", config, tokens, lambda: interpreted_gpu(HOPPER))
 
 
-@pytest.mark.slow
 def test_the_stages_of_split_experts():
     (x, stack, ends), _ = cuda_cases.expert_cases("int8-exact", 70)
     weight, results = as_weight(stack, ends), []
@@ -102,7 +108,7 @@ def test_the_stages_of_split_experts():
     assert_equal(*results)
 
 
-@pytest.mark.parametrize("preset", one_in(4, ALL_PRESETS))
+@pytest.mark.parametrize("preset", quick_and_slow(["int8", "int8-exact", "fp8-dynamic", "int4"], ALL_PRESETS))
 def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
     """The interpreter is too slow for the real sizes, so the choice is made as if for those."""
     choose, chosen = routes.choose, set()
@@ -122,7 +128,7 @@ def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
     ) in chosen
 
 
-@pytest.mark.parametrize("config", ["int8", "fp8-block", "mxfp8", cuda_cases.MORE_CONFIGS[0]], ids=str)
+@pytest.mark.parametrize("config", ["int8", "fp8-block", "mxfp8", Int8Config(48)], ids=str)
 def test_a_backward_product_decodes_a_shard_that_starts_mid_block(config):
     weight = quantized(160, 200, config=config)[120:, 100:].t()
     choose = routes.choose

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from support import invariant_cases
 from support.helpers import assert_close, assert_equal, dtypes, linear_problems, size_of_terms
 from support.models import tiny
-from support.ranks import one_in
+from support.selection import Needs
 
 from tpquant import Generator, invariant_, logprobs, quantize_
 from tpquant.invariant.apply import invariant_for_now
@@ -28,9 +29,13 @@ def using(backend):
         with mock.patch.dict(os.environ, TPQUANT_NATIVE="avx2"):
             return mock.patch.object(native, "library", mock.Mock(return_value=native._load()))
     if backend == "triton":
+        if sys.platform != "linux":
+            Needs.TRITON.skip()
         if not os.environ.get("TRITON_INTERPRET"):
-            pytest.skip("test/gpu runs the real kernels")
-        return pytest.importorskip("interpreter").interpreted_gpu((9, 0))
+            Needs.NO_GPU.skip()
+        from support.interpreter import interpreted_gpu
+
+        return interpreted_gpu((9, 0))
     return contextlib.nullcontext()
 
 
@@ -61,7 +66,7 @@ def test_attention_matches_float64_in_any_phase(backend):
         check()
 
 
-@pytest.mark.parametrize("backend", one_in(2, ["reference", "triton"]))
+@pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_a_generator_agrees_with_the_forward_on_other_backends(backend):
     model, prompts = tiny("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), [[4, 9], [7]]
     with using(backend), torch.no_grad():
@@ -84,7 +89,7 @@ def test_on_a_gpu_norms_and_gates_quantize_for_the_next_layer(preset):
                 assert_equal(block(x), unfused)
 
 
-@pytest.mark.skipif(native.instruction_set() != "avx512", reason="needs a CPU with two instruction sets")
+@pytest.mark.skipif(native.instruction_set() != "avx512", reason=Needs.AVX512.value)
 def test_avx2_and_avx512_give_the_same_bits():
     model, avx2 = quantize_(tiny("gemma2", intermediate_size=100), "int8-exact"), using("avx2")
     wide = Generator(model).generate([list(range(40))], 5, temperature=1.0, seeds=[0])

@@ -10,13 +10,13 @@ import pytest
 import torch
 from hypothesis import given
 from support.helpers import assert_close, assert_equal, linear_problems, size_of_terms
-from support.ranks import one_in
+from support.selection import Needs, quick_and_slow
 
 from tpquant.kernels import cpu, reference
 from tpquant.kernels.cpu import native
 
 HERE = Path(__file__).parent
-SOURCES = HERE.parent.parent / "tpquant/kernels/cpu/csrc"
+SOURCES = Path(cpu.__file__).with_name("csrc")
 BUILDS = {
     "asan": (["g++", "-O1", "-fsanitize=address"], []),
     "asan-avx512": (["g++", "-O1", "-fsanitize=address", "-DTPQUANT_AVX512"], []),
@@ -42,25 +42,26 @@ def encoded(problem):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs aarch64-linux-gnu-g++")
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason=Needs.NEON_TOOLS.value)
 def test_the_whole_library_compiles_for_neon(tmp_path):
     flags = ["-std=c++17", "-O1", "-fopenmp", "-shared", "-fPIC", "-Wl,--no-undefined", "-o", tmp_path / "library"]
     assert subprocess.run(["aarch64-linux-gnu-g++", *flags, *SOURCES.glob("*.cpp")], timeout=300).returncode == 0
 
 
-@pytest.mark.parametrize("build", one_in(3, ["neon", "asan", "asan-avx512"]))
+@pytest.mark.parametrize("build", quick_and_slow(["neon", "asan"], ["neon", "asan", "asan-avx512"]))
 def test_matches_the_reference(build, tmp_path):
     compiler, runner = BUILDS[build]
-    if missing := [tool for tool in (compiler[0], *runner) if not shutil.which(tool)]:
-        pytest.skip(f"needs {' and '.join(missing)}")
+    if build == "neon" and not all(map(shutil.which, [compiler[0], *runner])):
+        Needs.NEON_TOOLS.skip()
     if "avx512" in build and native.instruction_set() != "avx512":
-        pytest.skip("needs AVX-512")
+        Needs.AVX512.skip()
     sources = [HERE / "fuzz_driver.cpp", SOURCES / "linear.cpp"]
     flags = ["-std=c++17", "-ffp-contract=off", "-I", SOURCES, "-o", tmp_path / "driver"]
     subprocess.run([*compiler, *flags, *sources], check=True, timeout=300)
     problems = []
     given(linear_problems())(lambda problem: problems.append(problem))()
     problems = [problem for problem in problems if cpu.supports(*problem)]
+    assert len(problems) >= 50
     stream = b"".join(map(encoded, problems))
     result = subprocess.run([*runner, tmp_path / "driver"], input=stream, capture_output=True, timeout=500)
     assert result.returncode == 0, result.stderr.decode()

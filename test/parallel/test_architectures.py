@@ -3,15 +3,22 @@
 import json
 
 import pytest
-from support.ranks import one_in
+from support.selection import quick_and_slow
 
 from tools import sweep
 
-CHOSEN = ["codegen", "gemma3n_text", "diffllama", "falcon_h1", "hunyuan_v1_moe", "minimax", "deepseek_v4", "llava"]
-CHOSEN += ["prophetnet", "rwkv"]
+QUICK = [
+    "codegen",  # query, key and value interleaved in one layer
+    "deepseek_v4",  # latent attention, and routed experts
+    "falcon_h1",  # a state-space mixer beside attention
+    "llava",  # a vision tower
+    "minimax",  # linear attention
+    "rwkv",  # a recurrence with no attention
+]
+SLOW = ["diffllama", "gemma3n_text", "hunyuan_v1_moe", "prophetnet"]
 
 
-@pytest.mark.parametrize("model_type", one_in(12, CHOSEN))
+@pytest.mark.parametrize("model_type", quick_and_slow(QUICK, SLOW))
 def test_it_is_split_and_right(model_type, pool, tmp_path):
     class_name = sweep.CAUSAL.get(model_type) or sweep.IMAGE_TEXT[model_type]
     sweep.check_architecture(pool, 2, class_name=class_name, model_type=model_type, folder=tmp_path)

@@ -10,7 +10,8 @@ import transformers
 from support import zoo
 from support.helpers import MLP, assert_close, assert_equal, varied
 from support.models import TOKENS, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 from torch.distributed.tensor import Shard
 
@@ -68,8 +69,8 @@ def test_a_wrong_plan_is_named_and_changes_nothing(mesh, name):
 @on_ranks(3)
 @pytest.mark.parametrize(
     ("family", "preset", "dtype"),
-    one_in(
-        2,
+    quick_and_slow(
+        [("qwen3", "fp8-dynamic", torch.float32), ("mixtral", "int8-exact", torch.bfloat16)],
         [
             ("llama", None, torch.bfloat16),
             ("qwen3", "fp8-dynamic", torch.float32),

@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 from support.helpers import CONFIGS, MLP, assert_close, assert_same_state, assert_same_weight, varied
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -38,12 +39,11 @@ def check(distribute, config, width, hidden):
 
 
 @on_ranks(3, slow=[2, 4])
-@pytest.mark.parametrize("way", one_in(4, WAYS))
-def test_same_codes_and_scales(mesh, way):
-    for index, config in enumerate(CONFIGS):
-        first, second = check(
-            lambda model: WAYS[way](model, mesh), config, *[(8, 6), (130, 300)][(index + mesh.size()) % 2]
-        )
+@pytest.mark.parametrize("way", quick_and_slow(["packed", "fsdp"], WAYS))
+@pytest.mark.parametrize(("width", "hidden"), quick_and_slow([(130, 300)], [(8, 6)]))
+def test_same_codes_and_scales(mesh, way, width, hidden):
+    for config in CONFIGS:
+        first, second = check(lambda model: WAYS[way](model, mesh), config, width, hidden)
         for ours, theirs in zip(first.parameters(), second.parameters()) if way in ("ours", "packed") else ():
             assert_same_weight(
                 *(x.to_local() if isinstance(x, DTensor) else x for x in (ours.detach(), theirs.detach()))
@@ -51,7 +51,7 @@ def test_same_codes_and_scales(mesh, way):
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize("way", one_in(3, ["ours", "packed", "stock"]))
+@pytest.mark.parametrize("way", quick_and_slow(["ours"], ["ours", "packed", "stock"]))
 def test_fsdp_on_top_of_tensor_parallelism(mesh, way):
     for config in ("int8", "fp8-block", Int8Config("tensor"), Int8Config((3, 5))):
         for hidden in (300, 10):

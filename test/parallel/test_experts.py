@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from support.helpers import assert_close, assert_equal, assert_same_state, varied
 from support.models import TOKENS, prefill_and_decode, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 
 import tpquant
@@ -48,15 +49,16 @@ def first(out):
 
 
 def assert_same_gradients(model, whole, only=""):
-    for name, expected in whole.named_parameters():
-        if expected.grad is not None and only in name:
-            slot = modules.slot_named(model, name)
-            torch.testing.assert_close(gather(slot.get().grad, slot), expected.grad, rtol=1e-3, atol=1e-4, msg=name)
+    expected = {name: value.grad for name, value in whole.named_parameters() if only in name and value.grad is not None}
+    assert any("experts" in name for name in expected)
+    for name, gradient in expected.items():
+        slot = modules.slot_named(model, name)
+        torch.testing.assert_close(gather(slot.get().grad, slot), gradient, rtol=1e-3, atol=1e-4, msg=name)
 
 
 @on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("expert_parallel", [False, True])
-@pytest.mark.parametrize("family", one_in(3, MODELS))
+@pytest.mark.parametrize("family", quick_and_slow(["qwen3_moe", "gpt_oss"], MODELS))
 def test_floats_and_their_gradients(mesh, family, expert_parallel):
     whole = model_of(family)
     model = parallelize(copy.deepcopy(whole), mesh, expert_parallel=expert_parallel)
@@ -131,14 +133,14 @@ def test_an_uneven_all_to_all_and_its_backward(mesh):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", one_in(2, ["qwen3_moe", "mixtral"]))
+@pytest.mark.parametrize("family", quick_and_slow(["qwen3_moe"], ["qwen3_moe", "mixtral"]))
 def test_a_generator_and_a_trainer_agree(mesh, family):
     whole, prompts = quantize_(model_of(family), "int8-exact"), [[5, 9, 33], [7] * 11]
     model = parallelize(copy.deepcopy(whole), mesh, expert_parallel=True)
     trainer = tpquant.invariant_(tpquant.quantize_for_training_(model_of(family), "int8-exact"))
     parallelize(trainer, mesh, expert_parallel=True)
     results = [Generator(each).generate(prompts, 6, temperature=1.0, seeds=[1, 2]) for each in (model, whole)]
-    for prompt, ours, expected in zip(prompts, *results):
+    for prompt, ours, expected in zip(prompts, *results, strict=True):
         assert ours.token_ids == expected.token_ids
         assert_equal(ours.logprobs, expected.logprobs)
         tokens = torch.tensor(prompt + ours.token_ids)
@@ -148,7 +150,7 @@ def test_a_generator_and_a_trainer_agree(mesh, family):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", one_in(4, MODELS))
+@pytest.mark.parametrize("family", quick_and_slow(["llama4_text"], MODELS))
 def test_saving_loading_and_updating_across_layouts(mesh, family, tmp_path):
     floats = model_of(family)
     if mesh.get_local_rank() == 0:
@@ -184,9 +186,8 @@ def test_a_rank_reads_only_its_experts(mesh, tmp_path):
     assert seen == [{"0", "1", "2"}, {"3", "4"}][mesh.get_local_rank()]
 
 
-@pytest.mark.slow
 @on_ranks(2)
-@pytest.mark.parametrize("preset", one_in(3, ["int8-exact", "int8", None]))
+@pytest.mark.parametrize("preset", quick_and_slow(["int8-exact"], ["int8-exact", "int8", None]))
 @pytest.mark.parametrize("expert_parallel", [False, True])
 def test_the_reported_traffic_is_true(mesh, preset, expert_parallel):
     for family in MODELS:
@@ -195,6 +196,7 @@ def test_the_reported_traffic_is_true(mesh, preset, expert_parallel):
         parallelize(model, mesh, expert_parallel=expert_parallel)
         with recording() as sent, torch.no_grad():
             model(TOKENS[:1])
+        assert sent
         assert mesh.get_local_rank() or sorted(map(str, sent)) == sorted(map(str, reported)), family
 
 

@@ -9,7 +9,8 @@ import torch
 from support import zoo
 from support.helpers import MLP, assert_close, assert_equal, varied
 from support.models import TOKENS, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 
 import tpquant
@@ -48,7 +49,9 @@ def assert_same_model(model, whole, inputs):
 
 
 @on_ranks(3, slow=[2, 4])
-@pytest.mark.parametrize("name", one_in(2, zoo.MAKERS))
+@pytest.mark.parametrize(
+    "name", quick_and_slow(["bert", "t5", "clip", "dit", "timm-like", "nn.Transformer"], zoo.MAKERS)
+)
 def test_a_found_plan_splits_nearly_all_and_changes_nothing(mesh, name):
     whole, inputs = zoo.made(name)
     guesses = mesh.size() == 3 and name != "dit"  # nobody could guess that one's inputs
@@ -109,7 +112,7 @@ def test_a_block_that_fixes_its_widths_sends_no_more_and_keeps_the_bits(mesh):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("name", one_in(3, ["nanogpt-like", "bloom", "nn.Transformer"]))
+@pytest.mark.parametrize("name", quick_and_slow(["nanogpt-like"], ["nanogpt-like", "bloom", "nn.Transformer"]))
 def test_it_compiles_and_pickles(mesh, name):
     whole, inputs = zoo.made(name)
     model = pickle.loads(pickle.dumps(parallelize(copy.deepcopy(whole), mesh, "auto")))

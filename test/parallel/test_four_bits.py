@@ -7,7 +7,8 @@ import torch
 from support import oracle
 from support.helpers import MLP, assert_close, assert_equal, assert_same_state, quantized, varied
 from support.models import TOKENS, prefill_and_decode, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -38,7 +39,7 @@ def test_the_same_bits_when_a_shard_cuts_a_group(mesh, config):
             assert_equal(model(x[:1]), reference(x)[:1])
 
 
-@pytest.mark.parametrize("family", one_in(3, ["llama", "gpt2", "mixtral"]))
+@pytest.mark.parametrize("family", quick_and_slow(["llama"], ["llama", "gpt2", "mixtral"]))
 @on_ranks(3)
 def test_whole_models_keep_their_bits_in_every_phase(mesh, family):
     reference = invariant_(quantize_(odd(family), "int4-exact"))
@@ -56,7 +57,10 @@ def test_whole_models_keep_their_bits_in_every_phase(mesh, family):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    one_in(3, [("phi3", {}), ("gpt2", {}), ("mixtral", {}), ("mixtral", {"expert_parallel": True})]),
+    quick_and_slow(
+        [("phi3", {}), ("mixtral", {"expert_parallel": True})],
+        [("phi3", {}), ("gpt2", {}), ("mixtral", {}), ("mixtral", {"expert_parallel": True})],
+    ),
 )
 @on_ranks(3)
 def test_calibration_gives_the_same_codes_at_any_world_size(mesh, family, options):

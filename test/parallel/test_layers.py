@@ -18,7 +18,8 @@ from support.helpers import (
     varied,
     with_reference,
 )
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
@@ -36,6 +37,9 @@ from tpquant import (
 from tpquant.comm.transport import recording
 from tpquant.formats.configs import PRESETS
 from tpquant.styles import Rowwise
+
+# A rank's share ends within a block of each of these.
+CUT_BLOCKS = ["int8-exact", "fp8-block", "mxfp8", "int4-exact", "nvfp4", Int8Config("tensor"), Int8Config((3, 5))]
 
 
 def sharded_mlp(mesh, config, width=128, hidden=384, dtype=torch.float32):
@@ -59,16 +63,15 @@ def test_matches_the_unsharded_model(mesh):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("style", one_in(3, ["rowwise_rep", "colwise_rep", "packed"]))
-@pytest.mark.parametrize("configs", one_in(4, [CONFIGS[start::4] for start in range(4)]))
-def test_a_layer_quantized_in_shards_matches_the_oracle(mesh, style, configs):
+@pytest.mark.parametrize("style", quick_and_slow(["rowwise_rep", "packed"], ["rowwise_rep", "colwise_rep", "packed"]))
+@pytest.mark.parametrize("config", quick_and_slow(CUT_BLOCKS, CONFIGS), ids=str)
+def test_a_layer_quantized_in_shards_matches_the_oracle(mesh, style, config):
     style = Rowwise(parts=2, input_layouts=Replicate()) if style == "packed" else style
-    for config in configs:
-        layer, x = linear_layer(300, 140), varied(4, 300, seed=3).requires_grad_()
-        floats, bias, grad = layer.weight.detach().clone(), layer.bias.detach().clone(), varied(4, 140, seed=4)
-        (out := quantize_(parallelize(layer, mesh, {"": style}), config)(x)).backward(grad)
-        assert_close(out, oracle.linear(x, floats, bias, config))
-        assert_close(x.grad, grad.double() @ oracle.weight(floats, config))
+    layer, x = linear_layer(300, 140), varied(4, 300, seed=3).requires_grad_()
+    floats, bias, grad = layer.weight.detach().clone(), layer.bias.detach().clone(), varied(4, 140, seed=4)
+    (out := quantize_(parallelize(layer, mesh, {"": style}), config)(x)).backward(grad)
+    assert_close(out, oracle.linear(x, floats, bias, config))
+    assert_close(x.grad, grad.double() @ oracle.weight(floats, config))
 
 
 @on_ranks(2, 3)
@@ -169,7 +172,7 @@ def test_compiled_layers_pass_a_dtensor(mesh):
 
 
 @on_ranks(2, slow=[3])
-@pytest.mark.parametrize("preset", one_in(3, ["int8-exact", "fp8-block", "int4-exact"]))
+@pytest.mark.parametrize("preset", quick_and_slow(["int8-exact"], ["int8-exact", "fp8-block", "int4-exact"]))
 def test_the_whole_model_compiles_and_recompiles_stop(mesh, preset):
     model, reference = sharded_mlp(mesh, preset)
     compiled, compare = (

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from support.ranks import one_in
+from support.selection import quick_and_slow
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from typer.testing import CliRunner
@@ -55,8 +55,10 @@ def planned_bytes(config, preset, world, folder, *flags):
     return json.loads(CliRunner().invoke(cli.app, ["plan", str(folder), *options]).stdout)["bytes_per_rank"]
 
 
-@pytest.mark.parametrize("world", one_in(4, [6, 8, 16, 64]))
-@pytest.mark.parametrize(("size", "preset"), one_in(2, [("70B", "fp8-block"), ("405B", "int8")]))
+@pytest.mark.parametrize("world", quick_and_slow([6], [6, 8, 16, 64]))
+@pytest.mark.parametrize(
+    ("size", "preset"), quick_and_slow([("70B", "fp8-block")], [("70B", "fp8-block"), ("405B", "int8")])
+)
 def test_every_element_is_held_and_the_plan_has_the_true_bytes(size, preset, world, tmp_path):
     config, holders, actual = config_of(size, num_hidden_layers=1), {}, []
     for rank in range(world):
@@ -92,8 +94,10 @@ MIXTURES = {
 }
 
 
-@pytest.mark.parametrize("world", one_in(3, [24, 8, 16]))
-@pytest.mark.parametrize(("name", "experts"), one_in(2, [("DeepSeek-V3", 256), ("Qwen3-235B", 128)]))
+@pytest.mark.parametrize("world", quick_and_slow([24], [24, 8, 16]))
+@pytest.mark.parametrize(
+    ("name", "experts"), quick_and_slow([("DeepSeek-V3", 256)], [("DeepSeek-V3", 256), ("Qwen3-235B", 128)])
+)
 def test_whole_experts_are_shared_out_and_the_plan_has_the_true_bytes(name, experts, world, tmp_path):
     config = MIXTURES[name]
     planned = planned_bytes(config, "fp8-block", world, tmp_path, "--expert-parallel")

@@ -17,7 +17,8 @@ from support.helpers import (
     varied,
     with_reference,
 )
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -26,7 +27,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tpquant import Int4Config, Int8Config, QuantizedTensor, full_state_dict, parallelize, shard
 
 PLACEMENTS = [Shard(0), Shard(1), Replicate()]
-GRIDS = ["int8", "mxfp8", Int8Config("tensor"), Int8Config((5, 7)), Int4Config(5), "nvfp4"]
+ODD_GRIDS = [Int8Config("tensor"), Int8Config((5, 7)), Int4Config(5)]
+GRIDS = ["int8", "mxfp8", "nvfp4", *ODD_GRIDS]
 
 
 def stock_tp(model, mesh):
@@ -35,9 +37,9 @@ def stock_tp(model, mesh):
 
 @on_ranks(3, slow=[2, 4])
 def test_distribute_redistribute_and_gather(mesh):
-    for config, shape, mode in zip(
-        GRIDS * 4, [(24, 72)] * 4 + [(13, 67)] * 4 + [(2, 3)] * 4 + [(4, 4)] * 4, itertools.cycle(GRAD_MODES)
-    ):
+    even, uneven, too_few_rows = (24, 72), (13, 67), (2, 3)
+    cases = [(even, torch.enable_grad), (uneven, torch.inference_mode), (too_few_rows, torch.no_grad)]
+    for config, (shape, mode) in itertools.product(GRIDS, cases):
         whole = quantized(*shape, config=config)
         own = quantized(*shape, config=config, seed=mesh.get_local_rank())  # only rank 0's values count
         for source, target in itertools.product(PLACEMENTS, repeat=2):
@@ -118,7 +120,7 @@ def test_full_tensor_compiles(mesh):
 
 @on_ranks(3, slow=[2, 4])
 def test_fully_shard(mesh):
-    for config, (width, hidden) in itertools.product([*ALL_PRESETS, *GRIDS[2:]], [(64, 6), (8, 300)]):
+    for config, (width, hidden) in itertools.product([*ALL_PRESETS, *ODD_GRIDS], [(64, 6), (8, 300)]):
         model, reference = with_reference(MLP(width, hidden), config)
         fully_shard(model.up, mesh=mesh), fully_shard(model, mesh=mesh)
         assert isinstance(model.up.weight.to_local(), QuantizedTensor)
@@ -141,9 +143,9 @@ def test_fully_shard_options(mesh):
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize("ours", one_in(2, [True, False]))
+@pytest.mark.parametrize("ours", quick_and_slow([True], [True, False]))
 def test_fsdp_with_tensor_parallelism(mesh, ours):
-    for config, hidden in itertools.product(["fp8", *GRIDS[2:], *["fp8-block"] * ours], [384, 10]):
+    for config, hidden in itertools.product(["fp8", "nvfp4", *ODD_GRIDS, *["fp8-block"] * ours], [384, 10]):
         model, reference = with_reference(MLP(7, hidden), config)
         parallelize(model, mesh["tp"], {"up": "colwise", "down": "rowwise"}) if ours else stock_tp(model, mesh["tp"])
         fully_shard(model, mesh=mesh["dp"], reshard_after_forward=True)

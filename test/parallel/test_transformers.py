@@ -13,7 +13,8 @@ from support.helpers import (
     with_reference,
 )
 from support.models import FAMILIES, TOKENS, prefill_and_decode, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 
 from tpquant import full_state_dict, parallelize, quantize_
 from tpquant.comm.transport import recording
@@ -21,12 +22,14 @@ from tpquant.parallel import styles
 from tpquant.parallel.plan.cost import costs_of
 from tpquant.tensor.quantized import stored_bytes
 
+THIRD_PRESET = dict.fromkeys(["llama", "qwen3", "mixtral"], "fp8-block")
+THIRD_PRESET |= dict.fromkeys(["mistral", "gemma", "gpt2"], "mxfp8") | dict.fromkeys(["qwen2", "phi3"], "int8-dynamic")
+
 
 @on_ranks(4, slow=[2, 3])
-@pytest.mark.parametrize("family", one_in(5, FAMILIES))
+@pytest.mark.parametrize("family", quick_and_slow(["llama", "phi3", "mixtral", "gpt2"], FAMILIES))
 def test_families(mesh, family):
-    presets = ["fp8-block", "mxfp8", "int8-dynamic"]
-    for config in (None, "int8-exact", presets[(list(FAMILIES).index(family) + mesh.size()) % len(presets)]):
+    for config in (None, "int8-exact", THIRD_PRESET[family]):
         model, reference = with_reference(tiny(family), config)
         parallelize(model, mesh)
         logits, expected = prefill_and_decode(model), prefill_and_decode(reference)
@@ -40,7 +43,7 @@ def test_families(mesh, family):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", one_in(3, ["phi3", "mixtral", "gpt2"]))
+@pytest.mark.parametrize("family", quick_and_slow(["phi3"], ["phi3", "mixtral", "gpt2"]))
 def test_quantizing_after_sharding(mesh, family):
     for preset in ("int8-exact", "fp8-block"):
         first, second = (
@@ -52,7 +55,7 @@ def test_quantizing_after_sharding(mesh, family):
 
 
 @on_ranks(2, slow=[4])
-@pytest.mark.parametrize("family", one_in(3, ["qwen3", "gemma", "phi3", "mixtral"]))
+@pytest.mark.parametrize("family", quick_and_slow(["qwen3", "mixtral"], ["qwen3", "gemma", "phi3", "mixtral"]))
 def test_gradients(mesh, family):
     for config in (None, "int8"):
         model, reference = with_reference(tiny(family), config)
@@ -97,7 +100,7 @@ def test_a_tied_head_stays_tied_and_split(mesh):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("family", one_in(4, ["mixtral", "llama", "phi3", "gpt2"]))
+@pytest.mark.parametrize("family", quick_and_slow(["mixtral"], ["mixtral", "llama", "phi3", "gpt2"]))
 def test_traffic(mesh, family):
     for preset, per_block in [
         ("int8", ["sum"]),
@@ -137,4 +140,5 @@ def test_unusual_layers_compile(mesh, family):
 def test_every_style_of_transformers_is_known():
     from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
+    assert "colwise" in ALL_PARALLEL_STYLES
     assert all(isinstance(styles.lookup(name), styles.Style) for name in ALL_PARALLEL_STYLES)

@@ -1,6 +1,7 @@
 """Code that could tell a share from the whole width without the rowwise layer's input showing it."""
 
 import copy
+import itertools
 import json
 import math
 import warnings
@@ -360,7 +361,7 @@ def test_a_layer_with_computed_weights_is_left_whole(mesh):
         return model
 
     x = torch.randn(2, 3, 8)
-    for parametrizer, name in zip(PARAMETRIZERS * 2, ["2.linear1", "2.linear2", "2.self_attn.out_proj"] * 5):
+    for parametrizer, name in itertools.product(PARAMETRIZERS, ["2.linear1", "2.linear2", "2.self_attn.out_proj"]):
         model, whole = parallelize(made(parametrizer, name), mesh, "auto"), made(parametrizer, name)
         torch.testing.assert_close(model(x), whole(x), rtol=1e-4, atol=1e-4)
         with pytest.raises(ValueError, match=f"{name} computes its weight or bias"):

@@ -22,7 +22,23 @@ OTHERS = {
     "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
     "ernie4_5_vl_moe": "Ernie4_5_VLMoeForConditionalGeneration",
 }
-ARCHITECTURES = sorted({name: kind for table in (CAUSAL, OTHERS) for kind, name in table.items()}.items())
+# Their configs do not take this shrinking, or need timm. Any other that fails to build fails its test.
+NO_TINY_MODEL = {
+    "BltForCausalLM",
+    "CohereCompassForCausalLM",
+    "DoryForCausalLM",
+    "Dots3NoteForCausalLM",
+    "Ernie4_5_VLMoeForConditionalGeneration",
+    "Gemma3nForConditionalGeneration",
+    "Gemma4AssistantForCausalLM",
+    "Kolibri1_1ForCausalLM",
+    "MusicgenForCausalLM",
+    "MusicgenMelodyForCausalLM",
+    "Qwen4ExpForCausalLM",
+}
+# They build, but need more than token ids, or their tiny config does not run in transformers.
+NO_TEXT_FORWARD = {"BailingHybridForCausalLM", "Gemma4UnifiedAssistantForCausalLM", "WhisperForConditionalGeneration"}
+MODEL_TYPES = {name: kind for table in (CAUSAL, OTHERS) for kind, name in table.items()}
 _LIMITS = {
     r"(.*_)?(layers|layer|depth)": 4,
     r".*vocab_size.*": 128,
@@ -89,19 +105,15 @@ def _shrunk(config):
 
 
 def tiny_model(class_name, model_type):
-    """Skips the test for the few whose config does not take this shrinking."""
     torch.manual_seed(0)
-    try:
-        model_class, config_class = getattr(transformers, class_name), transformers.CONFIG_MAPPING[model_type]
-        config = config_class(**_shrunk(config_class()))
-        if not isinstance(config, model_class.config_class):
-            config = config.get_text_config()
-        with torch.device("meta"):
-            count = model_class._from_config(config).num_parameters()
-        assert count <= _MOST_PARAMETERS, f"{count} parameters"
-        model = model_class._from_config(config).eval()
-    except Exception as error:
-        pytest.skip(f"no tiny {class_name}: {error!r:.400}")
+    model_class, config_class = getattr(transformers, class_name), transformers.CONFIG_MAPPING[model_type]
+    config = config_class(**_shrunk(config_class()))
+    if not isinstance(config, model_class.config_class):
+        config = config.get_text_config()
+    with torch.device("meta"):
+        count = model_class._from_config(config).num_parameters()
+    assert count <= _MOST_PARAMETERS, f"{count} parameters"
+    model = model_class._from_config(config).eval()
     for rotary in model.modules():
         if len(getattr(rotary, "mrope_section", None) or ()) == 3 and hasattr(rotary, "inv_freq"):
             quarter = len(rotary.inv_freq) // 4
@@ -113,9 +125,11 @@ def tiny_model(class_name, model_type):
 
 
 def every_architecture(*quick):
-    """Only those named run in `make test`."""
-    assert set(quick) <= dict(ARCHITECTURES).keys()
+    """Parametrizes a test over `class_name` and `model_type`. Only the classes named run in `make test`."""
+    names = sorted(MODEL_TYPES.keys() - NO_TINY_MODEL)
+    assert set(quick) <= set(names)
     cases = [
-        pytest.param(*pair, id=pair[0], marks=() if pair[0] in quick else pytest.mark.slow) for pair in ARCHITECTURES
+        pytest.param(name, MODEL_TYPES[name], id=name, marks=() if name in quick else pytest.mark.slow)
+        for name in names
     ]
     return pytest.mark.parametrize(("class_name", "model_type"), cases)

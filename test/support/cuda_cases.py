@@ -117,7 +117,8 @@ def check_unusual_inputs(device, config):
     check_linear(device, x[[0, 1, 2, 5, 6, 7]], *weight)
 
 
-HALVED_CONFIGS = ["int4", "mxfp4", "nvfp4", Int4Config("row"), *MORE_CONFIGS[-3:]]
+HALVED_CONFIGS = ["int4", "mxfp4", "nvfp4", Int4Config("row"), Int4Config(256)]
+HALVED_CONFIGS += [Int4Config(128, activations=torch.int16), Int4Config(192, activations=torch.int8)]
 
 
 def check_halves(device, config):

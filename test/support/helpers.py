@@ -132,7 +132,7 @@ def assert_same_weight(actual, expected):
 
 
 def assert_same_state(actual, expected):
-    assert actual.keys() == expected.keys()
+    assert expected and actual.keys() == expected.keys()
     for name in expected:
         assert_same_weight(actual[name], expected[name])
 
@@ -154,9 +154,10 @@ def linear_problems(draw, widest=4200):
 
 
 def assert_close_gradients(model, reference):
-    for name, expected in reference.named_parameters():
-        if expected.requires_grad:
-            slot = slot_named(model, name)
-            is_narrow = expected.shape[-1] <= 4  # such as an adapter's rows, all of whose few entries can cancel
-            scale = expected.grad.abs().max().expand(expected.shape) if is_narrow else None
-            assert_close(gather(slot.get().grad, slot), expected.grad, 1e-4, scale)
+    trainable = {name: parameter for name, parameter in reference.named_parameters() if parameter.requires_grad}
+    assert trainable
+    for name, expected in trainable.items():
+        slot = slot_named(model, name)
+        is_narrow = expected.shape[-1] <= 4  # such as an adapter's rows, all of whose few entries can cancel
+        scale = expected.grad.abs().max().expand(expected.shape) if is_narrow else None
+        assert_close(gather(slot.get().grad, slot), expected.grad, 1e-4, scale)

@@ -29,6 +29,9 @@ _OTHERS = {
     "gpt_oss": {"num_attention_heads": 6, "num_key_value_heads": 2, "num_local_experts": 4, **_WINDOWED},
 }
 INVARIANT_FAMILIES = [*FAMILIES, "gemma2", "gemma3_text", "qwen3_moe"]
+_HALF = dict.fromkeys(["mistral", "gemma", "gpt2", "qwen3_moe"], torch.bfloat16)
+_HALF |= dict.fromkeys(["qwen2", "phi3", "gemma2"], torch.float16)
+FAMILIES_AND_DTYPES = [(family, _HALF.get(family, torch.float32)) for family in INVARIANT_FAMILIES]
 TOKENS = torch.tensor([[5, 100, 17, 3, 64, 50, 33], [9, 2, 77, 34, 68, 1, 99]])
 
 

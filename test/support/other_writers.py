@@ -1,8 +1,8 @@
 """Has other libraries quantize a small model. Each writer returns what that library says the weights are."""
 
+import importlib
 import json
 
-import pytest
 import torch
 import transformers
 from safetensors import safe_open
@@ -133,7 +133,7 @@ def int4_problem(weight, group_size):
 
 def write_gptq(folder, layout, group_size=64, desc_act=False, family="llama"):
     module = "qlinear_torch_zp" if layout == "gptq" else "qlinear_torch"
-    packer = pytest.importorskip(f"auto_round_extension.torch.{module}").QuantLinear
+    packer = importlib.import_module(f"auto_round_extension.torch.{module}").QuantLinear
 
     def pack(weight):
         (outputs, inputs), size = weight.shape, group_size if group_size > 0 else weight.shape[1]
@@ -151,7 +151,7 @@ def write_gptq(folder, layout, group_size=64, desc_act=False, family="llama"):
 
 
 def write_awq(folder, family="llama"):
-    awq = pytest.importorskip("auto_round.export.export_to_awq.utils")
+    awq = importlib.import_module("auto_round.export.export_to_awq.utils")
 
     def pack(weight):
         layer, scales, zeros = int4_problem(weight, 128)
@@ -163,7 +163,7 @@ def write_awq(folder, family="llama"):
 
 
 def write_modelopt(folder, family="llama"):
-    packer = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
+    packer = importlib.import_module("modelopt.torch.quantization.qtensor").NVFP4QTensor
 
     def pack(weight):
         packed, scale, factor = packer.quantize(weight, 16)

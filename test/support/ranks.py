@@ -33,19 +33,12 @@ PROCESSES.set_forkserver_preload(
 )
 
 
-def one_in(count, cases):
-    """For `parametrize`: `make test` runs only one in so many of these cases, and `make test-all` runs them all."""
-    return [
-        pytest.param(*(case if isinstance(case, tuple) else (case,)), marks=pytest.mark.slow) if index % count else case
-        for index, case in enumerate(cases)
-    ]
-
-
 def on_ranks(*shapes, slow=()):
     """Runs `test(mesh, ...)` on every rank, for each world size, or `(2, 2)` for a mesh of dp and tp.
 
     The sizes in `slow` run only under `make test-all`.
     """
+    assert {*shapes, *slow} <= {*range(1, POOL_SIZE + 1), (2, 2)}, "no rank of the pool would run this test"
     shapes = [*shapes, *(pytest.param(shape, marks=pytest.mark.slow) for shape in slow)]
 
     def decorate(test):

@@ -17,7 +17,7 @@ def test_a_copy_into_a_slice_is_right_or_raises(config, dim, from_floats, data):
     try:
         target.narrow(dim, to, count).copy_(piece.dequantize() if from_floats else piece)
     except ValueError:
-        pass
+        assert dim == 1 or source.block_size[0] != 1, "whole rows have scales of their own"
     else:
         written = target.narrow(dim, to, count).dequantize()
         torch.testing.assert_close(written, piece.dequantize(), rtol=0.2 * from_floats, atol=0.02 * from_floats)

@@ -176,7 +176,7 @@ def trained_and_reloaded(family, tmp_path, **options):
             floats = tiny(family, num_hidden_layers=1, tie_word_embeddings=False)
             floats.load_state_dict(base.state_dict())
             base = floats
-        fresh = copy.deepcopy(base)
+        fresh, untrained = copy.deepcopy(base), base(TOKENS).logits.detach()
         torch.manual_seed(1)
         model = peft.get_peft_model(base, peft.LoraConfig(**options))
         model(TOKENS, labels=TOKENS).loss.backward()
@@ -185,7 +185,7 @@ def trained_and_reloaded(family, tmp_path, **options):
         with torch.no_grad():
             logits.append(model(TOKENS).logits)
             assert_equal(peft.PeftModel.from_pretrained(fresh, tmp_path)(TOKENS).logits, logits[-1])
-            assert not torch.equal(logits[-1], quantize_(tiny(family, num_hidden_layers=1))(TOKENS).logits)
+            assert not torch.equal(logits[-1], untrained)
     return logits
 
 

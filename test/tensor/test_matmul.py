@@ -15,7 +15,6 @@ from support.helpers import (
     quantized,
     varied,
 )
-from support.ranks import one_in
 
 from tpquant import QuantizedTensor
 from tpquant.formats.configs import resolve
@@ -62,7 +61,7 @@ def test_products_match_float64(name, config, dtype, mode, n, k):
     assert_close(actual, expected, scale=terms.abs().maximum(expected.abs()))
 
 
-@pytest.mark.parametrize("config", one_in(2, CONFIGS), ids=str)
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
 def test_a_layer_matches_the_oracle(config):
     floats, x, bias = varied(140, 300), varied(5, 300, seed=1), varied(140, seed=2) / 100
     weight = QuantizedTensor.from_float(floats, config)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support.helpers import assert_close, assert_equal, varied
 from support.models import TOKENS, tiny
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -18,10 +19,6 @@ from tpquant.comm.group import exchange, group_of
 from tpquant.parallel.styles import dropout
 
 PLAN = {"up": "colwise", "down": "rowwise"}
-
-
-def slow(*values):
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 class Block(nn.Module):
@@ -52,10 +49,12 @@ def runner(model, how):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("hidden", [128, *slow(129)])
+@pytest.mark.parametrize("hidden", quick_and_slow([128], [129]))
 @pytest.mark.parametrize(
     "how",
-    ["eager", "checkpoint", "inside", "reentrant", "aot_eager", *slow("inductor", "module", "compiled checkpoint")],
+    quick_and_slow(
+        ["eager", "checkpoint", "inside", "reentrant", "aot_eager"], ["inductor", "module", "compiled checkpoint"]
+    ),
 )
 def test_masks_and_gradients(mesh, how, hidden):
     whole, rank = Block(hidden, {"inside": False, "reentrant": True}.get(how)), mesh.get_local_rank()
@@ -84,7 +83,7 @@ def test_masks_and_gradients(mesh, how, hidden):
 
 @on_ranks(2)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("how", ["eager", *slow("aot_eager")])
+@pytest.mark.parametrize("how", quick_and_slow(["eager"], ["aot_eager"]))
 def test_equal_heads_get_different_attention_masks(mesh, attention, how):
     options = {"num_attention_heads": 2, "num_key_value_heads": 1, "attention_dropout": 0.5, "num_hidden_layers": 1}
     model = tiny("llama", attn_implementation=attention, use_cache=False, **options).train()
@@ -107,8 +106,8 @@ def test_loras_dropout_under_checkpointing_is_the_unsharded_one(mesh):
         logits.append(each(TOKENS).logits)
         logits[-1].square().sum().backward()
     assert_close(*logits, 1e-4)
-    for ours, theirs in zip(model.parameters(), whole.parameters()):
-        if ours.requires_grad:
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        if theirs.requires_grad:
             assert_close(ours.grad.flatten(), theirs.grad.flatten(), 1e-4)
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from support.helpers import GatedMLP, assert_close, assert_close_gradients, varied
 from support.models import TOKENS, tiny
-from support.ranks import on_ranks, one_in
+from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -70,7 +71,9 @@ def test_compiled(mesh, recipe, plan):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize(("recipe", "plan"), one_in(2, [("tensorwise", "sp-fp8"), ("mxfp8", "sp")]))
+@pytest.mark.parametrize(
+    ("recipe", "plan"), quick_and_slow([("tensorwise", "sp-fp8")], [("tensorwise", "sp-fp8"), ("mxfp8", "sp")])
+)
 def test_compiled_sample(mesh, recipe, plan):
     check(mesh, recipe, plan, "aot_eager", as_dtensor=plan != "tp")
 

@@ -48,7 +48,9 @@ def test_agrees_with_the_sampler_on_one_rank(family, dtype):
 
 @on_ranks(3, slow=[2, 4])
 def test_agrees_across_world_sizes(mesh):
-    family, dtype = [("gemma", torch.bfloat16), ("mixtral", torch.float32), ("llama", torch.bfloat16)][mesh.size() - 2]
+    family, dtype = {2: ("gemma", torch.bfloat16), 3: ("mixtral", torch.float32), 4: ("llama", torch.bfloat16)}[
+        mesh.size()
+    ]
     agree_and_train(trainer_for(family, dtype), parallelize(sampler_for(family, dtype), mesh))
     agree_and_train(parallelize(trainer_for(family, dtype), mesh), sampler_for(family, dtype))
 
