@@ -31,7 +31,7 @@ from tpquant.tensor.quantized import as_weight
 # Code for sm_80 must also fit the consumer GPUs of its family.
 SHARED_KIB = {80: 99, 90: 227}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-PRODUCTS = ("few_tokens", "many_tokens", "grouped")
+MATMULS = ("few_tokens", "many_tokens", "grouped")
 BUCKETS = [1 << power for power in range(LARGEST_BUCKET.bit_length())]
 SQUARE, NARROW, RAGGED, STACK = (8192, 8192), (1024, 4096), (4099, 4779), (8, 4096, 4096)
 OTHER_FORMATS = {
@@ -85,7 +85,7 @@ class MachineCode(NamedTuple):
 
 
 class OfflineDriver:
-    """All that compiling asks of a driver."""
+    """A stand-in for the CUDA driver, with only what compiling needs."""
 
     def __init__(self, arch):
         self.get_current_device = lambda: arch  # Triton keeps kernels apart by device
@@ -108,8 +108,8 @@ def all_cases():
 
 def quick_cases():
     between = Case("int8-exact", (14336, 4096, 128), 1, use="between")
-    products = [("int8", 1), ("fp8-block", 32), ("int8-exact", 512), ("int4-exact", 1), ("nvfp4", 1)]
-    return [*(Case(preset, SQUARE, tokens) for preset, tokens in products), between]
+    matmuls = [("int8", 1), ("fp8-block", 32), ("int8-exact", 512), ("int4-exact", 1), ("nvfp4", 1)]
+    return [*(Case(preset, SQUARE, tokens) for preset, tokens in matmuls), between]
 
 
 def launches_between_layers(case, arch):
@@ -134,7 +134,7 @@ def launches_between_layers(case, arch):
         invariant.store(*cache, key, key, ids[:, 0])
         for sinks, cap in [(None, 0.0), (gain[:8], 50.0)]:
             invariant.attend(query, *cache, ids, ids, sinks, 0.1, cap)
-    return [launch for launch in launches if launch.name not in PRODUCTS]
+    return [launch for launch in launches if launch.name not in MATMULS]
 
 
 def launches_of(case, arch):
@@ -182,13 +182,16 @@ def disassemble(compiled):
 
 
 def has_shallow_dot(ir):
-    """Four threads each take `kWidth` inputs. With fewer inputs than that, a GPU added half of them twice."""
+    """Returns whether a dot has fewer inputs than its layout covers.
+
+    Four threads each take `kWidth` inputs. With fewer inputs than that, a GPU added half of them twice.
+    """
     operands = re.findall(r"tt\.dot .* : tensor<[\dx]*x(\d+)x\w+, #ttg.dot_op<{opIdx = 0, .*?kWidth = (\d+)}", ir)
     return any(int(depth) < 4 * int(width) for depth, width in operands)
 
 
 def loop_budget(case, launch, arch):
-    """The measured loop's size, scaled to the work that a warp does in this launch's step. None if there is none."""
+    """Returns the measured loop's size, scaled to a warp's work in this launch, or None if none was measured."""
     by_kernel = MEASURED_LOOPS.get(".".join(triton.__version__.split(".")[:2]), {})
     measured = by_kernel.get(launch.name, {}).get(case.format)
     if not measured or (arch, case.shape, case.dtype) != (90, SQUARE, torch.bfloat16) or case.use == "backward":
@@ -208,7 +211,7 @@ def faults_in(code, launch, arch, budget):
         faults.append(f"spills {code.spilled_bytes} bytes")
     if code.shared_kib > SHARED_KIB[arch]:
         faults.append(f"needs more than {SHARED_KIB[arch]} KiB of shared memory")
-    multiplies = launch.name in PRODUCTS or (launch.name == "attend" and launch.arguments[0].itemsize == 2)
+    multiplies = launch.name in MATMULS or (launch.name == "attend" and launch.arguments[0].itemsize == 2)
     if multiplies and not code.loop:
         faults.append("has no loop on tensor cores")
     if code.has_shallow_dot:

@@ -217,8 +217,8 @@ FAULTS = [
     Fault(
         "GPTQ v1's zero points are taken as stored",
         "checkpoint/readers/gptq_and_awq.py",
-        "added=1",
-        "added=0",
+        "return words + _ONE_IN_EACH_NIBBLE",
+        "return words",
         "checkpoint/test_readers.py::test_gptq_v1_zero_points_of_0",
     ),
     Fault(

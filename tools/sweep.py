@@ -143,7 +143,7 @@ def _row(mesh, class_name, model_type, folder):
 
 
 def _planned_only(mesh, class_name):
-    """With no tiny config that runs, the default one still shows that sharding does not fail."""
+    """Shards the default config on the meta device, for an architecture with no tiny config that runs."""
     try:
         model_class = getattr(transformers, class_name)
         with torch.device("meta"):
@@ -161,7 +161,7 @@ def _shares(sharded, whole):
 
 
 def _generates(sharded, whole):
-    """As the command does it, on a Generator or in transformers' loop."""
+    """Checks the route of `tpquant generate` against transformers. Returns False if transformers cannot generate."""
     prompt, options = TOKENS[:1], {"do_sample": False, "num_beams": 1, "output_logits": True}
     try:
         expected = whole.generate(prompt, max_new_tokens=2, return_dict_in_generate=True, **options).logits[0]

@@ -48,7 +48,9 @@ def edit_adapter_config(folder, **changes):
 
 def assert_same_model(actual, expected):
     assert_same_state(actual.state_dict(), expected.state_dict())
-    assert [own.requires_grad for own in actual.parameters()] == [own.requires_grad for own in expected.parameters()]
+    assert [weight.requires_grad for weight in actual.parameters()] == [
+        weight.requires_grad for weight in expected.parameters()
+    ]
     assert_equal(actual(TOKENS).logits, expected(TOKENS).logits)
 
 

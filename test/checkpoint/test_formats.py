@@ -62,7 +62,7 @@ def test_quantized_experts_are_stacked(mesh, experts):
     expected, state = torch.load(experts / "oracle.pt"), full_state_dict(tpquant.load(experts, mesh))
     for stack, parts in {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}.items():
         names = [[f"model.layers.0.block_sparse_moe.experts.{e}.{part}.weight" for part in parts] for e in range(4)]
-        values = torch.stack([torch.cat([expected[name] for name in own]) for own in names])
+        values = torch.stack([torch.cat([expected[name] for name in expert]) for expert in names])
         assert_equal(state[f"model.layers.0.mlp.experts.{stack}"].dequantize(), values)
 
 

@@ -89,7 +89,7 @@ def test_experts_are_stacked_with_their_own_scales(mesh, experts):
         state = tpquant.load(experts / "again").state_dict()
         for stack, parts in {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}.items():
             names = [[f"model.layers.0.block_sparse_moe.experts.{e}.{part}.weight" for part in parts] for e in range(4)]
-            values = torch.stack([torch.cat([expected[name] for name in own]) for own in names])
+            values = torch.stack([torch.cat([expected[name] for name in expert]) for expert in names])
             assert_equal(state[f"model.layers.0.mlp.experts.{stack}"].dequantize(), values)
 
 
@@ -192,7 +192,7 @@ def test_plain_transformers_opens_what_we_save(config, tmp_path):
     assert not any(report.values()), report
     with torch.no_grad():
         assert_close(opened(TOKENS).logits, model(TOKENS).logits, 0.06)
-    theirs, ours = (own.get_submodule(UP[:-1]).weight for own in (opened, model))
+    theirs, ours = (each.get_submodule(UP[:-1]).weight for each in (opened, model))
     assert_equal(theirs.detach(), ours.dequantize())
 
 

@@ -120,7 +120,7 @@ def test_a_model_that_was_built_beforehand_gets_the_same_conversions(tmp_path):
     assert_same_state(tpquant.load(tmp_path, model=blank).state_dict(), tiny("mixtral").state_dict())
 
 
-def test_so_does_a_class_of_the_users_own(tmp_path):
+def test_a_users_own_class_gets_the_same_conversions(tmp_path):
     class Encoder(transformers.MixtralPreTrainedModel):
         def __init__(self, config):
             super().__init__(config)
@@ -147,14 +147,14 @@ def test_what_old_files_hold_beside_weights_is_passed_over(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["BertForMaskedLM", "BertModel"])
-def test_so_is_another_tasks_head(name, tmp_path):
+def test_another_tasks_head_is_passed_over(name, tmp_path):
     config = transformers.BertConfig(vocab_size=50, hidden_size=24, num_hidden_layers=1, intermediate_size=8)
     transformers.BertForPreTraining(config).save_pretrained(tmp_path)
     edit_config(tmp_path, architectures=[name])
     assert_loads_like_transformers(tmp_path, getattr(transformers, name))
 
 
-def test_so_are_layers_for_multi_token_prediction(tmp_path):
+def test_layers_for_multi_token_prediction_are_passed_over(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     edit_config(tmp_path, num_hidden_layers=1, num_nextn_predict_layers=1)
     assert_loads_like_transformers(tmp_path)

@@ -71,24 +71,24 @@ def test_whatever_mode_torch_is_in(saved, mode):
         assert_equal(loaded(TOKENS).logits, tiny("mixtral")(TOKENS).logits)
 
 
-def own_module():
+def users_module():
     return nn.Sequential(MLP(8, 40), nn.BatchNorm1d(8)).eval()
 
 
 @on_ranks(2)
 def test_fills_a_users_own_module(mesh, tmp_path):
-    source, path = own_module(), tmp_path / f"weights{mesh.get_local_rank()}.safetensors"
+    source, path = users_module(), tmp_path / f"weights{mesh.get_local_rank()}.safetensors"
     source[1].running_mean += 1
     save_file(source.state_dict(), path)
     plan = {"0.up": "colwise", "0.down": "rowwise"}
-    loaded = tpquant.load(path, mesh, "int8-exact", model=own_module().to("meta"), plan=plan)
+    loaded = tpquant.load(path, mesh, "int8-exact", model=users_module().to("meta"), plan=plan)
     assert_same_state(full_state_dict(loaded), quantize_(source, "int8-exact").state_dict())
     assert_equal(loaded(varied(3, 8)), source(varied(3, 8)))
 
 
 @on_ranks(2)
 def test_a_module_is_as_it_was_if_reading_fails(mesh, tmp_path):
-    model, x, path = own_module(), varied(3, 8), tmp_path / f"weights{mesh.get_local_rank()}.safetensors"
+    model, x, path = users_module(), varied(3, 8), tmp_path / f"weights{mesh.get_local_rank()}.safetensors"
     parameters, expected, plan = list(model.parameters()), model(x), {"0.up": "colwise", "0.down": "rowwise"}
     save_file(model.state_dict() | {"0.down.weight": torch.full((8, 40), torch.nan)}, path)
     with pytest.raises(ValueError, match="holds NaN"):
@@ -168,7 +168,7 @@ def overlap_two_tensors(folder):
     content = file_of(folder, NAME).read_bytes()
     size = int.from_bytes(content[:8], "little")
     header = json.loads(content[8 : 8 + size])
-    header["twin"] = header[NAME]
+    header["alias"] = header[NAME]
     text = json.dumps(header).encode()
     file_of(folder, NAME).write_bytes(len(text).to_bytes(8, "little") + text + content[8 + size :])
 
@@ -255,7 +255,7 @@ def test_a_folder_that_one_rank_lacks_raises_on_both(mesh, saved):
 
 
 @on_ranks(2)
-def test_so_does_a_whole_tensor_that_one_rank_cannot_read(mesh, saved):
+def test_a_whole_tensor_that_one_rank_cannot_read_raises_on_both(mesh, saved):
     def read(entry, ranges=None, real=Entry.read):
         if mesh.get_local_rank() and entry.name == "model.norm.weight":
             raise OSError("the disk has failed")

@@ -77,7 +77,7 @@ def no_request_and_no_other_message():
 def test_only_the_models_own_files_are_copied(tmp_path):
     source = published(tmp_path / "source")
     private = ["hf_token.json", ".env", "notes.txt", "train.py", "vocab.private", "churn.model", "chat_template.bak"]
-    own = {
+    needed = {
         "modeling.py": "from .layers import Layer",
         "layers.py": "from . import modeling",
         "words.py": 'VOCAB_FILES_NAMES = {"vocab_file": "words.tiktoken"}',
@@ -88,13 +88,13 @@ def test_only_the_models_own_files_are_copied(tmp_path):
         "modules.json": '[{"path": ""}, {"path": "1_Pooling"}, {"path": "../elsewhere"}]',
         "1_Pooling/config.json": "{}",
     }
-    write(source, own | dict.fromkeys([*private, "1_Pooling/notes.txt", "../elsewhere/config.json"], "secret"))
+    write(source, needed | dict.fromkeys([*private, "1_Pooling/notes.txt", "../elsewhere/config.json"], "secret"))
     edit(
         source / "config.json", auto_map={"AutoModel": "modeling.Model", "AutoConfig": "some/repository--train.Config"}
     )
     edit(source / "tokenizer_config.json", auto_map={"AutoTokenizer": ["words.Tokenizer", None]})
     tpquant.save(tpquant.load(source), tmp_path / "target")
-    assert listing(tmp_path / "target") == CHECKPOINT | TOKENIZER | own.keys()
+    assert listing(tmp_path / "target") == CHECKPOINT | TOKENIZER | needed.keys()
 
 
 def test_a_link_is_followed_only_to_another_models_tokenizer(tmp_path):
@@ -176,13 +176,13 @@ def test_the_users_files_stay(over_a_checkpoint, tmp_path):
     if over_a_checkpoint:
         with mock.patch("tpquant.checkpoint.save.MAX_FILE_BYTES", 50_000):
             tpquant.save(model, target)
-    own = ["model-best-of-3.safetensors", "model-00007-of-00009.safetensors", "runs/1/log.txt"]
-    write(target, dict.fromkeys([*own, "generation_config.json"], "mine"))
+    users_files = ["model-best-of-3.safetensors", "model-00007-of-00009.safetensors", "runs/1/log.txt"]
+    write(target, dict.fromkeys([*users_files, "generation_config.json"], "mine"))
     save_tokenizer(target, "mine")
     for _ in range(2):
         tpquant.save(model, target)
-        assert listing(target) == {*own, *CHECKPOINT, *TOKENIZER} and word_in(target) == "mine"
-        assert {(target / name).read_text() for name in [*own, "generation_config.json"]} == {"mine"}
+        assert listing(target) == {*users_files, *CHECKPOINT, *TOKENIZER} and word_in(target) == "mine"
+        assert {(target / name).read_text() for name in [*users_files, "generation_config.json"]} == {"mine"}
 
 
 def test_an_edited_tokenizer_stays_whole(tmp_path):

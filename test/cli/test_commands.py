@@ -79,7 +79,7 @@ def test_samples_for_a_file_of_prompts(folder, tmp_path):
     encoded = [prompts.encode(tokenizer, answer["prompt"]) for answer in answers]
     expected = Generator(load(folder, config="int8-exact")).generate(encoded, 5, 1.0, 50, 0.9, [4, 5, 6])
     assert [(answer["token_ids"], answer["logprobs"]) for answer in answers] == [
-        (own.token_ids, own.logprobs.tolist()) for own in expected
+        (completion.token_ids, completion.logprobs.tolist()) for completion in expected
     ]
 
 

@@ -34,15 +34,15 @@ def check_all(mesh, shapes, dtypes):
             parts = [
                 torch.randint(-9, 9, shape, generator=torch.Generator().manual_seed(r)).to(dtype) for r in range(size)
             ]
-            own, total = parts[rank].clone(), sum(parts)
-            assert_equal(comm.all_reduce(own, mesh), total)
-            assert_equal(comm.all_reduce(own.t(), mesh, "max"), torch.stack(parts).amax(0).t())
+            local, total = parts[rank].clone(), sum(parts)
+            assert_equal(comm.all_reduce(local, mesh), total)
+            assert_equal(comm.all_reduce(local.t(), mesh, "max"), torch.stack(parts).amax(0).t())
             for dim in (0, -1):
                 expected = shard(total, mesh, [torch.distributed.tensor.Shard(dim)]).to_local()
-                scattered = comm.reduce_scatter(own, mesh, dim)
+                scattered = comm.reduce_scatter(local, mesh, dim)
                 assert_equal(scattered, expected)
                 assert_equal(comm.all_gather(scattered, mesh, dim), total)
-            assert_equal(own, parts[rank])
+            assert_equal(local, parts[rank])
 
 
 @on_ranks(1, 2, 3, 4)
@@ -70,10 +70,10 @@ def test_every_rank_gets_the_same_bits(mesh):
 
 @on_ranks((2, 2))
 def test_two_groups_do_not_mix(mesh):
-    own = torch.tensor([10.0 ** dist.get_rank()])
+    local = torch.tensor([10.0 ** dist.get_rank()])
     for _ in range(50):
-        assert comm.all_reduce(own, mesh["tp"]).item() == [11, 1100][mesh["dp"].get_local_rank()]
-        assert comm.all_reduce(own, mesh["dp"]).item() == [101, 1010][mesh["tp"].get_local_rank()]
+        assert comm.all_reduce(local, mesh["tp"]).item() == [11, 1100][mesh["dp"].get_local_rank()]
+        assert comm.all_reduce(local, mesh["dp"]).item() == [101, 1010][mesh["tp"].get_local_rank()]
 
 
 @on_ranks(POOL_SIZE)
@@ -163,8 +163,8 @@ def test_waiting_sleeps_and_honours_the_timeout(mesh):
 @on_ranks(2)
 def test_compiled_with_gradients(mesh):
     def function(x):
-        own = comm.reduce_scatter(x * 2, mesh)
-        return comm.all_reduce(x, mesh) + comm.all_gather(own, mesh) + comm.all_reduce(x, mesh, "max")
+        scattered = comm.reduce_scatter(x * 2, mesh)
+        return comm.all_reduce(x, mesh) + comm.all_gather(scattered, mesh) + comm.all_reduce(x, mesh, "max")
 
     parts = [varied(5, 3, seed=rank) for rank in range(2)]
     for run in (function, torch.compile(function, fullgraph=True)):

@@ -51,7 +51,7 @@ def layer(model):
 CHANGES = {
     "a weight": lambda model: setattr(layer(model).mlp.down_proj, "weight", nn.Parameter(torch.randn(96, 384) / 9)),
     "its data": lambda model: setattr(layer(model).mlp.down_proj.weight, "data", torch.randn(96, 384) / 9),
-    "its strides": lambda model: setattr(own := layer(model).self_attn.o_proj.weight, "data", own.data.t()),
+    "its strides": lambda model: setattr(weight := layer(model).self_attn.o_proj.weight, "data", weight.data.t()),
     "a module": lambda model: setattr(layer(model).mlp, "act_fn", nn.ReLU()),
     "an attribute": lambda model: setattr(layer(model).self_attn, "scaling", 2.0),
     "the window": lambda model: setattr(model.config, "sliding_window", 3),
@@ -223,7 +223,7 @@ def test_compiled_parts_run_eagerly_and_are_replayed():
     model.model.layers[1].compile(**compile.keywords)
     model.forward = compile(model.forward)
     generator = Generator(compile(model))
-    assert_equal([own.logprobs for own in generator.generate(PROMPTS, STEPS)], [own.logprobs for own in expected])
+    assert_equal([out.logprobs for out in generator.generate(PROMPTS, STEPS)], [out.logprobs for out in expected])
     assert replays(generator)
 
 

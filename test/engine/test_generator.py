@@ -38,8 +38,8 @@ def scored(model, prompt, completion, temperature):
 
 
 def assert_same(actual, expected):
-    assert [own.token_ids for own in actual] == [own.token_ids for own in expected]
-    assert_equal([own.logprobs for own in actual], [own.logprobs for own in expected])
+    assert [out.token_ids for out in actual] == [out.token_ids for out in expected]
+    assert_equal([out.logprobs for out in actual], [out.logprobs for out in expected])
 
 
 def replays(generator):
@@ -84,7 +84,9 @@ def test_neighbours_chunks_and_preemption_change_nothing():
     model, options = exact("mistral"), SAMPLED | {"top_k": 30, "top_p": 0.9, "max_new_tokens": 20}
     together, alone = Generator(model).generate(PROMPTS, **options), Generator(model, max_batch=1)
     assert together[1].token_ids != together[3].token_ids
-    assert_same([alone.generate([own], **options | {"seeds": [at]})[0] for at, own in enumerate(PROMPTS)], together)
+    assert_same(
+        [alone.generate([prompt], **options | {"seeds": [at]})[0] for at, prompt in enumerate(PROMPTS)], together
+    )
     with (
         mock.patch.dict(engine.STEP_TOKENS, cpu=7),
         mock.patch.object(Scheduler, "next_step", autospec=True, side_effect=Scheduler.next_step) as steps,
@@ -201,7 +203,7 @@ def test_tokens_are_drawn_as_transformers_would(top_k, top_p):
     likeliest = transformers.TopKLogitsWarper(top_k or 101)(None, logits)
     kept = transformers.TopPLogitsWarper(top_p)(None, likeliest).softmax(-1)[0]
     drawn = Generator(model, max_batch=500).generate([[5]] * count, 1, 1.5, top_k, top_p, range(count))
-    counts = collections.Counter(own.token_ids[0] for own in drawn)
+    counts = collections.Counter(completion.token_ids[0] for completion in drawn)
     for token, expected in enumerate((kept * count).tolist()):
         assert abs(counts[token] - expected) <= 4.5 * expected**0.5
     torch.testing.assert_close(drawn[0].logprobs, logits.log_softmax(-1)[0, drawn[0].token_ids])
@@ -258,9 +260,9 @@ def test_a_split_vocabulary_late_adapters_and_one_ranks_hook(mesh):
         warnings.filterwarnings("ignore", ".*whole on every rank")
         model = parallelize(copy.deepcopy(whole), mesh, plan)
     assert_equal(model.generate(ids, max_new_tokens=8), whole.generate(ids, max_new_tokens=8))
-    for own in (model, whole):
+    for each in (model, whole):
         torch.manual_seed(0)
-        peft.inject_adapter_in_model(lora, own)
+        peft.inject_adapter_in_model(lora, each)
     generator, calls = Generator(model), []
     assert_follows_the_forward(generator.generate(PROMPTS, **SAMPLED), whole)
     assert replays(generator) and model(ids).logits.shape[-1] < 101
@@ -274,7 +276,7 @@ def test_threads_take_turns_and_models_may_share_a_config():
     model = exact("gemma2")
     other = quantize_(type(model)(model.config), "int8-exact")
     first, second = Generator(model), Generator(other)
-    expected = [own.generate(PROMPTS, **SAMPLED) for own in (first, second)]
+    expected = [generator.generate(PROMPTS, **SAMPLED) for generator in (first, second)]
     start = threading.Barrier(4)
 
     def run(generator):
@@ -282,8 +284,8 @@ def test_threads_take_turns_and_models_may_share_a_config():
         return generator.generate(PROMPTS, **SAMPLED)
 
     with ThreadPoolExecutor(4) as pool:
-        for actual, own in zip(pool.map(run, [first, second, first, Generator(other)]), expected * 2):
-            assert_same(actual, own)
+        for actual, wanted in zip(pool.map(run, [first, second, first, Generator(other)]), expected * 2):
+            assert_same(actual, wanted)
     with model.register_forward_hook(lambda *_: first.generate([[1]])), pytest.raises(RuntimeError, match="middle"):
         first.generate([[1]], 2)
 
@@ -302,7 +304,7 @@ def test_the_model_is_unchanged_during_a_call_and_after_ctrl_c():
     with model.lm_head.register_forward_hook(look), pytest.raises(KeyboardInterrupt):
         generator.generate(PROMPTS, **SAMPLED)
     look()
-    assert all(own == (config, seen[0][1]) for own in seen)
+    assert all(state == (config, seen[0][1]) for state in seen)
     assert_same(generator.generate(PROMPTS, **SAMPLED), expected)
 
 
@@ -346,7 +348,7 @@ def test_both_routes_take_only_the_stop_tokens_from_a_generation_config():
     for stops in (None, []):
         paged = Generator(model).generate(PROMPTS[:2], 6, stop_token_ids=stops)
         requests = unpaged.complete(model, Call(PROMPTS[:2], 6, 0.0, 0, 1.0, None, stops), lambda requests: None)
-        assert [own.new_tokens for own in requests] == [own.token_ids for own in paged]
+        assert [out.new_tokens for out in requests] == [out.token_ids for out in paged]
     assert_same(paged, expected)
 
 
@@ -358,9 +360,9 @@ def test_recordings_share_the_memory_of_their_logits(preset):
         completions = generator.generate([[5]] * batch, 4, 0.8, seeds=seeds[:batch])
     graphs = generator._runner.graphs
     assert len(graphs.kept) == 9 and replays(generator)
-    storages = [own.output.untyped_storage() for own in graphs.kept.values()]
+    storages = [recording.output.untyped_storage() for recording in graphs.kept.values()]
     storages += [buffer.untyped_storage() for buffer in graphs._arena._buffers.values()]
-    assert sum({own.data_ptr(): own.nbytes() for own in storages}.values()) < 2 * 16 * 40_000 * 4
+    assert sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) < 2 * 16 * 40_000 * 4
     torch.testing.assert_close(completions[7].logprobs, scored(model, [5], completions[7], 0.8)[1], atol=0.01, rtol=0)
 
 

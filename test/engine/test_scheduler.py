@@ -25,7 +25,7 @@ def run(prompts, new_tokens, size, spare, max_batch, step_tokens):
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= max(step_tokens, max_batch)
         held = {page for request in scheduler.running for page in request.pages}
         assert len(held) == pages.count - pages.free and max(held) < pages.count
-        assert all(len(own.pages) * size < len(own.tokens) + size for own in scheduler.running)
+        assert all(len(request.pages) * size < len(request.tokens) + size for request in scheduler.running)
         most_held = max(most_held, len(held))
         assert pages.touched == most_held or scheduler.preemptions
         for request, start, stop in chunks:

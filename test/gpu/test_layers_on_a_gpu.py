@@ -151,8 +151,8 @@ def test_a_cuda_graph_captures_a_compiled_model(preset):
 def test_training_matches_the_emulation(recipe):
     linear, results = quantize_for_training_(GatedMLP(40, 100).w1, recipe), []
     for device in ("cpu", "cuda"):
-        own, x = copy.deepcopy(linear).to(device), varied(2, 7, 40).to(device).requires_grad_()
-        (out := own(x)).backward(varied(2, 7, 100, seed=1).to(device))
-        results.append([value.detach().cpu() for value in (out, x.grad, own.weight.grad)])
+        on_device, x = copy.deepcopy(linear).to(device), varied(2, 7, 40).to(device).requires_grad_()
+        (out := on_device(x)).backward(varied(2, 7, 100, seed=1).to(device))
+        results.append([value.detach().cpu() for value in (out, x.grad, on_device.weight.grad)])
     for expected, actual in zip(*results):
         assert_close(actual, expected, FP8_SUMS)

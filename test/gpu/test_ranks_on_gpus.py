@@ -1,4 +1,4 @@
-"""Ranks that meet over NCCL, which needs only one GPU. As a script, this is one of them."""
+"""Ranks that communicate over NCCL, which can all share one GPU. As a script, this is one of them."""
 
 import copy
 import json

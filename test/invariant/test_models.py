@@ -101,7 +101,7 @@ def test_compiles_as_one_graph():
     assert_equal(packed.logits.view(2, 37, -1), model(SEQUENCES[:2]).logits)
 
 
-def test_says_what_it_cannot_vouch_for():
+def test_names_the_modules_that_it_does_not_support():
     with pytest.warns(UserWarning, match=r"ReLUSquaredActivation \(model.layers.0.mlp.act_fn and 1 more\)"):
         invariant_(tiny("llama", hidden_act="relu2"))
     with pytest.warns(UserWarning, match="Olmo2Attention.*Olmo2RMSNorm"):
@@ -157,8 +157,8 @@ def test_logprobs(dtype):
 )
 def test_a_flattening_collator_gives_each_sequence_its_own_bits(options):
     model, sequences = exact("gemma2"), [SEQUENCES[0, :21], SEQUENCES[1, :1], SEQUENCES[2]]
-    batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": own.tolist()} for own in sequences])
-    assert_equal(model(**batch).logits, torch.cat([model(own[None]).logits for own in sequences], 1))
+    batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": ids.tolist()} for ids in sequences])
+    assert_equal(model(**batch).logits, torch.cat([model(ids[None]).logits for ids in sequences], 1))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -171,7 +171,7 @@ def test_packing_with_padding_and_across_calls(family):
     assert_equal(model(padded[0], mask.long(), padded[1]).logits[mask], expected.repeat(2, 1))
     for cache in (transformers.DynamicCache(config=model.config), transformers.StaticCache(model.config, 64)):
         chunks = zip(*(x.split([25, 1, 14, 9, 11], 1) for x in (tokens, positions)))
-        logits = [model(ids, position_ids=own, cache=cache).logits[0] for ids, own in chunks]
+        logits = [model(ids, position_ids=at, cache=cache).logits[0] for ids, at in chunks]
         assert_equal(torch.cat(logits), expected)
 
 

@@ -72,12 +72,12 @@ def test_few_tokens_take_two_launches_at_most_and_no_copy(preset, capability):
         ("nvfp4", ["grouped"]),
     ],
 )
-def test_many_tokens_take_torchs_products_where_those_win(preset, expected):
+def test_many_tokens_take_torchs_matmuls_where_those_win(preset, expected):
     assert launched(HOPPER, fake_weight(preset, 1024, 2048), 2047) == expected
 
 
 @pytest.mark.parametrize("preset", ["fp8-dynamic", "fp8-block"])
-def test_a_weight_is_never_padded_for_torchs_product(preset):
+def test_a_weight_is_never_padded_for_torchs_matmul(preset):
     assert launched(HOPPER, fake_weight(preset, 1001, 2047), 2048) == ["quantize_tokens", "many_tokens"]
 
 
@@ -116,7 +116,9 @@ def test_siblings_quantize_their_input_once(preset, mode):
         x, rotation = torch.zeros(1, 3, 96), torch.zeros(1, 3, 16)
         assert quantizations(block.mlp, x) == 2
         assert quantizations(block.self_attn, hidden_states=x, position_embeddings=(rotation, rotation)) == 2
-        assert quantizations(lambda: (block.mlp.gate_proj(x), block.mlp.up_proj(x))) == 2  # nobody vouches for x
+        assert (
+            quantizations(lambda: (block.mlp.gate_proj(x), block.mlp.up_proj(x))) == 2
+        )  # x might have changed in between
 
 
 def test_siblings_share_nothing_across_a_write():
@@ -144,7 +146,7 @@ def test_some_kernels_compile_to_good_code(arch):
     command = [sys.executable, "-m", check_cuda.__name__, "--quick", "--arch", arch]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert result.returncode == 0, result.stderr
-    assert all(f"sm_{arch} {kernel}" in result.stdout for kernel in check_cuda.PRODUCTS)
+    assert all(f"sm_{arch} {kernel}" in result.stdout for kernel in check_cuda.MATMULS)
 
 
 def test_the_check_finds_each_fault():

@@ -122,14 +122,14 @@ def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
         x, weight, bias = layer(preset, 5, 128, 512, bias=preset != "fp8-block")
         check_linear("cpu", x, weight, bias)
         check_stages("cpu", x, weight, None)
-    torchs_product = Product.SCALED_MM if "fp8-" in preset else Product.DECODED_MM
+    torchs_matmul = Product.SCALED_MM if "fp8-" in preset else Product.DECODED_MM
     assert (
-        Product.GROUPED if weight.packing else Product.MANY_TOKENS if weight.spec.exact else torchs_product
+        Product.GROUPED if weight.packing else Product.MANY_TOKENS if weight.spec.exact else torchs_matmul
     ) in chosen
 
 
 @pytest.mark.parametrize("config", ["int8", "fp8-block", "mxfp8", Int8Config(48)], ids=str)
-def test_a_backward_product_decodes_a_shard_that_starts_mid_block(config):
+def test_a_backward_matmul_decodes_a_shard_that_starts_mid_block(config):
     weight = quantized(160, 200, config=config)[120:, 100:].t()
     choose = routes.choose
     with (

@@ -1,4 +1,4 @@
-"""What a CPU can check of training's FP8 products on a GPU."""
+"""What a CPU can check of training's FP8 matmuls on a GPU."""
 
 from unittest import mock
 

@@ -149,6 +149,6 @@ def test_routers_and_float32_modules_are_left_alone(route, tmp_path):
         else:
             model = quantize_(model) if route == "quantize_" else tpquant.load(folder, config="int8")
         assert floats_in(model) == kept
-        stacks = [own for own in model.parameters() if own.ndim == 3]
-        assert all(isinstance(own, QuantizedTensor) for own in stacks)
+        stacks = [weight for weight in model.parameters() if weight.ndim == 3]
+        assert all(isinstance(weight, QuantizedTensor) for weight in stacks)
         assert bool(stacks) == isinstance(model, transformers.Llama4ForCausalLM)

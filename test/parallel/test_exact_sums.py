@@ -30,10 +30,10 @@ def sharded_mlp(mesh, config, width, dtype=torch.float32):
 @on_ranks(2, 3)
 def test_the_size_decides_and_the_bits_stay(mesh):
     model, reference = sharded_mlp(mesh, "int8-exact", 1024, torch.bfloat16)
-    own = torch.arange(1024).chunk(mesh.size())[mesh.get_local_rank()]
+    local_outputs = torch.arange(1024).chunk(mesh.size())[mesh.get_local_rank()]
     scattered = [
         Transfer("reduce_scatter", torch.int64, 128 * 1024),
-        Transfer("all_gather", torch.bfloat16, 128 * len(own)),
+        Transfer("all_gather", torch.bfloat16, 128 * len(local_outputs)),
     ]
     for tokens, expected in [(127, [Transfer("sum", torch.int64, 127 * 1024)]), (128, scattered)]:
         x = varied(tokens, 1024, dtype=torch.bfloat16)

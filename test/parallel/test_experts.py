@@ -41,7 +41,7 @@ def model_of(family):
 
 def mixture_of(family):
     """The router and the experts of one layer."""
-    return next(own for own in model_of(family).modules() if any(map(modules.is_experts, own.children())))
+    return next(block for block in model_of(family).modules() if any(map(modules.is_experts, block.children())))
 
 
 def first(out):
@@ -90,12 +90,12 @@ def test_each_rank_has_tokens_of_its_own(mesh, family):
     model = parallelize(copy.deepcopy(whole), mesh, {}, expert_parallel=True)
     counts = [4, 0, 7, 1][: mesh.size()] if family != "llama4_text" else [4, 1, 7, 1][: mesh.size()]
     everyones = torch.randn(1, sum(counts), 96, requires_grad=True)
-    own = everyones.detach().split(counts, 1)[rank].clone().requires_grad_()
-    out, expected = first(model(own)).view(own.shape), first(whole(everyones)).view(everyones.shape)
+    local_tokens = everyones.detach().split(counts, 1)[rank].clone().requires_grad_()
+    out, expected = first(model(local_tokens)).view(local_tokens.shape), first(whole(everyones)).view(everyones.shape)
     assert_close(out.detach(), expected.split(counts, 1)[rank], 1e-4)
     for each in (out, expected):
         each.square().sum().div(100).backward()
-    assert_close(own.grad, everyones.grad.split(counts, 1)[rank], 1e-4)
+    assert_close(local_tokens.grad, everyones.grad.split(counts, 1)[rank], 1e-4)
     assert_same_gradients(model, whole, only="experts.")
 
 
@@ -127,7 +127,7 @@ def test_an_uneven_all_to_all_and_its_backward(mesh):
     everyones = [varied(sum(sent), 3, seed=sender) for sender, sent in enumerate(counts)]
     x = everyones[rank].clone().requires_grad_()
     out = collectives.all_to_all(x, counts[rank], [sent[rank] for sent in counts], group_of(mesh))
-    assert_equal(out.detach(), torch.cat([own.split(sent)[rank] for own, sent in zip(everyones, counts)]))
+    assert_equal(out.detach(), torch.cat([rows.split(sent)[rank] for rows, sent in zip(everyones, counts)]))
     out.backward(torch.full_like(out, rank))
     assert_equal(x.grad[:, 0], torch.arange(3.0).repeat_interleave(torch.tensor(counts[rank])))
 

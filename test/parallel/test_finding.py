@@ -40,7 +40,7 @@ def assert_same_model(model, whole, inputs):
     weights = torch.randn(outputs[0].shape, generator=torch.Generator().manual_seed(0))
     for out in outputs:
         out.backward(weights)
-    largest = max(own.grad.abs().max() for own in whole.parameters() if own.grad is not None)
+    largest = max(weight.grad.abs().max() for weight in whole.parameters() if weight.grad is not None)
     for name, expected in whole.named_parameters():
         if expected.grad is not None:
             slot = modules.slot_named(model, name)
@@ -142,7 +142,7 @@ def _complex(self, h, x):
 
 
 # What runs between two layers, their width, and whether the ranks can do without a gather.
-UNMET = {
+BETWEEN_LAYERS = {
     "a gain for each feature": (lambda self, h, x: h * self.gain, 24, True),
     "one gain for all": (lambda self, h, x: h.tanh() * self.scalar, 24, True),
     "interleaved gates": (lambda self, h, x: h[..., ::2].sigmoid() * h[..., 1::2], 48, True),
@@ -164,7 +164,7 @@ UNMET = {
 @on_ranks(3)
 @pytest.mark.parametrize("plan", ["auto", None])
 def test_any_code_between_two_layers(mesh, plan):
-    for name, (function, outputs, stays_split) in UNMET.items():
+    for name, (function, outputs, stays_split) in BETWEEN_LAYERS.items():
         whole = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), Between(function, outputs))
         if plan is None and name == "a weight that is read":
             continue
@@ -181,7 +181,7 @@ def test_any_code_between_two_layers(mesh, plan):
 def test_a_written_plan_that_cannot_be_right(mesh):
     with pytest.raises(ValueError, match=r"attn\.qkv is 3 projections in one.*packed_colwise"):
         parallelize(zoo.SmallViT(), mesh, layers("blocks.*.attn", ["qkv"], "proj"))
-    whole = Between(UNMET["a mean"][0])
+    whole = Between(BETWEEN_LAYERS["a mean"][0])
     with pytest.warns(UserWarning, match=r"aten\.mean.*gathered"):
         model = parallelize(copy.deepcopy(whole), mesh, {"up": "colwise", "down": "rowwise"})
     assert_same_model(model, whole, (torch.randn(2, 3, 8),))

@@ -82,7 +82,7 @@ def test_calibration_under_fsdp(mesh):
 def test_calibration_lowers_the_error_and_leaves_no_trace():
     layer, sizes = nn.Linear(256, 64, bias=False).train(), 10 ** (2 * torch.rand(256))
     seen, unseen = torch.randn(2, 100, 256) * sizes
-    plain, calibrated = (quantize_(copy.deepcopy(layer), "int4", calibration=own) for own in (None, [seen]))
+    plain, calibrated = (quantize_(copy.deepcopy(layer), "int4", calibration=batches) for batches in (None, [seen]))
     assert (calibrated(unseen) - layer(unseen)).norm() < 0.9 * (plain(unseen) - layer(unseen)).norm()
     assert vars(calibrated).keys() == vars(plain).keys() and calibrated.training
 

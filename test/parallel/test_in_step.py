@@ -43,8 +43,8 @@ def test_all_stop_when_one_ranks_time_is_up(mesh):
     clock = mock.Mock(time=mock.Mock(side_effect=range(0, 10**6, 10 if is_late else 1)))
     with mock.patch("transformers.generation.stopping_criteria.time", clock):
         assert model.generate(TOKENS[:1], max_time=25, max_new_tokens=20).shape == (1, 10)
-    own = [lambda ids, scores: torch.tensor([ids.shape[1] >= 9])] * is_late
-    assert model.generate(TOKENS[:1], stopping_criteria=own, max_new_tokens=20).shape == (1, 9)
+    criteria = [lambda ids, scores: torch.tensor([ids.shape[1] >= 9])] * is_late
+    assert model.generate(TOKENS[:1], stopping_criteria=criteria, max_new_tokens=20).shape == (1, 9)
 
 
 @on_ranks(2)
@@ -121,7 +121,7 @@ def test_generate_batch_samples_the_same_tokens_everywhere(mesh):
     sizes = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
     results = model.generate_batch(TOKENS.tolist(), sampling, sizes, progress_bar=False)
     tokens = [result.generated_tokens for result in results.values()]
-    assert [len(own) for own in tokens] == [6, 6]
+    assert [len(generated) for generated in tokens] == [6, 6]
     assert_ranks_agree(tokens, mesh)
 
 

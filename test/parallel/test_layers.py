@@ -106,9 +106,9 @@ def test_the_bias_is_added_once(mesh):
         layer.bias.data = torch.tensor([100.0, 200, 300])
         rowwise_shard(with_reference(layer, config)[0], mesh)
         for shape in [(2, 4), (2, 5, 4)]:
-            own = shard(torch.zeros(shape), mesh, [Shard(-1)]).to_local()
+            local = shard(torch.zeros(shape), mesh, [Shard(-1)]).to_local()
             for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
-                assert_equal(run(own), torch.tensor([100.0, 200, 300]).expand(*shape[:-1], 3))
+                assert_equal(run(local), torch.tensor([100.0, 200, 300]).expand(*shape[:-1], 3))
         torch.compiler.reset()
 
 

@@ -108,6 +108,6 @@ def test_every_query_head_keeps_its_kv_head(kv_heads, group, ranks):
 @given(size=st.integers(1, 2000), parts=st.integers(1, 3), ranks=st.integers(1, 64))
 def test_every_entry_is_held_once(size, parts, ranks):
     layout = Splitter(ranks).layout(0, size * parts, parts)
-    held = [index for own in layout.ranges for edges in own for index in range(*edges)]
+    held = [index for ranges in layout.ranges for edges in ranges for index in range(*edges)]
     assert sorted(held) == list(range(size * parts))
     assert max(map(length, layout.ranges)) <= 2 * parts * -(-size // ranks)

@@ -66,10 +66,10 @@ def test_every_element_is_held_and_the_plan_has_the_true_bytes(size, preset, wor
             actual.append(held_bytes(model))
             for slot, *_ in modules.slots_by_parameter(model):
                 region, local = slot_region(slot), torch_private.stored_local(slot.get())
-                assert local.shape == tuple(sum(stop - start for start, stop in own) for own in region.ranges)
-                for dim, own in enumerate(region.ranges):
+                assert local.shape == tuple(sum(stop - start for start, stop in ranges) for ranges in region.ranges)
+                for dim, ranges in enumerate(region.ranges):
                     counts = holders.setdefault((slot.fqn, dim), torch.zeros(region.shape[dim]))
-                    for start, stop in own:
+                    for start, stop in ranges:
                         counts[start:stop] += 1
     assert planned_bytes(config, preset, world, tmp_path) == actual
     assert all(counts.min() >= 1 for counts in holders.values())
@@ -108,5 +108,9 @@ def test_whole_experts_are_shared_out_and_the_plan_has_the_true_bytes(name, expe
             assert 0 <= planned[rank] - held_bytes(model) <= 2 * experts * (config.hidden_size + 1)
             slot = modules.slot_named(model, f"model.layers.{config.num_hidden_layers - 1}.mlp.experts.down_proj")
             start = rank * fewest + min(rank, with_one_more)
-            own = ((start, start + fewest + (rank < with_one_more)),)
-            assert slot_region(slot).ranges == (own, ((0, config.hidden_size),), ((0, config.moe_intermediate_size),))
+            local_experts = ((start, start + fewest + (rank < with_one_more)),)
+            assert slot_region(slot).ranges == (
+                local_experts,
+                ((0, config.hidden_size),),
+                ((0, config.moe_intermediate_size),),
+            )

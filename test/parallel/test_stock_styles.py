@@ -47,7 +47,7 @@ def sequence_parallel_plan():
 def test_a_plan_of_torchs_styles(mesh, config):
     (model, reference), ids = with_reference(Block(), config), torch.randint(11, (2, 7))
     parallelize(model, mesh, sequence_parallel_plan())
-    outputs = [own(ids) for own in (model, reference)]
+    outputs = [each(ids) for each in (model, reference)]
     (assert_equal if config else assert_close)(*outputs)
     for out in outputs:
         out.square().sum().backward()
@@ -91,7 +91,7 @@ def test_fp8_training_under_parallelize_module(mesh, recipe):
     plan = {"up": stock.ColwiseParallel(), "down": stock.RowwiseParallel()}
     model = stock.parallelize_module(quantize_for_training_(MLP(32, 80), recipe), mesh, plan)
     inputs = [varied(2, 5, 32).requires_grad_() for _ in range(2)]
-    outputs = [own(x) for own, x in zip((model, reference), inputs)]
+    outputs = [each(x) for each, x in zip((model, reference), inputs)]
     for out in outputs:
         out.backward(varied(2, 5, 32, seed=1))
     assert_close(outputs[0].detach() + 0, outputs[1])

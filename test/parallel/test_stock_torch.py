@@ -41,10 +41,10 @@ def test_distribute_redistribute_and_gather(mesh):
     cases = [(even, torch.enable_grad), (uneven, torch.inference_mode), (too_few_rows, torch.no_grad)]
     for config, (shape, mode) in itertools.product(GRIDS, cases):
         whole = quantized(*shape, config=config)
-        own = quantized(*shape, config=config, seed=mesh.get_local_rank())  # only rank 0's values count
+        per_rank = quantized(*shape, config=config, seed=mesh.get_local_rank())  # only rank 0's values count
         for source, target in itertools.product(PLACEMENTS, repeat=2):
             with mode():
-                moved = distribute_tensor(own.clone(), mesh, [source]).redistribute(placements=[target])
+                moved = distribute_tensor(per_rank.clone(), mesh, [source]).redistribute(placements=[target])
                 assert_equal(moved.to_local().dequantize(), shard(whole.dequantize(), mesh, [target]).to_local())
                 assert_same_weight(moved.full_tensor(), whole)
 

@@ -149,10 +149,10 @@ def check_sequence(mesh, plan, config, length, backend=None):
     model, reference = with_reference(Block(), config)
     parallelize(model, mesh, SEQUENCE_PLANS[plan])
     whole = varied(2, length, 20).requires_grad_()
-    own = shard(whole.detach(), mesh, [Shard(1)])
-    own = (own if plan == "dtensor" else own.to_local()).requires_grad_()
+    local = shard(whole.detach(), mesh, [Shard(1)])
+    local = (local if plan == "dtensor" else local.to_local()).requires_grad_()
     with recording() as sent:
-        actual = (torch.compile(model, fullgraph=True, backend=backend) if backend else model)(own)
+        actual = (torch.compile(model, fullgraph=True, backend=backend) if backend else model)(local)
     assert {"all_gather", "reduce_scatter"} <= {t.kind for t in sent} <= {"all_gather", "reduce_scatter", "max"}
     expected = reference(whole)
     actual = actual.to_local() if plan == "dtensor" else actual
@@ -161,7 +161,7 @@ def check_sequence(mesh, plan, config, length, backend=None):
     )
     for out in (actual, expected):
         out.square().sum().backward()
-    assert_close(comm.all_gather(own.grad.to_local() if plan == "dtensor" else own.grad, mesh, 1), whole.grad, 1e-4)
+    assert_close(comm.all_gather(local.grad.to_local() if plan == "dtensor" else local.grad, mesh, 1), whole.grad, 1e-4)
     assert_close_gradients(model, reference)
 
 
@@ -219,8 +219,8 @@ def test_a_module_that_already_holds_its_shard(mesh):
         model, reference = with_reference(mlp(), config)
         sizes = {2: [30, 71], 3: [34, 34, 33]}[mesh.size()]
         for name, whole in list(model.up.named_parameters()):
-            own = whole.detach().split(sizes)[mesh.get_local_rank()].clone()
-            setattr(model.up, name, nn.Parameter(own, whole.requires_grad))
+            local = whole.detach().split(sizes)[mesh.get_local_rank()].clone()
+            setattr(model.up, name, nn.Parameter(local, whole.requires_grad))
         parallelize(model, mesh, {"up": "Colwise_Sharded", "down": "Rowwise"})
         for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
             assert_close(run(varied(3, 20)), reference(varied(3, 20)))

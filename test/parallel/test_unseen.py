@@ -322,11 +322,11 @@ class Autoencoder(Block):
 
 @on_ranks(2)
 @pytest.mark.filterwarnings("ignore")
-def test_other_code_that_meets_a_share(mesh):
+def test_other_code_that_sees_a_shard(mesh):
     x, plan = torch.randn(3, 8), {"0": "colwise", "1": "rowwise"}
-    for layer, own in [(Scaled, "auto"), (Scaled, plan), (ScaledByItsWeight, "auto")]:
+    for layer, given_plan in [(Scaled, "auto"), (Scaled, plan), (ScaledByItsWeight, "auto")]:
         whole = nn.Sequential(nn.Linear(8, 24), layer(24, 8))
-        torch.testing.assert_close(parallelize(copy.deepcopy(whole), mesh, own)(x), whole(x))
+        torch.testing.assert_close(parallelize(copy.deepcopy(whole), mesh, given_plan)(x), whole(x))
     with pytest.raises(ValueError, match=r"reads 1\.weight or its shape"):
         parallelize(whole, mesh, plan)
     whole = nn.Sequential(nn.Linear(8, 24), nn.Softmax(-1))

@@ -89,7 +89,7 @@ _MOST_PARAMETERS = 30_000_000
 
 
 def _shrunk(config):
-    """Arguments for the config's class. Only the sizes are given, so that what follows from them is worked out anew."""
+    """Returns arguments for a tiny config. They give only sizes, so that what follows from those is worked out anew."""
     arguments = {}
     for key, value in config.to_dict().items():
         limit = next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key)), None)

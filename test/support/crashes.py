@@ -1,4 +1,4 @@
-"""What the processes of the failure tests run. They have to be able to import it."""
+"""The functions that the failure tests run in other processes, which must be able to import them."""
 
 import contextlib
 import functools
@@ -45,7 +45,7 @@ def life_cycle(stage, how, folder, mesh):
 
 
 def sum_forever(folder, mesh):
-    """Until a file named stop appears. Each job sums its own value."""
+    """All-reduces a value that tells this job from others, until a file named stop appears."""
     value = len(folder.name)
     comm.all_reduce(torch.ones(1), mesh)
     (folder / f"{os.getpid()}.pid").touch()
@@ -58,7 +58,7 @@ def sum_forever(folder, mesh):
 
 
 def launch(work, environment, log):
-    """As a command does."""
+    """Runs `work` on three ranks as a command would, with standard error in `log`."""
     os.environ.update(environment)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -28,7 +28,7 @@ def moved(device, *values):
 
 
 def _moved(device, x):
-    """With its strides and offset, which `.to` would drop."""
+    """Returns `x` on the device, with the strides and offset that `.to` would drop."""
     if isinstance(x, Weight):
         return Weight(*moved(device, *x))
     if not isinstance(x, torch.Tensor):
@@ -39,7 +39,7 @@ def _moved(device, x):
 
 @st.composite
 def layers(draw):
-    """Operands cut from a larger weight, at multiples of 16 bytes or anywhere, and sometimes transposed."""
+    """Draws operands cut from a larger weight, at multiples of 16 bytes or anywhere, and sometimes transposed."""
     unit = draw(st.sampled_from([16, 1]))
     rows, cols = draw(st.integers(0, 70)), draw(st.integers(0, 400 // unit)) * unit
     top, left, right = (
@@ -102,7 +102,7 @@ def check_stages(device, x, weight, bias):
 
 
 def unusual_inputs(config):
-    """Tokens with NaN, infinity, only zeros, subnormals, huge values, and values halfway between codes."""
+    """Returns a layer whose tokens hold NaN, infinity, only zeros, subnormals, huge values, and rounding ties."""
     x, *weight = layer(config, 8, 16, 160, torch.float32)
     x[0, 5], x[1, 140], x[2] = torch.nan, -torch.inf, 0
     x[3], x[4] = x[3] * 1e-38, x[4] * 1e30
@@ -141,7 +141,7 @@ def check_sums_past_int32(device, tokens):
 
 
 def expert_cases(config, tokens):
-    """For forward and backward products: the operands of a stack's layer."""
+    """Returns the operands of a stack of experts, for the forward matmul and the backward one."""
     stack = quantized(6, 20, 80, config=config)[1:]
     ends = torch.tensor([3, 3, tokens - 6, tokens - 1, tokens - 1], dtype=torch.int32)  # the last token has no expert
     return [(varied(tokens, 80, seed=1), stack, ends), (varied(tokens, 20, seed=1), stack.mT, ends)]

@@ -40,7 +40,7 @@ dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
 def varied(*shape, seed=0, dtype=torch.float32):
-    """Rows and columns of very different sizes, so that a misplaced scale shows."""
+    """Returns random values whose rows and columns differ widely in size, so that a misplaced scale shows."""
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(shape, generator=generator)
     for dim, size in enumerate(shape):
@@ -81,14 +81,14 @@ class GatedMLP(nn.Module):
 
 
 def with_reference(model, config):
-    """The model, quantized unless `config` is None, and a copy to leave unsharded."""
+    """Returns the model, quantized unless `config` is None, and a copy to leave unsharded."""
     if config is not None:
         quantize_(model, config)
     return model, copy.deepcopy(model)
 
 
 def assert_close(actual, expected, tolerance=None, scale=None):
-    """Each row is within `tolerance` of its own largest expected value, so a quiet row cannot hide behind a loud one.
+    """Asserts that each row is within `tolerance` of its largest expected value, so large rows hide no small one.
 
     Where a short row can cancel to almost nothing, `scale` gives the size of the terms instead.
     """
@@ -105,7 +105,7 @@ def assert_close(actual, expected, tolerance=None, scale=None):
 
 
 def size_of_terms(x, weight, bias):
-    """For the kernels' `Weight`: how large each output would be if no terms cancelled."""
+    """Returns how large each output would be if no terms cancelled. `weight` is the kernels' `Weight`."""
     spec, codes = weight.spec, weight.unpacked_codes()
     blocking, kind = [spec[:2], spec[2:4]], EXTRAS[spec.extra]
     sizes = casts.decode(codes, weight.scale, blocking, weight.element, weight.extra, kind).abs()
@@ -120,7 +120,7 @@ def assert_equal(actual, expected):
 
 
 def assert_same_weight(actual, expected):
-    """Equal codes, scales and blocks, if quantized."""
+    """Asserts equal values, and for quantized tensors equal codes, scales and blocks."""
     assert isinstance(actual, QuantizedTensor) == isinstance(expected, QuantizedTensor), (actual, expected)
     if not isinstance(expected, QuantizedTensor):
         return assert_equal(actual, expected)
@@ -139,7 +139,7 @@ def assert_same_state(actual, expected):
 
 @st.composite
 def linear_problems(draw, widest=4200):
-    """Operands of any shape, cut from a larger weight so that rows are strided and blocks start midway."""
+    """Draws operands of any shape, cut from a larger weight so that rows are strided and blocks start midway."""
     rows, cols = (
         draw(st.integers(0, 110)),
         draw(st.integers(0, 70) | st.sampled_from([min(widest, n) for n in (256, 1024, 1055, 2100, 4200)])),

@@ -21,8 +21,8 @@ def run_python(*arguments, environments=({},), timeout=TIMEOUT_SECONDS):
     with contextlib.ExitStack() as stack:
         outs, errors = ([stack.enter_context(tempfile.TemporaryFile("w+")) for _ in environments] for _ in range(2))
         processes = [
-            psutil.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=error, env=shared | own)
-            for out, error, own in zip(outs, errors, environments)
+            psutil.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=error, env=shared | environment)
+            for out, error, environment in zip(outs, errors, environments)
         ]
         deadline = time.monotonic() + timeout
         while None in (codes := [process.poll() for process in processes]):
@@ -39,7 +39,7 @@ def run_python(*arguments, environments=({},), timeout=TIMEOUT_SECONDS):
 
 
 def run_as_hosts(ranks, *arguments):
-    """Each rank claims a host of its own and talks over loopback, so NCCL lets them all share the first GPU."""
+    """Runs ranks that each claim a host and talk over loopback, so that NCCL lets them share the first GPU."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
@@ -50,7 +50,7 @@ def run_as_hosts(ranks, *arguments):
 
 
 def _abort_with_stacks(processes):
-    """On SIGABRT, Python's fault handler prints every thread's stack."""
+    """Ends these processes with SIGABRT, on which Python's fault handler prints every thread's stack."""
     family = [member for process in processes for member in (*process.children(recursive=True), process)]
     # All are stopped first, or a launcher would kill the other ranks as soon as one has gone.
     for member in family:

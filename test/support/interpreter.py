@@ -17,7 +17,7 @@ NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.fl
 torch_mm = torch.mm
 
 
-def widened(handle):
+def upcast(handle):
     if handle.dtype.scalar not in NARROW:
         return handle.data
     return torch.from_numpy(np.array(handle.data)).view(NARROW[handle.dtype.scalar]).float().numpy()
@@ -33,34 +33,34 @@ def stored_as(values, dtype):
 
 def dot(builder, left, right, sums, *precision):
     # float64 holds every integer sum, and numpy multiplies it far faster. The cast wraps as an int32 sum would.
-    product = widened(left).astype(np.float64) @ widened(right).astype(np.float64) + sums.data
-    return stored_as(product.astype(np.int64) if sums.dtype.scalar.is_int() else product, sums.dtype.scalar)
+    total = upcast(left).astype(np.float64) @ upcast(right).astype(np.float64) + sums.data
+    return stored_as(total.astype(np.int64) if sums.dtype.scalar.is_int() else total, sums.dtype.scalar)
 
 
-def scaled_product(left, right, left_scale, right_scale, bias=None, *, out_dtype):
+def scaled_mm_on_cpu(left, right, left_scale, right_scale, bias=None, *, out_dtype):
     """`torch._scaled_mm` with row or block scales, which has no CPU kernel."""
     if left_scale.shape[1] > 1:
         left_scale = left_scale.repeat_interleave(128, 1)
         right_scale = right_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    product = (left.float() * left_scale) @ (right.float() * right_scale)
-    return (product if bias is None else product + bias).to(out_dtype)
+    out = (left.float() * left_scale) @ (right.float() * right_scale)
+    return (out if bias is None else out + bias).to(out_dtype)
 
 
 def mm(left, right, out_dtype=None, **options):
-    """`out_dtype` has no CPU kernel."""
+    """`torch.mm` with `out_dtype`, which has no CPU kernel."""
     return torch_mm(left.to(out_dtype or left.dtype), right.to(out_dtype or right.dtype), **options)
 
 
 @contextlib.contextmanager
 def interpreted_gpu(capability):
     def cast(builder, source, dtype, *rounding):
-        return stored_as(widened(source), dtype.scalar)
+        return stored_as(upcast(source), dtype.scalar)
 
     def multiply(builder, left, right):
-        return stored_as(widened(left) * widened(right), left.dtype.scalar)
+        return stored_as(upcast(left) * upcast(right), left.dtype.scalar)
 
     def subtract(builder, left, right):
-        return stored_as(widened(left) - widened(right), left.dtype.scalar)
+        return stored_as(upcast(left) - upcast(right), left.dtype.scalar)
 
     def bfloat16(builder, value):
         return stored_as(np.array([value]), tl.bfloat16)
@@ -73,7 +73,7 @@ def interpreted_gpu(capability):
         mock.patch.object(scaled_mm, "capability", lambda device: capability),
         mock.patch.object(cpu, "supports", lambda *operands: False),
         mock.patch.object(cpu.invariant, "supports", lambda *operands: False),
-        mock.patch.object(torch_private, "scaled_mm", scaled_product),
+        mock.patch.object(torch_private, "scaled_mm", scaled_mm_on_cpu),
         mock.patch.object(torch, "mm", mm),
         np.errstate(all="ignore"),
     ):

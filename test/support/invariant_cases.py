@@ -48,7 +48,7 @@ def check_rows(device, dtype, width, function):
         (kernels.ordered_matmul, (router,), wide @ router.double().T),
     ]
     for kernel, options, expected in cases:
-        options = [own.to(device) if isinstance(own, torch.Tensor) else own for own in options]
+        options = [option.to(device) if isinstance(option, torch.Tensor) else option for option in options]
         actual = kernel(x.to(device), *options)
         assert_close(actual.cpu(), expected, scale=expected.abs().clamp(min=1))
         assert_equal(kernel(x[3].to(device), *options), actual[3])
@@ -88,6 +88,6 @@ def check_attention(device, dtype, kv_heads, group, sizes, length, window, cap, 
     assert_equal(kernels.attend(query[token], *cache, table, spans[token], sinks, 0.3, cap), together[token])
     # The last head alone, as another rank would hold it, after three tokens of padding.
     padded = (F.pad(x[:, -1:].transpose(0, 1), (0, 0, 3, 0), value=torch.nan)[None] for x in (query, key, value))
-    own_sink = sinks[-1:] if has_sinks else None
-    alone = kernels.attend_masked(*padded, F.pad(seen, (3, 0, 3, 0))[None], own_sink, 0.3, cap)
+    last_sink = sinks[-1:] if has_sinks else None
+    alone = kernels.attend_masked(*padded, F.pad(seen, (3, 0, 3, 0))[None], last_sink, 0.3, cap)
     assert_equal(alone[0, 3:], together[:, -1:])

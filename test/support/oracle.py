@@ -69,7 +69,7 @@ def rounded_block(values, dtype, rule, unit, whole_peak):
 
 
 def unit_of(config):
-    """What scales are whole numbers of, if sums over groups are exact."""
+    """Returns the unit of which all scales are multiples, if sums over groups are exact."""
     dtype, (_, group), _, activations = described(config)
     if dtype == "int4":
         return activations and 2.0**-24
@@ -88,12 +88,12 @@ def rounded(matrix, dtype, block, rule, unit=None):
 
 
 def weight(floats, config):
-    """What the quantized weight stands for, in float64."""
+    """Returns the dequantized weight, in float64."""
     return rounded(floats, *described(config)[:3], unit_of(config))
 
 
 def linear(x, floats, bias, config):
-    """The layer's output for a matrix of tokens, in float64."""
+    """Returns the layer's output for a matrix of tokens, in float64."""
     _, (_, group), rule, activations = described(config)
     if unit_of(config):
         group, rule = 0, "float"

@@ -105,7 +105,7 @@ def edit_tensors(folder, changes):
 
 
 def write_layer_by_layer(folder, pack, scheme, family="llama", **overrides):
-    """`pack(weight)` gives a layer's tensors by their last names, and its values."""
+    """Writes a checkpoint with `pack(weight)`, which returns a layer's tensors by their last names, and its values."""
     source(family, **overrides).save_pretrained(folder)
     changes, expected = {}, {}
     for name, value in load_file(folder / "model.safetensors").items():
@@ -123,7 +123,7 @@ def write_layer_by_layer(folder, pack, scheme, family="llama", **overrides):
 
 
 def int4_problem(weight, group_size):
-    """A layer, and scales and zero points `[outputs, groups]`. Six bits in a scale make float16 decoders exact."""
+    """Returns a layer, and scales and zero points `[outputs, groups]`. Six-bit scales keep float16 decoders exact."""
     layer = nn.Linear(*reversed(weight.shape), bias=False)
     layer.weight.data, groups = weight.clone(), weight.unflatten(1, (-1, group_size))
     mantissa, exponent = ((groups.amax(-1) - groups.amin(-1)) / 15).frexp()
@@ -193,7 +193,7 @@ def write_gpt_oss(folder):
 
 
 def torchao_int4(weight, kind):
-    """torchao's tensor, and its values. It cannot pack an Int4Tensor without a GPU, so that follows its docstring."""
+    """Returns torchao's tensor and its values. Packing an Int4Tensor needs a GPU, so this follows its docstring."""
     import torchao.quantization as ao
 
     outputs, inputs = weight.shape

@@ -9,9 +9,11 @@ from tpquant import cli
 
 
 def parameters_of(function):
-    """Each as its name, kind and default."""
+    """Returns the name, kind and default of each parameter."""
     parameters = inspect.signature(function).parameters.values()
-    return [[own.name, own.kind.name, None if own.default is own.empty else repr(own.default)] for own in parameters]
+    return [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)] for each in parameters
+    ]
 
 
 def public_surface():

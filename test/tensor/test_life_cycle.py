@@ -42,11 +42,11 @@ def through_torch_save(value):
 def test_copies_are_equal_and_separate(duplicate, preset, mode):
     weight = nn.Parameter(quantized(140, 200, config=preset)[3:, 40:].detach(), requires_grad=False)
     with mode():
-        twin = duplicate(weight)
-    assert isinstance(twin, nn.Parameter)
-    assert_same_weight(twin, weight)
-    assert_equal(twin.dequantize(), weight.dequantize())
-    assert twin.qdata.data_ptr() != weight.qdata.data_ptr()
+        duplicated = duplicate(weight)
+    assert isinstance(duplicated, nn.Parameter)
+    assert_same_weight(duplicated, weight)
+    assert_equal(duplicated.dequantize(), weight.dequantize())
+    assert duplicated.qdata.data_ptr() != weight.qdata.data_ptr()
 
 
 def test_to_changes_the_dtype_but_not_the_codes(preset, mode):
@@ -135,9 +135,9 @@ def test_compiled_model_matches_eager_and_can_then_be_cast(preset):
 def test_views_and_gradients_compile():
     weight, x = quantized(20, 100, config="mxfp8"), varied(3, 60).requires_grad_()
 
-    def product(x, weight):
+    def matmuls(x, weight):
         return x @ weight[2:, 40:].t() + nn.functional.linear(x, weight[:18, :60])
 
-    compiled = torch.compile(product, fullgraph=True)(x, weight)
-    assert_close(compiled, product(x, weight))
-    assert_close(*(torch.autograd.grad(out.sum(), x)[0] for out in (compiled, product(x, weight))))
+    compiled = torch.compile(matmuls, fullgraph=True)(x, weight)
+    assert_close(compiled, matmuls(x, weight))
+    assert_close(*(torch.autograd.grad(out.sum(), x)[0] for out in (compiled, matmuls(x, weight))))

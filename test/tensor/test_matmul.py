@@ -21,7 +21,7 @@ from tpquant.formats.configs import resolve
 
 weight_only = st.sampled_from([config for config in CONFIGS if resolve(config).activations is None])
 # Each takes a weight [n, k], and a function that makes plain operands.
-PRODUCTS = {
+MATMULS = {
     "mm": lambda w, make, n, k: make(3, k).mm(w.t()),
     "mm untransposed": lambda w, make, n, k: make(3, n).mm(w),
     "mm on the left": lambda w, make, n, k: w.mm(make(k, 3)),
@@ -41,7 +41,7 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 @settings(max_examples=25)
 @given(
     config=weight_only,
@@ -50,14 +50,14 @@ PRODUCTS = {
     n=st.integers(1, 20),
     k=st.integers(1, 70),
 )
-def test_products_match_float64(name, config, dtype, mode, n, k):
+def test_matmuls_match_float64(name, config, dtype, mode, n, k):
     weight = quantized(n + 1, k + 3, config=config, dtype=dtype)[1:, 3:]
     with mode():
-        actual = PRODUCTS[name](weight, lambda *shape: varied(*shape, seed=1, dtype=dtype), n, k)
+        actual = MATMULS[name](weight, lambda *shape: varied(*shape, seed=1, dtype=dtype), n, k)
     exact = weight.float().dequantize().double()
     assert actual.dtype == dtype
-    expected = PRODUCTS[name](exact, lambda *shape: varied(*shape, seed=1, dtype=dtype).double(), n, k)
-    terms = PRODUCTS[name](exact.abs(), lambda *shape: varied(*shape, seed=1, dtype=dtype).double().abs(), n, k)
+    expected = MATMULS[name](exact, lambda *shape: varied(*shape, seed=1, dtype=dtype).double(), n, k)
+    terms = MATMULS[name](exact.abs(), lambda *shape: varied(*shape, seed=1, dtype=dtype).double().abs(), n, k)
     assert_close(actual, expected, scale=terms.abs().maximum(expected.abs()))
 
 
@@ -92,11 +92,11 @@ def test_embedding_rows(config, dtype):
 
 
 @pytest.mark.parametrize("preset", ALL_PRESETS)
-@pytest.mark.parametrize("product", [F.linear, lambda x, w, b: x @ w.t() + b])
-def test_gradients_reach_the_input_and_the_bias(preset, product):
+@pytest.mark.parametrize("linear_fn", [F.linear, lambda x, w, b: x @ w.t() + b])
+def test_gradients_reach_the_input_and_the_bias(preset, linear_fn):
     weight, grad = quantized(20, 150, config=preset), varied(2, 3, 20, seed=2)
     x, bias = varied(2, 3, 150, seed=1).requires_grad_(), varied(20).requires_grad_()
-    product(x, weight, bias).backward(grad)
+    linear_fn(x, weight, bias).backward(grad)
     assert_close(x.grad, grad.double() @ weight.dequantize().double())
     assert_close(bias.grad, grad.sum((0, 1)))
 

@@ -50,9 +50,9 @@ def test_wrappers_are_unwrapped(operands):
 @pytest.mark.parametrize("kept_bytes", [0, 16])
 def test_freed_storage_is_refused(operands, kept_bytes):
     x, weight, bias = operands
-    for own_x, own_bias in [(freed(x, kept_bytes), bias), (x, freed(bias, kept_bytes))]:
+    for given_x, given_bias in [(freed(x, kept_bytes), bias), (x, freed(bias, kept_bytes))]:
         with pytest.raises(RuntimeError, match="no values in memory"):
-            F.linear(own_x, weight, own_bias)
+            F.linear(given_x, weight, given_bias)
     F.linear(x, weight)  # which prepares a call
     weight.qdata.untyped_storage().resize_(kept_bytes)
     with pytest.raises(RuntimeError, match="no values in memory"):

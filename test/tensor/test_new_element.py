@@ -44,7 +44,9 @@ def test_an_unknown_element_is_an_error():
 
 
 @pytest.mark.parametrize(
-    "element", [own for own in elements.ELEMENTS if not own.is_packed], ids=lambda element: str(element.dtype)
+    "element",
+    [element for element in elements.ELEMENTS if not element.is_packed],
+    ids=lambda element: str(element.dtype),
 )
 def test_the_table_agrees_with_torch(element):
     if element.is_integer:

@@ -65,14 +65,14 @@ def test_masks_and_gradients(mesh, how, hidden):
         if seed is not None:
             torch.manual_seed(seed)
         x, expected_x = (varied(64, 16).requires_grad_() for _ in range(2))
-        out, own, beside, last = run(x)
+        out, local_mask, beside, last = run(x)
         out.square().sum().backward()
-        assert type(out) is type(own) is torch.Tensor
-        masks = exchange(own, group_of(mesh))
-        assert abs(own.float().mean() - 0.75) < 0.03
+        assert type(out) is type(local_mask) is torch.Tensor
+        masks = exchange(local_mask, group_of(mesh))
+        assert abs(local_mask.float().mean() - 0.75) < 0.03
         assert abs((masks[0].flatten()[:4000] == masks[1].flatten()[:4000]).float().mean() - 0.625) < 0.04
-        assert earlier is None or not torch.equal(own, earlier)
-        earlier = own
+        assert earlier is None or not torch.equal(local_mask, earlier)
+        earlier = local_mask
         h = (whole.up(expected_x).tanh() + 2) * torch.cat(masks, 1) / 0.75
         expected = (whole.down(h) * last + expected_x * beside) / 0.75
         expected.square().sum().backward()

@@ -78,7 +78,7 @@ def test_a_resumed_run_continues_the_same_curve(mesh, tmp_path):
     run = build(mesh)
     train(*run, 2)
     dcp.save(state_of(*run), checkpoint_id=tmp_path, process_group=mesh.get_group())
-    torch.save([part.state_dict() for part in run], own_file := tmp_path / f"{mesh.get_local_rank()}.pt")
+    torch.save([part.state_dict() for part in run], rank_file := tmp_path / f"{mesh.get_local_rank()}.pt")
     expected = train(*run, 2)
 
     for resumed_on in (mesh, None):
@@ -89,7 +89,7 @@ def test_a_resumed_run_continues_the_same_curve(mesh, tmp_path):
         assert_equal(train(*resumed, 2), expected) if resumed_on else assert_close(train(*resumed, 2), expected, 1e-2)
 
     resumed = build(mesh)
-    for part, state in zip(resumed, torch.load(own_file, weights_only=False)):
+    for part, state in zip(resumed, torch.load(rank_file, weights_only=False)):
         part.load_state_dict(state)
     assert_equal(train(*resumed, 2), expected)
 

@@ -32,7 +32,7 @@ def check(mesh, recipe, plan, backend=None, tokens=7, hidden=100, shard_first=Fa
         step()
     x, grad = varied(2, tokens, 40).requires_grad_(), varied(2, tokens, 40, seed=1)
 
-    def own(whole, wrapped):
+    def local(whole, wrapped):
         placed = shard(whole.detach(), mesh, [Replicate() if plan == "tp" else Shard(1)])
         return placed if wrapped else placed.to_local()
 
@@ -41,15 +41,15 @@ def check(mesh, recipe, plan, backend=None, tokens=7, hidden=100, shard_first=Fa
             return torch.cat([part.detach().full_tensor()])
         return part.detach() if plan == "tp" else comm.all_gather(part.detach(), mesh, 1)
 
-    own_x = own(x, as_dtensor).requires_grad_()
+    local_x = local(x, as_dtensor).requires_grad_()
     actual, expected = (
-        (torch.compile(model, fullgraph=True, backend=backend) if backend else model)(own_x),
+        (torch.compile(model, fullgraph=True, backend=backend) if backend else model)(local_x),
         reference(x),
     )
-    actual.backward(own(grad, isinstance(actual, DTensor)))
+    actual.backward(local(grad, isinstance(actual, DTensor)))
     expected.backward(grad)
     assert_close(whole(actual), expected.detach())
-    assert_close(whole(own_x.grad), x.grad)
+    assert_close(whole(local_x.grad), x.grad)
     assert_close_gradients(model, reference)
     assert all(isinstance(p, DTensor) and isinstance(p.grad, DTensor) for p in model.parameters())
 

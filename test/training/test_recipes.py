@@ -94,9 +94,9 @@ def test_parameters_and_copies_are_ordinary_and_the_result_can_be_served():
     quantize_for_training_(model, "rowwise", lambda module, fqn: fqn != "out")
     assert all(model.get_parameter(name) is parameter for name, parameter in before.items())
     assert_equal(model.out(varied(40)), GatedMLP(20, 40).out(varied(40)))
-    twin = copy.deepcopy(model)
-    assert_equal(run(twin, x), run(model, x))
-    assert_close_gradients(twin, model)
+    duplicated = copy.deepcopy(model)
+    assert_equal(run(duplicated, x), run(model, x))
+    assert_close_gradients(duplicated, model)
     assert_equal(quantize_(model)(x), quantize_(GatedMLP(20, 40))(x))
 
 

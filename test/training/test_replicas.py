@@ -112,8 +112,8 @@ def test_a_gradient_penalty(mesh, plan, config):
     model, reference = with_reference(MLP(8, 40), config)
     parallelize(model, mesh, plan)
     inputs = [varied(2, 5, 8).requires_grad_() for _ in range(2)]
-    for own, x in zip((model, reference), inputs):
-        (slope,) = torch.autograd.grad(own(x).sin().sum(), x, create_graph=True)
+    for each, x in zip((model, reference), inputs):
+        (slope,) = torch.autograd.grad(each(x).sin().sum(), x, create_graph=True)
         slope.square().sum().backward()
     assert_close(*(x.grad for x in inputs), 1e-4)
     assert_close_gradients(model, reference)
@@ -188,7 +188,7 @@ def test_torchs_clipping_finds_the_true_norm(mesh, family):
     for each in (model, reference):
         each(TOKENS, labels=TOKENS).loss.backward()
     for order in (1, 2, 3.5, "inf"):
-        for pick in (lambda own: own.grad.detach(), lambda own: own):
+        for pick in (lambda weight: weight.grad.detach(), lambda weight: weight):
             norms = [get_total_norm(map(pick, each.parameters()), order) for each in (model, reference)]
             torch.testing.assert_close(*norms, rtol=1e-4, atol=0)
     norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 0.5, foreach=True) for each in (model, reference)]

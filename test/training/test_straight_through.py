@@ -28,10 +28,12 @@ def agree_and_train(trainer, sampler, steps=2):
     generator, optimizer, seen = tpquant.Generator(sampler), torch.optim.SGD(trainer.parameters(), 0.1), []
     for _ in range(steps):
         rollouts = generator.generate(PROMPTS, 6, temperature=0.9, seeds=range(3))
-        ids = torch.tensor([[0] * (21 - len(own)) + own + new.token_ids for own, new in zip(PROMPTS, rollouts)])
-        mask = torch.arange(27) >= torch.tensor([[21 - len(own)] for own in PROMPTS])
+        ids = torch.tensor(
+            [[0] * (21 - len(prompt)) + prompt + new.token_ids for prompt, new in zip(PROMPTS, rollouts)]
+        )
+        mask = torch.arange(27) >= torch.tensor([[21 - len(prompt)] for prompt in PROMPTS])
         scored = tpquant.logprobs(trainer(ids, attention_mask=mask).logits[:, 20:-1], ids[:, 21:], 0.9)
-        assert torch.equal(scored, torch.stack([own.logprobs for own in rollouts]))
+        assert torch.equal(scored, torch.stack([rollout.logprobs for rollout in rollouts]))
         seen.append(scored.detach())
         optimizer.zero_grad()
         scored.mean().backward()
