@@ -203,7 +203,7 @@ def test_attributes_pass_between_a_users_code_and_the_model():
     assert mlp.calls == STEPS + len(PROMPTS)
 
 
-@pytest.mark.filterwarnings("ignore:invariant_ cannot vouch")
+@pytest.mark.filterwarnings("ignore:invariant_ does not support")
 def test_a_wrapped_forward_keeps_the_bits_and_has_no_dropout():
     model = quantize_(tiny("llama", attention_dropout=0.5), "int8-exact").bfloat16()
     reference = invariant_(copy.deepcopy(model))

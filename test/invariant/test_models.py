@@ -25,7 +25,7 @@ def exact(family, dtype=torch.float32, **overrides):
 
 
 @pytest.mark.parametrize("family", [*INVARIANT_FAMILIES, "gpt_oss"])
-@pytest.mark.filterwarnings("ignore:invariant_ cannot vouch for GptOss")
+@pytest.mark.filterwarnings("ignore:invariant_ does not support GptOss")
 def test_computes_what_transformers_does_with_its_gradients(family):
     plain = tiny(family)
     ours, mask = invariant_(copy.deepcopy(plain)), (torch.arange(37) < torch.tensor([[37], [20], [5]])).long()

@@ -1,4 +1,4 @@
-"""Every patch and hook that tpquant puts on another library for the whole process, each with its reason."""
+"""Every patch that tpquant puts on another library, for the whole process or on one object, each with its reason."""
 
 import functools
 import hashlib
@@ -8,10 +8,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 import wrapt
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from tpquant._support import torch_private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,12 +22,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def when_imported(library: str, register: Callable[[types.ModuleType], None]) -> None:
-    """tpquant imports neither transformers, torchao nor peft, so it registers with each once the program has."""
+    """Calls `register` once the program has imported `library`, which tpquant never does itself."""
     wrapt.register_post_import_hook(register, library)
 
 
 def allow_in_safe_pickles(function: Callable[..., Any]) -> None:
-    """`torch.load` refuses any function that it has not been told of."""
+    """Lets `torch.load(weights_only=True)` call this function. It refuses any that it has not been told of."""
     torch.serialization.add_safe_globals([function])
 
 
@@ -34,7 +37,7 @@ def keep_old_names(module: str, **members: Any) -> None:
 
 
 def extend_compile_cache_key(cls: type[Tensor], describe: Callable[[Any], str]) -> None:
-    """Key torch's on-disk graph cache on `describe(tensor)`, also for a tensor inside a DTensor.
+    """Keys torch's on-disk graph cache on `describe(tensor)`, also for a tensor inside a DTensor.
 
     A DTensor's own key ignores its local tensor, so a graph compiled for one format would be run on another.
     """
@@ -53,7 +56,7 @@ def extend_compile_cache_key(cls: type[Tensor], describe: Callable[[Any], str]) 
 
 
 def let_dtensors_share_memory() -> None:
-    """`Module.share_memory` otherwise copies a DTensor's wrapper, which has no memory, and crashes."""
+    """Gives DTensor a `share_memory_`. torch's copies the wrapper, which has no memory, and crashes."""
 
     def share_memory_(self: DTensor) -> DTensor:
         self._local_tensor.share_memory_()
@@ -67,12 +70,12 @@ def let_dtensors_share_memory() -> None:
 
 
 def before_every_optimizer_step(hook: Callable[..., None]) -> None:
-    """An optimizer takes a plain shard for a whole tensor, and nothing else tells us that one exists."""
+    """Hooks all optimizers. One takes a plain shard for a whole tensor, and nothing else tells us that it exists."""
     register_optimizer_step_pre_hook(hook)
 
 
 def before_every_zero_grad(hook: Callable[[Optimizer], None]) -> None:
-    """An optimizer would clear the gradients of parameters that the model no longer has."""
+    """Wraps `Optimizer.zero_grad`, which would clear the gradients of parameters that the model no longer has."""
 
     def zero_grad(wrapped: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         hook(optimizer)
@@ -82,12 +85,12 @@ def before_every_zero_grad(hook: Callable[[Optimizer], None]) -> None:
 
 
 def wrap_gradient_unscaling(wrapper: Callable[..., Any]) -> None:
-    """`GradScaler` would skip a step only on the ranks that overflowed."""
+    """Wraps `GradScaler`'s unscaling, which would skip a step only on the ranks that overflowed."""
     wrapt.wrap_function_wrapper(torch.amp.GradScaler, "_unscale_grads_", wrapper)
 
 
 def wrap_clipping(*, total_norm: Callable[..., Any], scale_gradients: Callable[..., Any]) -> None:
-    """torch's `clip_grad_norm_` would take plain shards for whole weights, and cannot mix them with DTensors.
+    """Wraps torch's `clip_grad_norm_`, which takes plain shards for whole weights and cannot mix them with DTensors.
 
     Each wrapper gets torch's function first. It goes inside that function's `no_grad` decorator, so that it also runs
     for a program that has imported the function by name.
@@ -108,23 +111,26 @@ def rewrite_in_inductor(op: Any, rewrite: Callable[[torch.fx.Node], None]) -> No
 
 
 def keep_dynamo_out_of(*functions: Callable[..., Any]) -> None:
-    """It would take the gradient of a gathered QuantizedTensor for another one. Saying this loads the compiler."""
+    """Puts calls of these functions in the graph untraced, which loads the compiler.
+
+    Dynamo would take the gradient of a gathered QuantizedTensor for another one.
+    """
     torch.compiler.allow_in_graph(list(functions))
 
 
 def outside_the_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, which loads the compiler, only where that is at work."""
+    """Applies `torch.compiler.disable`, which loads the compiler, only while that is at work."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def constant_in_graph(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without loading the compiler. The function sees real tensors."""
+    """Applies `torch.compiler.assume_constant_result` without loading the compiler. The function sees real tensors."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def never_compiled_alone(function: F) -> F:
-    """The compiler still traces it as part of a caller. As a graph of its own, a hook would compile for each model."""
+    """Has the compiler trace a function only inside a caller. Alone, a hook would compile anew for each model."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -135,7 +141,7 @@ def never_compiled_alone(function: F) -> F:
 
 
 def register_with_transformers(name: str, config: type, quantizer: type) -> None:
-    """`from_pretrained` finds a quantizer by the name in a model's config."""
+    """Registers a quantizer, which `from_pretrained` finds by the name in a model's config."""
     from transformers.quantizers.auto import register_quantization_config, register_quantizer
 
     register_quantization_config(name)(config)
@@ -143,22 +149,22 @@ def register_with_transformers(name: str, config: type, quantizer: type) -> None
 
 
 def wrap_weight_loading(wrapper: Callable[..., Any]) -> None:
-    """transformers keeps no record of the folder that a model was read from."""
+    """Wraps the loading in `from_pretrained`, which keeps no record of the folder that it reads."""
     wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel._load_pretrained_model", wrapper)
 
 
 def wrap_save_pretrained(wrapper: Callable[..., Any]) -> None:
-    """transformers deletes a folder's old weights before it finds that it cannot write ours."""
+    """Wraps `save_pretrained`, which deletes a folder's old weights before it finds that it cannot write ours."""
     wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel.save_pretrained", wrapper)
 
 
 def before_adding_a_submodule(hook: Callable[[nn.Module, str, nn.Module | None], None]) -> None:
-    """Only if registering with a library has failed: nothing else then tells us what that library is building."""
+    """Hooks the building of all modules. After a failed registration, nothing else shows what a library builds."""
     nn.modules.module.register_module_module_registration_hook(hook)
 
 
 def register_attention(name: str, attention: Callable[..., Any]) -> None:
-    """A transformers model finds its attention, and the kind of mask that it takes, by the name in its config."""
+    """Registers an attention function and its kind of mask, which a model finds by the name in its config."""
     from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
     from transformers.modeling_utils import AttentionInterface
 
@@ -167,7 +173,10 @@ def register_attention(name: str, attention: Callable[..., Any]) -> None:
 
 
 def wrap_attention_lookup(wrapper: Callable[..., Any]) -> None:
-    """A `forward` that a user set on a module may call the model's own layers, and not a `Generator`'s copies."""
+    """Wraps each attention function that transformers looks up.
+
+    A `forward` that a user set on a module may call the model's own layers, and not a `Generator`'s copies.
+    """
     from transformers.modeling_utils import AttentionInterface
 
     look_up = AttentionInterface.get_interface
@@ -175,7 +184,7 @@ def wrap_attention_lookup(wrapper: Callable[..., Any]) -> None:
 
 
 def register_with_torchao(config: type, quantize: Callable[..., nn.Module]) -> None:
-    """torchao's `quantize_` takes only the config classes that it has a handler for."""
+    """Registers a config class with torchao's `quantize_`, which takes only those that it has a handler for."""
     from torchao.core.config import AOBaseConfig
     from torchao.quantization.transform_module import register_quantize_module_handler
 
@@ -184,7 +193,7 @@ def register_with_torchao(config: type, quantize: Callable[..., nn.Module]) -> N
 
 
 def wrap_peft(*, inject_adapter: Any, copy_module: Any, adapter_state: Any, adapted_parameter: Any) -> None:
-    """peft has no hooks, and takes every weight for a whole tensor of floats. Each argument is a `wrapt` wrapper."""
+    """Puts these `wrapt` wrappers on peft, which has no hooks, and takes every weight for a whole tensor of floats."""
     # An adapter that is added to a sharded model has to follow the layer that it wraps.
     wrapt.wrap_function_wrapper("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", inject_adapter)
     # A copy that is made to be trained, a weight that is saved, and a stack that is added to must all be floats.
@@ -193,13 +202,88 @@ def wrap_peft(*, inject_adapter: Any, copy_module: Any, adapter_state: Any, adap
     wrapt.wrap_function_wrapper("peft.tuners.lora.layer", "ParamWrapper.forward", adapted_parameter)
 
 
-# On one model.
+# On one model, or on an object that serves it.
 
 
 def size_static_caches_by_their_keys(model: nn.Module) -> None:
-    """The config's head count is not a rank's. Told no shape, transformers takes it from the first keys."""
-    model.__dict__["_get_static_cache_init_shape"] = _no_shape
+    """Has a static cache take its shape from the first keys, since the config's head count is not a rank's."""
+    model.__dict__["_get_static_cache_init_shape"] = no_shape
 
 
-def _no_shape() -> None:
+def no_shape() -> None:
     return None
+
+
+def reopen_static_cache(cache: Any) -> None:
+    """Has an empty `StaticCache` that was allocated for all heads take its shape from this rank's first keys."""
+    if getattr(cache, "is_compileable", False) and "_tpquant_sized" not in vars(cache):
+        cache._tpquant_sized = True
+        for layer in getattr(cache, "layers", ()):
+            if isinstance(getattr(layer, "keys", None), Tensor) and layer.get_seq_length() == 0:
+                layer.is_initialized = False
+
+
+def override_generation(model: nn.Module, *, generate: Any, stopping_criteria: Any, batch: Any, batching: Any) -> None:
+    """Replaces transformers' generation methods on a sharded model, whose ranks must sample and stop alike."""
+    overrides = {
+        "generate": generate,
+        "_get_stopping_criteria": stopping_criteria,
+        "generate_batch": batch,
+        "init_continuous_batching": batching,
+    }
+    model.__dict__.update({name: method for name, method in overrides.items() if hasattr(type(model), name)})
+
+
+def schedule_on_first_rank(manager: Any, ranks: dist.ProcessGroup) -> None:
+    """Tells transformers' continuous batching of a group, so that one rank schedules for all, and seeds them alike."""
+    helper = manager.distributed_helper
+    if helper.tp_size != 1:
+        return
+    helper.tp_size, helper.tp_local_rank, helper.tp_group = ranks.size(), ranks.rank(), ranks
+    helper.tp_root_global_rank = helper.dp_rank = dist.get_global_rank(ranks, 0)
+    manager.is_tp_driver = helper.is_tp_driver = ranks.rank() == 0
+    if torch_private.has_cpu_backend(ranks):
+        helper.cpu_comm_group, helper.destroy_cpu_comm_group = ranks, lambda: None
+    else:
+        members = dist.get_process_group_ranks(ranks)
+        helper.cpu_comm_group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
+
+
+def set_head_counts(attention: nn.Module, counts: dict[str, Any]) -> None:
+    """Overwrites the attributes by which an attention module reshapes its projections, now that those are split."""
+    attention.__dict__.update(counts)
+
+
+def replace_config(module: nn.Module, config: Any) -> None:
+    """Gives a module another config, so that a change to it reaches no other model."""
+    module.__dict__["config"] = config
+
+
+def select_attention(config: Any, name: str) -> None:
+    """Has the modules that read this config call a registered attention function."""
+    config._attn_implementation = name
+
+
+def leave_fast_path(encoder: nn.Module) -> None:
+    """Keeps torch's encoder off its fast path, which reads its layers' weights and would take shards for the whole."""
+    encoder.__dict__["use_nested_tensor"] = False
+    encoder.register_forward_pre_hook(do_nothing)  # a layer has no such switch, and looks for hooks
+
+
+def do_nothing(*unused: Any) -> None:
+    return None
+
+
+def ask_for_whole_adapters(layer: nn.Module) -> None:
+    """Names a style on a split layer, without which peft would make shard-sized adapters for its DTensor weight."""
+    layer.__dict__["_hf_tp_plan"] = "colwise_gather_output"
+
+
+def expect_stored_keys(model: Any, patterns: set[str]) -> None:
+    """Keeps `from_pretrained` from reporting the stored scales, which are no parameters, as unexpected."""
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
+
+
+def save_under_current_names(model: Any) -> None:
+    """Keeps `save_pretrained` from renaming weights back, since our metadata refers to them by the model's names."""
+    model._weight_conversions = []

@@ -110,7 +110,7 @@ class Quantizer(HfQuantizer):
         scales = {
             re.escape(f"{name}_{part}") for name in {*stored, *self._names} for part in ("scale", "extra", "g_idx")
         }
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *scales}
+        patches.expect_stored_keys(model, scales)
 
     def _choose(self, model: Any) -> None:
         names = [f".{name}." for name, _ in model.named_modules()]
@@ -199,7 +199,7 @@ class Quantizer(HfQuantizer):
             tensors, described = native.write(first.fqn, whole, None)
             state |= {name: tensor.cpu() for name, tensor in tensors.items()} if writes else {}
             metadata |= described
-        model._weight_conversions = []  # the names stay the model's own, which the metadata refers to
+        patches.save_under_current_names(model)
         return state, metadata
 
 

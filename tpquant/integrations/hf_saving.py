@@ -75,7 +75,10 @@ def _needs_tpquant(model: nn.Module, state: dict[str, Any] | None) -> bool:
 
 
 def _check_adapter(model: Any) -> None:
-    """peft stores the base weight of a head or an embedding beside its adapter. Shapes alone tell which it takes."""
+    """Raises if an adapter would be saved with a quantized or sharded weight.
+
+    peft stores the base weight of a head or an embedding beside its adapter. Shapes alone tell which it takes.
+    """
     state = model.state_dict()
     stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
     ours = {id(stand_ins[name]) for name, tensor in state.items() if isinstance(tensor, WrapperSubclass | DTensor)}

@@ -22,13 +22,13 @@ def _as_floats(tensor: Tensor) -> Tensor:
 def _inject_adapter(inject: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
     result = inject(*args, **kwargs)
     adapters.follow_at_first_use(tuner.model)
-    calls.watch_wrapper(tuner, tuner.model)
+    calls.install_on_wrapper(tuner, tuner.model)
     fused_heads.guard(tuner)
     return result
 
 
 def _copy_a_module_to_train(update: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
-    """The copy is there to be trained, which takes floats."""
+    """Dequantizes peft's copy of a module in `modules_to_save`, since training takes floats."""
     update(*args, **kwargs)
     for module in wrapper.modules_to_save.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
@@ -41,12 +41,15 @@ def _copy_a_module_to_train(update: Any, wrapper: Any, args: Any, kwargs: Any) -
 
 
 def _adapter_state(get_state: Any, instance: None, args: Any, kwargs: Any) -> dict[str, Any]:
-    """peft stores the base weight of a head or an embedding beside its adapter. It gathers only DTensors."""
+    """Returns an adapter's state as whole floats.
+
+    peft stores the base weight of a head or an embedding beside its adapter. It gathers only DTensors.
+    """
     return {name: _as_floats(value) for name, value in get_state(*args, **kwargs).items()}
 
 
 def _forward_with_a_changed_parameter(forward: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
-    """peft adapts a stack of experts by adding to it, so the stack is floats for the length of the call."""
+    """Runs peft's wrapper of a stack of experts on a dequantized stack, since peft adapts it by adding to it."""
     table, name = torch_private.own_parameters(wrapper.get_base_layer()), wrapper.parameter_name
     stack = table.get(name)
     if not isinstance(stack, QuantizedTensor) or wrapper.disable_adapters:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from tpquant._support import torch_private
+from tpquant._support import patches, torch_private
 from tpquant.invariant import attention, forwards, recognition
 from tpquant.linear import linear
 from tpquant.nn import dispatch
@@ -19,17 +19,21 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def invariant_(model: M) -> M:
-    """Makes each token's result independent of batch, padding, chunking, threads and world size. Returns the model.
+    """Makes a model batch-invariant, in place, and returns it.
 
-    It replaces attention, norms, activations, rotary embeddings and routers, and warns of every module that it cannot
-    vouch for. Linear layers need an exact preset, from `quantize_` or `quantize_for_training_`, before or after this.
+    Each token's result is then independent of the batch, padding, chunking, threads and world size.
+
+    It replaces attention, norms, activations, rotary embeddings and routers, and warns of every module that it does not
+    support. Linear layers need an exact preset, from `quantize_` or `quantize_for_training_`, before or after this.
     The model gets its own copy of its config, so that no other model is affected.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"invariant_ takes an nn.Module; got {type(model).__name__}")
     install(model)
-    if doubtful := [(name, module) for name, module in model.named_modules() if not recognition.is_supported(module)]:
-        _warn("the last bits of their results may depend on the batch or the world size", doubtful, stacklevel=3)
+    if unsupported := [
+        (name, module) for name, module in model.named_modules() if not recognition.is_supported(module)
+    ]:
+        _warn("the last bits of their results may depend on the batch or the world size", unsupported, stacklevel=3)
     warn_of_inexact_layers(model)
     return model
 
@@ -52,7 +56,7 @@ def invariant_for_now(model: nn.Module) -> Iterator[None]:
 
 
 def install(model: nn.Module) -> None:
-    """`invariant_` without its warnings."""
+    """Does what `invariant_` does, without its warnings."""
     _install(model, contextlib.ExitStack())
 
 
@@ -61,21 +65,23 @@ def _install(model: nn.Module, undo: contextlib.ExitStack) -> None:
         if not state_of(module).forward and (forward := recognition.replacement_for(module)):
             dispatch.set_forward(module, forward)
             undo.callback(dispatch.set_forward, module, None)
-    attentions: list[Any] = [own for own in model.modules() if "is_causal" in vars(own) and recognition.family_of(own)]
+    attentions: list[Any] = [
+        inner for inner in model.modules() if "is_causal" in vars(inner) and recognition.family_of(inner)
+    ]
     if any(module.config._attn_implementation != attention.NAME for module in attentions):
         _copy_configs(model, undo)
         for module in attentions:
             config = getattr(module.config, "whole", module.config)  # a rank's own head counts wrap the model's
-            config._attn_implementation = attention.NAME
+            patches.select_attention(config, attention.NAME)
 
 
 def _copy_configs(model: nn.Module, undo: contextlib.ExitStack) -> None:
-    """Other models may hold the same config object. Within this one, modules that shared a config still do."""
+    """Gives the model copies of its configs, which other models may hold too. Modules that shared one still do."""
     copies: dict[int, Any] = {}
     for module in model.modules():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
-            undo.callback(vars(module).update, config=config)
-            vars(module)["config"] = copy.deepcopy(config, copies)
+            undo.callback(patches.replace_config, module, config)
+            patches.replace_config(module, copy.deepcopy(config, copies))
 
 
 def _has_invariant_forward(module: nn.Module) -> bool:
@@ -92,5 +98,5 @@ def _warn(reason: str, named: list[tuple[str, nn.Module]], stacklevel: int) -> N
     names: dict[str, list[str]] = {}
     for name, module in named:
         names.setdefault(type(module).__name__, []).append(name or "the model itself")
-    listed = (f"{kind} ({own[0]}{f' and {len(own) - 1} more' if own[1:] else ''})" for kind, own in names.items())
-    warnings.warn(f"invariant_ cannot vouch for {', '.join(listed)}: {reason}", stacklevel=stacklevel)
+    listed = (f"{kind} ({first}{f' and {len(rest)} more' if rest else ''})" for kind, (first, *rest) in names.items())
+    warnings.warn(f"invariant_ does not support {', '.join(listed)}: {reason}", stacklevel=stacklevel)

@@ -63,7 +63,7 @@ def _only_hides(mask: Tensor) -> Tensor:
 
 
 def _seen(mask: Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Tensor:
-    """`[batch, queries, keys]`"""
+    """Returns which keys each query attends to, as `[batch, queries, keys]`."""
     batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
     if mask is None:
         seen = torch.ones(queries, keys, dtype=torch.bool, device=query.device)

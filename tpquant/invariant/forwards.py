@@ -1,4 +1,4 @@
-"""What modules run in place of their own `forward`. Pickled models name these functions."""
+"""What modules run in place of their own `forward`."""
 
 import functools
 import inspect
@@ -18,8 +18,11 @@ from tpquant.nn.state import state_of, update_state
 
 
 def torch_norm(module: Any, input: Tensor) -> Tensor:
-    """`nn.LayerNorm` and `nn.RMSNorm`."""
-    gain, bias = (None if own is None else own.flatten() for own in (module.weight, getattr(module, "bias", None)))
+    """Computes `nn.LayerNorm` or `nn.RMSNorm`."""
+    gain, bias = (
+        None if parameter is None else parameter.flatten()
+        for parameter in (module.weight, getattr(module, "bias", None))
+    )
     eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if module.eps is None else module.eps
     rows = input.flatten(-len(module.normalized_shape))
     return functions.normalize(rows, gain, bias, eps, centers=isinstance(module, torch.nn.LayerNorm)).view(input.shape)
@@ -48,13 +51,13 @@ def fused_gated_mlp(function: Function, module: Any, hidden_states: Tensor) -> T
 
 
 def _gated(act_fn: Any, function: Function, gate: Tensor, up: Tensor) -> Tensor:
-    """`act_fn(gate) * up`. One kernel rounds that only once, and a hook that just looks must not change the bits."""
+    """Returns `act_fn(gate) * up`, rounded only once, also under a hook that just looks at the activation."""
     if _can_fuse(act_fn, function):
         return functions.elementwise(gate, function, up)
     plain, fused = (functions.elementwise(gate.detach(), function, factor) for factor in (None, up.detach()))
     activated = act_fn(gate)
-    product = activated * up
-    return with_gradient_of(product, torch.where(activated == plain, fused, product.detach()))
+    gated = activated * up
+    return with_gradient_of(gated, torch.where(activated == plain, fused, gated.detach()))
 
 
 def _can_fuse(act_fn: Any, function: Function) -> bool:
@@ -66,7 +69,7 @@ def _can_fuse(act_fn: Any, function: Function) -> bool:
 
 
 def router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The logits, the chosen experts' weights, and those experts. Of equal ones, the first is chosen."""
+    """Returns the logits, the chosen experts' weights, and those experts. Of equal ones, the first is chosen."""
     logits = functions.ordered_matmul(hidden_states.reshape(-1, module.hidden_dim), module.weight)
     weights, chosen = (x[:, : module.top_k] for x in functions.softmax(logits).sort(stable=True, descending=True))
     if getattr(module, "norm_topk_prob", True):
@@ -90,7 +93,7 @@ def rotary(module: Any, x: Tensor, position_ids: Tensor, layer_type: str | None 
 
 
 def rotary_limit(module: Any, layer_type: str | None) -> int | None:
-    """The length up to which the frequencies of this kind of layer are fixed, if there is one."""
+    """Returns the length up to which the frequencies of this kind of layer are fixed, if there is one."""
     kind, parameters = module.rope_type, module.config.rope_parameters
     if layer_type:
         kind, parameters = kind[layer_type], parameters[layer_type]
@@ -100,7 +103,10 @@ def rotary_limit(module: Any, layer_type: str | None) -> int | None:
 
 
 def _frequencies(module: Any, name: str) -> Tensor:
-    """`model.bfloat16()` rounds them and loading in bfloat16 does not, which would set a trainer apart."""
+    """Returns a rotary embedding's frequencies as they were in float32.
+
+    `model.bfloat16()` rounds them and loading in bfloat16 does not, which would set a trainer apart.
+    """
     held = getattr(module, name)
     if held.dtype == torch.float32:
         return held
@@ -118,7 +124,7 @@ def _unrounded(module: Any, name: str) -> Tensor:
 
 
 def positioned(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """A base model that counts positions without the padding, as `generate` has it do, and keeps packed rows apart."""
+    """Runs a base model with positions that skip the padding, as `generate`'s do, and with packed sequences apart."""
     kwargs = _by_name(module, args, kwargs)
     if kwargs.get("output_attentions", module.config.output_attentions):
         raise ValueError("invariant attention has no weights to output; ask a model that has not had invariant_")
@@ -135,7 +141,7 @@ def positioned(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _placement(module: Any, tokens: int, mask: Tensor | None, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that say where each token is in its own sequence."""
+    """Returns the arguments that say where each token is in its own sequence."""
     cache = kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
     cached = 0 if cache is None else cache.get_seq_length()
     if mask is not None and getattr(cache, "is_compileable", False):  # such a cache's mask may cover all its room
@@ -167,7 +173,7 @@ def _check_window(kept: Tensor, window: int) -> None:
 
 
 def soft_capped(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """A language model that caps its logits. It has no module for that, so it is shown no cap and we apply it."""
+    """Runs a language model that caps its logits. It has no module for that, so we hide its cap and apply it."""
     kwargs = _by_name(module, args, kwargs)
     config, labels, as_dict = module.config, kwargs.pop("labels", None), kwargs.pop("return_dict", None)
     uncapped = _Overridden(module, config=_Overridden(config, final_logit_softcapping=None))

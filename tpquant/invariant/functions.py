@@ -25,7 +25,7 @@ _OUTSIDE_VOCABULARY = (
 
 
 def logprobs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
-    """The log-probability of each token, as float32, computed as a `Generator` does. It is differentiable.
+    """Returns the log-probability of each token, as float32, computed as a `Generator` does. It is differentiable.
 
     Args:
         logits: `[..., vocabulary]`. A model's logits at one position are for the token at the next.
@@ -74,7 +74,7 @@ def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def differentiable(kernel: Callable[..., Tensor], plain: Callable[..., Tensor], *operands: Any) -> Tensor:
-    """`kernel(*operands)`. If a gradient is wanted, `plain` runs too and provides it."""
+    """Returns `kernel(*operands)`. If a gradient is wanted, `plain` runs too and provides it."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if any(isinstance(x, DTensor) for x in tensors):
         raise TypeError("invariant modules and logprobs take plain tensors, not DTensors; keep use_local_output on")

@@ -29,7 +29,9 @@ class Packing(NamedTuple):
 
 
 def packing_of(positions: Tensor, mask: Tensor | None, cached: Any) -> Packing | None:
-    """A sequence starts wherever the position does not rise. None if each row is known to hold one sequence.
+    """Returns where each token's sequence lies, or None if each row is known to hold one.
+
+    A sequence starts wherever the position does not rise.
 
     Args:
         mask: Which tokens are not padding, those in the cache included.

@@ -33,7 +33,7 @@ _HARMLESS = {
 
 
 def _author(module: nn.Module) -> type:
-    """The class whose `forward` runs. FSDP and parametrizations make subclasses that have none of their own."""
+    """Returns the class whose `forward` runs. FSDP and parametrizations make subclasses that have none."""
     return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
 
 
@@ -101,7 +101,9 @@ def is_supported(module: nn.Module) -> bool:
 
 
 def is_invariant(model: nn.Module) -> bool:
-    return all(is_supported(own) and (not is_matmul(own) or is_exact_matmul(own)) for own in model.modules())
+    return all(
+        is_supported(module) and (not is_matmul(module) or is_exact_matmul(module)) for module in model.modules()
+    )
 
 
 def _function_of(module: nn.Module | None) -> Function | None:
@@ -113,7 +115,7 @@ def _function_of(module: nn.Module | None) -> Function | None:
 
 
 def _gated(mlp: nn.Module) -> Callable[..., Any] | None:
-    """One kernel then takes both the activation and the product."""
+    """Returns the `forward` of a gated MLP that does the activation and the multiplication in one kernel, or None."""
     children = dict(mlp.named_children())
     for name, forward in [("act_fn", forwards.gated_mlp), ("activation_fn", forwards.fused_gated_mlp)]:
         if (function := _function_of(children.get(name))) is not None:

@@ -18,7 +18,7 @@ class Coverage(NamedTuple):
 
 
 def coverage(model: nn.Module, is_done: Callable[[modules.Slot], bool]) -> Coverage:
-    """Among the matrices. Embeddings do not count: they are only looked up, and are left alone by default."""
+    """Returns the share of the matrices that is not done. Embeddings do not count: they are left alone by default."""
     total, left = 0, Counter[str]()
     for slots in modules.slots_by_parameter(model):
         slot = next((slot for slot in slots if not isinstance(slot.module, nn.Embedding)), None)

@@ -44,7 +44,7 @@ def stacks_of(module: Any, get: Callable[[str], Tensor]) -> Stacks:
 
 
 def routing_of(module: Any, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Routing:
-    """From the arguments of a module that has `count` experts in all."""
+    """Returns the routing in the arguments of a module that has `count` experts in all."""
     tokens, *others = (*args, *kwargs.values())
     if not modules.takes_every_token(module):
         chosen, weights = sorted(others, key=Tensor.is_floating_point) if kwargs else others
@@ -60,7 +60,7 @@ def slot_outputs(
     stacks: Stacks,
     tp_contexts: tuple[TPContext, TPContext] = (NO_TP, NO_TP),
 ) -> Tensor:
-    """`[tokens * slots, width]`, with zeros for slots whose expert is not in `stacks`."""
+    """Returns each slot's output, as `[tokens * slots, width]`, with zeros where its expert is not in `stacks`."""
     count = stacks.down.shape[0]
     experts, order = chosen.flatten().sort(stable=True)
     sorted_tokens = tokens[order // chosen.shape[-1]]
@@ -78,7 +78,7 @@ def slot_outputs(
 
 
 def combined(module: Any, slots: Tensor, routing: Routing) -> Tensor:
-    """Each token's weighted sum, in the order of its own slots."""
+    """Returns each token's weighted sum, in the order of its own slots."""
     if routing.weights is None:
         return slots
     if getattr(module, "has_post_expert_norm", False):
@@ -92,19 +92,22 @@ def combined(module: Any, slots: Tensor, routing: Routing) -> Tensor:
 def through_experts(
     module: Any, routing: Routing, stacks: Stacks, tp_contexts: tuple[TPContext, TPContext] = (NO_TP, NO_TP)
 ) -> Tensor:
-    """For a rank that has all experts, or a part of each. `tp_contexts` are those of the up and the down projection."""
+    """Runs the experts on a rank that has all of them, or a part of each.
+
+    `tp_contexts` are those of the up and the down projection.
+    """
     tokens = fan_out(routing.tokens, tp_contexts[0].group)
     return combined(module, slot_outputs(module, tokens, routing.chosen, stacks, tp_contexts), routing)
 
 
 def sum_in_order(x: Tensor, dim: int) -> Tensor:
-    """Over a short dim. The order of torch's own sum depends on the other dims."""
+    """Sums a short dim from first to last. The order of torch's `sum` depends on the other dims."""
     first, *others = x.to(torch.promote_types(x.dtype, torch.float32)).unbind(dim)
     return sum(others, first)
 
 
 def experts_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """In place of the `forward` of experts that are not split."""
+    """Runs in place of the `forward` of experts that are not split."""
     stacks = stacks_of(module, lambda name: getattr(module, name))
     if are_plain_floats(module, stacks):
         return type(module).forward(module, *args, **kwargs)
@@ -138,6 +141,6 @@ def _activated(module: Any, hidden: Tensor) -> Tensor:
 
 
 def _nothing(tokens: Tensor, stacks: Stacks) -> Tensor:
-    """Zeros that depend on all that another rank's results do, since this one must join its backward pass."""
+    """Returns zeros for a rank with no expert. They depend on its inputs, so that it joins the backward pass."""
     trained = [part.sum() for part in stacks if part is not None and part.requires_grad]
     return sum(trained, tokens[:, :0].sum(1, keepdim=True)).expand(-1, stacks.down.shape[1])

@@ -18,8 +18,8 @@ from tpquant.nn.shards import marked_slots
 def guard(model: nn.Module) -> None:
     """Hooks each language model in `model` whose head needs it, and peft's wrappers around one."""
     for module in model.modules():
-        if _problem(_head_of(module)) and not torch_private.has_forward_hook(module, _check_logits):
-            module.register_forward_hook(_check_logits)
+        if _problem(_head_of(module)) and not torch_private.has_forward_hook(module, check_logits):
+            module.register_forward_hook(check_logits)
 
 
 def _head_of(module: Any) -> nn.Module | None:
@@ -36,7 +36,7 @@ def _problem(head: nn.Module | None) -> str | None:
 
 
 @patches.never_compiled_alone
-def _check_logits(module: nn.Module, args: Any, output: Any) -> None:
+def check_logits(module: nn.Module, args: Any, output: Any) -> None:
     if isinstance(output, Mapping) and "logits" not in output and (problem := _problem(_head_of(module))):
         raise NotImplementedError(
             f"this call of the model gave no logits, so a fused loss has read the head's weight, and would {problem}, "

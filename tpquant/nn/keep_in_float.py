@@ -8,7 +8,7 @@ _ROUTER_NAMES = ("router", "gate", "gating", "shared_expert_gate")
 
 
 def modules_kept_in_float(model: nn.Module) -> set[str]:
-    """The names of such modules, and of all inside them."""
+    """Returns the names of the modules that should keep their floats, and of all inside them."""
     roots = routers(model)
     for prefix, owner in model.named_modules():
         kept = [*_listed(owner, "_keep_in_fp32_modules"), *_listed(owner, "_keep_in_fp32_modules_strict")]
@@ -19,7 +19,7 @@ def modules_kept_in_float(model: nn.Module) -> set[str]:
 
 
 def routers(model: nn.Module) -> set[str]:
-    """A router's rounding error sends a token to another expert, and it is too small to be worth that."""
+    """Returns the names of the routers. Rounding one sends tokens to other experts, and saves little."""
     found = set()
     for prefix, module in model.named_modules():
         children = dict(module.named_children())

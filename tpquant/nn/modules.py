@@ -24,7 +24,7 @@ class Slot(NamedTuple):
 
 
 def slots_by_parameter(model: nn.Module) -> list[list[Slot]]:
-    """For each parameter, every place that holds it. Tied weights have several."""
+    """Returns, for each parameter, every place that holds it. Tied weights have several."""
     slots: dict[int, list[Slot]] = defaultdict(list)
     for prefix, module in model.named_modules():
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -41,7 +41,7 @@ def replace(slots: list[Slot], value: Tensor) -> None:
 
 
 def stored_slots(model: nn.Module) -> list[list[Slot]]:
-    """The parameters and buffers that belong in a checkpoint, under the names that they have there."""
+    """Returns the parameters and buffers that belong in a checkpoint, under the names that they have there."""
     saved = set(map(plain_name, model.state_dict()))
     buffers = [[slot_named(model, fqn)] for fqn, _ in model.named_buffers() if plain_name(fqn) in saved]
     holders = slots_by_parameter(model) + buffers
@@ -49,12 +49,12 @@ def stored_slots(model: nn.Module) -> list[list[Slot]]:
 
 
 def plain_name(fqn: str) -> str:
-    """Without the parts that `torch.compile` and activation checkpointing add by wrapping a module."""
+    """Returns a name without the parts that `torch.compile` and activation checkpointing add by wrapping a module."""
     return ".".join(part for part in fqn.split(".") if part not in torch_private.WRAPPED_MODULE_NAMES)
 
 
 def is_adapter_part(fqn: str) -> bool:
-    """One of the two small layers of peft's LoRA."""
+    """Whether this names one of the two small layers of peft's LoRA."""
     return not {"lora_A", "lora_B"}.isdisjoint(fqn.split("."))
 
 
@@ -64,7 +64,7 @@ def slot_named(model: nn.Module, fqn: str) -> Slot:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """What is inside those wrappers."""
+    """Returns the module inside any wrappers of `torch.compile` and activation checkpointing."""
     inner = [child for name, child in module.named_children() if name in torch_private.WRAPPED_MODULE_NAMES]
     return unwrapped(inner[0]) if inner else module
 
@@ -87,7 +87,7 @@ def common_ancestor(names: Iterable[str]) -> str:
 
 
 def kind_of(name: str) -> str:
-    """A name with `*` for each index, which is what repeated layers have in common."""
+    """Returns a name with `*` for each index, which is what repeated layers have in common."""
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
@@ -96,7 +96,7 @@ def is_transformers_model(module: nn.Module) -> bool:
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer."""
+    """Whether it is GPT-2's linear layer."""
     return hasattr(module, "nf") and any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
 
 
@@ -105,12 +105,12 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether its class computes a product and a bias, and nothing more."""
+    """Whether its class computes a matmul and adds a bias, and nothing more."""
     return type(module).forward is nn.Linear.forward or type(module).__name__ in ("Conv1D", "FalconLinear")
 
 
 def forward_signature(module: nn.Module) -> inspect.Signature:
-    """That of its class's `forward`, without `self`, whatever has been set on the instance."""
+    """Returns the signature of its class's `forward`, without `self`, whatever has been set on the instance."""
     forward: Any = type(module).forward
     return inspect.signature(forward.__get__(module) if hasattr(forward, "__get__") else forward)
 
@@ -120,13 +120,13 @@ def is_layer(module: nn.Module | None) -> bool:
 
 
 def is_experts(module: nn.Module) -> bool:
-    """transformers' stacked experts."""
+    """Whether it is one of transformers' stacks of experts."""
     is_stack = getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
     return is_stack and (hasattr(module, "is_transposed") or takes_every_token(module))
 
 
 def takes_every_token(experts: nn.Module) -> bool:
-    """Llama 4 gives each expert all tokens, already weighted, with zeros for those that are not routed to it."""
+    """Whether each expert gets all tokens, already weighted, with zeros for those not routed to it, as in Llama 4."""
     return type(experts).__name__ == "Llama4TextExperts"
 
 
@@ -146,7 +146,7 @@ def stores_transposed(module: nn.Module) -> bool:
 
 
 def weight_names(module: nn.Module) -> list[str]:
-    """The module's own parameters that can be quantized: a layer's weight, or stacks of weights."""
+    """Returns the names of the module's parameters that can be quantized: a layer's weight, or stacks of weights."""
     if is_linear(module) or isinstance(module, nn.Embedding):
         return ["weight"]
     if hasattr(module, "kernel_size"):

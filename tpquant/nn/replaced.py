@@ -35,7 +35,7 @@ def follow(optimizer: Optimizer, *unused: Any) -> None:
 
 
 def current(parameter: Tensor) -> Tensor:
-    """What the model now has in this parameter's place."""
+    """Returns what the model now has in this parameter's place."""
     if parameter not in _places:
         return parameter
     module, attribute, _ = _places[parameter]

@@ -49,7 +49,7 @@ def _wrapped_by(module: nn.Module) -> nn.Module | None:
 
 
 def _rebound(value: Any, copies: _Copies, with_closure: bool = True) -> Any:
-    """What calls the copies, where `value` calls the model's modules."""
+    """Returns `value`, calling the copies wherever it called the model's modules."""
     if not callable(value):
         return value
     value = torch_private.uncompiled(value)
@@ -58,7 +58,7 @@ def _rebound(value: Any, copies: _Copies, with_closure: bool = True) -> Any:
     if isinstance(value, types.MethodType) and id(value.__self__) in copies:
         return types.MethodType(_rebound(value.__func__, copies, with_closure), copies[id(value.__self__)])
     if isinstance(value, functools.partial):
-        function, *args = (_rebound(own, copies, with_closure) for own in (value.func, *value.args))
+        function, *args = (_rebound(part, copies, with_closure) for part in (value.func, *value.args))
         partial = type(value)(function, *args, **value.keywords)
         vars(partial).update(vars(value))
         return partial
@@ -71,7 +71,7 @@ def _rebound(value: Any, copies: _Copies, with_closure: bool = True) -> Any:
 
 
 def _rebound_cell(cell: types.CellType, copies: _Copies) -> types.CellType:
-    """A wrapper holds the `forward` that it replaced. Its other variables stay shared."""
+    """Rebinds a closure's variable if it holds the `forward` that a wrapper replaced. Others stay shared."""
     if cell != types.CellType() and isinstance(cell.cell_contents, types.MethodType | functools.partial):
         return types.CellType(_rebound(cell.cell_contents, copies, with_closure=False))
     return cell
@@ -118,6 +118,6 @@ class _LinkedCall:
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """The attributes that were set, other than the mode and tpquant's own."""
+    """Returns the attributes that were set, other than the mode and tpquant's own."""
     changed = (name for name, value in now.items() if name not in before or before[name] is not value)
     return {name: now[name] for name in changed if name not in ("training", ATTRIBUTE)}

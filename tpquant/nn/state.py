@@ -13,8 +13,9 @@ ATTRIBUTE = "_tpquant"
 
 
 class ModuleState(NamedTuple):
-    """Read it with `state_of`, and change it with `update_state`, or with `dispatch` if that affects `forward`.
+    """What tpquant keeps on one module.
 
+    Read it with `state_of`, and change it with `update_state`, or with `dispatch` if that affects `forward`.
     A change makes a new value, so a copy of a module may share it, and restoring the attribute undoes the change.
     """
 

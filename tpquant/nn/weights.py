@@ -28,7 +28,10 @@ Filter = Callable[[nn.Module, str], bool]
 def quantize_weights_(
     model: nn.Module, chosen: list[list[Slot]], config: Config, importance: Mapping[str, Tensor] | None = None
 ) -> None:
-    """`importance` weighs the errors of each input, by the name of a weight's first holder."""
+    """Replaces the chosen weights with quantized ones.
+
+    `importance` weighs the errors of each input, by the name of a weight's first holder.
+    """
     regions = [slot_region(slots[0]) for slots in chosen]
     with failing_together(*groups_of(model)):
         pending = [(slots, region) for slots, region in zip(chosen, regions) if _needs_quantizing(slots[0], config)]
@@ -38,8 +41,8 @@ def quantize_weights_(
     ]
     trimmer = Trimmer()
     for (slots, region), format in zip(pending, formats):
-        first, own_importance = slots[0], (importance or {}).get(slots[0].fqn)
-        local = quantize_region(_floats(first), region, _grid_for(first, config), format, own_importance)
+        first, input_importance = slots[0], (importance or {}).get(slots[0].fqn)
+        local = quantize_region(_floats(first), region, _grid_for(first, config), format, input_importance)
         modules.replace(slots, nn.Parameter(with_local(first.get(), local), requires_grad=False))
         trimmer.passed(region.numel)
     share_inputs_(model)
@@ -66,7 +69,7 @@ def warn_of_floats(model: nn.Module) -> None:
 
 
 def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot]]:
-    """The holders of each weight to quantize, a chosen one first."""
+    """Returns the holders of each weight to quantize, a chosen one first."""
     is_chosen = filter_fn or default_filter(model)
     chosen = {
         modules.join(fqn, name)

@@ -71,9 +71,9 @@ def parallelize(
             _warn_of_whole_weights(inner, resolved)
     keep_outputs_whole(inner, group, planned)
     install_plan(inner, mesh, resolved)
-    calls.watch(inner, group)
+    calls.install(inner, group)
     if inner is not modules.unwrapped(model):
-        calls.watch_wrapper(model.base_model, inner)
+        calls.install_on_wrapper(model.base_model, inner)
     fused_heads.guard(model)
     generation.synchronize(inner, group)
     return model

@@ -5,6 +5,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from tpquant._support import patches
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
 from tpquant.nn.shards import mark_shard
@@ -43,7 +44,7 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
         state_dict.install_hooks(module)
         if layouts:
             optimizers.watch()
-            adapters.ask_for_whole_adapters(module)
+            patches.ask_for_whole_adapters(module)
     for name, splitter in resolved.attention.items():
         splitter.localize(model.get_submodule(name), mesh.get_local_rank())
     for name, arguments in resolved.arguments.items():

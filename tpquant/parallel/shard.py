@@ -13,7 +13,7 @@ from tpquant.tensor.from_torchao import adopted
 
 
 def shard(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
-    """This rank's part of `tensor`, quantized or plain, as a DTensor that has its own memory.
+    """Returns this rank's part of `tensor`, quantized or plain, as a DTensor that has its own memory.
 
     Every rank must pass the same values. `placements` has a `Shard` or `Replicate` for each dim of the mesh.
     """
@@ -28,8 +28,8 @@ def shard(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> 
     local = adopted(tensor, "the tensor").detach()
     for placement, index, count in zip(placements, coordinate, mesh.shape):
         if isinstance(placement, Shard):
-            own = end_to_end(chunk_sizes(local.shape[placement.dim], count))[index]
-            local = take(local, placement.dim, own)
+            ranges = end_to_end(chunk_sizes(local.shape[placement.dim], count))[index]
+            local = take(local, placement.dim, ranges)
     if all(placement.is_replicate() for placement in placements):
         local = local.clone()
     return as_dtensor(local, mesh, placements, tensor.shape).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]

@@ -10,7 +10,7 @@ from tpquant.sharding.region import Region
 
 
 def with_whole_blocks(local: Tensor, region: Region, axis: Axis, cut_blocks: list[int]) -> list[tuple[Ranges, Tensor]]:
-    """`region.boxes(local)`, each widened along the last dim to the edges of its blocks. Every rank calls it.
+    """Returns `region.boxes(local)`, extended along the last dim to the edges of their blocks. Every rank calls it.
 
     `cut_blocks` lists those that any rank holds only a part of. Only their values are sent.
     """
@@ -19,27 +19,27 @@ def with_whole_blocks(local: Tensor, region: Region, axis: Axis, cut_blocks: lis
     shared = _shared_blocks(local, region, width, cut_blocks)
 
     def values_of(box: Ranges, start: int, stop: int) -> Tensor:
-        """Within one block."""
+        """Returns the values from `start` to `stop`, which lie within one block."""
         block = start // width
         if block not in cut_blocks or start == stop:
             return local.new_zeros((*(end - first for first, end in box[:-1]), stop - start))
         in_block = _rows_of(shared, box).select(-2, cut_blocks.index(block))
         return in_block.narrow(-1, start % width, stop - start).to(local.dtype)
 
-    widened = []
+    extended = []
     for box, piece in region.boxes(local):
         start, stop = box[-1]
         first, end = (start // width * width, min(size, -(-stop // width) * width)) if axis.block else (0, size)
         if (first, end) == (start, stop) or (axis.block and start == stop):
-            widened.append((box, piece))
+            extended.append((box, piece))
         else:
             parts = [values_of(box, first, start), piece, values_of(box, stop, end)]
-            widened.append(((*box[:-1], (first, end)), torch.cat(parts, -1)))
-    return widened
+            extended.append(((*box[:-1], (first, end)), torch.cat(parts, -1)))
+    return extended
 
 
 def _shared_blocks(local: Tensor, region: Region, width: int, cut_blocks: list[int]) -> Tensor:
-    """`[..., cut blocks, width]`, the same on every rank."""
+    """Returns the values of the cut blocks as `[..., cut blocks, width]`, the same on every rank."""
     shared = local.new_full((*region.shape[:-1], len(cut_blocks), width), -torch.inf, dtype=torch.float32)
     for box, piece in region.boxes(local):
         start, stop = box[-1]

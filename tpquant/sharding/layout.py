@@ -15,7 +15,7 @@ Ranges = tuple[Range, ...]
 
 
 class Layout(NamedTuple):
-    """Rank r holds `ranges[r]` of `dim`, end to end. Ranks may overlap, and a range may be empty."""
+    """How a dim is split: rank r holds `ranges[r]`, end to end. Ranks may overlap, and a range may be empty."""
 
     dim: int
     size: int
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
     @property
     def sizes(self) -> list[int]:
-        return [length(own) for own in self.ranges]
+        return [length(held) for held in self.ranges]
 
     @property
     def is_chunked(self) -> bool:
@@ -36,22 +36,22 @@ class Layout(NamedTuple):
 
     @property
     def cuts(self) -> int:
-        """Every cut is at a multiple of this; 0 if there is none."""
-        return math.gcd(*(edge for own in self.ranges for edges in own for edge in edges if edge < self.size))
+        """The largest number that every cut is a multiple of, or 0 if there is no cut."""
+        return math.gcd(*(edge for held in self.ranges for edges in held for edge in edges if edge < self.size))
 
     @property
     def is_in_order(self) -> bool:
         """Whether the ranks' parts, laid end to end, are the whole."""
         done = 0
-        for own in self.ranges:
-            for start, stop in own:
+        for held in self.ranges:
+            for start, stop in held:
                 if start != done and stop > start:
                     return False
                 done += stop - start
         return True
 
     def sources(self) -> list[tuple[int, int, int]]:
-        """`(rank, local start, length)` for pieces that make up the whole dim in order, each element once."""
+        """Returns `(rank, local start, length)` for pieces that make up the whole dim in order, each element once."""
         pieces, done = [], 0
         while done < self.size:
             rank, local_start, count = self._longest_run_from(done)
@@ -61,8 +61,8 @@ class Layout(NamedTuple):
 
     def _longest_run_from(self, index: int) -> tuple[int, int, int]:
         longest = (0, 0, 0)
-        for rank, own in enumerate(self.ranges):
-            for (start, stop), local_start in with_local_starts(own):
+        for rank, held in enumerate(self.ranges):
+            for (start, stop), local_start in with_local_starts(held):
                 if start <= index < stop and stop - index > longest[2]:
                     longest = (rank, local_start + index - start, stop - index)
         if not longest[2]:
@@ -79,7 +79,7 @@ def length(ranges: Ranges) -> int:
 
 
 def merged(ranges: Ranges) -> Ranges:
-    """The same indices in the fewest ranges."""
+    """Returns the same indices in the fewest ranges."""
     runs: list[Range] = []
     for start, stop in ranges:
         if runs and runs[-1][1] == start:
@@ -97,7 +97,7 @@ def with_local_starts(ranges: Ranges) -> list[tuple[Range, int]]:
 
 
 def take(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:
-    """A copy of these ranges, end to end, with the dims in the same order in memory."""
+    """Returns a copy of these ranges, end to end, with the dims in the same order in memory."""
     order = sorted(range(tensor.ndim), key=lambda d: -tensor.stride()[d])
     if tensor.is_contiguous():
         order.sort()

@@ -19,22 +19,25 @@ def cuts_blocks(layout: Layout, block: int) -> bool:
 
 
 def blocks_cut_by(layout: Layout, axis: Axis) -> list[int]:
-    return _blocks_cut_at([edges for own in layout.ranges for edges in own], axis, layout.size)
+    return _blocks_cut_at([edges for ranges in layout.ranges for edges in ranges], axis, layout.size)
 
 
-def along_last_dim(own: Tensor, block: int, layout: Layout, group: Group) -> Tensor:
-    """`own` is `[..., blocks]`, with an entry for each block that each of this rank's ranges touches."""
+def along_last_dim(local: Tensor, block: int, layout: Layout, group: Group) -> Tensor:
+    """Returns the maxima over all ranks of the blocks that this rank touches.
+
+    `local` is `[..., blocks]`, with an entry for each block that each of this rank's ranges touches.
+    """
     if not block:
-        return all_max(own, group)
+        return all_max(local, group)
     if not cuts_blocks(layout, block):
-        return own
+        return local
     touched = [
-        start // block + torch.arange(block_count(stop - start, block, start % block), device=own.device)
+        start // block + torch.arange(block_count(stop - start, block, start % block), device=local.device)
         for start, stop in layout.ranges[group.rank]
     ]
-    places = torch.cat(touched).expand_as(own)
-    whole = own.new_zeros((*own.shape[:-1], block_count(layout.size, block, 0)))
-    return all_max(whole.scatter_reduce(-1, places, own, "amax"), group).gather(-1, places)
+    places = torch.cat(touched).expand_as(local)
+    whole = local.new_zeros((*local.shape[:-1], block_count(layout.size, block, 0)))
+    return all_max(whole.scatter_reduce(-1, places, local, "amax"), group).gather(-1, places)
 
 
 def over_region(maxima: list[Tensor], boxes: list[Ranges], region: Region, grid: Grid) -> None:
@@ -47,22 +50,22 @@ def over_region(maxima: list[Tensor], boxes: list[Ranges], region: Region, grid:
         edge = maxima[0].new_zeros([len(blocks) if d == dim else count for d, count in enumerate(counts)])
         # For each cut block in each box: its view of that box's maxima, and its place in `edge`.
         overlaps: list[tuple[Tensor, Any]] = []
-        for own, slices in zip(maxima, touched):
-            own_blocks = range(counts[dim])[slices[dim]]
+        for box_maxima, slices in zip(maxima, touched):
+            box_blocks = range(counts[dim])[slices[dim]]
             for place, block in enumerate(blocks):
-                if block in own_blocks:
+                if block in box_blocks:
                     in_edge = (*slices[:dim], place, *slices[dim + 1 :])
-                    overlaps.append((own.select(dim, own_blocks.index(block)), in_edge))
-        for own, in_edge in overlaps:
-            edge[in_edge] = torch.maximum(edge[in_edge], own)
+                    overlaps.append((box_maxima.select(dim, box_blocks.index(block)), in_edge))
+        for box_maxima, in_edge in overlaps:
+            edge[in_edge] = torch.maximum(edge[in_edge], box_maxima)
         for group in region.groups:
             edge = all_max(edge, group)
-        for own, in_edge in overlaps:
-            own.copy_(edge[in_edge])
+        for box_maxima, in_edge in overlaps:
+            box_maxima.copy_(edge[in_edge])
 
 
 def cut_blocks(region: Region, grid: Grid, device: torch.device) -> list[list[int]]:
-    """For each dim, the blocks within which a range of any rank starts or stops."""
+    """Returns, for each dim, the blocks within which a range of any rank starts or stops."""
     # A block of one element cannot be cut, and needs no flag.
     counts = [0 if axis.block == 1 else axis.count(size) for axis, size in zip(grid.axes, region.shape)]
     flags = torch.zeros(sum(counts), dtype=torch.int32, device="cpu")

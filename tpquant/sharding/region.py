@@ -27,7 +27,7 @@ class Region(NamedTuple):
         return math.prod(self.shape)
 
     def boxes(self, local: Tensor) -> Iterator[tuple[Ranges, Tensor]]:
-        """Each box of the whole that this rank holds: its range on every dim, and its view of `local`."""
+        """Yields each box of the whole that this rank holds: its range on every dim, and its view of `local`."""
         for box in itertools.product(*map(with_local_starts, self.ranges)):
             view = local
             for dim, ((start, stop), at) in enumerate(box):
@@ -35,7 +35,7 @@ class Region(NamedTuple):
             yield tuple(edges for edges, _ in box), view
 
     def joined(self, pieces: Sequence[Tensor]) -> Tensor:
-        """This rank's part, from a tensor for each of `boxes`."""
+        """Returns this rank's part, from a tensor for each of `boxes`."""
         for dim in reversed(range(len(self.shape))):
             if (count := len(self.ranges[dim])) > 1:
                 pieces = [torch.cat([*pieces[start : start + count]], dim) for start in range(0, len(pieces), count)]
@@ -67,7 +67,7 @@ def region_of(tensor: Tensor, mark: Mark | None = None) -> Region:
 
 
 def groups_holding(tensor: Tensor, mark: Mark | None) -> tuple[Group, ...]:
-    """The groups of ranks that a tensor is split over."""
+    """Returns the groups of ranks that a tensor is split over."""
     groups = []
     if mark:
         _, mesh = mark
@@ -80,15 +80,17 @@ def groups_holding(tensor: Tensor, mark: Mark | None) -> tuple[Group, ...]:
 def _local_ranges(tensor: DTensor, dim: int, ranges: Ranges) -> Ranges:
     """Has DTensor split the indices themselves, so that no placement's rule is written twice."""
     placements = [_along_dim_0(placement, dim) for placement in tensor.placements]
-    own = distribute_tensor(indices(ranges, "cpu"), tensor.device_mesh, placements, src_data_rank=None).to_local().cpu()
-    if not len(own):
+    held = (
+        distribute_tensor(indices(ranges, "cpu"), tensor.device_mesh, placements, src_data_rank=None).to_local().cpu()
+    )
+    if not len(held):
         return ((ranges[-1][1],) * 2,)
-    breaks = [0, *((own.diff() != 1).nonzero().flatten() + 1).tolist(), len(own)]
-    return tuple((int(own[first]), int(own[stop - 1]) + 1) for first, stop in itertools.pairwise(breaks))
+    breaks = [0, *((held.diff() != 1).nonzero().flatten() + 1).tolist(), len(held)]
+    return tuple((int(held[first]), int(held[stop - 1]) + 1) for first, stop in itertools.pairwise(breaks))
 
 
 def _along_dim_0(placement: Placement, dim: int) -> Placement:
-    """What a placement does to `dim`, for a vector."""
+    """Returns the placement that splits a vector as this one splits `dim`."""
     if getattr(placement, "dim", None) != dim:
         return Replicate()
     if isinstance(placement, torch_private.StridedShard):
@@ -97,7 +99,7 @@ def _along_dim_0(placement: Placement, dim: int) -> Placement:
 
 
 def with_local(tensor: Tensor, local: Tensor) -> Tensor:
-    """`local` in place of this rank's part of `tensor`: wrapped in the same way, if that is a DTensor."""
+    """Returns `local` in place of this rank's part of `tensor`: wrapped in the same way, if that is a DTensor."""
     if not isinstance(tensor, DTensor):
         return local
     return as_dtensor(local, tensor.device_mesh, tensor.placements, tensor.shape)

@@ -1,1 +1,1 @@
-"""Low-precision training: float weights, with FP8 products in the forward and backward passes."""
+"""Low-precision training from float weights: FP8 recipes, and quantization-aware training (QAT)."""

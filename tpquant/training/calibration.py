@@ -31,7 +31,7 @@ _EXACT = StraightThrough((1, 0), torch.int16)
 
 @torch.no_grad()
 def input_importance(model: nn.Module, chosen: list[list[Slot]], batches: Iterable[Any]) -> dict[str, Tensor]:
-    """For each chosen weight, by its first holder's name: the summed squares of each input, `[..., inputs]`."""
+    """Returns the summed squares of each chosen weight's inputs, as `[..., inputs]`, by its first holder's name."""
     with failing_together(*groups_of(model)):
         calls = _checked(model, batches)
     recorders = _run(model, calls)
@@ -90,8 +90,10 @@ def _run(model: nn.Module, batches: list[Arguments]) -> dict[nn.Module, "_Record
 
 def _can_record(module: nn.Module) -> bool:
     is_known = (modules.is_linear(module) and modules.is_plain_linear(module)) or modules.is_experts(module)
-    own = map(torch_private.stored_local, module.parameters(recurse=False))
-    return is_known and not dispatch.patched_forward(module) and not any(isinstance(x, QuantizedTensor) for x in own)
+    weights = map(torch_private.stored_local, module.parameters(recurse=False))
+    return (
+        is_known and not dispatch.patched_forward(module) and not any(isinstance(x, QuantizedTensor) for x in weights)
+    )
 
 
 class _Recorder(TrainingLinearFn):
@@ -118,12 +120,12 @@ class _Recorder(TrainingLinearFn):
         """Adds what this rank saw, at the places of its inputs and experts."""
         if slot.attribute not in self._squares:
             return
-        own, tp = self._squares[slot.attribute].to(whole.device), self._tp_contexts[slot.attribute]
+        squares, tp = self._squares[slot.attribute].to(whole.device), self._tp_contexts[slot.attribute]
         if tp.splits_inputs:
             places = indices(tp.layout.ranges[tp.group.rank], whole.device)
-            own = own.new_zeros((*own.shape[:-1], whole.shape[-1])).index_copy(-1, places, own)
-        if own.shape == whole.shape:
-            whole += own
+            squares = squares.new_zeros((*squares.shape[:-1], whole.shape[-1])).index_copy(-1, places, squares)
+        if squares.shape == whole.shape:
+            whole += squares
         else:
             layout, mesh = mark_of(slot)  # type: ignore[misc]
-            whole.index_add_(0, indices(layout.ranges[mesh.get_local_rank()], whole.device), own)
+            whole.index_add_(0, indices(layout.ranges[mesh.get_local_rank()], whole.device), squares)

@@ -18,7 +18,7 @@ _SMALLEST_ABSMAX = 1e-12  # torchao's
 
 
 def cast(x: Tensor, element: torch.dtype, block: int | None, tp: TPContext, split_dim: int | None) -> Scaled:
-    """`block` is as in `Recipe`. With blocks, zeros are added to fill every block that `x` touches.
+    """Casts a matrix to FP8, with `block` as in `Recipe`. Zeros are added to fill every block that `x` touches.
 
     `split_dim` is the dim of `x` that the ranks of `tp` divide, if there is one.
     """
@@ -38,7 +38,7 @@ def cast(x: Tensor, element: torch.dtype, block: int | None, tp: TPContext, spli
 
 
 def cast_whole(x: Tensor, element: torch.dtype, group: Group | None) -> Scaled:
-    """One scale for a tensor of any shape."""
+    """Casts a tensor of any shape to FP8, with one scale."""
     absmax = _absmax(x, list(range(x.ndim)))
     absmax = all_max(absmax, group) if group else absmax
     # Multiplying, where inference divides, breaks ties as torchao does.
@@ -59,7 +59,7 @@ def _power_of_two(absmax: Tensor, element: torch.dtype) -> Tensor:
 
 
 def _whole_blocks(x: Tensor, block: int, ranges: Ranges) -> Tensor:
-    """`[rows, blocks, block]`"""
+    """Returns `x` as `[rows, blocks, block]`, padded with zeros to whole blocks."""
     pieces = []
     for piece, (start, stop) in zip(x.split([stop - start for start, stop in ranges], 1), ranges):
         before, after = start % block, round_up(stop, block) - stop

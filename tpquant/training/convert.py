@@ -1,4 +1,4 @@
-"""Puts a model's linear layers on a low-precision recipe."""
+"""Sets a model up for FP8 training or quantization-aware training (QAT)."""
 
 from typing import Any, TypeVar
 
@@ -28,7 +28,8 @@ def quantize_for_training_(
     Args:
         recipe: "tensorwise", "rowwise" or "mxfp8" computes the output and both gradients from FP8 operands. So does
             torchao's `Float8LinearConfig` for one of the first two, or `MXConfig()` for the last. An integer preset
-            or config computes the very output that `quantize_` would give, and passes gradients straight through.
+            or config is quantization-aware training: it computes the very output that `quantize_` would give, and
+            passes gradients straight through.
         filter_fn: `filter_fn(module, fqn)` chooses among the linear layers, by default all but routers and those that
             the model keeps in float32. Under an integer preset it chooses as in `quantize_`.
         config: Another name for `recipe`, as torchao and `quantize_` have it.
@@ -38,22 +39,22 @@ def quantize_for_training_(
     recipe = recipe if config is None else config
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_for_training_ takes an nn.Module; got {type(model).__name__}")
-    product: linear.TrainingLinearFn
+    linear_fn: linear.TrainingLinearFn
     if integers := recipes.integer_config(recipe):
         bits, symmetric = (4, integers.symmetric) if isinstance(integers, Int4Config) else (8, True)
-        product = straight_through.StraightThrough(block_of(integers), integers.activations, bits, symmetric)
+        linear_fn = straight_through.StraightThrough(block_of(integers), integers.activations, bits, symmetric)
         slots = [slot for tied in chosen_weights(model, filter_fn) for slot in tied]
         layers = {slot.fqn.rpartition(".")[0] or type(model).__name__: slot.module for slot in slots}
     else:
-        product, layers = linear.Float8Linear(*recipes.resolve(recipe)), _linear_layers(model, filter_fn)
+        linear_fn, layers = linear.Float8Linear(*recipes.resolve(recipe)), _linear_layers(model, filter_fn)
     for name, layer in layers.items():
         _check_trainable(name, layer)
     patches.keep_dynamo_out_of(
-        *(linear.product, straight_through.product, straight_through.rounded_table),
+        *(linear.float8_linear, straight_through.straight_through_linear, straight_through.rounded_table),
         *(gather.cast_and_gather, collectives.with_summed_gradient),
     )
     for layer in layers.values():
-        dispatch.set_linear_fn(layer, product)
+        dispatch.set_linear_fn(layer, linear_fn)
         if isinstance(layer, nn.Embedding):
             dispatch.set_forward(layer, straight_through.embedding_forward)
         elif modules.is_experts(layer):
@@ -77,7 +78,9 @@ def _linear_layers(model: nn.Module, filter_fn: Filter | None) -> dict[str, nn.M
 
 
 def _check_trainable(name: str, layer: nn.Module) -> None:
-    if any(isinstance(torch_private.stored_local(own), QuantizedTensor) for own in layer.parameters(recurse=False)):
+    if any(
+        isinstance(torch_private.stored_local(weight), QuantizedTensor) for weight in layer.parameters(recurse=False)
+    ):
         raise ValueError(f"{name} is quantized and frozen, but training needs float weights; filter it out")
     is_known = modules.is_plain_linear(layer) or modules.is_experts(layer) or isinstance(layer, nn.Embedding)
     if not is_known or dispatch.patched_forward(layer):

@@ -1,4 +1,4 @@
-"""A linear layer's product and both of its gradients, each from FP8 operands."""
+"""A linear layer's matmul and both of its gradients, each from FP8 operands."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,10 @@ ELEMENT = torch.float8_e4m3fn
 
 @dataclass(frozen=True)
 class Fp8Arithmetic:
-    """Tokens are never split here. The input is split with the weight's inputs, and the gradient with its outputs."""
+    """A layer's three FP8 matmuls.
+
+    Tokens are never split here. The input is split with the weight's inputs, and the gradient with its outputs.
+    """
 
     recipe: Recipe
     multiply: Callable[[Scaled, Scaled, torch.dtype, Any], Tensor]
@@ -73,15 +76,15 @@ class Fp8Arithmetic:
 
 
 def _on_one_holder(grads: Tensor, tp: TPContext) -> Tensor:
-    """For an output that several ranks repeat, gives one of them the whole gradient and the others none.
+    """Gives one of the ranks that repeat an output its whole gradient, and the others none.
 
     Rounded parts would not add up to the rounded whole.
     """
     group, layout = tp.group, tp.layout
-    own = indices(layout.ranges[group.rank], grads.device)
-    whole = all_sum(grads.new_zeros(len(grads), layout.size).index_copy(1, own, grads), group._replace(compress=False))
-    stands_in = torch.zeros(len(own), dtype=torch.bool, device=grads.device)
+    held = indices(layout.ranges[group.rank], grads.device)
+    whole = all_sum(grads.new_zeros(len(grads), layout.size).index_copy(1, held, grads), group._replace(compress=False))
+    stands_in = torch.zeros(len(held), dtype=torch.bool, device=grads.device)
     for rank, start, count in layout.sources():
         if rank == group.rank:
             stands_in[start : start + count] = True
-    return torch.where(stands_in, whole.index_select(1, own), 0)
+    return torch.where(stands_in, whole.index_select(1, held), 0)

@@ -17,18 +17,18 @@ _FORMAT = format_of(Float8Config("tensor", dtype=ELEMENT))
 
 
 def cast_and_gather(x: Tensor, dim: int, sizes: list[int], rank: int, name: str) -> Tensor:
-    """Takes only what can stand in a compiled graph."""
+    """Casts to FP8, then all-gathers the codes. It takes only what can stand in a compiled graph."""
     return _CastAndGather.apply(x, dim, sizes, Group(name, rank, len(sizes)))
 
 
 class _CastAndGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
-        ctx.own = dim, sizes, group.rank
+        ctx.split = dim, sizes, group.rank
         codes, scale = cast_whole(x, ELEMENT, group)
         codes = all_gather(codes.view(torch.uint8), dim, sizes, group).view(ELEMENT)
         return QuantizedTensor(codes, scale, Grid((SPANNING,) * x.ndim), _FORMAT, x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return own_slice(grad, *ctx.own), None, None, None
+        return own_slice(grad, *ctx.split), None, None, None

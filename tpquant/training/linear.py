@@ -27,7 +27,7 @@ from tpquant.training.recipes import RECIPES
 
 
 class TrainingLinearFn:
-    """A `Product` of float weights. A subclass computes it on plain tensors."""
+    """A `LinearFn` of float weights. A subclass computes it on plain tensors."""
 
     def __call__(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None = None
@@ -42,7 +42,7 @@ class TrainingLinearFn:
         raise NotImplementedError
 
     def _under_a_stock_style(self, x: DTensor, weight: DTensor) -> DTensor:
-        """What DTensor's own `linear` gives: split outputs if the weight's rows are split, or else partial sums."""
+        """Returns what DTensor's `linear` gives: split outputs if the weight's rows are split, or else partial sums."""
         mesh, placement = weight.device_mesh, weight.placements[0]
         out_placement: Placement
         if isinstance(placement, Shard):
@@ -62,7 +62,7 @@ class TrainingLinearFn:
 
 @dataclass(frozen=True)
 class Float8Linear(TrainingLinearFn):
-    """An FP8 recipe. Pickled models name this class."""
+    """A linear layer under an FP8 recipe."""
 
     recipe: str
     emulate: bool
@@ -77,11 +77,16 @@ class Float8Linear(TrainingLinearFn):
         return cast_and_gather(matched(x, x.dtype), dim, list(sizes), group.rank, group.name)
 
     def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
-        return product(x, weight, bias, self.recipe, self.emulate, *encode_tp(tp))
+        return float8_linear(x, weight, bias, self.recipe, self.emulate, *encode_tp(tp))
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, emulate: bool, *encoded_tp: Any) -> Tensor:
-    """Takes only what can stand in a compiled graph. `x` is quantized if an FP8 gather has cast it already."""
+def float8_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, emulate: bool, *encoded_tp: Any
+) -> Tensor:
+    """Computes a layer in FP8. `x` is quantized if an FP8 gather has cast it already.
+
+    It takes only what can stand in a compiled graph.
+    """
     check_operands(x, weight.shape[0], weight.shape[1], bias, weight)
     if isinstance(x, QuantizedTensor) and recipe != "tensorwise":
         raise RuntimeError(f"a {recipe} layer got an input that was already cast for a tensorwise one")

@@ -1,4 +1,4 @@
-"""The ways of casting a layer's three products."""
+"""The FP8 recipes: ways of casting the operands of a layer's three matmuls."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from tpquant.formats.configs import MX_BLOCK, Int4Config, Int8Config, MXConfig
 
 
 class Recipe(NamedTuple):
-    """Inputs and weights are always e4m3. Scales run along the dim that each product sums over."""
+    """How an FP8 recipe casts. Inputs and weights are e4m3, and scales run along the dim that a matmul sums over."""
 
     gradients: torch.dtype
     block: int | None  # the elements of a row that share a scale: 0 is all, and None is the whole matrix
@@ -27,14 +27,14 @@ INTEGER_PRESETS = [name for name, config in configs.PRESETS.items() if isinstanc
 
 
 def integer_config(recipe: Any) -> Int8Config | Int4Config | None:
-    """The config, if this asks for straight-through training."""
+    """Returns the config if this recipe asks for quantization-aware training, or else None."""
     is_torchaos = torchao_names.is_torchao(recipe) and type(recipe).__name__.startswith("Int8")
     config = configs.resolve(recipe) if is_torchaos or recipe in INTEGER_PRESETS else recipe
     return config if isinstance(config, Int8Config | Int4Config) else None
 
 
 def resolve(recipe: Any) -> tuple[str, bool]:
-    """The recipe's name, and whether it must be emulated even on a device with FP8."""
+    """Returns the recipe's name, and whether it must be emulated even on a device with FP8."""
     if isinstance(recipe, str):
         if recipe not in RECIPES:
             raise ValueError(f"unknown recipe {recipe!r}; choose from {', '.join([*RECIPES, *INTEGER_PRESETS])}")

@@ -1,4 +1,4 @@
-"""Float weights that compute as their quantized selves do, with gradients as if nothing were rounded."""
+"""Quantization-aware training: float weights compute as quantized ones do, and gradients pass straight through."""
 
 import functools
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ from tpquant.training.linear import TrainingLinearFn
 
 @dataclass(frozen=True)
 class StraightThrough(TrainingLinearFn):
-    """Rounds the weight anew on each call. Pickled models name this class."""
+    """A linear layer under quantization-aware training, which rounds its weight anew on each call."""
 
     block: tuple[int, int]
     activations: torch.dtype | None
@@ -46,15 +46,15 @@ class StraightThrough(TrainingLinearFn):
         return self.activations, self.bits, self.symmetric
 
     def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
-        return product(x, weight, bias, ends, self.block, self._kind, *encode_tp(tp))
+        return straight_through_linear(x, weight, bias, ends, self.block, self._kind, *encode_tp(tp))
 
     def rounded(self, table: Tensor, tp: TPContext) -> Tensor:
-        """The values that an embedding's quantized table stands for."""
+        """Returns the values that an embedding's quantized table stands for."""
         return rounded_table(table, self.block, self._kind, *encode_tp(tp))
 
 
 def embedding_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """In place of an embedding's `forward`. A style that splits the table has it rounded itself."""
+    """Runs in place of an embedding's `forward`. A style that splits the table has it rounded itself."""
     site, linear_fn, stand_ins = state_of(module).site, dispatch.linear_fn_of(module), {}
     if linear_fn is not linear and not (site and site.layouts):
         stand_ins["weight"] = linear_fn.rounded(module.weight, NO_TP)
@@ -62,7 +62,7 @@ def embedding_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     return dispatch.with_parameters(module, stand_ins, forward, args, kwargs)
 
 
-def product(
+def straight_through_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -71,7 +71,7 @@ def product(
     kind: tuple[Any, ...],
     *encoded_tp: Any,
 ) -> Tensor:
-    """This and `rounded_table` take only what can stand in a compiled graph."""
+    """Computes a layer from its rounded weight. Like `rounded_table`, it takes only what can stand in a graph."""
     tp = decode_tp(*encoded_tp)
     quantized = as_weight(_quantized(weight, block, _format(*kind), tp), ends)
     x = matched(x, weight.dtype)
@@ -94,7 +94,7 @@ def _format(activations: torch.dtype | None, bits: int, symmetric: bool) -> Form
 
 
 def _quantized(weight: Tensor, block: tuple[int, int], format: Format, tp: TPContext) -> Any:
-    """This rank's part of what `quantize_` makes of the whole weight. Unlike that, it never waits for the device."""
+    """Returns this rank's part of what `quantize_` makes of the whole weight, without waiting for the device."""
     weight, grid = weight.detach(), weight_grid(weight.ndim, block)
     dim = weight.ndim - (1 if tp.splits_inputs else 2)
     axis, shape = grid.axes[dim], list(weight.shape)
@@ -117,9 +117,11 @@ def _scales_from_maxima(
 ) -> list[Scales]:
     axis = grid.axes[dim]
     grids = [grid.with_axis(dim, axis.at(start)) for start, _ in region.ranges[dim]]
-    own = [casts.block_absmax(piece, own_grid.blocking) for (_, piece), own_grid in zip(region.boxes(weight), grids)]
-    agreed = maxima.along_last_dim(torch.cat(own, dim).movedim(dim, -1), axis.block, tp.layout, tp.group)
-    absmaxes = agreed.movedim(-1, dim).split([absmax.shape[dim] for absmax in own], dim)
+    local_maxima = [
+        casts.block_absmax(piece, box_grid.blocking) for (_, piece), box_grid in zip(region.boxes(weight), grids)
+    ]
+    agreed = maxima.along_last_dim(torch.cat(local_maxima, dim).movedim(dim, -1), axis.block, tp.layout, tp.group)
+    absmaxes = agreed.movedim(-1, dim).split([absmax.shape[dim] for absmax in local_maxima], dim)
     return [
-        rounding.scales_from_maxima(absmax.contiguous(), own_grid, format) for absmax, own_grid in zip(absmaxes, grids)
+        rounding.scales_from_maxima(absmax.contiguous(), box_grid, format) for absmax, box_grid in zip(absmaxes, grids)
     ]

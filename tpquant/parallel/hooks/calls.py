@@ -45,7 +45,7 @@ class Watch:
         _WATCHES.add(self)
 
 
-def watch(model: nn.Module, group: Group) -> None:
+def install(model: nn.Module, group: Group) -> None:
     """Puts the hooks on a model. With only dispatched experts, ranks are meant to differ, and it gets none."""
     split = [site for site in _sites(model) if type(site.style) is not Style]
     if group.size == 1 or (split and all(isinstance(site.style, DispatchedExperts) for site in split)):
@@ -53,19 +53,19 @@ def watch(model: nn.Module, group: Group) -> None:
     # The base model inside can be called by itself.
     base = getattr(model, "base_model", None)
     for module in dict.fromkeys([model, base] if isinstance(base, nn.Module) else [model]):
-        _install(module, module, group)
+        _hook(module, module, group)
 
 
-def watch_wrapper(wrapper: nn.Module, model: nn.Module) -> None:
-    """For peft's wrapper, which calls the model's `forward` itself and so skips its hooks."""
+def install_on_wrapper(wrapper: nn.Module, model: nn.Module) -> None:
+    """Hooks peft's wrapper too, which calls the model's `forward` itself and so skips its hooks."""
     if inner := state_of(model).watch:
-        _install(wrapper, model, inner.group)
+        _hook(wrapper, model, inner.group)
 
 
-def _install(module: nn.Module, inner: nn.Module, group: Group) -> None:
+def _hook(module: nn.Module, inner: nn.Module, group: Group) -> None:
     if state_of(module).watch is None:
-        module.register_forward_pre_hook(_begin, with_kwargs=True)
-        module.register_forward_hook(_end, always_call=True)
+        module.register_forward_pre_hook(begin_call, with_kwargs=True)
+        module.register_forward_hook(end_call, always_call=True)
     update_state(module, watch=Watch(module, inner, group))
 
 
@@ -80,47 +80,48 @@ def _is_silent(site: Site) -> bool:
 
 def _positional_names(module: nn.Module) -> tuple[str, ...]:
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return tuple(name for name, own in modules.forward_signature(module).parameters.items() if own.kind in kinds)
+    return tuple(
+        name for name, parameter in modules.forward_signature(module).parameters.items() if parameter.kind in kinds
+    )
 
 
 @patches.never_compiled_alone
-def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    own, trains = state_of(module).watch, module.training or torch.is_grad_enabled()
+def begin_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    watch, has_grad = state_of(module).watch, torch.is_grad_enabled()
+    shares_seed = (module.training or has_grad) and watch.communicates
     if torch.compiler.is_compiling():
-        replicated, split = _values(own, args, kwargs)
+        replicated, split = _values(watch, args, kwargs)
         values = [_as_tensor(value) for value in (*replicated.values(), *split.values())]
-        names, shares = [*replicated, *split], trains and own.communicates
-        _begin_call(
-            [*values, _anchor(own)], names, len(replicated), own.name, own.group.name, shares, torch.is_grad_enabled()
-        )
-    elif torch_private.is_plain_eager() and steps_of(own.group.name).begin(own.name):
-        _start([own], *_values(own, args, kwargs), trains and own.communicates, torch.is_grad_enabled())
+        names, group = [*replicated, *split], watch.group.name
+        _begin_op([*values, _anchor(watch)], names, len(replicated), watch.name, group, shares_seed, has_grad)
+    elif torch_private.is_plain_eager() and steps_of(watch.group.name).begin(watch.name):
+        _start([watch], *_values(watch, args, kwargs), shares_seed, has_grad)
 
 
 @patches.never_compiled_alone
-def _end(module: Any, args: tuple[Any, ...], output: Any) -> Any:
-    own, output = state_of(module).watch, dropout.without_marks(output) if module.training else output
+def end_call(module: Any, args: tuple[Any, ...], output: Any) -> Any:
+    watch, output = state_of(module).watch, dropout.without_marks(output) if module.training else output
     if torch.compiler.is_compiling():
         results = [x.detach() for x in torch_private.tensors_in(output) if type(x) is Tensor]
-        _end_call([*results, _anchor(own)], own.name, own.group.name)
+        _end_op([*results, _anchor(watch)], watch.name, watch.group.name)
     elif torch_private.is_plain_eager():
-        steps_of(own.group.name).end(own.name)
+        steps_of(watch.group.name).end(watch.name)
     return output
 
 
-def _anchor(own: Watch) -> Tensor:
-    """Inductor frees buffers too early around an op that has no tensor to take its device from."""
-    return torch.empty(0, device=own.device)
+def _anchor(watch: Watch) -> Tensor:
+    """Returns an empty tensor. Inductor frees buffers too early around an op that has none to take its device from."""
+    return torch.empty(0, device=watch.device)
 
 
-def _values(own: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The inputs that have to be replicated, and the others."""
-    named = {own.arguments[i] if i < len(own.arguments) else f"argument {i}": value for i, value in enumerate(args)}
+def _values(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the inputs that have to be replicated, and the others."""
+    named = {watch.arguments[i] if i < len(watch.arguments) else f"argument {i}": value for i, value in enumerate(args)}
     replicated: dict[str, Any] = {}
     split: dict[str, Any] = {}
     for name, value in (*named.items(), *kwargs.items()):
         if value is not None:
-            is_whole = own.replicated == "all" or (own.replicated == "first" and name in own.arguments[:1])
+            is_whole = watch.replicated == "all" or (watch.replicated == "first" and name in watch.arguments[:1])
             inputs.add_values(replicated if is_whole else split, name, value)
     return replicated, split
 
@@ -132,32 +133,32 @@ def _as_tensor(value: Any) -> Tensor:
 def _start(
     watches: list[Watch], replicated: dict[str, Any], split: dict[str, Any], shares_seed: bool, has_grad: bool
 ) -> None:
-    """Begins the outermost call. One that trains meets the other ranks at once, any other at its first collective."""
-    own, name = watches[0], watches[0].group.name
+    """Begins the outermost call. One that trains checks the other ranks at once, any other at its first collective."""
+    watch, name = watches[0], watches[0].group.name
     if torch_private.is_fake(torch_private.process_group(name)):
         return
-    is_capturing = own.device == "cuda" and torch.cuda.is_current_stream_capturing()
-    steps, meets_now = steps_of(name), shares_seed and not is_capturing
-    steps.note(Inputs(replicated, split, reads_devices=meets_now), name)
-    if meets_now:
-        all_gather = functools.partial(_all_gather, own)
+    is_capturing = watch.device == "cuda" and torch.cuda.is_current_stream_capturing()
+    steps, checks_now = steps_of(name), shares_seed and not is_capturing
+    steps.note(Inputs(replicated, split, reads_devices=checks_now), name)
+    if checks_now:
+        all_gather = functools.partial(_all_gather, watch)
         steps.check(all_gather)
-        steps.at_end = randomness.take_first_ranks_state(own.device, all_gather)
+        steps.at_end = randomness.take_first_ranks_state(watch.device, all_gather)
     for each in watches if has_grad and not is_capturing else ():
         each.gradients.await_backward()
 
 
-def _all_gather(own: Watch, x: Tensor) -> Tensor:
-    if not torch_private.has_cpu_backend(torch_private.process_group(own.group.name)):
-        x = x.to(own.device)
-    return transport_for(x, own.group.name).all_gather(x).cpu()
+def _all_gather(watch: Watch, x: Tensor) -> Tensor:
+    if not torch_private.has_cpu_backend(torch_private.process_group(watch.group.name)):
+        x = x.to(watch.device)
+    return transport_for(x, watch.group.name).all_gather(x).cpu()
 
 
 def _begin_in_graph(
     values: list[Tensor], names: list[str], replicated: int, model: str, group: str, shares_seed: bool, has_grad: bool
 ) -> None:
-    """A graph serves all models of a class, so it cannot say which one is running."""
-    watches = [own for own in _WATCHES if (own.name, own.group.name) == (model, group)]
+    """Begins a call from a graph. That serves all models of a class, so it cannot say which one is running."""
+    watches = [watch for watch in _WATCHES if (watch.name, watch.group.name) == (model, group)]
     if steps_of(group).begin(model):
         named = list(zip(names, values))
         try:
@@ -167,14 +168,14 @@ def _begin_in_graph(
             raise
 
 
-_begin_call = oplib.define(
+_begin_op = oplib.define(
     "begin_call(Tensor[] values, str[] names, int replicated, str model, str group, bool shares_seed, bool has_grad)"
     " -> ()",
     _begin_in_graph,
     lambda *unused: None,
     collective=True,
 )
-_end_call = oplib.define(
+_end_op = oplib.define(
     "end_call(Tensor[] results, str model, str group) -> ()",
     lambda results, model, group: steps_of(group).end(model),
     lambda *unused: None,

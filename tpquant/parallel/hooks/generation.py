@@ -5,7 +5,6 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
 
@@ -31,15 +30,13 @@ _DECIDING_OPTIONS = (
 def synchronize(model: nn.Module, group: Group) -> None:
     if group.size == 1 or not hasattr(type(model), "generate"):
         return
-    overrides = {
-        "generate": _generate,
-        "_get_stopping_criteria": _stopping_criteria,
-        "generate_batch": _generate_batch,
-        "init_continuous_batching": _start_batching,
-    }
-    for name, override in overrides.items():
-        if hasattr(type(model), name):
-            model.__dict__[name] = functools.partial(override, model, group)
+    patches.override_generation(
+        model,
+        generate=functools.partial(generate, model, group),
+        stopping_criteria=functools.partial(stopping_criteria, model, group),
+        batch=functools.partial(generate_batch, model, group),
+        batching=functools.partial(start_batching, model, group),
+    )
     patches.size_static_caches_by_their_keys(model)
 
 
@@ -51,7 +48,7 @@ def gather_logits_(model: Any) -> None:
 
 
 def _split_heads(model: Any) -> list[Site]:
-    """Of the head and of its adapters, those whose output stays split."""
+    """Returns the sites of the head and of its adapters whose output stays split."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     sites = filter(None, map(site_of, head.modules())) if isinstance(head, nn.Module) else ()
     return [site for site in sites if isinstance(site.style, Colwise) and site.style.output_dim is not None]
@@ -65,12 +62,12 @@ def _with_whole_logits(model: Any) -> Any:
     return copy
 
 
-def _generate(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
-    """All ranks sample with rank 0's random state, so a seed gives the text that it gives unsharded."""
+def generate(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
+    """Runs `generate` with rank 0's random state on all ranks, so that a seed gives the unsharded model's text."""
     device = next(model.parameters()).device
     generators = list(dict.fromkeys([torch.default_generator, default_generator(device)]))
-    own = [generator.get_state() for generator in generators]
-    states, requests = zip(*exchange((own, _request(args, kwargs)), group))
+    local_states = [generator.get_state() for generator in generators]
+    states, requests = zip(*exchange((local_states, _request(args, kwargs)), group))
     _check_same(requests)
     for generator, state in zip(generators, states[0]):
         generator.set_state(state)
@@ -78,30 +75,19 @@ def _generate(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
         return type(model).generate(_with_whole_logits(model), *args, **kwargs)
     finally:
         # A rank that had a stream of its own gets it back. Ranks that shared one still do.
-        for generator, state, first in zip(generators, own, states[0]):
+        for generator, state, first in zip(generators, local_states, states[0]):
             if not torch.equal(state, first):
                 generator.set_state(state)
 
 
-def _generate_batch(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
+def generate_batch(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
     _check_same(exchange(_request(args, kwargs) | {"inputs": args[0] if args else kwargs.get("inputs")}, group))
     return type(model).generate_batch(model, *args, **kwargs)
 
 
-def _start_batching(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
-    """Tells transformers of the group, so that it has one rank schedule for all, and seeds them alike."""
+def start_batching(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
     manager = type(model).init_continuous_batching(_with_whole_logits(model), *args, **kwargs)
-    ranks, helper = torch_private.process_group(group.name), manager.distributed_helper
-    if helper.tp_size == 1:
-        first = dist.get_global_rank(ranks, 0)
-        helper.tp_size, helper.tp_local_rank, helper.tp_group = group.size, group.rank, ranks
-        helper.tp_root_global_rank = helper.dp_rank = first
-        manager.is_tp_driver = helper.is_tp_driver = group.rank == 0
-        if torch_private.has_cpu_backend(ranks):
-            helper.cpu_comm_group, helper.destroy_cpu_comm_group = ranks, lambda: None
-        else:
-            members = dist.get_process_group_ranks(ranks)
-            helper.cpu_comm_group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
+    patches.schedule_on_first_rank(manager, torch_private.process_group(group.name))
     return manager
 
 
@@ -131,16 +117,18 @@ def _are_alike(one: Any, other: Any) -> bool:
     return one == other
 
 
-def _stopping_criteria(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
+def stopping_criteria(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
     criteria = type(model)._get_stopping_criteria(model, *args, **kwargs)
-    local = [own for own in criteria if type(own).__name__ not in _DETERMINISTIC_CRITERIA]
+    local = [criterion for criterion in criteria if type(criterion).__name__ not in _DETERMINISTIC_CRITERIA]
     if not any(exchange(bool(local), group)):
         return criteria
-    return type(criteria)([*(own for own in criteria if own not in local), _StopTogether(type(criteria)(local), group)])
+    return type(criteria)(
+        [*(criterion for criterion in criteria if criterion not in local), _StopTogether(type(criteria)(local), group)]
+    )
 
 
 class _StopTogether:
-    """A sequence stops once any rank's criteria say so. A clock, for one, reads differently on each."""
+    """A criterion that stops a sequence once any rank's criteria say so. A clock reads differently on each."""
 
     def __init__(self, criteria: Any, group: Group) -> None:
         self._criteria, self._group = criteria, group

@@ -17,13 +17,13 @@ Replicated = Literal["all", "first", "none"]
 
 
 def replicated_inputs(model: nn.Module) -> Replicated:
-    """Which arguments the plan takes to be whole. Where it scatters the tokens itself, only the first must be."""
-    sites = {name: site for name, own in model.named_modules() if (site := site_of(own)) and not site.whole}
+    """Returns which arguments the plan takes to be whole. Where it scatters the tokens, only the first must be."""
+    sites = {name: site for name, module in model.named_modules() if (site := site_of(module)) and not site.whole}
     follows_a_split = False
     for name, site in sites.items():
-        if _takes_own_tokens(site.style):
+        if _takes_local_tokens(site.style):
             return "none"
-        if not follows_a_split and (_is_unknown(site.style) or _takes_own_features(model, name, sites)):
+        if not follows_a_split and (_is_unknown(site.style) or _takes_local_features(model, name, sites)):
             return "none"
         if _scatters_tokens(site.style):
             return "first"
@@ -31,7 +31,7 @@ def replicated_inputs(model: nn.Module) -> Replicated:
     return "all"
 
 
-def _takes_own_tokens(style: Style) -> bool:
+def _takes_local_tokens(style: Style) -> bool:
     if isinstance(style, PrepareAny):
         return any(dim is not None for dim in style.input_dims)
     if isinstance(style, Rowwise):
@@ -49,16 +49,19 @@ def _scatters_tokens(style: Style) -> bool:
 
 
 def _is_unknown(style: Style) -> bool:
-    """A user's own `forward` may gather its input."""
+    """Whether a user wrote the style's `forward`, which may then gather its input."""
     return not type(style).forward.__module__.startswith("tpquant.")
 
 
-def _takes_own_features(model: nn.Module, name: str, sites: dict[str, Site]) -> bool:
-    """For the first split layer. Outside a Sequential, the colwise layer that feeds it may be defined after it."""
+def _takes_local_features(model: nn.Module, name: str, sites: dict[str, Site]) -> bool:
+    """Whether the model's first split layer takes an input that is already split by features.
+
+    Outside a Sequential, the colwise layer that feeds it may be defined after it.
+    """
     site, parent = sites[name], modules.parent_of(name)
     if isinstance(site.module, nn.Embedding) or not isinstance(site.style, Rowwise) or site.style.input_dim is None:
         return False
-    beside = (own.style for other, own in sites.items() if modules.parent_of(other) == parent)
+    beside = (sibling.style for other, sibling in sites.items() if modules.parent_of(other) == parent)
     is_fed = any(isinstance(style, Colwise) and style.meets_others for style in beside)
     return not is_fed or isinstance(model.get_submodule(parent), nn.Sequential)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tpquant._support import torch_private
+from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_gather
 from tpquant.comm.group import Group
 from tpquant.nn import modules
@@ -16,11 +16,14 @@ from tpquant.parallel.styles.heads import HeadSplitter
 
 
 def keep_outputs_whole(model: nn.Module, group: Group, planned: Planned) -> None:
-    """Call it before the plan is installed, which takes torch's encoder off its fast path."""
+    """Puts these hooks on a model.
+
+    Call it before installing the plan, which takes torch's encoder off its fast path.
+    """
     for name, module in model.named_modules():
         is_nested = isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor
         if is_nested and any(modules.is_within(own, name) for own in planned.resolved.styles):
-            module.register_forward_hook(_zero_padding, with_kwargs=True)
+            module.register_forward_hook(zero_padding, with_kwargs=True)
     padded_too = {cut.pair.block: cut.heads for cut in planned.fit.cuts if cut.heads}
     by_owner: dict[str, dict[Any, HeadSplitter]] = defaultdict(dict)
     for name, heads in (planned.resolved.attention | padded_too).items() if group.size > 1 else ():
@@ -29,27 +32,18 @@ def keep_outputs_whole(model: nn.Module, group: Group, planned: Planned) -> None
         by_owner[name][tuple(heads.summed)] = heads
     for name, splitters in by_owner.items():
         if modules.is_transformers_model(owner := model.get_submodule(name)):
-            hook: Any = _GatherAttentions(list(splitters.values()), group)
+            hook: Any = GatherAttentions(list(splitters.values()), group)
             owner.register_forward_hook(hook, with_kwargs=True)
-            owner.register_forward_pre_hook(_reopen_static_cache, with_kwargs=True)
+            owner.register_forward_pre_hook(resize_static_cache, with_kwargs=True)
 
 
-def _reopen_static_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """An empty `StaticCache` that was allocated for all heads takes its shape from this rank's first keys instead."""
-    cache: Any = kwargs.get("cache", kwargs.get("past_key_values"))
-    if (
-        getattr(cache, "is_compileable", False)
-        and torch_private.is_plain_eager()
-        and "_tpquant_sized" not in vars(cache)
-    ):
-        cache._tpquant_sized = True
-        for layer in getattr(cache, "layers", ()):
-            if isinstance(getattr(layer, "keys", None), Tensor) and layer.get_seq_length() == 0:
-                layer.is_initialized = False
+def resize_static_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    if torch_private.is_plain_eager():
+        patches.reopen_static_cache(kwargs.get("cache", kwargs.get("past_key_values")))
 
 
-class _GatherAttentions(NamedTuple):
-    """For transformers' `output_attentions`, since a rank computes only its own heads."""
+class GatherAttentions(NamedTuple):
+    """A hook that gathers transformers' `output_attentions`, since a rank computes only its heads."""
 
     splitters: list[HeadSplitter]
     group: Group
@@ -70,13 +64,13 @@ class _GatherAttentions(NamedTuple):
                 "output_attentions cannot be put together from this model's shards. "
                 "Give its attention layers colwise_rep and rowwise_rep"
             )
-        own = weights[:, start:stop] if weights.shape[1] == heads.heads else weights
+        local = weights[:, start:stop] if weights.shape[1] == heads.heads else weights
         counts = [last - first for first, last in heads.summed]
-        return all_gather(own[:, : counts[rank]], 1, counts, self.group)
+        return all_gather(local[:, : counts[rank]], 1, counts, self.group)
 
 
-def _zero_padding(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
-    """Where torch would have run on nested tensors, it gives padded positions zeros before the last norm."""
+def zero_padding(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
+    """Gives padded positions zeros before the last norm, as torch does where it runs on nested tensors."""
     given = dict(zip(("src", "mask", "src_key_padding_mask"), args)) | kwargs
     src, padding, first = given["src"], given.get("src_key_padding_mask"), encoder.layers[0]
     if padding is None or given.get("mask") is not None or first.training or src.ndim != 3:

@@ -27,18 +27,13 @@ BASE = "base_layer"
 
 
 def unwrapped(model: Any) -> nn.Module:
-    """The model inside a PeftModel, which is the one that a plan's names refer to."""
+    """Returns the model inside a PeftModel, which is the one that a plan's names refer to."""
     model = modules.unwrapped(model)
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def is_wrapper(module: nn.Module | None) -> bool:
     return module is not None and BASE in dict(module.named_children())
-
-
-def ask_for_whole_adapters(layer: nn.Module) -> None:
-    # peft makes shard-sized adapters for a DTensor weight, unless its layer names this style.
-    layer.__dict__["_hf_tp_plan"] = "colwise_gather_output"
 
 
 def check(name: str, wrapper: Any, style: Style, layout: Layout | None) -> None:
@@ -59,7 +54,7 @@ def check(name: str, wrapper: Any, style: Style, layout: Layout | None) -> None:
 
 
 def pending(model: nn.Module) -> Iterator[tuple[str, Any, Site]]:
-    """The wrappers of split layers that have an adapter which does not follow yet."""
+    """Yields the wrappers of split layers that have an adapter which does not follow yet."""
     for name, wrapper in model.named_modules():
         site = site_of(wrapper.get_submodule(BASE)) if is_wrapper(wrapper) else None
         if site and isinstance(site.style, LayerStyle):
@@ -69,9 +64,9 @@ def pending(model: nn.Module) -> Iterator[tuple[str, Any, Site]]:
 
 
 def follow_at_first_use(model: nn.Module) -> None:
-    """For adapters that are added to a sharded model. Following takes all ranks, which only a forward pass ensures."""
+    """Has adapters that are added to a sharded model follow at their first call, which all ranks are sure to make."""
     for name, wrapper, _ in pending(model):
-        handle = wrapper.register_forward_pre_hook(functools.partial(_follow_now, name))
+        handle = wrapper.register_forward_pre_hook(functools.partial(follow_now, name))
         update_state(wrapper, adapter_hooks=(*state_of(wrapper).adapter_hooks, handle))
 
 
@@ -79,10 +74,10 @@ def follow_waiting(model: nn.Module) -> None:
     """Does now what `follow_at_first_use` left to the next forward pass. Every rank calls it."""
     for name, module in model.named_modules():
         if state_of(module).adapter_hooks:
-            _follow_now(name, module, ())
+            follow_now(name, module, ())
 
 
-def _follow_now(name: str, wrapper: Any, inputs: Any) -> None:
+def follow_now(name: str, wrapper: Any, inputs: Any) -> None:
     if torch.compiler.is_compiling():
         if not _looks_whole(state_of(wrapper.base_layer).site.style):
             raise RuntimeError(f"{name} has a new adapter; call tpquant.parallelize(model, mesh) before compiling")
@@ -95,7 +90,7 @@ def _follow_now(name: str, wrapper: Any, inputs: Any) -> None:
 
 
 def _looks_whole(style: Any) -> bool:
-    """Any kind of adapter works beside a layer whose input and output are both replicated."""
+    """Whether a layer's input and output are both replicated, so that any kind of adapter works beside it."""
     return style.input_dim is None and style.output_dim is None
 
 
@@ -122,15 +117,15 @@ def follow(name: str, wrapper: Any, base: Site) -> None:
         for parameter in (*down.parameters(), *up.parameters()):
             _take_from_first_rank(parameter, base)
         split, unsplit = (up, down) if style.splits_outputs else (down, up)
-        own = layout._replace(dim=style.weight_dim(split))
-        apply(split, style, {attribute: own for attribute, _ in split.named_parameters()})
+        adapter_layout = layout._replace(dim=style.weight_dim(split))
+        apply(split, style, {attribute: adapter_layout for attribute, _ in split.named_parameters()})
         apply(unsplit, SummedGradients() if differs else Style(), {})
         if not style.splits_outputs and isinstance(dropout, nn.Dropout):
-            apply(dropout, _SplitDropout(layout), {})
+            apply(dropout, SplitDropout(layout), {})
 
 
 def _take_from_first_rank(parameter: Tensor, site: Site) -> None:
-    """peft draws a new adapter from each rank's own random state."""
+    """Broadcasts rank 0's values, since peft draws a new adapter from each rank's random state."""
     if not parameter.is_meta and not isinstance(parameter, DTensor):
         value = parameter.detach().to(site.mesh.device_type)
         dist.broadcast(value, group=torch_private.process_group(site.group.name), group_src=0)
@@ -138,7 +133,7 @@ def _take_from_first_rank(parameter: Tensor, site: Site) -> None:
 
 
 @dataclass(frozen=True)
-class _SplitDropout(Style):
+class SplitDropout(Style):
     """Draws the whole width's mask, so that ranks with unequal shares keep equal random states."""
 
     layout: Layout
@@ -148,5 +143,5 @@ class _SplitDropout(Style):
         if not site.module.training or x.shape[-1] == self.layout.size:
             return site.run_module(args, kwargs)
         mask = site.run_module((torch.ones(*x.shape[:-1], self.layout.size, dtype=x.dtype, device=x.device),), kwargs)
-        own = activations.own_features(site, mask, self.layout)
-        return x * own if own.shape[-1] else x  # a rank with no share only repeats another's head
+        local_mask = activations.local_features(site, mask, self.layout)
+        return x * local_mask if local_mask.shape[-1] else x  # a rank with no share only repeats another's head

@@ -38,46 +38,48 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
 
 def total_norm(
-    torchs: Callable[..., Tensor],
+    original: Callable[..., Tensor],
     tensors: Tensor | Iterable[Tensor],
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """In place of `torch.nn.utils.get_total_norm`, which gets the tensors that it is right for."""
+    """Runs in place of `torch.nn.utils.get_total_norm`, and calls that for the tensors that it is right for."""
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if not (splits := _splits_of(*tensors)):
-        return torchs(tensors, norm_type, error_if_nonfinite, foreach)
+        return original(tensors, norm_type, error_if_nonfinite, foreach)
     norm = _norm(tensors, splits, float(norm_type))
-    return torchs([norm], 2.0, error_if_nonfinite)
+    return original([norm], 2.0, error_if_nonfinite)
 
 
 def scale_gradients(
-    torchs: Callable[..., None],
+    original: Callable[..., None],
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
     total_norm: Tensor,
     foreach: bool | None = None,
 ) -> None:
-    """In place of `torch.nn.utils.clip_grads_with_norm_`."""
+    """Runs in place of `torch.nn.utils.clip_grads_with_norm_`."""
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not torch.compiler.is_compiling() and any(replaced.current(own) is not own for own in parameters):
+    if not torch.compiler.is_compiling() and any(
+        replaced.current(parameter) is not parameter for parameter in parameters
+    ):
         raise RuntimeError(
             "these parameters were listed before the model was sharded or quantized, which replaces them; "
             "pass model.parameters() anew"
         )
     grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
     if isinstance(total_norm, DTensor) or not any(isinstance(grad, DTensor) for grad in grads):
-        torchs(parameters, max_norm, total_norm, foreach)
+        original(parameters, max_norm, total_norm, foreach)
     else:
         _scale(grads, max_norm, total_norm)
 
 
 @patches.constant_in_graph
 def _splits_of(*tensors: Tensor) -> tuple[Split, ...]:
-    """How each of these parameters or gradients is split. Empty if torch knows that itself."""
+    """Returns how each of these parameters or gradients is split. Empty if torch knows that itself."""
     shards = held_shards().values()
-    slots = {_place(own): slot for slot in shards for own in (slot.get(), slot.get().grad) if own is not None}
+    slots = {_place(x): slot for slot in shards for x in (slot.get(), slot.get().grad) if x is not None}
     found = [slots.get(_place(tensor)) for tensor in tensors]
     meshes = {getattr(tensor, "device_mesh", None) for tensor in tensors}
     if not any(found) and (len(meshes) < 2 or not LIVE_SITES):
@@ -86,7 +88,7 @@ def _splits_of(*tensors: Tensor) -> tuple[Split, ...]:
 
 
 def _place(tensor: Tensor) -> Any:
-    """The same for a tensor and its `.detach()` or `.data`, an empty one too."""
+    """Returns a key that is the same for a tensor and its `.detach()` or `.data`, an empty one too."""
     local = torch_private.stored_local(tensor)
     return (
         (local.untyped_storage(), local.storage_offset(), local.shape) if local.layout == torch.strided else id(local)
@@ -99,7 +101,7 @@ def _split_of(tensor: Tensor, slot: modules.Slot | None) -> Split:
     layout, _ = mark or (None, None)
     if layout is None or not layout.overlaps:
         return groups, 0, ()
-    holders = torch.cat([indices(own, "cpu") for own in layout.ranges]).bincount()
+    holders = torch.cat([indices(ranges, "cpu") for ranges in layout.ranges]).bincount()
     return groups, layout.dim, tuple(holders[indices(region_of(tensor, mark).ranges[layout.dim], "cpu")].tolist())
 
 
@@ -110,8 +112,8 @@ def _norm(tensors: list[Tensor], splits: Iterable[Split], order: float) -> Tenso
     for tensor, (groups, dim, holders) in zip(tensors, splits):
         parts.setdefault(groups, []).append(_power(torch_private.local_tensor(_finished(tensor)), order, dim, holders))
     is_max, total = math.isinf(order), torch.zeros(())
-    for groups, own in parts.items():
-        subtotal = torch.stack(own).max() if is_max else torch.stack(own).sum()
+    for groups, powers in parts.items():
+        subtotal = torch.stack(powers).max() if is_max else torch.stack(powers).sum()
         for group in groups:
             subtotal = (all_max if is_max else all_sum)(subtotal, Group(*group))
         total = torch.maximum(total, subtotal) if is_max else total + subtotal
@@ -119,14 +121,14 @@ def _norm(tensors: list[Tensor], splits: Iterable[Split], order: float) -> Tenso
 
 
 def _finished(grad: Tensor) -> Tensor:
-    """Stock styles leave some gradients as partial sums."""
+    """Reduces a gradient that torch's styles have left as partial sums."""
     if not isinstance(grad, DTensor) or not any(placement.is_partial() for placement in grad.placements):
         return grad
     return grad.redistribute(placements=[Replicate() if p.is_partial() else p for p in grad.placements])
 
 
 def _power(local: Tensor, order: float, dim: int, holders: tuple[int, ...]) -> Tensor:
-    """The sum of the magnitudes to this power, or for infinity the largest."""
+    """Returns the sum of the magnitudes to this power, or for infinity the largest."""
     wide = torch.promote_types(local.dtype, torch.float32)
     if not local.numel():
         return local.new_zeros((), dtype=wide)
@@ -134,8 +136,8 @@ def _power(local: Tensor, order: float, dim: int, holders: tuple[int, ...]) -> T
         return local.abs().max().to(wide)
     if not holders:
         return torch.linalg.vector_norm(local, order, dtype=wide) ** order
-    own_holders = torch.tensor(holders, device=local.device)  # a head that several ranks repeat counts once
-    return (local.to(wide).abs().pow(order).movedim(dim, -1) / own_holders).sum()
+    holder_counts = torch.tensor(holders, device=local.device)  # a head that several ranks repeat counts once
+    return (local.to(wide).abs().pow(order).movedim(dim, -1) / holder_counts).sum()
 
 
 def _scale(grads: list[Tensor], max_norm: float, norm: Tensor) -> None:

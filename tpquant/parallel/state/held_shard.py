@@ -106,15 +106,15 @@ def local_part(value: Tensor, region: Region, name: str) -> Tensor:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """The whole of a state dict's entry. If that is a shard, every rank that holds one calls this."""
+    """Returns the whole of a state dict's entry. If that is a shard, every rank that holds one calls this."""
     if isinstance(tensor, DTensor):
         return torch.cat([tensor.full_tensor().unsqueeze(0)])[0]  # a finished copy
     if not isinstance(tensor, HeldShard):
         return tensor
     # Ranks that repeat a part hold the same values for it.
     whole = tensor.local.new_full(tensor.shape, -torch.inf)
-    for box, own in tensor.region.boxes(tensor.local):
-        whole[tuple(slice(*edges) for edges in box)] = own
+    for box, piece in tensor.region.boxes(tensor.local):
+        whole[tuple(slice(*edges) for edges in box)] = piece
     for group in tensor.region.groups:
         whole = all_max(whole, group)
     return whole

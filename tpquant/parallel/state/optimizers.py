@@ -67,7 +67,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict[torch.device, Tensor]:
-    """`GradScaler` must skip the step on all ranks if one overflows. It also cannot mix DTensors with others."""
+    """Unscales so that all ranks skip the step if one overflows. `GradScaler` cannot mix DTensors with others."""
     (optimizer, *others), held = args, held_shards()
     replaced.follow(optimizer)
     parameters = _parameters(optimizer)
@@ -89,7 +89,7 @@ def _unscale_together(unscale: Any, scaler: Any, args: Any, kwargs: Any) -> dict
 
 
 def _regions(optimizer: Optimizer) -> dict[int, tuple[Tensor, Region]]:
-    """The shards among its parameters, by their position in its state dict."""
+    """Returns the shards among its parameters, by their position in its state dict."""
     held = held_shards()
     return {i: (p, slot_region(held[id(p)])) for i, p in enumerate(_parameters(optimizer)) if id(p) in held}
 

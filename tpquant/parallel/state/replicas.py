@@ -35,12 +35,12 @@ def first_ranks_weights(model: nn.Module, mesh: DeviceMesh, skipped: Collection[
         slots += [modules.slot_named(model, name) for name, _ in model.named_buffers()]
     whole = {slot.fqn: slot.get() for slot in slots if slot.fqn not in skipped and not mark_of(slot)}
     is_alone = group.size == 1 or torch_private.is_fake(torch_private.process_group(group.name))
-    parts = {} if is_alone else {name: own for name, tensor in whole.items() if (own := _parts(tensor))}
-    everyones = exchange({name: _described(own) for name, own in parts.items()}, group) if not is_alone else [{}]
+    parts = {} if is_alone else {name: found for name, tensor in whole.items() if (found := _parts(tensor))}
+    everyones = exchange({name: _described(found) for name, found in parts.items()}, group) if not is_alone else [{}]
     before = []
     for name, (shapes, digests) in everyones[0].items():
         others = [theirs.get(name, (None, None)) for theirs in everyones]
-        if all(own == shapes for own, _ in others) and any(own != digests for _, own in others):
+        if all(other == shapes for other, _ in others) and any(other != digests for _, other in others):
             before += [(part, part.clone()) for part in parts[name]]
     for part, _ in before:
         _overwrite(part, _from_first_rank(part, mesh))
@@ -53,7 +53,7 @@ def first_ranks_weights(model: nn.Module, mesh: DeviceMesh, skipped: Collection[
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
-    """The plain tensors that hold its values, if it is whole and has any."""
+    """Returns the plain tensors that hold its values, if it is whole and has any."""
     if type(tensor) not in (Tensor, nn.Parameter, QuantizedTensor) or tensor.is_meta or tensor.layout != torch.strided:
         return []
     return [part.detach() for part in (tensor.parts() if isinstance(tensor, QuantizedTensor) else [tensor])]
@@ -69,7 +69,7 @@ def _bytes(part: Tensor) -> Tensor:
 
 
 def _digest(data: Tensor) -> tuple[int, int]:
-    """A sum sees every byte at the speed of memory, and a sample sees their order."""
+    """Returns a sum, which sees every byte at the speed of memory, and the hash of a sample, which sees their order."""
     is_aligned = len(data) > 0 and len(data) % 8 == 0 and data.storage_offset() % 8 == 0
     words = data.view(torch.int64) if is_aligned else data
     return int(words.sum()), zlib.crc32(data[:: len(data) // _SAMPLED_BYTES | 1].cpu().numpy().tobytes())
@@ -106,7 +106,9 @@ class GradientCheck:
         # The collector cannot see through a tensor's hooks, so a strong reference would keep the model for ever.
         hook = functools.partial(_in_backward, weakref.ref(self))
         waited_for = (slot.get() for slot in self._pending())
-        self._hooks = [own.register_post_accumulate_grad_hook(hook) for own in waited_for if own.is_leaf]
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(hook) for parameter in waited_for if parameter.is_leaf
+        ]
 
     def compare_after_backward(self) -> None:
         if self._hooks:
@@ -114,7 +116,7 @@ class GradientCheck:
             torch_private.after_this_backward(lambda: self._compare(hooks))
 
     def _pending(self) -> list[modules.Slot]:
-        trained = (name for name, own in self._model.named_parameters() if own.requires_grad)
+        trained = (name for name, parameter in self._model.named_parameters() if parameter.requires_grad)
         slots = (modules.slot_named(self._model, name) for name in trained if name not in self._agreed)
         pending = []
         for slot in slots:
@@ -125,7 +127,7 @@ class GradientCheck:
         return pending
 
     def _is_whole(self, slot: modules.Slot) -> bool:
-        """FSDP may split it between other groups, and still give all ranks of this one the same part."""
+        """Whether all ranks of this group hold the same part of it. FSDP may still split it between other groups."""
         ours = _members(self._group)
         return all(len(ours & _members(group)) == 1 for group in slot_groups(slot))
 
@@ -133,8 +135,10 @@ class GradientCheck:
     def _compare(self, hooks: list[Any]) -> None:
         for hook in hooks:
             hook.remove()
-        own = {slot.fqn: _summary(grad) for slot in self._pending() if _is_comparable(grad := slot.get().grad)}
-        everyones = post_and_collect(self._group, "tpquant/gradients", own, _WAIT_SECONDS)
+        local_summaries = {
+            slot.fqn: _summary(grad) for slot in self._pending() if _is_comparable(grad := slot.get().grad)
+        }
+        everyones = post_and_collect(self._group, "tpquant/gradients", local_summaries, _WAIT_SECONDS)
         names = list(dict.fromkeys(name for theirs in everyones for name in theirs))
         summaries = {name: [theirs.get(name, (0.0, 0.0)) for theirs in everyones] for name in names}
         norms = {name: [norm for norm, _ in found] for name, found in summaries.items()}
@@ -164,14 +168,17 @@ def _is_comparable(grad: Any) -> bool:
 
 
 def _summary(grad: Tensor) -> tuple[float, float]:
-    """Its norm, and its product with a vector that is the same on every rank."""
+    """Returns a gradient's norm, and its dot product with a vector that is the same on every rank."""
     flat = torch_private.stored_local(grad).to_dense().flatten().float()
     direction = torch.arange(len(flat), device=flat.device).float().sin()
     return flat.norm().item(), (flat * direction).sum().item()
 
 
 def _differ(summaries: list[Any], largest: float) -> bool:
-    """A GPU's atomic sums differ in their last bits, which is all that a gradient of nearly zero has."""
+    """Whether the ranks' gradients differ by more than rounding.
+
+    A GPU's atomic sums differ in their last bits, which is all that a gradient of nearly zero has.
+    """
     tolerance = 1e-2 * max(norm for norm, _ in summaries) + 1e-5 * largest
     return any(max(values) - min(values) > tolerance for values in zip(*summaries))
 

@@ -18,7 +18,7 @@ from tpquant.tensor.regrid import as_whole
 
 @torch.no_grad()
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict that the unsharded model would have, still quantized. Every rank calls it and gets it."""
+    """Returns the state dict that the unsharded model would have, still quantized. Every rank calls it and gets it."""
     state = model.state_dict()
     keys = {modules.plain_name(key): key for key in state}
     for slots in modules.slots_by_parameter(model):
@@ -32,7 +32,7 @@ def gather_slot(slot: modules.Slot) -> Tensor:
 
 
 def gather(tensor: Tensor, slot: modules.Slot) -> Tensor:
-    """The whole of the parameter in `slot`, or of a tensor that is split like it, on every rank."""
+    """Returns the whole of the parameter in `slot`, or of a tensor that is split like it, on every rank."""
     if isinstance(tensor, DTensor):
         tensor = as_whole(torch.cat([tensor.full_tensor()]))  # a finished copy, with no padding behind it
     if (mark := mark_of(slot)) is None:
@@ -47,18 +47,18 @@ def gather(tensor: Tensor, slot: modules.Slot) -> Tensor:
 
 
 def install_hooks(module: nn.Module) -> None:
-    module.register_state_dict_post_hook(_mark_shards)
-    module.register_load_state_dict_pre_hook(_localize)
+    module.register_state_dict_post_hook(mark_shards)
+    module.register_load_state_dict_pre_hook(localize)
 
 
-def _mark_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def mark_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for slot in marked_slots(module):
         value = state[prefix + slot.attribute].detach()
         state[prefix + slot.attribute] = HeldShard(torch_private.local_tensor(value), region_of(value, mark_of(slot)))
 
 
 @torch.no_grad()
-def _localize(module: nn.Module, state: dict[str, Any], prefix: str, *unused: Any) -> None:
+def localize(module: nn.Module, state: dict[str, Any], prefix: str, *unused: Any) -> None:
     """Lets a sharded module load whole tensors or its own shards, float or quantized."""
     for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         name = prefix + attribute

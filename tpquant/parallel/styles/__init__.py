@@ -36,16 +36,13 @@ _BUILT_IN: dict[tuple[str, ...], Style] = {
     ("replicate", "local_params", "ep_router"): Style(),
 }
 _NAMED = {name: style for names, style in _BUILT_IN.items() for name in names}
-# Programs may have registered these for styles of their own before they were built in.
-_YIELDING = {"split_experts", "whole_experts", "dispatched_experts", "multihead_attention"}
-_YIELDING |= {"grouped_gemm", "ep_dispatch_experts", "ep_router"}
 
 
 def register(name: str, style: Style) -> None:
     """Lets plans refer to `style` by `name`."""
     if not isinstance(style, Style):
         raise TypeError(f"expected an instance of tpquant.styles.Style; got {style!r}")
-    if any(name in names for names in _BUILT_IN) and name not in _YIELDING:
+    if any(name in names for names in _BUILT_IN):
         raise ValueError(f"{name!r} is a built-in style; choose another name")
     _NAMED[name] = style
 
@@ -63,6 +60,6 @@ def lookup(style: str | Style | ParallelStyle) -> Style:
 
 
 def name_of(style: Style) -> str:
-    """What a plan can call this style, or else its repr."""
+    """Returns what a plan can call this style, or else its repr."""
     is_equal = (name for name, named in _NAMED.items() if type(named) is type(style) and vars(named) == vars(style))
     return next(is_equal, repr(style))

@@ -46,7 +46,7 @@ def dtensor_dim(site: Site, x: DTensor) -> int | None:
 
 
 def replicated(site: Site, x: Tensor, dim: int | None, gather: Callable[..., Tensor] = all_gather) -> Tensor:
-    """All of `x`, as a plain tensor. A DTensor knows how it is split; a plain tensor is split along `dim`."""
+    """Returns all of `x`, as a plain tensor. A DTensor knows how it is split; a plain tensor is split along `dim`."""
     if not isinstance(x, DTensor):
         x = unmarked(x)
         return x if dim is None else gather(x, dim, sizes_along(x, wrap_dim(dim, x), site.group), site.group)
@@ -56,12 +56,12 @@ def replicated(site: Site, x: Tensor, dim: int | None, gather: Callable[..., Ten
     return x.to_local() if x.placements[0].is_replicate() else x.full_tensor().clone()
 
 
-def own_chunk(site: Site, x: Tensor, dim: int) -> Tensor:
+def local_chunk(site: Site, x: Tensor, dim: int) -> Tensor:
     sizes, rank = chunk_sizes(x.shape[dim], site.group.size), site.group.rank
     return fan_out(x, site.group).narrow(dim, sum(sizes[:rank]), sizes[rank])
 
 
-def own_features(site: Site, x: Tensor, layout: Layout) -> Tensor:
+def local_features(site: Site, x: Tensor, layout: Layout) -> Tensor:
     x = fan_out(x, site.group)
     return torch.cat([x[..., start:stop] for start, stop in layout.ranges[site.group.rank]], -1)
 
@@ -76,15 +76,15 @@ def all_features(site: Site, x: Tensor, layout: Layout) -> Tensor:
 
 
 def placed(site: Site, x: Tensor, dim: int | None, as_dtensor: bool) -> Tensor:
-    """From a tensor that every rank holds whole to the output that was asked for."""
+    """Turns a tensor that every rank holds whole into the output that was asked for."""
     if dim is None:
         return DTensor.from_local(x, site.mesh, [Replicate()], run_check=False) if as_dtensor else x
-    local = own_chunk(site, x, wrap_dim(dim, x))
+    local = local_chunk(site, x, wrap_dim(dim, x))
     return wrapped(site, local, dim, x.shape[dim]) if as_dtensor else site.as_shard(local)
 
 
 def wrapped(site: Site, local: Tensor, dim: int, size: int) -> Tensor:
-    """A DTensor that is chunked along `dim`, where the whole has `size` entries."""
+    """Returns a DTensor that is chunked along `dim`, where the whole has `size` entries."""
     local, dim = unmarked(local), wrap_dim(dim, local)
     shape = [size if d == dim else other for d, other in enumerate(local.shape)]
     stride = [1]
@@ -96,7 +96,7 @@ def wrapped(site: Site, local: Tensor, dim: int, size: int) -> Tensor:
 
 
 def chunked_size(site: Site, local: Tensor, dim: int) -> int:
-    """The whole size of a dim that is about to become a DTensor's, which can only be split as chunks."""
+    """Returns the whole size of a dim that is about to become a DTensor's, and raises unless it is split as chunks."""
     sizes = sizes_along(local, dim, site.group)
     if not torch.compiler.is_compiling() and sizes != chunk_sizes(sum(sizes), site.group.size):
         raise RuntimeError(f"{site.name}: ranks hold {sizes} along dim {dim}, but a DTensor needs torch.chunk's sizes")

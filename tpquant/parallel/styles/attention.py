@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tpquant._support import patches
 from tpquant.comm.collectives import all_gather, all_sum, fan_out
 from tpquant.parallel.styles import randomness
 from tpquant.parallel.styles.base import Site, Style
@@ -28,22 +29,16 @@ def heads_of(module: Any, world_size: int) -> HeadSplitter:
 
 
 def leave_fast_paths(model: nn.Module, split: set[str]) -> None:
-    """Without gradients, torch's encoder would read its layers' weights itself, and take shards for the whole."""
+    """Takes each of torch's encoders that holds one of these modules off its fast path."""
     for name, module in model.named_modules():
         is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
         if is_encoder and not split.isdisjoint(inner for inner, _ in module.named_modules(prefix=name)):
-            # A layer has no switch for this. It looks for hooks.
-            module.__dict__["use_nested_tensor"] = False
-            module.register_forward_pre_hook(_do_nothing)
-
-
-def _do_nothing(module: nn.Module, args: Any) -> None:
-    return None
+            patches.leave_fast_path(module)
 
 
 @dataclass(frozen=True)
 class MultiheadAttention(Style):
-    """`out_proj` is a rowwise layer of its own."""
+    """Splits the input projections by heads. `out_proj` is a separate rowwise layer."""
 
     def layouts(self, module: Any, splitter: Splitter) -> dict[str, Layout]:
         if not is_stock_attention(module):
@@ -84,8 +79,8 @@ def _attend(
     dropout, weights = module.dropout if module.training else 0.0, None
     if need_weights:
         scores = q @ k.mT / math.sqrt(module.head_dim)
-        own = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
-        out, weights = own @ v, _whole_weights(site, unmarked(own), heads, average_attn_weights)
+        local_weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
+        out, weights = local_weights @ v, _whole_weights(site, unmarked(local_weights), heads, average_attn_weights)
     else:
         out = F.scaled_dot_product_attention(q, k, v, mask, dropout)
     out = module.out_proj(out.transpose(1, 2).flatten(2))
@@ -95,7 +90,7 @@ def _attend(
 
 
 def _projections(site: Site, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """Each is `[batch, this rank's heads, tokens, head_dim]`."""
+    """Returns the queries, keys and values, each as `[batch, this rank's heads, tokens, head_dim]`."""
     module: Any = site.module
     is_fused = module.in_proj_weight is not None
     weights = site.local("in_proj_weight").chunk(3) if is_fused else [site.local(name) for name in _SEPARATE]
@@ -117,7 +112,7 @@ def _projections(site: Site, query: Tensor, key: Tensor, value: Tensor) -> list[
 
 
 def _mask(by_position: Tensor | None, padding: Tensor | None, q: Tensor, heads: int) -> Tensor | None:
-    """What to add to the scores: `[batch or 1, all heads or 1, queries or 1, keys]`."""
+    """Returns what to add to the scores: `[batch or 1, all heads or 1, queries or 1, keys]`."""
     masks = []
     if by_position is not None:
         masks.append(by_position[None, None] if by_position.ndim == 2 else by_position.unflatten(0, (-1, heads)))
@@ -129,7 +124,9 @@ def _mask(by_position: Tensor | None, padding: Tensor | None, q: Tensor, heads: 
     return sum(addends[1:], addends[0]) if addends else None
 
 
-def _whole_weights(site: Site, own: Tensor, heads: HeadSplitter, averaged: bool) -> Tensor:
+def _whole_weights(site: Site, local_weights: Tensor, heads: HeadSplitter, averaged: bool) -> Tensor:
     counts = [stop - start for start, stop in heads.summed]
-    own, group = own[:, : counts[site.group.rank]], site.group._replace(compress=False)
-    return all_sum(own.sum(1), group) / heads.heads if averaged else all_gather(own, 1, counts, group)
+    local_weights, group = local_weights[:, : counts[site.group.rank]], site.group._replace(compress=False)
+    return (
+        all_sum(local_weights.sum(1), group) / heads.heads if averaged else all_gather(local_weights, 1, counts, group)
+    )

@@ -25,7 +25,7 @@ class Style:
     """How one module is split. This base splits nothing; a subclass overrides either method or both."""
 
     def layouts(self, module: nn.Module, splitter: Splitter) -> dict[str, Layout]:
-        """Which of the module's own parameters are split, by name, and how. It must not change anything."""
+        """Returns the layout of each of the module's parameters that is split, by name. It must not change anything."""
         return {}
 
     def forward(self, site: "Site", *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ class Style:
         return site.run_module(args, kwargs)
 
     def _traffic(self, module: nn.Module, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
-        """The most that a rank sends in a forward pass over this many tokens, for `tpquant plan`."""
+        """Returns the most that a rank sends in a forward pass over this many tokens, for `tpquant plan`."""
         return []
 
 
@@ -103,17 +103,17 @@ class Site:
         return dropout.marked(x) if self.module.training and self.context.has_rowwise and self.group.size > 1 else x
 
     def local(self, attribute: str) -> Any:
-        """This rank's part of a parameter, as a plain or quantized tensor. None stays None."""
+        """Returns this rank's part of a parameter, as a plain or quantized tensor. None stays None."""
         parameter = torch_private.own_parameters(self.module)[attribute]
         local: Any = parameter if parameter is None else torch_private.local_tensor(parameter)
         if attribute not in self.shared or not (self.whole or needs_grad(local)):
             return fan_out(local, self.group) if attribute in self.summed else local
         # Ranks that hold the same element each see part of its gradient. Passing through the whole adds those up.
         layout = self.layouts[attribute]
-        own = indices(layout.ranges[self.group.rank], local.device)
+        held = indices(layout.ranges[self.group.rank], local.device)
         if not self.whole:
-            local = local.new_zeros(resized(local, layout.dim, layout.size)).index_copy(layout.dim, own, local)
-        return fan_out(local, self.group).index_select(layout.dim, own)
+            local = local.new_zeros(resized(local, layout.dim, layout.size)).index_copy(layout.dim, held, local)
+        return fan_out(local, self.group).index_select(layout.dim, held)
 
     def run_module(self, args: tuple, kwargs: dict[str, Any], parameters: Mapping[str, Tensor] | None = None) -> Any:
         """Calls the module's own `forward`. It sees its split parameters as local tensors, or `parameters`."""
@@ -131,7 +131,7 @@ def restore_site(fields: dict[str, Any]) -> Site:
 
 
 def held_shards() -> dict[int, modules.Slot]:
-    """Every live parameter that is a shard and no DTensor, by its id."""
+    """Returns every live parameter that is a shard and no DTensor, by its id."""
     return {id(slot.get()): slot for site in LIVE_SITES for slot in marked_slots(site.module)}
 
 

@@ -19,7 +19,7 @@ from tpquant.sharding.layout import Layout
 
 @dataclass(frozen=True)
 class Local(Style):
-    """The module sees plain local tensors in place of DTensor inputs."""
+    """Hands the module plain local tensors in place of DTensor inputs."""
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         def local(value: Any) -> Any:
@@ -47,17 +47,17 @@ class Gather(Local):
 
 @dataclass(frozen=True)
 class SummedGradients(Style):
-    """For a replicated module that each rank runs on different data, such as a norm on each head."""
+    """All-reduces the gradients of a replicated module that sees different data on each rank, as a head's norm does."""
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
-        own = torch_private.own_parameters(site.module)
-        shared = {name: fan_out(site.local(name), site.group) for name in own if own[name] is not None}
+        parameters = torch_private.own_parameters(site.module)
+        shared = {name: fan_out(site.local(name), site.group) for name in parameters if parameters[name] is not None}
         return site.run_module(args, kwargs, shared)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceParallel(SummedGradients):
-    """For a norm or dropout that runs on this rank's tokens. A plain input already is this rank's tokens.
+    """Runs a norm or dropout on this rank's tokens. A plain input already is this rank's tokens.
 
     Args:
         sequence_dim: The dim that is split.
@@ -82,7 +82,7 @@ class SequenceParallel(SummedGradients):
             local, size = x.to_local(), x.shape[dim]
         else:
             whole = activations.replicated(site, x, None)
-            local, size = activations.own_chunk(site, whole, dim), x.shape[dim]
+            local, size = activations.local_chunk(site, whole, dim), x.shape[dim]
         out = super().forward(site, site.as_shard(local), *others, **kwargs)
         return _with_first_output(out, lambda first: activations.wrapped(site, first, dim, size)) if as_dtensor else out
 
@@ -124,7 +124,7 @@ class PrepareInput(Style):
 
 @dataclass(frozen=True)
 class LatentKeys(Style):
-    """For latent attention's `kv_a_proj`, whose rotary outputs go straight to every rank's heads."""
+    """Sums the gradient of the rotary outputs of latent attention's `kv_a_proj`, which go to every rank's heads."""
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         out, width = site.run_module(args, kwargs), site.context.config.get_text_config().qk_rope_head_dim

@@ -53,15 +53,15 @@ class ShardedActivation(Tensor):
             return func(*args, **kwargs)
         is_whole = func in _NEW or func in _GATHERS or (func in _LIKE_THE_SECOND and type(args[0]) is not cls)
         draws = _draws(func, args, kwargs)
-        if is_eager and not (is_whole or draws) and all(own is cls or own is Tensor for own in types):
+        if is_eager and not (is_whole or draws) and all(kind is cls or kind is Tensor for kind in types):
             return super().__torch_function__(func, types, args, kwargs)
         args, kwargs = _each(unmarked, args), {name: _each(unmarked, value) for name, value in kwargs.items()}
-        out = _with_own_seed(func, args, kwargs) if draws else func(*args, **kwargs)
+        out = _with_rank_seed(func, args, kwargs) if draws else func(*args, **kwargs)
         return out if is_whole else _each(marked, out)
 
 
 def _each(change: Callable[[Any], Any], value: Any) -> Any:
-    """As a pytree map over tuples and lists, which the compiler traces many times faster."""
+    """Maps the tensors in tuples and lists. The compiler traces this many times faster than a pytree map."""
     if type(value) is tuple or type(value) is list:
         return type(value)([_each(change, item) for item in value])
     return change(value) if isinstance(value, Tensor) else value
@@ -79,14 +79,17 @@ def unmarked(x: Tensor) -> Tensor:
 
 
 def without_marks(value: Any) -> Any:
-    """For tensors in any nesting of tuples and dicts."""
+    """Unmarks the tensors in any nesting of tuples and dicts."""
     if not any(type(x) is ShardedActivation for x in torch_private.tensors_in(value)):
         return value
     return torch_private.map_tensors(Tensor, unmarked, value)
 
 
 def _ends_the_mark(func: Any) -> bool:
-    """torch's collectives write into their arguments, and a backward pass must not run inside this class's handler."""
+    """Whether `func` must get the very tensors, as plain ones.
+
+    torch's collectives write into their arguments, and a backward pass must not run inside this class's handler.
+    """
     module = getattr(func, "__module__", None) or ""
     return func in _BACKWARD or module.startswith("torch.distributed") or "c10d" in module
 
@@ -100,7 +103,7 @@ def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return func in _ELEMENTWISE_DRAWS and kwargs.get("generator") is None
 
 
-def _with_own_seed(func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+def _with_rank_seed(func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
     x = (*args, *kwargs.values())[0]
     if not torch.compiler.is_compiling() and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         seed, generator = int(torch.randint(2**62, (), device="cpu")), default_generator(x.device)

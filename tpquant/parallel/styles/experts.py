@@ -24,22 +24,22 @@ from tpquant.tensor.quantized import is_exact
 
 @dataclass(frozen=True)
 class Experts(Gather):
-    """For a stack of experts whose weights the plan splits."""
+    """Runs a stack of experts whose weights the plan splits."""
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         module: Any = site.module
-        if not _meets_inside(module, site.layouts):
+        if not _reduces_in_down_proj(module, site.layouts):
             return super().forward(site, *args, **kwargs)
         stacks = routing.stacks_of(module, site.local)
         if _suits_transformers(module, stacks, site.layouts):
             return super().forward(site, *args, **kwargs)
-        # The ranks have to meet inside the down projection, to agree on scales and add before rounding.
+        # The ranks have to reduce inside the down projection, to agree on scales and add before rounding.
         down = TPContext(site.group, site.layouts["down_proj"], splits_inputs=True, reduces=site.group.size > 1)
         routed = routing.routing_of(module, stacks.down.shape[0], args, kwargs)
         return routing.through_experts(module, routed, stacks, (site.tp_contexts[routing.up_name(module)], down))
 
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
-        if not _meets_inside(module, layouts):
+        if not _reduces_in_down_proj(module, layouts):
             return super()._traffic(module, layouts, tokens, model)
         stacks = routing.stacks_of(module, module.__getattr__)
         rows = tokens if _suits_transformers(module, stacks, layouts) else tokens * _slots(module, model)
@@ -68,7 +68,7 @@ class SplitExperts(Experts):
 
 @dataclass(frozen=True)
 class WholeExperts(Style):
-    """Each rank has a run of experts. All ranks have the same tokens, and add up what their experts give."""
+    """Expert parallelism with replicated tokens: each rank has a run of experts, and the outputs are all-reduced."""
 
     def layouts(self, module: Any, splitter: Splitter) -> dict[str, Layout]:
         _check_is_stack(module)
@@ -80,8 +80,10 @@ class WholeExperts(Style):
         module, group, layout = site.module, site.group, site.layouts["down_proj"]
         routed = routing.routing_of(module, layout.size, args, kwargs)
         stacks, ((first, stop),) = routing.stacks_of(module, site.local), layout.ranges[group.rank]
-        own = (routed.chosen - first).masked_fill((routed.chosen < first) | (routed.chosen >= stop), layout.size)
-        slots = routing.slot_outputs(module, fan_out(routed.tokens, group), own, stacks)
+        local_chosen = (routed.chosen - first).masked_fill(
+            (routed.chosen < first) | (routed.chosen >= stop), layout.size
+        )
+        slots = routing.slot_outputs(module, fan_out(routed.tokens, group), local_chosen, stacks)
         if routed.weights is None or _combines_in_order(module):
             return routing.combined(module, all_sum(slots, group), routed)  # adding the others' zeros rounds nothing
         return all_sum(routing.combined(module, slots, routed._replace(weights=fan_out(routed.weights, group))), group)
@@ -94,7 +96,7 @@ class WholeExperts(Style):
 
 @dataclass(frozen=True)
 class DispatchedExperts(WholeExperts):
-    """Each rank has a run of experts, and tokens of its own. These travel to their experts and back."""
+    """Expert parallelism with all-to-all: each rank has other tokens, which travel to their experts and back."""
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
         module, layout = site.module, site.layouts["down_proj"]
@@ -121,8 +123,8 @@ def _dispatched(site: Site, routed: Routing, stacks: Stacks) -> Tensor:
 
     outgoing = routed.tokens[order[: sum(sent)] // routed.chosen.shape[-1]]
     arrived = all_to_all(outgoing, sent, received, group)
-    own_experts = torch.arange(layout.sizes[group.rank], device=experts.device).repeat(group.size)
-    chosen = own_experts.repeat_interleave(by_holder[group.rank].flatten(), output_size=sum(received))
+    local_experts = torch.arange(layout.sizes[group.rank], device=experts.device).repeat(group.size)
+    chosen = local_experts.repeat_interleave(by_holder[group.rank].flatten(), output_size=sum(received))
     results = routing.slot_outputs(site.module, arrived, chosen.unsqueeze(1), stacks)
     returned = all_to_all(results, received, sent, group)
     return returned.new_zeros((len(order), returned.shape[1])).index_copy(0, order[: sum(sent)], returned)
@@ -134,20 +136,20 @@ def _combines_in_order(module: Any) -> bool:
     return is_promised or getattr(module, "has_post_expert_norm", False)
 
 
-def _meets_inside(experts: Any, layouts: dict[str, Layout]) -> bool:
+def _reduces_in_down_proj(experts: Any, layouts: dict[str, Layout]) -> bool:
     if not (modules.is_experts(experts) and routing.up_name(experts) in layouts and "down_proj" in layouts):
         return False
     return layouts["down_proj"].dim == (1 if modules.stores_transposed(experts) else 2)
 
 
 def _suits_transformers(module: Any, stacks: Stacks, layouts: dict[str, Layout]) -> bool:
-    """Its own kernels for floats add no bias just once, and take only rows that are multiples of 16 bytes."""
+    """Whether transformers' float kernels can run a shard. They need no bias, and rows of a multiple of 16 bytes."""
     is_aligned = all(size and size * stacks.down.dtype.itemsize % 16 == 0 for size in layouts["down_proj"].sizes)
     return is_aligned and modules.is_gated_experts(module) and routing.are_plain_floats(module, stacks)
 
 
 def _slots(module: Any, model: Any) -> int:
-    """How many rows the experts make of a token."""
+    """Returns how many rows the experts make of a token."""
     if modules.takes_every_token(module):
         return module.down_proj.shape[0]
     config = getattr(module, "config", model.config).get_text_config()

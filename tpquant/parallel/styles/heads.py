@@ -1,10 +1,11 @@
-"""Splits attention by whole heads, at any world size."""
+"""Splits attention by whole heads, at any world size, with grouped-query attention (GQA) too."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from tpquant._support import patches
 from tpquant.nn import modules
 from tpquant.parallel.styles.splitter import Splitter, balanced
 from tpquant.sharding.layout import Layout, Range, Ranges, end_to_end, take
@@ -35,7 +36,7 @@ class HeadSplitter(Splitter):
             counts = [count * group for count in balanced(kv_heads, world_size)]
         else:
             counts = [count for ranks in balanced(world_size, kv_heads) for count in balanced(group, ranks)]
-        self.summed: list[Range] = [own for (own,) in end_to_end(counts)]
+        self.summed: list[Range] = [run for (run,) in end_to_end(counts)]
         self.queries = [(min(start, stop - 1), stop) for start, stop in self.summed]
         self.keys = [(start // group, (stop - 1) // group + 1) for start, stop in self.queries]
         self.is_fused = False
@@ -69,15 +70,15 @@ class HeadSplitter(Splitter):
         ):
             counts |= {name: new for name in names if _number(attention, [name]) == old != new}
         if self.is_fused and hasattr(attention, "config"):  # it finds Q, K and V by the config's counts
-            counts["config"] = _LocalConfig(attention.config, heads, kv_heads, self.head_dim)
-        attention.__dict__.update(counts)
+            counts["config"] = LocalConfig(attention.config, heads, kv_heads, self.head_dim)
+        patches.set_head_counts(attention, counts)
         return set(counts)
 
 
 def head_splitter(
     attention: nn.Module, world_size: int, output_widths: list[int], input_width: int
 ) -> HeadSplitter | None:
-    """A splitter if the module has heads, given the widths of its colwise layers and of its rowwise one."""
+    """Returns a splitter if the module has heads, given the widths of its colwise layers and of its rowwise one."""
     head_dim, heads = _number(attention, _HEAD_DIM), _number(attention, _HEADS)
     if not heads and head_dim and input_width % head_dim == 0:
         heads = input_width // head_dim
@@ -91,33 +92,37 @@ def head_splitter(
 
 
 def stated_heads(attention: nn.Module) -> int:
-    """0 if the module does not say."""
+    """Returns the number of heads that the module or its config states, or 0."""
     return _number(attention, _HEADS) or _number(getattr(attention, "config", None), _HEADS)
 
 
 def argument_names(module: nn.Module) -> list[str]:
-    """Of those that can be given by position."""
+    """Returns the names of the arguments that can be given by position."""
     parameters = modules.forward_signature(module).parameters.values()
-    return [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+    return [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
 
 
 def take_own_heads(block: nn.Module, arguments: Mapping[str, Layout], rank: int) -> None:
-    """For arguments that have a part for each head, such as ALiBi's slopes."""
+    """Has the block get only this rank's heads of arguments that have a part for each, such as ALiBi's slopes."""
     if arguments:
-        hook: Any = _OwnHeads(dict(arguments), argument_names(block), rank)
+        hook: Any = LocalHeads(dict(arguments), argument_names(block), rank)
         block.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-class _OwnHeads(NamedTuple):
+class LocalHeads(NamedTuple):
     layouts: dict[str, Layout]
     positions: list[str]
     rank: int
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        named = tuple(self._own(name, value) for name, value in zip(self.positions, args))
-        return named + args[len(named) :], {name: self._own(name, value) for name, value in kwargs.items()}
+        named = tuple(self._local(name, value) for name, value in zip(self.positions, args))
+        return named + args[len(named) :], {name: self._local(name, value) for name, value in kwargs.items()}
 
-    def _own(self, name: str, value: Any) -> Any:
+    def _local(self, name: str, value: Any) -> Any:
         layout = self.layouts.get(name)
         if layout is None or not isinstance(value, Tensor) or value.ndim <= layout.dim:
             return value
@@ -131,7 +136,7 @@ def _number(module: Any, names: Sequence[str]) -> int:
     return next((value for name in names if type(value := getattr(module, name, None)) is int), 0)
 
 
-class _LocalConfig:
+class LocalConfig:
     """A model's config with this rank's head counts. Later changes to the rest of it show through."""
 
     def __init__(self, config: Any, heads: int, kv_heads: int, head_dim: int) -> None:

@@ -27,7 +27,7 @@ from tpquant.sharding.layout import Layout
 
 @dataclass(frozen=True, kw_only=True)
 class LayerStyle(Style):
-    """The options that `Colwise` and `Rowwise` layout.
+    """The base of `Colwise` and `Rowwise`, with the options that they share.
 
     Args:
         input_layouts: The placement that a plain input has. A DTensor input knows its own.
@@ -83,7 +83,7 @@ class LayerStyle(Style):
         return {"weight": layout}
 
     def parameter_layout(self, parameter: Tensor, splitter: Splitter) -> Layout:
-        """For a plan entry that names a parameter, laid out as `[..., outputs, inputs]`."""
+        """Returns the layout for a plan entry that names a parameter of the shape `[..., outputs, inputs]`."""
         dim = max(0, parameter.ndim - (2 if self.splits_outputs else 1))
         summed = not self.splits_outputs and parameter.ndim > 1
         return splitter.layout(dim, self._width(parameter.shape[dim], splitter), self.parts, summed)
@@ -92,12 +92,12 @@ class LayerStyle(Style):
         return held
 
     def forward(self, site: Site, *args: Any, **kwargs: Any) -> Any:
-        module, own_forward = site.module, type(site.module).forward
+        module, class_forward = site.module, type(site.module).forward
         if state_of(module).patched_forward is None and len(args) + len(kwargs) == 1:
             x = args[0] if args else next(iter(kwargs.values()))
-            if own_forward is nn.Linear.forward:
+            if class_forward is nn.Linear.forward:
                 return self.linear(site, x, site.local("weight"), site.local("bias"))
-            if own_forward is nn.Embedding.forward:
+            if class_forward is nn.Embedding.forward:
                 return self.embedding(site, x, self.table(site, site.local("weight")))
             if modules.is_plain_linear(module):
                 weight = site.local("weight")
@@ -115,7 +115,7 @@ class LayerStyle(Style):
         return out
 
     def table(self, site: Site, weight: Tensor) -> Tensor:
-        """What an embedding looks its rows up in, which straight-through training rounds first."""
+        """Returns what an embedding looks its rows up in, which straight-through training rounds first."""
         if (linear_fn := linear_fn_of(site.module)) is linear:
             return weight
         return linear_fn.rounded(
@@ -134,10 +134,10 @@ class LayerStyle(Style):
 
 @dataclass(frozen=True, kw_only=True)
 class Colwise(LayerStyle):
-    """Each rank computes some of the outputs. By default the input is replicated and the output stays split."""
+    """Column-parallel: each rank computes some outputs. By default the input is replicated and the output is split."""
 
     splits_outputs: ClassVar[bool] = True
-    is_default: bool = field(init=False, repr=False)  # a plain input then needs nothing but the local product
+    is_default: bool = field(init=False, repr=False)  # a plain input then needs nothing but the local matmul
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -184,7 +184,7 @@ class ColwiseSharded(Colwise):
 
 @dataclass(frozen=True, kw_only=True)
 class Rowwise(LayerStyle):
-    """Each rank takes some of the inputs, and the results are added. An embedding is split by vocabulary."""
+    """Row-parallel: each rank takes some inputs, and the results are all-reduced. An embedding splits by vocabulary."""
 
     splits_outputs: ClassVar[bool] = False
 
@@ -216,22 +216,22 @@ class Rowwise(LayerStyle):
 
     def _input(self, site: Site, x: Tensor) -> Tensor:
         layout, dim = site.layouts["weight"], self.input_dim
-        own, width = site.sizes["weight"][site.group.rank], x.shape[-1]
+        local_width, width = site.sizes["weight"][site.group.rank], x.shape[-1]
         if isinstance(x, DTensor):
             if width == layout.size and layout.is_chunked and is_last(activations.dtensor_dim(site, x), x):
                 return x.to_local()
         elif is_last(dim, x):
-            if width == own:
+            if width == local_width:
                 return x
-            if own == 0 and width in layout.sizes:
+            if local_width == 0 and width in layout.sizes:
                 return x[..., :0]  # this rank only repeated another's head
             dim = None  # the whole width is unmistakable too, so take it
         if width != layout.size:
             raise RuntimeError(
-                f"{site.name} got an input of shape {list(x.shape)}, but its last dim must be this rank's {own} "
-                f"features or all {layout.size}. Is the layer before it sharded colwise in the same way?"
+                f"{site.name} got an input of shape {list(x.shape)}, but its last dim must be this rank's "
+                f"{local_width} features or all {layout.size}. Is the layer before it sharded colwise in the same way?"
             )
-        return activations.own_features(site, activations.replicated(site, x, dim), layout)
+        return activations.local_features(site, activations.replicated(site, x, dim), layout)
 
     def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
         # Ids have no features to be split along, so they are replicated by default.

@@ -1,4 +1,4 @@
-"""For a block whose code fixes its widths, such as by `view(batch, tokens, x.shape[-1])`, so that no shard fits it.
+"""Styles for a block whose code fixes its widths, as `view(batch, tokens, x.shape[-1])` does, so that no shard fits.
 
 Each rank fills the places of the other ranks' heads with ones, and drops them again before the rowwise layer. The
 weights are split, and the ranks send no more than ever. Only the work between the layers is not shared out.
@@ -15,7 +15,7 @@ from tpquant.sharding.layout import Ranges, with_local_starts
 
 
 def padded(local: Tensor, ranges: Ranges, size: int) -> Tensor:
-    """Zeros would turn into NaN in a norm that has no epsilon."""
+    """Pads a shard to `size` with ones. Zeros would turn into NaN in a norm that has no epsilon."""
     pieces, done = [], 0
     for (start, stop), at in with_local_starts(ranges):
         pieces += [local.new_ones((*local.shape[:-1], start - done)), local.narrow(-1, at, stop - start)]

@@ -34,15 +34,15 @@ def take_first_ranks_state(device_type: str, all_gather: Callable[[Tensor], Tens
     """Returns a function that gives a rank its own state back, if it had one of its own."""
     index = None if device_type == "cpu" else torch.get_device_module(device_type).current_device()
     generators = dict.fromkeys([torch.default_generator, default_generator(torch.device(device_type, index))])
-    own = {}
+    local_states = {}
     for generator in generators:
         state = generator.get_state()
         if not torch.equal(first := all_gather(state)[0], state):
-            own[generator] = state
+            local_states[generator] = state
             generator.set_state(first.clone())
 
     def give_back() -> None:
-        for generator, state in own.items():
+        for generator, state in local_states.items():
             generator.set_state(state)
 
     return give_back

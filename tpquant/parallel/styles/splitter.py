@@ -29,8 +29,8 @@ class Splitter:
         start = 0
         for share in shares:
             width = size * share // sum(shares)
-            for rank, own in enumerate(self._ranges(width, summed)):
-                by_rank[rank] += tuple((start + first, start + stop) for first, stop in own)
+            for rank, ranges in enumerate(self._ranges(width, summed)):
+                by_rank[rank] += tuple((start + first, start + stop) for first, stop in ranges)
             start += width
         return Layout(dim, size, tuple(by_rank))
 

@@ -13,7 +13,7 @@ from tpquant.parallel.styles.layers import Colwise, Rowwise
 
 
 class Move(NamedTuple):
-    """From one split dim to another. None is replicated."""
+    """Redistributes a tensor from one split dim to another. None is replicated."""
 
     given: int | None
     desired: int | None
