@@ -23,7 +23,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpquant import Float8Config, Int4Config, Int8Config, MXConfig
 from tpquant.formats.configs import PRESETS
-from tpquant.kernels.cuda import backend, invariant, siblings
+from tpquant.kernels.cuda import backend, invariant, shared_inputs
 from tpquant.kernels.cuda.problem import LARGEST_BUCKET
 from tpquant.kernels.functions import Function
 from tpquant.tensor.quantized import as_weight
@@ -121,7 +121,7 @@ def launches_between_layers(case, arch):
         empty(tokens, 3, dtype=torch.int64),
     )
     up, down = (as_weight(fake_weight(case.format, 1024, inputs)) for inputs in (width, hidden))
-    with fake_gpu(divmod(arch, 10)) as launches, siblings.fusing({}):
+    with fake_gpu(divmod(arch, 10)) as launches, shared_inputs.fusing({}):
         for _ in range(2):  # the second time, they quantize too
             backend.linear(invariant.normalize(x, gain, None, 1e-6, False, False), up, None)
             backend.linear(invariant.elementwise(gate, gate, Function.SILU, 0.0), down, None)

@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import shutil
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -13,10 +12,7 @@ from tpquant.formats.format import EXTRAS, SCALE_RULES
 from tpquant.kernels.cpu import abi, header, native
 from tpquant.kernels.functions import Function
 
-needs_library = pytest.mark.skipif(native.library() is None, reason="needs the CPU kernels")
 
-
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_the_compiler_lays_out_each_struct_as_python_does():
     lines = ["#include <cstddef>", '#include "abi.h"']
     for name, struct in abi.CLASSES.items():
@@ -53,13 +49,11 @@ def test_a_form_that_the_parser_does_not_know_is_an_error(source):
         header.parse(source)
 
 
-@needs_library
 def test_a_library_built_from_another_header_is_refused():
     with mock.patch.object(abi, "CHECKSUM", abi.CHECKSUM ^ 1), pytest.raises(OSError, match="another version of abi"):
         native._load()
 
 
-@needs_library
 def test_the_log_names_the_kernels(caplog):
     with caplog.at_level(logging.INFO, "tpquant"):
         native._load()

@@ -14,12 +14,10 @@ if sys.platform != "linux":
 
 from support.fake_gpu import empty, fake_gpu, fake_weight
 from support.helpers import ALL_PRESETS, quantized
-from support.models import tiny
-from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tools import check_cuda
-from tpquant import kernels, quantize_
+from tpquant import kernels
 from tpquant.formats.configs import PRESETS
 from tpquant.kernels import reference
 from tpquant.kernels.cuda import backend, routes
@@ -94,44 +92,6 @@ def test_a_route_is_chosen_once_for_a_bucket():
             for tokens in range(33, 65):
                 torch.nn.functional.linear(torch.zeros(tokens, 256), weight)
     assert choose.call_count == 1 and len({launch.launcher for launch in launches}) == 2
-
-
-def quantize_on_a_gpu_host(model, preset):
-    with mock.patch("torch.cuda.device_count", return_value=1):
-        return quantize_(quantize_(model, preset), preset)  # the second call must add nothing
-
-
-def quantizations(model, *inputs, **options):
-    with fake_gpu(HOPPER) as launches:
-        model(*inputs, **options)
-    return [launch.name for launch in launches].count("quantize_tokens")
-
-
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("preset", ["int8-exact", "fp8-block"])
-def test_siblings_quantize_their_input_once(preset, mode):
-    model = quantize_on_a_gpu_host(tiny("llama", num_hidden_layers=1), preset)
-    block = model.model.layers[0]
-    with mode():
-        x, rotation = torch.zeros(1, 3, 96), torch.zeros(1, 3, 16)
-        assert quantizations(block.mlp, x) == 2
-        assert quantizations(block.self_attn, hidden_states=x, position_embeddings=(rotation, rotation)) == 2
-        assert (
-            quantizations(lambda: (block.mlp.gate_proj(x), block.mlp.up_proj(x))) == 2
-        )  # x might have changed in between
-
-
-def test_siblings_share_nothing_across_a_write():
-    class Overwriting(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.gate_proj, self.up_proj = nn.Linear(16, 16), nn.Linear(16, 16)
-
-        def forward(self, x):
-            return self.up_proj(x.add_(self.gate_proj(x)))
-
-    with torch.no_grad():
-        assert quantizations(quantize_on_a_gpu_host(Overwriting(), "int8-exact"), torch.zeros(2, 16)) == 2
 
 
 def test_older_gpus_get_the_reference():

@@ -150,7 +150,7 @@ def test_an_eager_layer_is_prepared_and_sees_updates():
             weight.copy_(torch.randn(20, 48))
 
 
-def test_compiled_siblings_quantize_their_input_once():
+def test_compiled_layers_quantize_a_shared_input_once():
     model, x = quantize_(GatedMLP(32, 48), "int8-exact"), varied(3, 32)
     with torch.no_grad():
         expected = model(x)

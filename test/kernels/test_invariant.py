@@ -79,14 +79,26 @@ def test_a_generator_agrees_with_the_forward_on_other_backends(backend):
 @pytest.mark.parametrize("preset", ["int8-exact", "fp8-dynamic"])
 def test_on_a_gpu_norms_and_gates_quantize_for_the_next_layer(preset):
     with using("triton"), torch.no_grad():
-        from tpquant.kernels.cuda import quantizer, siblings
+        from tpquant.kernels.cuda import quantizer, shared_inputs
 
         layer = quantize_(tiny("llama", intermediate_size=40), preset).model.layers[0]
         block, x, learned = torch.nn.Sequential(layer.input_layernorm, layer.mlp), torch.randn(3, 96), {}
-        with invariant_for_now(block), siblings.fusing(learned):
+        with invariant_for_now(block), shared_inputs.fusing(learned):
             unfused = block(x)
             with mock.patch.object(quantizer.Quantizer, "__call__", side_effect=AssertionError("a launch of its own")):
                 assert_equal(block(x), unfused)
+
+
+def test_on_a_gpu_a_generator_sees_a_hook_write_to_a_norms_output():
+    def in_place(module, args, output):
+        output.data.neg_()
+
+    model = tiny("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    norm, found = quantize_(model, "int8-exact").model.layers[0].post_attention_layernorm, []
+    for hook in (in_place, lambda module, args, output: -output):
+        with using("triton"), norm.register_forward_hook(hook):
+            found.append(Generator(model).generate([[4, 9]], 1)[0].logprobs)
+    assert_equal(*found)
 
 
 @pytest.mark.skipif(native.instruction_set() != "avx512", reason=Needs.AVX512.value)

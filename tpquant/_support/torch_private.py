@@ -126,6 +126,11 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def current_stream(tensor: Tensor) -> int:
+    """Returns the handle of the current CUDA stream on the tensor's device, or 0 for any other device."""
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
 def is_known(condition: Any) -> bool:
     """Returns whether a condition on sizes is known to hold while tracing. Another rank may decide it at run time."""
     if isinstance(condition, bool):
@@ -156,6 +161,15 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def descendants(module: nn.Module) -> list[nn.Module]:
+    """Returns all the modules below this one, faster than `modules()` does."""
+    found = [child for child in module._modules.values() if child is not None]
+    for child in found:  # the list grows meanwhile
+        if child._modules:
+            found += [inner for inner in child._modules.values() if inner is not None and inner not in found]
+    return found
 
 
 def set_children(module: nn.Module, replace: Callable[[nn.Module], nn.Module]) -> None:

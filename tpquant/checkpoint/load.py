@@ -22,12 +22,12 @@ from tpquant.formats.configs import Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES
 from tpquant.formats.grid import weight_grid
 from tpquant.kernels.interface import linear_spec
-from tpquant.linear.sibling_hooks import share_inputs_
 from tpquant.linear.stages import EXACT_AND_COMPRESSED
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
 from tpquant.nn.rollback import restoring_on_error
 from tpquant.nn.shards import groups_of, slot_region
+from tpquant.nn.shared_inputs import share_inputs_
 from tpquant.nn.weights import Filter, chosen_weights, converted_like
 from tpquant.parallel.api import parallelize
 from tpquant.parallel.plan.match import Plan

@@ -15,7 +15,7 @@ from tpquant.engine.graphs import CudaGraphs, Recordings
 from tpquant.engine.kv_cache import Batch, KVCache, StepCache
 from tpquant.engine.model_copy import ModelCopy
 from tpquant.engine.scheduler import Chunk
-from tpquant.kernels.cuda import siblings
+from tpquant.kernels.cuda import shared_inputs
 
 # A config may ask for these. They would cost memory, and a router's loss would read the mask.
 _ONLY_LOGITS = {"output_attentions": False, "output_hidden_states": False, "output_router_logits": False}
@@ -34,7 +34,7 @@ class ModelRunner:
         logger.info("KV cache of %d pages; decode steps %s", pages, "replay" if self._can_replay else "run in Python")
         self._is_sharded, self._vocabulary = bool(groups), model.language_model.config.get_text_config().vocab_size
         self._inputs: dict[int, list[Tensor]] = {}
-        self._quantizers: dict[Any, Any] = {}
+        self._fusions: shared_inputs.Fusions = {}
         # transformers leaves a mask of four dims alone, where it would otherwise build one.
         self._no_mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=self.device)
 
@@ -65,7 +65,8 @@ class ModelRunner:
     def _forward(self, columns: Tensor, table: Tensor, wanted: Tensor | int) -> Tensor:
         batch = Batch._make((*columns, table))
         self.model, cache = self.model.refreshed(), StepCache(self.cache, batch)
-        with siblings.fusing(self._quantizers):
+        # A user's hook could change a norm's output, unseen, after its kernel has quantized it.
+        with shared_inputs.fusing(self._fusions if self.model.is_pure else None):
             out = self.model.module(
                 input_ids=batch.tokens[None],
                 position_ids=batch.positions[None],

@@ -19,9 +19,9 @@ from tpquant.checkpoint.readers.native import is_native
 from tpquant.checkpoint.writers import native
 from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, resolve
-from tpquant.linear.sibling_hooks import share_inputs_
 from tpquant.nn import modules
 from tpquant.nn.shards import groups_of, slot_region
+from tpquant.nn.shared_inputs import share_inputs_
 from tpquant.nn.weights import (
     check_finite,
     chosen_weights,

@@ -8,7 +8,7 @@ from tpquant._support import oplib
 from tpquant.formats.nibbles import decode_packing, encode_packing
 from tpquant.kernels.interface import LinearSpec, Weight
 from tpquant.kernels.memory import PLAIN
-from tpquant.linear import sibling_merging, stages
+from tpquant.linear import merging, stages
 from tpquant.linear.context import NO_TP, TPContext, decode_tp, encode_tp
 
 _OPERANDS = "Tensor x, Tensor codes, Tensor scale, int[] spec, Tensor? ends, Tensor? extra, int[] packing, Tensor? bias"
@@ -56,7 +56,7 @@ def _fake(
     stages.check_operands(x, weight.outputs, weight.inputs, bias, codes, scale)
     shape = [*x.shape[:-1], weight.outputs]
     if tp_numbers is None:
-        sibling_merging.merge_if_it_gains(linear_op, x, weight)
+        merging.merge_if_it_gains(linear_op, x, weight)
     elif (tp := decode_tp(tp_numbers, group_name)).scatter_dim is not None:
         shape[tp.scatter_dim] = stages.scattered_sizes(x, tp)[tp.group.rank]
     return x.new_empty(shape)

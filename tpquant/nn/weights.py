@@ -10,12 +10,12 @@ from tpquant._support.heap import Trimmer
 from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, block_of, format_of
 from tpquant.formats.grid import Grid, weight_grid
-from tpquant.linear.sibling_hooks import share_inputs_
 from tpquant.nn import modules
 from tpquant.nn.coverage import warn_if_much_is_left
 from tpquant.nn.keep_in_float import modules_kept_in_float
 from tpquant.nn.modules import Slot
 from tpquant.nn.shards import groups_of, slot_region
+from tpquant.nn.shared_inputs import share_inputs_
 from tpquant.sharding.region import Region, with_local
 from tpquant.tensor import reordering
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable

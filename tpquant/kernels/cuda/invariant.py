@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant.kernels.cuda import siblings, triton_attention, triton_rows
+from tpquant.kernels.cuda import shared_inputs, triton_attention, triton_rows
 from tpquant.kernels.cuda.choice import next_power_of_2
 from tpquant.kernels.cuda.launch import Grid, Launcher, packed, tiles_in
 from tpquant.kernels.reference.invariant import new_pages
@@ -74,7 +74,7 @@ def _tokenwise(kernel: Any, x: Tensor, others: tuple[Tensor | None, ...], part: 
     """A program takes `part` of a token, or all of it. It quantizes the output too, once it is known how."""
     out, tokens, width = x.new_empty(x.shape), _tokens(x), x.shape[-1]
     kind = kernel.__name__, width, x.dtype, next_power_of_2(tokens)
-    quantizer = siblings.quantizer_after(kind)
+    quantizer = shared_inputs.fused_quantizer(kind)
     if not (quantizer and quantizer.has_one_scale_a_token and width <= _WIDEST_FUSED):
         quantizer = None
     quantized = quantizer and quantizer.allocate(tokens)
@@ -85,7 +85,7 @@ def _tokenwise(kernel: Any, x: Tensor, others: tuple[Tensor | None, ...], part: 
     _launch(
         kernel, (tokens, tiles_in(width, part), 1), (*inputs, *outputs), _warps(part), width=width, PART=part, **bound
     )
-    siblings.note_output(out, kind, quantizer, quantized)
+    shared_inputs.share_output(out, kind, quantizer, quantized)
     return out
 
 

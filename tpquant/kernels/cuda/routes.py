@@ -10,7 +10,7 @@ from tpquant._support import torch_private
 from tpquant.formats.elements import FP4, is_packed
 from tpquant.formats.format import EXTRAS, OUTER_SCALES, ZERO_POINT
 from tpquant.kernels import scaled_mm
-from tpquant.kernels.cuda import siblings, triton_elements, triton_grouped, triton_products, triton_results
+from tpquant.kernels.cuda import shared_inputs, triton_elements, triton_grouped, triton_products, triton_results
 from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Product, Tiles, choose, next_power_of_2
 from tpquant.kernels.cuda.launch import Descriptor, Launcher, packed, tiles_in
 from tpquant.kernels.cuda.problem import Layout, Problem
@@ -60,7 +60,7 @@ class Route:
         if self._quantizer is None:
             prepared = Input(packed(x), None, tokens, tokens)
         elif x_scales is None:
-            prepared = siblings.once_for(x, self._quantizer, tokens)
+            prepared = shared_inputs.quantize(x, self._quantizer, tokens)
         else:
             prepared = self._quantizer(x, tokens, x_scales)
         codes = codes.view(torch.uint8) if self._lacks_e4m3 else codes

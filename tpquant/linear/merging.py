@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from tpquant._support import oplib, patches
 from tpquant.formats.nibbles import decode_packing
 from tpquant.kernels import cuda
-from tpquant.kernels.cuda import siblings
+from tpquant.kernels.cuda import shared_inputs
 from tpquant.kernels.interface import LinearSpec, Weight
 from tpquant.linear import stages
 from tpquant.linear.context import NO_TP
@@ -19,7 +19,7 @@ _NUMBERS = _SPEC_FIELDS + 6  # and a matrix's packing, whose first number is nev
 
 
 def merge_if_it_gains(linear_op: Any, x: Tensor, weight: Weight) -> None:
-    """Importing Inductor takes seconds, so that waits until a graph has a layer that gains."""
+    """Registers the pass if this layer could gain from it. That imports Inductor, which takes seconds."""
     if _gains(x, weight):
         _merge_from_now_on(linear_op)
 
@@ -30,7 +30,7 @@ def _gains(x: Tensor, weight: Weight) -> bool:
 
 @functools.cache
 def _merge_from_now_on(linear_op: Any) -> None:
-    patches.rewrite_in_inductor(linear_op, _merge_siblings)
+    patches.rewrite_in_inductor(linear_op, _merge_layers)
 
 
 def _weight_of(layer: Any) -> Weight:
@@ -38,7 +38,8 @@ def _weight_of(layer: Any) -> Weight:
     return Weight(codes, scale, LinearSpec(*spec), ends, extra, decode_packing(packing))
 
 
-def _merge_siblings(layer: fx.Node) -> None:
+def _merge_layers(layer: fx.Node) -> None:
+    """Replaces this layer, and the others that read its input, with one op that shares that input."""
     x: Any = layer.args[0]
     layers: list[Any] = [node for node in x.users if node.target is layer.target and node.args[0] is x]
     first, graph = min(layers), layer.graph
@@ -53,7 +54,7 @@ def _merge_siblings(layer: fx.Node) -> None:
         [*spec, *packing, *[0] * (_NUMBERS - _SPEC_FIELDS - len(packing))] for spec, packing in zip(specs, packings)
     ]
     with graph.inserting_before(first):
-        merged = graph.call_function(_op, (x, codes, scales, extras, biases, [n for own in padded for n in own]))
+        merged = graph.call_function(_op, (x, codes, scales, extras, biases, [n for row in padded for n in row]))
         merged.meta["val"] = [node.meta["val"] for node in nodes]
         for index, node in enumerate(nodes):
             out = graph.call_function(operator.getitem, (merged, index))
@@ -65,10 +66,10 @@ def _merge_siblings(layer: fx.Node) -> None:
 
 def _weights(codes: list[Tensor], scales: list[Tensor], extras: list[Any], numbers: list[int]) -> list[Weight]:
     weights = []
-    for index, (own_codes, scale, extra) in enumerate(zip(codes, scales, extras)):
-        own = numbers[index * _NUMBERS : (index + 1) * _NUMBERS]
-        packing = decode_packing(own[_SPEC_FIELDS:]) if own[_SPEC_FIELDS] else None
-        weights.append(Weight(own_codes, scale, LinearSpec(*own[:_SPEC_FIELDS]), None, extra, packing))
+    for index, (layer_codes, scale, extra) in enumerate(zip(codes, scales, extras)):
+        row = numbers[index * _NUMBERS : (index + 1) * _NUMBERS]
+        packing = decode_packing(row[_SPEC_FIELDS:]) if row[_SPEC_FIELDS] else None
+        weights.append(Weight(layer_codes, scale, LinearSpec(*row[:_SPEC_FIELDS]), None, extra, packing))
     return weights
 
 
@@ -76,11 +77,11 @@ def _run(
     x: Tensor, codes: list[Tensor], scales: list[Tensor], extras: list[Any], biases: list[Any], numbers: list[int]
 ) -> list[Tensor]:
     weights = _weights(codes, scales, extras, numbers)
-    siblings.start_sharing([x])
+    shared_inputs.start_sharing([x])
     try:
         return [stages.run(x, weight, bias, NO_TP) for weight, bias in zip(weights, biases)]
     finally:
-        siblings.stop_sharing()
+        shared_inputs.stop_sharing()
 
 
 def _fake(
@@ -90,4 +91,4 @@ def _fake(
 
 
 _OPERANDS = "Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] extras, Tensor?[] biases, int[] numbers"
-_op = oplib.define(f"sibling_linears({_OPERANDS}) -> Tensor[]", _run, _fake)
+_op = oplib.define(f"merged_linears({_OPERANDS}) -> Tensor[]", _run, _fake)
