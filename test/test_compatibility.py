@@ -1,22 +1,32 @@
-"""Programs and files from the first release. Never regenerate the fixtures: they stand for what users have."""
+"""Programs and files from earlier releases. Never regenerate the fixtures: they stand for what users have.
 
+v1 is the first release, and v2 the one that brought format version 2.
+"""
+
+import io
 import json
+import pickle
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from support.helpers import assert_close, assert_equal
+from support.pickles import STABLE_NAMES, names_in, pickled
 from support.ranks import PROCESSES, TIMEOUT, on_ranks
 from support.released import public_surface
 from torch import nn
 
 import tpquant
-from tpquant import styles
+from tpquant import migrations, styles
 from tpquant.launch import launcher
+from tpquant.parallel.styles import lookup
 
 V1 = Path(__file__).parent / "checkpoint/fixtures/v1"
+V2 = V1.with_name("v2")
 PLAN = {"0": "packed_colwise", "2": "packed_rowwise"}
 REMOVED = {"tpquant generate --compile"}  # it had no effect
 
@@ -34,9 +44,10 @@ def stored(name, **options):
     return torch.load(V1 / "layers" / name, **options)
 
 
-def test_every_released_call_still_binds():
+@pytest.mark.parametrize("release", [V1, V2], ids=["v1", "v2"])
+def test_every_released_call_still_binds(release):
     now = public_surface()
-    for name, released in json.loads((V1 / "surface.json").read_text()).items():
+    for name, released in json.loads((release / "surface.json").read_text()).items():
         if name in REMOVED:
             continue
         assert name in now
@@ -82,14 +93,69 @@ def test_a_pickled_model_that_trains_in_fp8():
     assert_close(saved["model"](saved["input"]), saved["output"])
 
 
-def run_pickled_shards(mesh):
-    saved = stored(f"sharded.rank{mesh.get_local_rank()}.pt", weights_only=False)
-    assert_equal(saved["model"](saved["input"]), saved["output"])
-    return [list(value.shape) for value in tpquant.full_state_dict(saved["model"]).values()]
+def blank_llama(preset):
+    config = transformers.AutoConfig.from_pretrained(V2 / preset / "saved", tie_word_embeddings=True)
+    del config.quantization_config
+    return tpquant.quantize_(transformers.LlamaForCausalLM(config), preset)
 
 
-def test_a_pickled_sharded_model():
-    """It names its process group, so it needs ranks of its own."""
+def assert_has_the_stored_values(model, preset):
+    assert_equal(values_of(model), torch.load(V2 / preset / "values.pt"))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("preset", ["int8-exact", "int4-exact"])
+def test_weights_open_on_other_ranks(mesh, preset):
+    assert_has_the_stored_values(tpquant.load(V2 / preset / "saved", mesh), preset)
+
+    model = tpquant.parallelize(blank_llama(preset), mesh)
+    model.load_state_dict(torch.load(V2 / preset / "state.pt"))
+    assert_has_the_stored_values(model, preset)
+
+    model = tpquant.parallelize(blank_llama(preset), mesh)
+    dcp.load(state := model.state_dict(), checkpoint_id=V2 / preset / "distributed", process_group=mesh.get_group())
+    model.load_state_dict(state)
+    assert_has_the_stored_values(model, preset)
+
+
+def check_pickled_model(saved, name):
+    """It gives the output that it gave, trains if it did, and pickles again without a trace of the old names."""
+    again = pickled(saved["model"])
+    assert names_in(again) <= STABLE_NAMES, name
+    for model in (saved["model"], torch.load(io.BytesIO(again), weights_only=False)):
+        assert not [key for module in model.modules() for key in vars(module) if key.startswith("_tpquant_")], name
+        output = model(saved["input"])
+        output = getattr(output, "logits", output)
+        is_invariant = any(word in name for word in ("invariant", "trainer", "experts.rank"))
+        (assert_equal if is_invariant else assert_close)(output.detach(), saved["output"])
+        if trainable := [parameter for parameter in model.parameters() if parameter.requires_grad]:
+            output.square().sum().backward()
+            assert all(parameter.grad is not None for parameter in trainable), name
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (V2 / "models").iterdir()))
+def test_a_pickled_model(name):
+    check_pickled_model(torch.load(V2 / "models" / name, weights_only=False), name)
+
+
+@pytest.mark.parametrize("release, count", [(V1, 1), (V2, 4)], ids=["v1", "v2"])
+def test_pickled_models_of_other_kinds(release, count):
+    kinds = torch.load(release / "kinds/whole.pt", weights_only=False)
+    assert len(kinds) == count
+    for name, saved in kinds.items():
+        check_pickled_model(saved, name)
+
+
+@pytest.mark.parametrize("release", [V1, V2], ids=["v1", "v2"])
+def test_every_pickled_style(release):
+    by_name = torch.load(release / "kinds/styles.pt", weights_only=False)
+    assert len(by_name) > 20
+    for name, style in by_name.items():
+        assert (type(style), vars(style)) == (type(lookup(name)), vars(lookup(name))), name
+
+
+def test_pickled_sharded_models():
+    """They name their process group, so they need ranks of their own."""
     process = PROCESSES.Process(target=runpy.run_path, args=(__file__, None, "launch"))
     process.start()
     process.join(TIMEOUT.total_seconds())
@@ -97,5 +163,37 @@ def test_a_pickled_sharded_model():
     assert process.exitcode == 0
 
 
+@torch.enable_grad()
+def check_pickled_shards(mesh):
+    suffix = f"rank{mesh.get_local_rank()}.pt"
+    first = stored(f"sharded.{suffix}", weights_only=False)
+    assert_equal(first["model"](first["input"]), first["output"])
+    shapes = [list(value.shape) for value in tpquant.full_state_dict(first["model"]).values()]
+    assert shapes == [[12, 8], [12], [8, 12], [8]]
+
+    cases = [(path.name, torch.load(path, weights_only=False)) for path in sorted(V2.glob(f"sharded/*.{suffix}"))]
+    for release in (V1, V2):
+        cases += torch.load(release / f"kinds/sharded.{suffix}", weights_only=False).items()
+    for name, saved in cases:
+        check_pickled_model(saved, name)
+    return len(cases)
+
+
+def test_an_old_name_opens_a_pickle_but_serves_no_program():
+    assert pickle.loads(b"ctpquant.config\nInt8Config\n.") is tpquant.Int8Config
+    with pytest.raises(ImportError):
+        from tpquant.config import Int8Config  # noqa: F401
+    with pytest.raises(ImportError):
+        from tpquant.training.linear import LowPrecisionProduct  # noqa: F401
+
+
+def test_no_old_module_hides_a_present_one():
+    root = Path(tpquant.__file__).parent
+    for name in migrations.OLD_NAMES:
+        path = root / name.replace(".", "/")
+        exists = path.with_suffix(".py").exists() or (path / "__init__.py").exists()
+        assert hasattr(sys.modules[f"tpquant.{name}"], "__file__") == exists, name
+
+
 if __name__ == "launch":
-    assert launcher.launch(run_pickled_shards, 2) == [[12, 8], [12], [8, 12], [8]]
+    assert launcher.launch(check_pickled_shards, 2) == 4 + 6 + 10

@@ -26,14 +26,14 @@ def when_imported(library: str, register: Callable[[types.ModuleType], None]) ->
     wrapt.register_post_import_hook(register, library)
 
 
-def allow_in_safe_pickles(function: Callable[..., Any]) -> None:
+def allow_in_safe_pickles(function: Callable[..., Any], old_name: str | None = None) -> None:
     """Lets `torch.load(weights_only=True)` call this function. It refuses any that it has not been told of."""
-    torch.serialization.add_safe_globals([function])
+    torch.serialization.add_safe_globals([function if old_name is None else (function, old_name)])
 
 
-def keep_old_names(module: str, **members: Any) -> None:
-    """Pickles name a class by the module that it was in when they were written."""
-    vars(sys.modules.setdefault(module, types.ModuleType(module))).update(members)
+def answer_for_old_module(name: str, look_up: Callable[[str], Any]) -> None:
+    """Has `look_up` give the names that a module of ours lacks, or all if it is gone. pickle has no other hook."""
+    vars(sys.modules.setdefault(name, types.ModuleType(name)))["__getattr__"] = look_up
 
 
 def extend_compile_cache_key(cls: type[Tensor], describe: Callable[[Any], str]) -> None:
@@ -64,6 +64,19 @@ def let_dtensors_share_memory() -> None:
 
     if DTensor.share_memory_ is Tensor.share_memory_:
         DTensor.share_memory_ = share_memory_  # type: ignore[method-assign, assignment]
+
+
+# On first opening a pickle from an older version.
+
+
+def after_unpickling_a_module(upgrade: Callable[[nn.Module], None]) -> None:
+    """Wraps `Module.__setstate__`, since nothing else of ours runs when a module's attributes are read back."""
+
+    def set_state(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> None:
+        wrapped(*args, **kwargs)
+        upgrade(module)
+
+    wrapt.wrap_function_wrapper(nn.Module, "__setstate__", set_state)
 
 
 # On first sharding or quantizing a model, training in low precision, or compiling.

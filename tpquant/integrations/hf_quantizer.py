@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from tpquant import pickling
 from tpquant._support import patches, torch_private
 from tpquant.checkpoint import readers
 from tpquant.checkpoint.io.safetensors_reader import read_headers
@@ -172,6 +173,7 @@ class Quantizer(HfQuantizer):
                 ranges = region.ranges if region.groups else tuple(((0, size),) for size in stored.shape)
                 local = stored.read(ranges).to(stand_in.device, model.config.dtype)
                 modules.replace(slots, nn.Parameter(with_local(stand_in, local), requires_grad=False))
+        del self._stored  # the quantizer stays on the model, and would carry these into a pickle
         share_inputs_(model)
 
     def _finish_quantizing(self, model: Any) -> None:
@@ -203,4 +205,6 @@ class Quantizer(HfQuantizer):
         return state, metadata
 
 
+pickling.register("tpquant", TransformersConfig=TransformersConfig)
+pickling.register(Quantizer=Quantizer)
 patches.register_with_transformers("tpquant", TransformersConfig, Quantizer)

@@ -86,7 +86,7 @@ def _copy_configs(model: nn.Module, undo: contextlib.ExitStack) -> None:
 
 def _has_invariant_forward(module: nn.Module) -> bool:
     forward = state_of(module).forward
-    return getattr(getattr(forward, "func", forward), "__module__", None) == forwards.__name__
+    return getattr(getattr(forward, "func", forward), "__globals__", None) is vars(forwards)
 
 
 def _has_format(layer: nn.Module) -> bool:

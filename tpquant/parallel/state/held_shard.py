@@ -121,7 +121,7 @@ def gathered(tensor: Tensor) -> Tensor:
 
 
 def restore(local: Tensor, shape: tuple[int, ...], ranges: Any) -> HeldShard:
-    """Unpickles a HeldShard. Stored files name this function, so it stays here under this name."""
+    """Unpickles a HeldShard."""
     return HeldShard(local, Region(shape, ranges, ()))
 
 
