@@ -63,7 +63,7 @@ def prepare(model: nn.Module, caller: str, timeout: float) -> None:
 def write_checkpoint(
     model: nn.Module,
     path: Path,
-    whole: Callable[[list[Slot]], Tensor] = lambda slots: gather_slot(slots[0]),
+    get_tensor: Callable[[list[Slot]], Tensor] = lambda slots: gather_slot(slots[0]),
     *,
     extra_files: Mapping[str, bytes] | None = None,
     as_compressed_tensors: bool = True,
@@ -73,7 +73,7 @@ def write_checkpoint(
     """Writes the weights and all that goes with them.
 
     Args:
-        whole: Gives each tensor in turn. The model itself only has to say what there is.
+        get_tensor: Returns each whole tensor in turn. The model itself only has to say what there is.
         extra_files: More files that belong to these weights, by name.
         as_compressed_tensors: Use that format if it can hold the model.
         writes: False if this process only helps to gather.
@@ -82,23 +82,23 @@ def write_checkpoint(
     holders = modules.stored_slots(model)
     is_source = origin.still_holds(model, path.expanduser())
     with contextlib.ExitStack() as cleanup:
-        writer, schemes = None, {}
+        writer, config_groups = None, {}
         with failing_together(*groups):
             if writes and not any(group.rank for group in groups):
-                schemes = format_choice.compressed_tensors_groups(model, holders) if as_compressed_tensors else {}
+                config_groups = format_choice.compressed_tensors_groups(model, holders) if as_compressed_tensors else {}
                 stage = cleanup.enter_context(staged(path))
-                record = _write_model_files(model, stage, holders, schemes, extra_files or {})
+                record = _write_model_files(model, stage, holders, config_groups, extra_files or {})
                 metadata = native.file_metadata(holders) | ownership.metadata_for(record)
                 names = [slot.fqn for slots in holders for slot in slots]
                 writer = ShardedWriter(stage.folder, names, metadata, max_file_bytes or MAX_FILE_BYTES)
                 cleanup.callback(writer.abandon)
         for slots in with_progress(holders, "Saving", groups):
-            tensor = adopted(whole(slots), slots[0].fqn)
+            tensor = adopted(get_tensor(slots), slots[0].fqn)
             with failing_together(*groups):
                 if tensor.is_meta:
                     raise ValueError(f"{slots[0].fqn} is on the meta device, so it has no values to save")
                 if writer:
-                    _write_weight(writer, slots, tensor, schemes)
+                    _write_weight(writer, slots, tensor, config_groups)
         with failing_together(*groups):
             if writer:
                 writer.finish()
@@ -109,23 +109,29 @@ def write_checkpoint(
         origin.remember(model, path.expanduser())
 
 
-def _write_weight(writer: ShardedWriter, slots: list[Slot], tensor: Tensor, schemes: format_choice.Groups) -> None:
+def _write_weight(
+    writer: ShardedWriter, slots: list[Slot], tensor: Tensor, config_groups: format_choice.ConfigGroups
+) -> None:
     # Other readers cannot tie quantized layers, so each of those gets a copy, and an embedding gets floats.
-    for slot in slots if schemes else slots[:1]:
-        as_floats = bool(schemes) and slot.fqn not in schemes and isinstance(tensor, QuantizedTensor)
-        writer.add(*native.write(slot.fqn, tensor.dequantize() if as_floats else tensor, schemes.get(slot.fqn)))
+    for slot in slots if config_groups else slots[:1]:
+        as_floats = bool(config_groups) and slot.fqn not in config_groups and isinstance(tensor, QuantizedTensor)
+        writer.add(*native.write(slot.fqn, tensor.dequantize() if as_floats else tensor, config_groups.get(slot.fqn)))
 
 
 def _write_model_files(
-    model: Any, stage: Stage, holders: list[list[Slot]], schemes: format_choice.Groups, extra_files: Mapping[str, bytes]
+    model: Any,
+    stage: Stage,
+    holders: list[list[Slot]],
+    config_groups: format_choice.ConfigGroups,
+    extra_files: Mapping[str, bytes],
 ) -> dict[str, str]:
     """Writes all but the weights, and tells the stage which earlier files make way. Returns the files' digests."""
-    described = {}
+    config_files = {}
     if modules.is_transformers_model(model):
-        described = model_files.configs(model, format_choice.config_changes(model, holders, schemes))
-        described |= model_files.remote_code(model) | dict(extra_files)
+        config_files = model_files.configs(model, format_choice.config_changes(model, holders, config_groups))
+        config_files |= model_files.remote_code(model) | dict(extra_files)
     is_quantized = format_choice.has_quantized_weight(holders)
-    changes = overwriting.changes_for(model, stage.target, described, is_quantized=is_quantized)
+    changes = overwriting.changes_for(model, stage.target, config_files, is_quantized=is_quantized)
     stage.removed.update(changes.removed)
     stage.set_aside.update(changes.set_aside)
     for name, content in changes.written.items():

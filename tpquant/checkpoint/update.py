@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tpquant._support import torch_private
+from tpquant.checkpoint.hf import adapter
 from tpquant.checkpoint.hf.disk_names import Piece, disk_names
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import exchange
@@ -20,7 +21,6 @@ from tpquant.sharding.region import Region
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
 
 _DDP_PREFIX = "module."
-_PEFT_PREFIX = "base_model.model."
 
 
 @torch.no_grad()
@@ -69,10 +69,12 @@ def _named(pair: object) -> tuple[str, Tensor]:
 
 
 class _Update:
+    """One call of `update_weights_`. It holds each piece of a fused weight until the others have come."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model, self._groups = model, groups_of(model)
         self._slots = {slot.fqn: slot for tied in modules.stored_slots(model) for slot in tied}
-        self._slots = _without_peft_names(model, self._slots) | self._slots
+        self._slots = _slots_by_peft_name(model, self._slots) | self._slots
         # Parts of fused weights that wait for their other pieces, in the order they came.
         self._waiting: dict[tuple[str, Range | None], list[Piece]] = {}
 
@@ -89,9 +91,9 @@ class _Update:
 
     def write(self, target: Slot | Piece, tensor: Tensor) -> None:
         if isinstance(target, Slot):
-            region, own = slot_region(target), torch_private.local_tensor(target.get())
+            region, shard = slot_region(target), torch_private.local_tensor(target.get())
             local = local_part(tensor if _is_split_like(tensor, target) else gathered(tensor), region, target.fqn)
-            own.copy_(converted_like(local, region, own, target.fqn))
+            shard.copy_(converted_like(local, region, shard, target.fqn))
             return
         names = disk_names(self._model)
         assert names is not None
@@ -114,18 +116,18 @@ class _Update:
     def _write_fused(self, name: str, expert: Range | None) -> None:
         names, slot = disk_names(self._model), self._slots[name]
         assert names is not None
-        own, region = torch_private.local_tensor(slot.get()), slot_region(slot)
+        shard, region = torch_private.local_tensor(slot.get()), slot_region(slot)
         ranges = region.ranges
         if expert is not None:
             index = expert[0]
             places = [at + index - start for (start, stop), at in with_local_starts(ranges[0]) if start <= index < stop]
             count = len(places[:1])  # this rank may not hold the expert, and still has to take part
-            own, ranges = own.narrow(0, sum(places[:1]), count), (((index, index + count),), *ranges[1:])
+            shard, ranges = shard.narrow(0, sum(places[:1]), count), (((index, index + count),), *ranges[1:])
             region = Region((1, *region.shape[1:]), (((0, count),), *ranges[1:]), region.groups)
-        new, pieces = names.weights[name].read(ranges).to(own.device, own.dtype), self._waiting.pop((name, expert))
+        new, pieces = names.weights[name].read(ranges).to(shard.device, shard.dtype), self._waiting.pop((name, expert))
         if any(piece.tensor is None for piece in pieces):
-            new = torch.where(new.isnan(), own.dequantize() if isinstance(own, QuantizedTensor) else own, new)
-        own.copy_(converted_like(new, region, own, name))
+            new = torch.where(new.isnan(), shard.dequantize() if isinstance(shard, QuantizedTensor) else shard, new)
+        shard.copy_(converted_like(new, region, shard, name))
         for piece in pieces:
             if not any(use in self._waiting for use in piece.uses):
                 piece.tensor = None
@@ -157,27 +159,25 @@ class _Update:
         local = tensor.local if isinstance(tensor, HeldShard) else torch_private.stored_local(tensor)
         if local.is_meta:
             raise ValueError(f"{name} is on the meta device, so it has no values")
-        own = torch_private.stored_local(slot.get())
-        if isinstance(own, QuantizedTensor) or isinstance(target, Piece):
+        shard = torch_private.stored_local(slot.get())
+        if isinstance(shard, QuantizedTensor) or isinstance(target, Piece):
             check_quantizable(local, name)
-            check_finite(local.to(own.dtype), name)
-        if isinstance(own, QuantizedTensor):
-            check_can_write(tensor if local is tensor and slot is target else None, own, name)
+            check_finite(local.to(shard.dtype), name)
+        if isinstance(shard, QuantizedTensor):
+            check_can_write(tensor if local is tensor and slot is target else None, shard, name)
 
 
-def _without_peft_names(model: nn.Module, slots: dict[str, Slot]) -> dict[str, Slot]:
-    """A peft model's slots under the names that its base model and `get_peft_model_state_dict` give them."""
+def _slots_by_peft_name(model: nn.Module, slots: dict[str, Slot]) -> dict[str, Slot]:
+    """Returns a peft model's slots under the names that its base model and `get_peft_model_state_dict` give them."""
     if not hasattr(type(model), "get_base_model"):
         return {}
     # The base model's names mean the frozen weights, and the adapter's names mean the active adapter.
-    plain = {_without(name, "base_layer", "original_module").removeprefix(_PEFT_PREFIX): s for name, s in slots.items()}
-    adapter = str(model.active_adapter)
-    own = {_without(name, adapter, "modules_to_save"): s for name, s in slots.items() if adapter in name.split(".")}
-    return plain | own
-
-
-def _without(name: str, *parts: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in parts)
+    found = {adapter.name_in_base(name): slot for name, slot in slots.items()}
+    active = str(model.active_adapter)
+    for name, slot in slots.items():
+        if active in name.split("."):
+            found[adapter.name_in_adapter_file(name, active)] = slot
+    return found
 
 
 def _check_ties(found: list[tuple[Slot, Tensor]]) -> None:
@@ -190,7 +190,7 @@ def _check_ties(found: list[tuple[Slot, Tensor]]) -> None:
 
 
 def _is_split_like(tensor: Tensor, slot: Slot) -> bool:
-    """All ranks give the same answer, since they would have to gather together."""
+    """Whether a tensor is sharded as the slot's is. All ranks agree, since they would have to gather together."""
     target = slot.get()
     if isinstance(tensor, HeldShard):
         fits = tensor.region.ranges == slot_region(slot).ranges

@@ -1,1 +1,1 @@
-"""What transformers decides: files, names, ties and dtypes."""
+"""What transformers decides: which files are read, names, ties, dtypes, and the tokenizer's files."""

@@ -37,6 +37,20 @@ def add(model: Any, weights: Mapping[str, Stored], config_file: Path, weights_fi
     return matched.sources
 
 
+def name_in_base(name: str) -> str:
+    """Returns the name that a weight had before peft wrapped its layer and its model."""
+    return _without(name, "base_layer", "original_module").removeprefix("base_model.model.")
+
+
+def name_in_adapter_file(name: str, adapter: str) -> str:
+    """Returns the name that `get_peft_model_state_dict` gives a weight of this adapter."""
+    return _without(name, adapter, "modules_to_save")
+
+
+def _without(name: str, *parts: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in parts)
+
+
 def _check_model(model: Any, folder: Path) -> None:
     is_plain = all(type(weight) is nn.Parameter and (weight.is_meta or weight.is_cpu) for weight in model.parameters())
     if not (hasattr(type(model), "load_adapter") and is_plain) or hasattr(model, "peft_config"):

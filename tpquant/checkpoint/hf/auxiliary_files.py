@@ -37,7 +37,7 @@ _PROCESSOR_CONFIGS = (
 
 
 def names(find: Find) -> set[str]:
-    """Returns the paths of all that exist."""
+    """Returns the path, within the model's folder, of each auxiliary file that exists."""
     code = _code(find, fields_or_empty(find(CONFIG))) | _with_imports(find, {"custom_generate/generate"})
     return tokenizer_names(find) | _processor_names(find) | code | _pooling_names(find)
 
@@ -75,7 +75,7 @@ def _processor_names(find: Find) -> set[str]:
 
 
 def _pooling_names(find: Find) -> set[str]:
-    """sentence-transformers lists its layers in modules.json. Without them it gives other embeddings, silently."""
+    """Returns the files of sentence-transformers' layers, without which it silently gives other embeddings."""
     layers = _parsed(find("modules.json"), json.loads)
     if not isinstance(layers, list):
         return set()
@@ -90,7 +90,7 @@ def _pooling_names(find: Find) -> set[str]:
 
 
 def _code(find: Find, config: dict[str, Any]) -> set[str]:
-    """The modules in `auto_map`, and those that they import. "repository--module.Class" lives elsewhere."""
+    """Returns the modules in `auto_map`, and those that they import. "repository--module.Class" lives elsewhere."""
     references = [reference for reference in strings_in(config.get("auto_map")) if "--" not in reference]
     return _with_imports(find, {reference.rpartition(".")[0] for reference in references})
 
@@ -122,7 +122,7 @@ def _vocabulary_of_class(class_name: str) -> Iterable[str]:
 
 
 def _vocabulary_in_source(file: Path | None) -> Iterator[str]:
-    """The file names that a tokenizer's source assigns to `vocab_files_names`."""
+    """Yields the file names that a tokenizer's source assigns to `vocab_files_names`."""
     for node in _nodes(file):
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target

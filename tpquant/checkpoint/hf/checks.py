@@ -89,30 +89,33 @@ def _check_quantized_layers(weights: Mapping[str, Stored], unused: Collection[st
 
 
 def _ancestors(name: str) -> list[str]:
-    """The modules that hold a tensor, from its own to the root."""
+    """Returns the modules that hold a tensor, from its own to the root."""
     parts = name.split(".")
     return [".".join(parts[:length]) for length in reversed(range(len(parts)))]
 
 
 def _is_a_zero_bias(entry: Entry) -> bool:
-    """GPTQ's packers give one to each layer that had none."""
+    """Whether this is a bias of zeros, which GPTQ's packers give to each layer that had none."""
     return entry.name.endswith("bias") and not as_bytes(entry.read()).any()
 
 
 def _shows_another_model(model: Any, name: str, stored: Stored | None) -> bool:
-    """A transformers model may leave out a whole part, such as another task's head, but nothing within a part."""
+    """Whether an unused tensor shows that the files are another model's.
+
+    A transformers model may leave out a whole part, such as another task's head, but nothing within a part.
+    """
     if not _is_a_weight(name, stored):
         return False
     if not modules.is_transformers_model(model):
         return True
     within_base = name.removeprefix(f"{model.base_model_prefix}.")
     return not _is_for_drafting(model, name) and (
-        _is_within_a_part(model.base_model, within_base) or _is_own_weight_of_a_layer(model, name)
+        _is_within_a_part(model.base_model, within_base) or _belongs_to_a_layer(model, name)
     )
 
 
 def _is_a_weight(name: str, stored: Stored | None) -> bool:
-    """Old files also hold masks and tables that a model now computes."""
+    """Whether a tensor is learned. Old files also hold masks and tables that a model now computes."""
     if "rotary_emb." in name:
         return False
     if not isinstance(stored, Entry):
@@ -135,12 +138,12 @@ def _is_within_a_part(base: nn.Module, name: str) -> bool:
     return found > 0 and (is_in_a_block or path[-1] in ("weight", "bias"))
 
 
-def _is_own_weight_of_a_layer(model: nn.Module, name: str) -> bool:
+def _belongs_to_a_layer(model: nn.Module, name: str) -> bool:
     return modules.is_layer(dict(model.named_modules()).get(modules.parent_of(name)))
 
 
 def _is_for_drafting(model: Any, name: str) -> bool:
-    """Layers for multi-token prediction are stored after the last one, and only the config counts them."""
+    """Whether a tensor is in a layer for multi-token prediction. Those are stored after the model's last layer."""
     config, index = model.config.get_text_config(), re.search(r"\blayers\.(\d+)\.", name)
     count = getattr(config, "num_nextn_predict_layers", None) or getattr(config, "num_mtp_layers", None)
     return bool(index and count and 0 <= int(index[1]) - config.num_hidden_layers < count)

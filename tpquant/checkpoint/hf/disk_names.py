@@ -31,23 +31,23 @@ class Piece:
     def read(self, ranges: Box) -> Tensor:
         self.was_read = True
         if self.tensor is None:
-            return torch.full([length(own) for own in ranges], torch.nan, device="cpu")
+            return torch.full(list(map(length, ranges)), torch.nan, device="cpu")
         return Region(self.shape, ranges, ()).take(self.tensor).cpu()
 
 
 class DiskNames:
     """How the names on disk of one of transformers' models relate to its own."""
 
-    def __init__(self, model: Any, twin: Any) -> None:
+    def __init__(self, model: Any, meta_model: Any) -> None:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        rules = get_model_conversion_mapping(twin)
+        rules = get_model_conversion_mapping(meta_model)
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        self._prefix, self._state = twin.base_model_prefix, twin.state_dict()
-        twin._weight_conversions = None  # or only the rules that its own loading used would be undone
-        on_disk = loading.revert_weight_conversion(twin, dict(self._state))
+        self._prefix, self._state = meta_model.base_model_prefix, meta_model.state_dict()
+        meta_model._weight_conversions = None  # or only the rules that its own loading used would be undone
+        on_disk = loading.revert_weight_conversion(meta_model, dict(self._state))
         pieces = {name: Piece(name, tuple(x.shape)) for name, x in on_disk.items() if self._converted(name)[1]}
         self._pieces = {self._key(name): piece for name, piece in pieces.items()}
         matched = skeleton.build_like(model, pieces) if pieces else None
@@ -61,7 +61,7 @@ class DiskNames:
                     piece.uses.append((name, expert))
 
     def renamed(self, name: str) -> str | None:
-        """The model's name for a tensor that needs no more than that."""
+        """Returns the model's name for a tensor that is only renamed, and not fused or split."""
         target, pattern = self._converted(name)
         return None if pattern else target
 
@@ -74,7 +74,7 @@ class DiskNames:
         return rename_source_key(name, self._renamings, self._converters, self._prefix, self._state)
 
     def _key(self, name: str) -> tuple[str, str | None, tuple[str, ...]]:
-        """The same for all the spellings of one tensor."""
+        """Returns a key that all the spellings of one tensor's name share."""
         return *self._converted(name), tuple(part for part in name.split(".") if part.isdigit())
 
 
@@ -82,10 +82,10 @@ _known: "weakref.WeakKeyDictionary[nn.Module, DiskNames | None]" = weakref.WeakK
 
 
 def disk_names(model: nn.Module) -> DiskNames | None:
-    """None unless the model is one of transformers'."""
+    """Returns a model's names on disk, or None unless it is one of transformers' models."""
     if model not in _known:
-        twin = skeleton.build_like(model, {})
-        _known[model] = twin and DiskNames(model, twin.model)
+        built = skeleton.build_like(model, {})
+        _known[model] = built and DiskNames(model, built.model)
     return _known[model]
 
 
@@ -95,7 +95,7 @@ def _pieces_in(stored: Stored, expert: Range | None) -> list[Piece]:
         return pieces
     for piece in pieces:
         piece.was_read = False
-    # Pieces are joined along the experts and along one more dim, so the first row and column meet them all.
+    # Pieces are joined along the experts and along one more dim, so the first row and column touch them all.
     _, rows, columns = views.everything(stored)
     stored.read(((expert,), rows, ((0, 1),)))
     stored.read(((expert,), ((0, 1),), columns))

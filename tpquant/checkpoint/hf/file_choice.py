@@ -112,21 +112,21 @@ def fetch_auxiliary_files(repositories: Iterable[Repository]) -> bool:
     `from_pretrained` does without them, so nothing here raises. Returns False if a download broke off.
     """
     try:
-        for repository in (own for own in repositories if own.is_hub_reachable):
+        for repository in (each for each in repositories if each.is_hub_reachable):
             for name in [*model_config.SCHEME_FILES, *_chat_templates(repository)]:
                 repository.file(name)
-            auxiliary_files.names(functools.partial(_companion, repository))
+            auxiliary_files.names(functools.partial(_auxiliary_file, repository))
     except OSError:
         return False
     return True
 
 
-def _companion(repository: Repository, name: str) -> Path | None:
+def _auxiliary_file(repository: Repository, name: str) -> Path | None:
     return (repository.top if name.endswith(".py") else repository).file(name)  # no subfolder applies to code
 
 
 def _chat_templates(repository: Repository) -> list[str]:
-    """Returns the names of the additional ones, which only a listing tells."""
+    """Returns the paths of the additional chat templates, which only a listing tells."""
     from transformers.utils.hub import list_repo_templates
 
     try:
@@ -137,5 +137,5 @@ def _chat_templates(repository: Repository) -> list[str]:
 
 
 def tokenizer_repository(repository: Repository, base: Repository) -> Repository:
-    """An adapter may come with a tokenizer of its own."""
+    """Returns where the tokenizer is: with the adapter if that has one, or else with the base."""
     return repository if (repository.folder / TOKENIZER_CONFIG).exists() else base

@@ -104,7 +104,7 @@ def _checked_match(checkpoint: Checkpoint, model: Any, on_disk: dict[str, Stored
 
 
 def _transposed_for_conv1d(model: nn.Module, weights: Mapping[str, Stored]) -> dict[str, Stored]:
-    """The weights of GPT-2's `Conv1D` layers that were stored as an `nn.Linear`'s, with their inputs first again."""
+    """Returns the `Conv1D` weights that were stored as an `nn.Linear`'s, with their inputs first again."""
     # A checkpoint's names and the model's can differ by the base model's prefix.
     layers = [f".{modules.plain_name(name)}" for name, module in model.named_modules() if modules.is_conv1d(module)]
     transposed: dict[str, Stored] = {}

@@ -1,4 +1,4 @@
-"""From the fields of a config.json to transformers' config, and the class of its model."""
+"""Turns the fields of a config.json into transformers' config, and finds the class of its model."""
 
 import json
 import logging
@@ -42,7 +42,7 @@ def import_transformers() -> Any:
 
 
 def quantization_scheme(folder: Path, fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Empty for a float checkpoint. A multimodal model can have it in its text model's config."""
+    """Returns the quantization config, or nothing for floats. A multimodal model may have it in `text_config`."""
     for holder in (fields, fields.get("text_config")):
         for key in _SCHEME_KEYS:
             if isinstance(holder, Mapping) and holder.get(key):
@@ -58,12 +58,12 @@ def quantization_scheme(folder: Path, fields: Mapping[str, Any]) -> Mapping[str,
 
 
 def parse(repository: Repository, fields: Mapping[str, Any], trust_remote_code: bool) -> tuple[Any, Any]:
-    """The config, as that of a float model, and the model's class."""
+    """Returns the config, as that of a float model, and the model's class."""
     transformers, file = import_transformers(), repository.folder / CONFIG
     options = repository.options
     _check_counts(fields, file)
-    runs_own_code = trust_remote_code and "auto_map" in fields
-    if not runs_own_code and str(fields.get("model_type")) not in transformers.CONFIG_MAPPING:
+    runs_remote_code = trust_remote_code and "auto_map" in fields
+    if not runs_remote_code and str(fields.get("model_type")) not in transformers.CONFIG_MAPPING:
         remedy = (
             "it needs the checkpoint's own code: pass trust_remote_code=True to run that"
             if "auto_map" in fields
@@ -71,7 +71,7 @@ def parse(repository: Repository, fields: Mapping[str, Any], trust_remote_code: 
         )
         raise ValueError(f"{file} has the unknown model_type {fields.get('model_type')!r}; {remedy}")
     try:
-        if runs_own_code:
+        if runs_remote_code:
             config = transformers.AutoConfig.from_pretrained(
                 repository.root, subfolder=options.subfolder, trust_remote_code=True, **options.access
             )
@@ -87,17 +87,17 @@ def parse(repository: Repository, fields: Mapping[str, Any], trust_remote_code: 
     vars(config).pop("transformers_weights", None)  # it is true of this repository alone
     config.name_or_path = str(repository.folder)
     named = getattr(transformers, str((config.architectures or ["_"])[0]), None)
-    if not runs_own_code and isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+    if not runs_remote_code and isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
         return config, named
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    if runs_own_code and auto.__name__ in fields["auto_map"]:
-        return config, _own_class(auto, fields["auto_map"][auto.__name__], repository)
+    if runs_remote_code and auto.__name__ in fields["auto_map"]:
+        return config, _remote_class(auto, fields["auto_map"][auto.__name__], repository)
     with torch.device("meta"):  # an auto class says what it stands for only by building one
         model = auto.from_config(config, trust_remote_code=trust_remote_code)
     return model.config, type(model)
 
 
-def _own_class(auto: Any, reference: str, repository: Repository) -> Any:
+def _remote_class(auto: Any, reference: str, repository: Repository) -> Any:
     """Imports the model's class from the checkpoint's code, as an auto class does."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
     from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
@@ -122,9 +122,9 @@ def _check_counts(fields: Mapping[str, Any], file: Path) -> None:
 
 
 def _numbers(value: Any, key: str) -> Iterator[tuple[str, float]]:
-    """Each number, with the nearest key above it."""
+    """Yields each number, with the nearest key above it."""
     if isinstance(value, int | float):
         yield key, value
     elif isinstance(value, Mapping | list):
-        for own_key, item in value.items() if isinstance(value, Mapping) else ((key, item) for item in value):
-            yield from _numbers(item, own_key)
+        for inner_key, item in value.items() if isinstance(value, Mapping) else ((key, item) for item in value):
+            yield from _numbers(item, inner_key)

@@ -16,7 +16,9 @@ from tpquant.checkpoint.io.weight_files import weight_files
 from tpquant.nn.state import state_of, update_state
 
 
-class Companions(NamedTuple):
+class SourceFiles(NamedTuple):
+    """The files of the tokenizer, the processor and the like that a model came with."""
+
     contents: dict[str, bytes]  # by path in the folder
     tokenizer: set[str]  # which of them are the tokenizer's
     why_lost: str = ""  # if there may have been some, but they cannot be found for certain
@@ -51,11 +53,11 @@ def still_holds(model: Any, folder: Path) -> bool:
     return all(stamps.get(name) == _stamp(folder / name) for name in weight_files(folder))
 
 
-def read_companions(model: Any) -> Companions:
+def read_source_files(model: Any) -> SourceFiles:
     """Returns the files that were beside the model's weights when it was loaded. It makes no request."""
     if not is_known(model):
         name = model.config.name_or_path
-        return Companions({}, set(), f"tpquant did not see {name} being loaded" if name else "")
+        return SourceFiles({}, set(), f"tpquant did not see {name} being loaded" if name else "")
     path, stamps, fetched = state_of(model).origin
     folder = Path(path)
 
@@ -73,16 +75,16 @@ def read_companions(model: Any) -> Companions:
         if links := sorted(name for name in names if not _stays_with_the_model(folder, name)):
             warnings.warn(f"not copying {', '.join(links)} from {folder}: links to other files outside", stacklevel=2)
         contents = {name: (folder / name).read_bytes() for name in sorted(names.difference(links))}
-        found = Companions(contents, auxiliary_files.tokenizer_names(find))
+        found = SourceFiles(contents, auxiliary_files.tokenizer_names(find))
     except OSError as error:
-        return Companions({}, set(), str(error))
+        return SourceFiles({}, set(), str(error))
     if is_in_hub_cache(folder) and not fetched and found.contents.keys() <= {TOKENIZER_CONFIG}:
-        return Companions({}, set(), f"none has been downloaded to {folder}")
+        return SourceFiles({}, set(), f"none has been downloaded to {folder}")
     return found
 
 
 def _stays_with_the_model(folder: Path, name: str) -> bool:
-    """A link may lead within the folder, into the hub's cache, or to the same file of another model."""
+    """Whether a file is in the folder, or links into the hub's cache or to the same file of another model."""
     file = (folder / name).resolve()
     return (
         file.is_relative_to(folder)

@@ -1,4 +1,4 @@
-"""Has transformers load a checkpoint in all but the reading: the model has no weights, and each one has a source."""
+"""Runs `from_pretrained` on lazy tensors, which gives a model on the meta device and a source for each weight."""
 
 import contextlib
 import copy
@@ -32,7 +32,7 @@ class Skeleton(NamedTuple):
 
 @torch.inference_mode(False)  # in which a tensor subclass cannot be detached
 def build(model_class: Any, config: Any, weights: Mapping[str, Stored], dtype: torch.dtype | None) -> Skeleton:
-    """Names, fusions, ties, dtypes and buffers are all `from_pretrained`'s."""
+    """Builds a model with no weights. Its names, fusions, ties, dtypes and buffers are all `from_pretrained`'s."""
     dtype = dtype or config.dtype or _first_float_dtype(weights)
     model, report = _from_pretrained(model_class, config, weights, dtype, computes_parameters=False)
     is_complete = not report["missing_keys"] and not report["mismatched_keys"]
@@ -48,8 +48,8 @@ def add_adapter(model: Any, sources: Mapping[str, Stored], config: Any, weights:
     """Has transformers add a peft adapter with this config and these weights to a skeleton's model."""
     for slots in modules.stored_slots(model):
         old = slots[0].get()
-        unread = LazyTensor(next(sources[slot.fqn] for slot in slots if slot.fqn in sources), old.dtype)
-        modules.replace(slots, nn.Parameter(unread, old.requires_grad) if isinstance(old, nn.Parameter) else unread)
+        lazy = LazyTensor(next(sources[slot.fqn] for slot in slots if slot.fqn in sources), old.dtype)
+        modules.replace(slots, nn.Parameter(lazy, old.requires_grad) if isinstance(old, nn.Parameter) else lazy)
     with _quietly("transformers.integrations.peft"), torch.device("cpu"):
         report = model.load_adapter(
             peft_config=config,
@@ -75,14 +75,14 @@ def _emptied(model: Any, report: Mapping[str, Any]) -> Skeleton:
 
 
 def build_like(model: Any, weights: Mapping[str, Stored]) -> Skeleton | None:
-    """For a model that exists already, however it was changed since. None if it is not one of transformers'."""
+    """Builds a skeleton from an existing model's class and config. Returns None unless it is one of transformers'."""
     if not hasattr(model, "base_model_prefix"):
         return None
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
     # FSDP gives a model a class of its own making.
-    own_class = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
-    for model_class in (own_class, class_of(model)):
+    user_class = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+    for model_class in (user_class, class_of(model)):
         if hasattr(model_class, "config_class") and _takes_only_a_config(model_class):
             return build(model_class, config, weights, model.dtype)
     return None
@@ -97,11 +97,13 @@ def _takes_only_a_config(model_class: type) -> bool:
 
 
 def class_of(model: Any) -> Any:
-    """The class of transformers' own, or of a checkpoint's code, that the model's is or derives from."""
+    """Returns the model's nearest class that is defined by transformers or by a checkpoint's code, if any."""
     if not hasattr(model, "base_model_prefix"):
         return None
-    own = [cls for cls in type(model).__mro__ if cls.__module__.startswith(("transformers.models", "transformers_mod"))]
-    return own[0] if own and not own[0].__name__.endswith("PreTrainedModel") else None
+    classes = [
+        cls for cls in type(model).__mro__ if cls.__module__.startswith(("transformers.models", "transformers_mod"))
+    ]
+    return classes[0] if classes and not classes[0].__name__.endswith("PreTrainedModel") else None
 
 
 def initialize_again(model: Any) -> None:
@@ -119,14 +121,14 @@ def _first_float_dtype(weights: Mapping[str, Stored]) -> torch.dtype:
 def _from_pretrained(
     model_class: Any, config: Any, weights: Mapping[str, Stored], dtype: torch.dtype, *, computes_parameters: bool
 ) -> tuple[Any, dict[str, Any]]:
-    unread = {name: LazyTensor(stored, getattr(stored, "dtype", dtype)) for name, stored in weights.items()}
+    lazy = {name: LazyTensor(stored, getattr(stored, "dtype", dtype)) for name, stored in weights.items()}
     # Given another default device, transformers would reserve the whole model's memory there.
     with _quietly("transformers.modeling_utils") as log, torch.device("cpu"), _AllocatingNoWeight(computes_parameters):
         try:
             return model_class.from_pretrained(
                 None,
                 config=config,
-                state_dict=unread,
+                state_dict=lazy,
                 dtype=dtype,
                 use_kernels=False,
                 ignore_mismatched_sizes=True,
@@ -146,7 +148,7 @@ def _from_pretrained(
 
 
 class _AllocatingNoWeight(TorchFunctionMode):
-    """transformers makes room for each tensor that a checkpoint lacks, to fill it at random."""
+    """Keeps transformers from allocating each weight that a checkpoint lacks, which it would fill at random."""
 
     def __init__(self, computes_parameters: bool) -> None:
         super().__init__()
@@ -164,7 +166,7 @@ class _AllocatingNoWeight(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _quietly(logger_name: str) -> Iterator[list[str]]:
-    """Keeps back transformers' progress bar and its report on loading. We name what is wrong ourselves."""
+    """Silences transformers' progress bar and its report on loading. We name what is wrong ourselves."""
     transformers, log = import_transformers(), []
     logger, had_bars = logging.getLogger(logger_name), transformers.logging.is_progress_bar_enabled()
 

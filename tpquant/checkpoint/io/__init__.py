@@ -1,1 +1,1 @@
-"""Files: safetensors, staged writes and the hub."""
+"""Files: safetensors, JSON, staged writes and the hub. Nothing here knows of a model's modules."""

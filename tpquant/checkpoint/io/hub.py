@@ -19,7 +19,7 @@ from tpquant.comm.group import Group, exchange
 
 @dataclasses.dataclass(frozen=True)
 class HubOptions:
-    """As `from_pretrained` takes them."""
+    """The hub arguments, as `from_pretrained` takes them."""
 
     revision: str | None = None
     subfolder: str = ""
@@ -56,7 +56,7 @@ class Repository:
 
     @property
     def top(self) -> "Repository":
-        """The same without the subfolder."""
+        """This repository without the subfolder."""
         return dataclasses.replace(self, options=dataclasses.replace(self.options, subfolder=""))
 
     def file(self, name: str) -> Path | None:
@@ -118,7 +118,7 @@ def at_one_commit(opening: Callable[[], Repository], groups: Sequence[Group]) ->
 
 
 def _open_on_hub(hub_id: str, options: HubOptions, names: list[str]) -> Repository:
-    """The first of these files that exists tells the commit."""
+    """Opens a hub repository at the commit of the first of these files that exists."""
     from huggingface_hub import ResolvedRevision
     from transformers.utils.hub import resolve_revision
 

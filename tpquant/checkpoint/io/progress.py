@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def with_progress(items: list[T], description: str, groups: Iterable[Group]) -> Iterable[T]:
-    """A bar on the first rank, if standard error is a terminal."""
+    """Iterates with a progress bar on the first rank, if standard error is a terminal."""
     console = Console(stderr=True)
     hidden = not console.is_terminal or any(group.rank for group in groups)
     return items if hidden else track(items, description, console=console, transient=True)

@@ -54,7 +54,7 @@ class Entry(NamedTuple):
         return f"{self.name} in {self.file}"
 
     def read(self, ranges: tuple[Ranges, ...] | None = None) -> Tensor:
-        """These ranges of each dim, or all of it. Of the rest, only a few rows are in memory at a time."""
+        """Reads these ranges of each dim, or all of it. Of the rest, only a few rows are in memory at a time."""
         shape = self.shape or (1,)
         ranges = ranges or tuple(((0, size),) for size in shape)
         out = torch.empty([*map(length, ranges), self.dtype.itemsize], dtype=torch.uint8, device="cpu")
@@ -67,15 +67,15 @@ class Entry(NamedTuple):
                     rows = out.new_empty((min(height, stop - top), *shape[1:], self.dtype.itemsize))
                     if file.readinto(rows.numpy().data) != rows.numel():
                         raise ValueError(f"{self} is cut short")
-                    for dim, own in enumerate(ranges[1:], 1):
-                        pieces = [rows.narrow(dim, first, end - first) for first, end in own]
+                    for dim, spans in enumerate(ranges[1:], 1):
+                        pieces = [rows.narrow(dim, first, end - first) for first, end in spans]
                         rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
                     out[at + top - start :][: len(rows)] = rows
         return out.view(self.dtype).view(out.shape[: len(self.shape)])
 
 
 def read_index(folder: Path, name: str = INDEX) -> dict[str, str]:
-    """The name of each tensor's file."""
+    """Returns the name of each tensor's file."""
     listed = read_json(folder / name).get("weight_map")
     if not (listed and isinstance(listed, dict) and all(isinstance(file, str) for file in listed.values())):
         raise ValueError(f"{folder / name} needs a weight_map: an object that gives each tensor's file name")
@@ -83,7 +83,7 @@ def read_index(folder: Path, name: str = INDEX) -> dict[str, str]:
 
 
 def read_headers(source: Path, folder: Path | None = None) -> tuple[dict[str, Entry], dict[str, str]]:
-    """Every tensor of a file, or of the files in `folder` that an index names, and their metadata merged."""
+    """Returns every tensor of a file, or of the files in `folder` that an index names, and the merged metadata."""
     if not source.name.endswith(INDEX_SUFFIX):
         return _read_header(source)
     folder, listed = folder or source.parent, read_index(source.parent, source.name)
@@ -94,9 +94,9 @@ def read_headers(source: Path, folder: Path | None = None) -> tuple[dict[str, En
         if not os.path.lexists(folder / name):
             held = next(tensor for tensor, file in listed.items() if file == name)
             raise FileNotFoundError(f"{folder / name} is missing; it holds {held}")
-        own_entries, own_metadata = _read_header(folder / name)
-        entries |= own_entries
-        metadata |= own_metadata
+        file_entries, file_metadata = _read_header(folder / name)
+        entries |= file_entries
+        metadata |= file_metadata
     if lost := listed.keys() - entries.keys():
         raise ValueError(f"{folder / listed[min(lost)]} does not hold {min(lost)}, as the index says it does")
     return entries, metadata
@@ -115,20 +115,19 @@ def _read_header(file: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     except safetensors.SafetensorError as error:
         raise ValueError(f"{file} is {_damage(text, file.stat().st_size - 8 - size) or f'damaged: {error}'}") from None
     # The library does not tell where a tensor starts. A dtype that torch lacks is no error until it is needed.
-    header = json.loads(text)
-    entries = [
-        Entry(file, name, DTYPES.get(own["dtype"], torch.bits8), tuple(own["shape"]), 8 + size + own["data_offsets"][0])
-        for name, own in sorted(header.items())
-        if name != "__metadata__"
-    ]
-    return {entry.name: entry for entry in entries}, metadata
+    entries = {}
+    for name, fields in sorted(json.loads(text).items()):
+        if name != "__metadata__":
+            dtype, offset = DTYPES.get(fields["dtype"], torch.bits8), 8 + size + fields["data_offsets"][0]
+            entries[name] = Entry(file, name, dtype, tuple(fields["shape"]), offset)
+    return entries, metadata
 
 
 def _damage(header: bytes, data_bytes: int) -> str | None:
     """Names a tensor that a short file has lost, which the library does not."""
     try:
-        ends = {name: own["data_offsets"][1] for name, own in json.loads(header).items() if name != "__metadata__"}
-        lost = next(name for name, end in ends.items() if end > data_bytes)
+        tensors = {name: fields for name, fields in json.loads(header).items() if name != "__metadata__"}
+        lost = next(name for name, fields in tensors.items() if fields["data_offsets"][1] > data_bytes)
     except Exception:  # the header itself is what is damaged
         return None
     return f"cut short: {lost} ends past its last byte. Download or copy it again"

@@ -21,7 +21,7 @@ _SET_ASIDE = "before-tpquant"
 
 
 class Stage(NamedTuple):
-    """The body of `staged` fills the folder and the two sets."""
+    """A save in progress. The body of `staged` fills the folder and the two sets."""
 
     folder: Path
     target: Path
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
 
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Stage]:
-    """If the body succeeds, its files take the place of the earlier checkpoint's.
+    """Yields a hidden folder, whose files take the place of the earlier checkpoint's if the body succeeds.
 
     Any other file stays, or is set aside if a new one has its name.
     """
@@ -153,7 +153,7 @@ def _link(source: Path, copy: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Data-parallel replicas may all save to one path. They take turns."""
+    """Locks a folder, so that data-parallel replicas that save to one path take turns."""
     fd = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # some network filesystems have no locks

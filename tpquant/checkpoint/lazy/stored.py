@@ -20,10 +20,12 @@ from tpquant.tensor.codes import Codes
 from tpquant.tensor.quantized import assemble
 from tpquant.tensor.scales import Scales, as_bytes, grid_of_box
 
-Box = tuple[Ranges, ...]
+Box = tuple[Ranges, ...]  # the ranges to read along each dim
 
 
 class Stored(Protocol):
+    """A tensor of which any part can be read."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -99,22 +101,18 @@ class Quantized:
             self._check_blocks(self.extra)
 
     def read(self, ranges: Box) -> Tensor:
-        values, element, region, pieces = (
-            self.codes.read(ranges),
-            self.format.element,
-            Region(self.shape, ranges, ()),
-            [],
-        )
+        values, element = self.codes.read(ranges), self.format.element
+        region, pieces = Region(self.shape, ranges, ()), []
         if values.dtype != (torch.uint8 if is_packed(element) else element):
             raise ValueError(f"{self} is {values.dtype}, but the checkpoint's config says {element}")
-        for box, own_values in region.boxes(values):
-            codes = Codes.of(own_values.contiguous(), element)
+        for box, box_values in region.boxes(values):
+            codes = Codes.of(box_values.contiguous(), element)
             # The kernels decode FP8 by moving bits, which would turn these codes into numbers.
             if not codes.are_finite():
                 raise ValueError(f"{self} holds NaN or infinity")
-            own_grid, touched = grid_of_box(self._grid, self.format, self.shape, box)
-            blocks = tuple((own.indices(count)[:2],) for own, count in zip(touched, self._counts))
-            scales = Scales(self._scales(blocks), own_grid, self._extras(blocks), self.format.extra)
+            box_grid, touched = grid_of_box(self._grid, self.format, self.shape, box)
+            blocks = tuple((span.indices(count)[:2],) for span, count in zip(touched, self._counts))
+            scales = Scales(self._scales(blocks), box_grid, self._extras(blocks), self.format.extra)
             pieces.append(assemble(codes, scales, self._fitted_format, torch.float32))
         return reordering.sorted_by_group(region.joined(pieces))
 
@@ -132,7 +130,7 @@ class Quantized:
         return rounding.format_for_stored(all_scales, self.shape, self._grid, self.format, str(self))
 
     def _check_blocks(self, part: Stored) -> None:
-        """Writers differ in which dims of size 1 they keep."""
+        """Raises unless `part` has a value for each block. Writers differ in which dims of size 1 they keep."""
         if [size for size in part.shape if size != 1] != [size for size in self._counts if size != 1]:
             raise ValueError(
                 f"{part} has shape {list(part.shape)}, but a weight of {list(self.shape)} needs {self._counts}"
@@ -171,7 +169,7 @@ class Quantized:
             raise ValueError(f"{stored} has shape {list(shape)}, which fits no weight of {list(self.shape)}")
         assert isinstance(stored, Entry)
         outer = stored._replace(shape=shape).read(
-            tuple(((0, 1),) if size == 1 else own for size, own in zip(shape, blocks))
+            tuple(((0, 1),) if size == 1 else ranges for size, ranges in zip(shape, blocks))
         )
         if (_finite(outer, stored) < 0).any() or (self.format.extra == DIVISOR and not outer.all()):
             raise ValueError(f"{stored} should be above zero")

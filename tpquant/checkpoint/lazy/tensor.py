@@ -24,9 +24,9 @@ class LazyTensor(Tensor):
 
     @staticmethod
     def __new__(cls: type, stored: Stored, dtype: torch.dtype) -> "LazyTensor":
-        unread = torch_private.make_wrapper_subclass(cls, stored.shape, dtype)
-        unread.stored = stored
-        return unread
+        lazy = torch_private.make_wrapper_subclass(cls, stored.shape, dtype)
+        lazy.stored = stored
+        return lazy
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({self.stored})"

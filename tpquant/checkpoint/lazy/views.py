@@ -75,12 +75,12 @@ class Joined(View):
             for part, (first, end) in zip(self.parts, edges)
             if max(start, first) < min(stop, end)
         ]
-        pieces = [part.read(_replaced(ranges, self.dim, (own,))) for part, own in wanted or [(self.parts[0], (0, 0))]]
+        pieces = [part.read(_replaced(ranges, self.dim, (span,))) for part, span in wanted or [(self.parts[0], (0, 0))]]
         return torch.cat([self._with_common_format(piece) for piece in pieces], self.dim).detach()
 
     @functools.cached_property
     def _static_scale(self) -> float | None:
-        """One tensor has one calibrated input scale. The largest of its parts' saturates no input."""
+        """The calibrated input scale of the whole: the largest of its parts', which saturates no input."""
         scales = [leaf.format.static_scale for leaf in leaves(self) if isinstance(leaf, Quantized)]
         return max(filter(None, scales), default=None)
 
@@ -103,7 +103,7 @@ class Reshaped(View):
         run = range(head, len(new) - tail)
         for dim in run:
             if len(ranges[dim]) > 1:
-                return torch.cat([self.read(_replaced(ranges, dim, (own,))) for own in ranges[dim]], dim).detach()
+                return torch.cat([self.read(_replaced(ranges, dim, (span,))) for span in ranges[dim]], dim).detach()
             if not length(ranges[dim]):
                 return self.read(_replaced(ranges, dim, ((0, 1),))).narrow(dim, 0, 0).detach()
         wanted = torch.zeros(1, dtype=torch.int64, device="cpu")
@@ -111,7 +111,7 @@ class Reshaped(View):
             wanted = (wanted[:, None] * new[dim] + torch.arange(*ranges[dim][0], device="cpu")).flatten()
         first, cover = _covering(int(wanted[0]), int(wanted[-1]), old[head : len(old) - tail])
         block = self.parts[0].read((*ranges[:head], *((edges,) for edges in cover), *ranges[run.stop :]))
-        sizes, covered = [length(own) for own in ranges], math.prod(stop - start for start, stop in cover)
+        sizes, covered = list(map(length, ranges)), math.prod(stop - start for start, stop in cover)
         if covered > len(wanted):
             block = block.reshape(*sizes[:head], covered, *sizes[run.stop :]).index_select(head, wanted - first)
         return block.reshape(sizes).detach()
@@ -156,7 +156,7 @@ def everything(stored: Stored) -> Box:
 
 
 def have_equal_values(one: Stored, other: Stored) -> bool:
-    """Reads a few rows at a time, and stops at the first difference."""
+    """Compares two stored tensors a few rows at a time, and stops at the first difference."""
     if one is other:
         return True
     if one.shape != other.shape or (quantization_of(one) is None) != (quantization_of(other) is None):
@@ -182,7 +182,7 @@ def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
 
 
 def _covering(first: int, last: int, shape: Sequence[int]) -> tuple[int, list[Range]]:
-    """The smallest box that holds these flat indices and has no gaps, and the flat index at which it starts."""
+    """Returns the smallest contiguous box that holds these flat indices: its first flat index, and its ranges."""
     if not shape:
         return 0, []
     stride = math.prod(shape[1:])

@@ -24,7 +24,7 @@ _READERS: dict[str, Callable[[dict[str, Entry], Mapping[str, Any]], Mapping[str,
 def read_weights(
     entries: dict[str, Entry], metadata: Mapping[str, str], scheme: Mapping[str, Any]
 ) -> dict[str, Stored]:
-    """Every tensor of a checkpoint by name, with a quantized weight in place of its parts."""
+    """Returns every tensor of a checkpoint by name, with a quantized weight in place of its parts."""
     others = dict(entries)
     try:
         weights = _read_quantized(others, metadata, scheme)

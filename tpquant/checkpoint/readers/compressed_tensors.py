@@ -1,4 +1,4 @@
-"""The compressed-tensors format, which vLLM and transformers load."""
+"""Reads the tensors of the compressed-tensors format, which vLLM and transformers load."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ class Packed:
 
 
 def packed_weight(entries: dict[str, Entry], words: Entry, block: tuple[int, int], format: Format) -> Quantized:
-    """For a tensor named `weight_packed`."""
+    """Returns the weight whose codes are stored as `weight_packed`."""
 
     def part(name: str) -> Entry:
         return pop_part(entries, words, words.name.removesuffix("packed") + name)
@@ -89,7 +89,7 @@ def _not_compressed(what: str) -> NotImplementedError:
 def _best_fit(
     parts: dict[str, Entry], codes: Entry, prefix: str, groups: list[Mapping[str, Any]]
 ) -> tuple[Quantized, set[str]]:
-    """The weight under the first group that explains the most of a layer's tensors, and the names of the others.
+    """Returns the weight under the group that explains most of a layer's tensors, and the names of the rest.
 
     Writers have ordered overlapping targets in different ways, so the order only breaks ties.
     """
@@ -133,7 +133,7 @@ def _byte_weight(entries: dict[str, Entry], entry: Entry, prefix: str, group: Ma
 
 
 def _require_symmetric(zeros: Entry | None) -> None:
-    """Older writers store zero points of zero under a symmetric scheme too."""
+    """Raises unless all zero points are zero. Older writers store them under a symmetric scheme too."""
     if zeros is not None and as_bytes(zeros.read()).any():
         raise NotImplementedError(
             f"{zeros} has non-zero zero points; tpquant reads those only for int4 weights that are not symmetric"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tpquant.checkpoint.readers.keys import ANY, AUTO_ROUND_NOTES, EVERY_NAME, any_of, check_keys
-from tpquant.checkpoint.readers.parts import warn_of_wider_activations
+from tpquant.checkpoint.readers.parts import warn_of_float_activations
 
 _LAYOUTS = (
     "dense",
@@ -57,7 +57,7 @@ def check_scheme(scheme: Mapping[str, Any]) -> None:
             refuse("quantized outputs")
         if weights.get("num_bits") == 4:
             if inputs:
-                warn_of_wider_activations(f"{inputs.get('num_bits', 8)}-bit activations")
+                warn_of_float_activations(f"{inputs.get('num_bits', 8)}-bit activations")
             continue
         if inputs.get("num_bits", 8) != 8:
             refuse(f"{inputs['num_bits']}-bit activations beside 8-bit weights")
@@ -71,7 +71,7 @@ def check_scheme(scheme: Mapping[str, Any]) -> None:
 
 
 def groups_for(module: str, scheme: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The groups that target a module, in the library's order: its name, patterns by the alphabet, then classes."""
+    """Returns the groups that target a module, in the library's order: by name, by sorted pattern, by class."""
     kind = "Embedding" if re.search(r"embed|wte|wpe", module.rpartition(".")[2]) else "Linear"
     tests = (
         lambda target: target == module,

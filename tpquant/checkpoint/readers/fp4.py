@@ -9,7 +9,7 @@ from tpquant.checkpoint.io.safetensors_reader import Entry
 from tpquant.checkpoint.lazy.stored import Nibbles, Quantized, Stored
 from tpquant.checkpoint.lazy.views import transposed
 from tpquant.checkpoint.readers.keys import ANY, EVERY_NAME, any_of, check_keys
-from tpquant.checkpoint.readers.parts import pop_part, skip_cache_scales, warn_of_wider_activations
+from tpquant.checkpoint.readers.parts import pop_part, skip_cache_scales, warn_of_float_activations
 from tpquant.formats.configs import MX_BLOCK, NVFP4_BLOCK, PRESETS, format_of
 from tpquant.formats.elements import FP4
 from tpquant.formats.format import FACTOR, Format
@@ -51,7 +51,7 @@ def read_modelopt(entries: dict[str, Entry], scheme: Mapping[str, Any]) -> dict[
         raise NotImplementedError(f"{smoothed} rescales a layer's input, which tpquant does not read")
     check_keys(scheme, _MODELOPT_KEYS)
     if algorithm == "NVFP4":
-        warn_of_wider_activations("4-bit activations")
+        warn_of_float_activations("4-bit activations")
     skip_cache_scales(entries, bool(scheme.get("kv_cache_quant_algo") or scheme.get("kv_cache_scheme")))
     format, block = Format(FP4, "e4m3", None, extra=FACTOR), (1, scheme.get("group_size") or NVFP4_BLOCK)
     weights = {}

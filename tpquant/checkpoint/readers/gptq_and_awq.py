@@ -98,9 +98,10 @@ def _read(
 
 
 def _version_1_zeros(zeros: Entry, has_borrows: bool, words: Tensor) -> Tensor:
-    """Version 1 stores each zero point less one, so a zero point of 0 becomes 15.
+    """Returns the true zero points of GPTQ v1, which stores each less one.
 
-    GPTQModel then borrows from the next one in the word, AutoGPTQ overwrites all later ones, and others do neither.
+    A zero point of 0 becomes 15. GPTQModel then borrows from the next one in the word, AutoGPTQ overwrites all later
+    ones, and others do neither.
     """
     is_fifteen = words & words >> 1 & words >> 2 & words >> 3
     if not has_borrows and (is_fifteen & _ONE_IN_EACH_NIBBLE >> 4).any():  # the last of a word has no next one

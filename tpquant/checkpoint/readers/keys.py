@@ -14,7 +14,7 @@ def any_of(names: str) -> Keys:
 
 
 def check_keys(fields: Any, known: Keys, path: str = "quantization_config") -> None:
-    """A key that is null or empty says nothing, whatever its name."""
+    """Raises for a key or a value that `known` lacks. A key that is null or empty passes, whatever its name."""
     for key, value in fields.items():
         rule, name = known.get(key, known.get(EVERY_NAME, ())), f"{path}.{key}"
         if rule is ANY or value in (None, [], {}):

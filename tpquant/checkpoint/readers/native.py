@@ -1,4 +1,4 @@
-"""What `tpquant.save` writes: compressed-tensors where that fits, and always an exact description of its own.
+"""Reads what `tpquant.save` writes, by the exact description of each weight in the files' metadata.
 
 docs/saving.md specifies it. A change that older releases would misread needs a new version.
 """
@@ -40,7 +40,7 @@ def tied_names(metadata: Mapping[str, str]) -> list[list[str]]:
 
 
 def retied(config: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, Any]:
-    """The fields of config.json as the model had them. Other readers are told that a quantized head is not tied."""
+    """Returns the fields of config.json as the model had them. The file says that a quantized head is not tied."""
     is_untied = (config.get("quantization_config") or {}).get("quant_method") == "compressed-tensors" and any(
         # Only a head and an embedding differ in their last names. Layers that share a weight do not.
         len({name.split(".")[-2:][0] for name in names}) > 1

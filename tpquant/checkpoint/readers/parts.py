@@ -22,10 +22,10 @@ def skip_cache_scales(entries: dict[str, Entry], is_asked_for: bool = False) -> 
     for name in names:
         del entries[name]
     if names or is_asked_for:
-        warn_of_wider_activations("quantized keys and values")
+        warn_of_float_activations("quantized keys and values")
 
 
-def warn_of_wider_activations(what: str) -> None:
+def warn_of_float_activations(what: str) -> None:
     warnings.warn(
         f"this checkpoint asks for {what}. tpquant keeps them in the model's float dtype, which rounds less, but "
         "gives up the speed and memory that they would save",

@@ -16,7 +16,7 @@ E4M3 = torch.float8_e4m3fn
 
 
 def describe(format: Format, block: tuple[int, int], shape: tuple[int, ...]) -> dict[str, Any] | None:
-    """The config group for a weight, without its targets, or None if this format cannot hold it.
+    """Returns the config group for a weight, without its targets, or None if this format cannot hold it.
 
     int16 activations are left out: other readers then run weight-only, which is as close as they come.
     """
@@ -56,7 +56,7 @@ def describe(format: Format, block: tuple[int, int], shape: tuple[int, ...]) -> 
 
 
 def _describe_four_bits(format: Format, size: int) -> dict[str, Any] | None:
-    """Activations are left out here too."""
+    """Returns the config group for a 4-bit weight, as weight-only."""
     weights: dict[str, Any] = {
         "num_bits": 4,
         "type": "float",
@@ -80,12 +80,12 @@ def _describe_four_bits(format: Format, size: int) -> dict[str, Any] | None:
 
 
 def is_packed_group(group: Mapping[str, Any]) -> bool:
-    """Whether its codes are stored as `weight_packed`, with no `weight`."""
+    """Whether a group's codes are stored as `weight_packed`, with no `weight`."""
     return group["format"].endswith("pack-quantized")
 
 
 def scheme_of(groups: Mapping[str, dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
-    """The `quantization_config` for these groups, by module name. vLLM wants the float layers listed too."""
+    """Returns the `quantization_config` for these groups, by module name. vLLM wants the float layers listed too."""
     distinct = [group for index, group in enumerate(groups.values()) if group not in list(groups.values())[:index]]
     layouts = {group["format"] for group in distinct}
     return {
@@ -101,7 +101,7 @@ def scheme_of(groups: Mapping[str, dict[str, Any]], ignored: list[str]) -> dict[
 
 
 def packed_parts(name: str, codes: Tensor, extra: Tensor | None, element: torch.dtype) -> dict[str, Tensor]:
-    """What `packed_weight` reads, except for the scales."""
+    """Returns the tensors of a weight whose codes are stored as `weight_packed`, except for its scales."""
     if element == FP4:
         outer = {} if extra is None else {f"{name}_global_scale": extra.flatten()[:1].clone()}
         return {f"{name}_packed": nibbles.pack(codes), **outer}

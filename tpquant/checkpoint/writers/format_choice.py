@@ -17,7 +17,7 @@ from tpquant.nn.shards import slot_region
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.from_torchao import adopted
 
-Groups = dict[str, dict[str, Any]]  # each weight's compressed-tensors config group, by the weight's name
+ConfigGroups = dict[str, dict[str, Any]]  # each weight's compressed-tensors config group, by the weight's name
 
 
 def quantized_weight(slots: list[Slot]) -> QuantizedTensor | None:
@@ -29,9 +29,12 @@ def has_quantized_weight(holders: list[list[Slot]]) -> bool:
     return any(quantized_weight(slots) is not None for slots in holders)
 
 
-def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> Groups:
-    """Empty unless that format can hold every quantized weight. An embedding that is tied to a head gets no group."""
-    groups: Groups = {}
+def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> ConfigGroups:
+    """Returns each quantized weight's config group, or nothing unless the format can hold them all.
+
+    An embedding that is tied to a head gets no group.
+    """
+    groups: ConfigGroups = {}
     for slots in holders:
         if (weight := quantized_weight(slots)) is None:
             continue
@@ -51,7 +54,7 @@ def compressed_tensors_groups(model: nn.Module, holders: list[list[Slot]]) -> Gr
     return groups if not (groups and is_transformers) or _transformers_opens(model, holders, groups) else {}
 
 
-def config_changes(model: nn.Module, holders: list[list[Slot]], groups: Groups) -> dict[str, Any]:
+def config_changes(model: nn.Module, holders: list[list[Slot]], groups: ConfigGroups) -> dict[str, Any]:
     if not groups:
         return {"quantization_config": native.quantization_config()} if has_quantized_weight(holders) else {}
     by_module = {name.removesuffix(".weight"): group for name, group in groups.items()}
@@ -65,7 +68,7 @@ def config_changes(model: nn.Module, holders: list[list[Slot]], groups: Groups) 
     return {"quantization_config": scheme} | _untying(holders, groups)
 
 
-def _loads_as_floats(model: Any, groups: Groups) -> bool:
+def _loads_as_floats(model: Any, groups: ConfigGroups) -> bool:
     """Whether to have transformers decompress the weights as it reads them, which it can for a single scheme.
 
     Otherwise it waits for the model's first call, which sentence-transformers bypasses, and makes bfloat16 of MX
@@ -83,13 +86,13 @@ def _loads_as_floats(model: Any, groups: Groups) -> bool:
 
 
 def _targets_in_base_model(model: Any, names: list[str]) -> list[str]:
-    """A pattern for the same layers in `AutoModel`, which would otherwise take their codes for weights."""
+    """Returns a pattern for the same layers in `AutoModel`, which would otherwise take their codes for weights."""
     prefix = f"{model.base_model_prefix}."
     inner = [re.escape(name.removeprefix(prefix)) for name in names if name.startswith(prefix)]
     return [f"re:({re.escape(prefix)})?({'|'.join(inner)})$"] if inner else []
 
 
-def _are_mixed(groups: Groups) -> bool:
+def _are_mixed(groups: ConfigGroups) -> bool:
     first, *others = groups.values()
     return any(group != first for group in others)
 
@@ -98,8 +101,8 @@ def _is_headless(model: nn.Module) -> bool:
     return getattr(model, "base_model", None) is model
 
 
-def _untying(holders: list[list[Slot]], groups: Groups) -> dict[str, Any]:
-    """Other readers cannot tie a quantized head."""
+def _untying(holders: list[list[Slot]], groups: ConfigGroups) -> dict[str, Any]:
+    """Returns the config change that unties a quantized head, which other readers cannot tie."""
     for slots in holders:
         if any(slot.fqn in groups for slot in slots) and len(slots) > 1 and any(map(_is_embedding, slots)):
             return {"tie_word_embeddings": False}
@@ -107,7 +110,7 @@ def _untying(holders: list[list[Slot]], groups: Groups) -> dict[str, Any]:
 
 
 def _has_one_outer_scale_at_most(weight: QuantizedTensor) -> bool:
-    """Layers that a checkpoint kept apart bring one each to a fused weight."""
+    """Whether the weight has at most one outer scale. A fused weight can have one from each of its layers."""
     outer = weight.extra if weight.scales.has_outer_scale else None
     return outer is None or outer.is_meta or len(outer.unique()) <= 1
 
@@ -116,7 +119,7 @@ def _is_embedding(slot: Slot) -> bool:
     return isinstance(slot.module, nn.Embedding)
 
 
-def _transformers_opens(model: Any, holders: list[list[Slot]], groups: Groups) -> bool:
+def _transformers_opens(model: Any, holders: list[list[Slot]], groups: ConfigGroups) -> bool:
     """Tries on a model with no weights what transformers will do with these layers."""
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
@@ -133,14 +136,14 @@ def _transformers_opens(model: Any, holders: list[list[Slot]], groups: Groups) -
             return False  # some models scale their logits only if they are tied
         config = type(config).from_dict(config.to_dict() | _untying(holders, groups))
     vars(config).pop("quantization_config", None)
-    twin = skeleton.build(model_class, config, {}, model.dtype).model
-    if any(name in groups for pair in twin.all_tied_weights_keys.items() for name in pair):
+    reopened = skeleton.build(model_class, config, {}, model.dtype).model
+    if any(name in groups for pair in reopened.all_tied_weights_keys.items() for name in pair):
         return False
     for name, group in groups.items():
         if compressed_tensors.is_packed_group(group):
-            torch_private.own_parameters(twin.get_submodule(name.removesuffix(".weight"))).pop("weight", None)
+            torch_private.own_parameters(reopened.get_submodule(name.removesuffix(".weight"))).pop("weight", None)
     try:
-        skeleton.initialize_again(twin)
+        skeleton.initialize_again(reopened)
     except AttributeError:
         return False  # the model's own code looks for a weight that packing has taken away
     return True

@@ -19,7 +19,7 @@ from tpquant.tensor.scales import as_bytes
 
 
 def quantization_config() -> dict[str, Any]:
-    """For config.json, where the checkpoint is no compressed-tensors one."""
+    """Returns the `quantization_config` for a checkpoint that is not in the compressed-tensors format."""
     return {"quant_method": "tpquant", "version": 1}
 
 
@@ -36,7 +36,7 @@ def _version_for(weight: Tensor) -> str:
 
 
 def layout_of(weight: QuantizedTensor) -> tuple[tuple[int, int], bool]:
-    """The `(outputs, inputs)` block that a weight was quantized with, and whether inputs come first."""
+    """Returns the `(outputs, inputs)` block that a weight was quantized with, and whether inputs come first."""
     rows, cols = weight.grid.axes[-2:]
     if weight.places is not None:  # no two neighbours need share a scale
         return (1, 1), rows.is_input
@@ -44,7 +44,7 @@ def layout_of(weight: QuantizedTensor) -> tuple[tuple[int, int], bool]:
 
 
 def write(name: str, weight: Tensor, group: Mapping[str, Any] | None) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the metadata for a whole weight. `group` is its compressed-tensors scheme, if one is used."""
+    """Returns the tensors and the metadata for a whole weight. `group` is its compressed-tensors group, if any."""
     if not isinstance(weight, QuantizedTensor):
         return {name: weight}, {}
     _, transposed = layout_of(weight)

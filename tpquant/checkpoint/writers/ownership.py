@@ -27,11 +27,12 @@ def digests(contents: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def metadata_for(record: Mapping[str, str]) -> dict[str, str]:
-    """Records the files beside the weights. One with another digest is the user's."""
+    """Returns metadata that records the files beside the weights. One with another digest is then the user's."""
     return {_FILES_KEY: json.dumps(record, sort_keys=True)}
 
 
 def owned_files(folder: Path) -> Owned:
+    """Returns the files that an earlier save wrote here, which the next one may delete."""
     weights = weight_files(folder)
     metadata = {name: _metadata(folder / name) for name in weights - {INDEX}}
     owned = {name for name in metadata if native.is_native(metadata[name])}
