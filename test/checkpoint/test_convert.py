@@ -4,10 +4,11 @@ from pathlib import Path
 
 import peft
 import pytest
+import tokenizers
 import torch
-from support.helpers import assert_close, assert_equal
+from support.helpers import assert_close, assert_equal, assert_same_state
 from support.models import TOKENS, tiny
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tpquant
 from tpquant.cli.convert import convert
@@ -58,3 +59,21 @@ def test_an_adapter_comes_along(apart, tmp_path):
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(TOKENS).logits, expected, 1e-4)
     tpquant.save(small(), tmp_path / "out")
     assert_equal(tpquant.load(tmp_path / "out")(TOKENS).logits, small()(TOKENS).logits)
+
+
+def test_calibration_runs_the_adapter(tmp_path):
+    small().save_pretrained(source := tmp_path / "source")
+    with_adapter(AutoModelForCausalLM.from_pretrained(source)).save_pretrained(source)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(32)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(32))))
+    convert(str(source), tmp_path / "out", "int4", calibration=tmp_path / "text.txt")
+    converted = tpquant.load(tmp_path / "out")
+    adapted, bare = (
+        tpquant.quantize_(model, "int4", calibration=[torch.arange(32)[None]])
+        for model in (tpquant.load(source), small())
+    )
+    assert_same_state(converted.state_dict(), adapted.state_dict())
+    ours, without = (model.model.layers[0].self_attn.o_proj.weight.dequantize() for model in (converted, bare))
+    assert not torch.equal(ours, without)

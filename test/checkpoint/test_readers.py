@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from support import other_writers as other
 from support.helpers import assert_close, assert_equal, assert_same_state
 from support.models import TOKENS
@@ -53,6 +54,27 @@ def test_unknown_keys_and_tensors_are_refused(kind, tmp_path):
         with pytest.raises(NotImplementedError, match=f"does not understand {name}"):
             tpquant.load(tmp_path)
         edit_tensors(tmp_path, {name: None})
+
+
+@pytest.mark.parametrize("method", ["compressed-tensors", "tpquant"])
+def test_so_are_they_in_what_tpquant_wrote(method, tmp_path):
+    model = tpquant.quantize_(other.source(), "int4")
+    tpquant.save(model, tmp_path) if method == "compressed-tensors" else model.save_pretrained(tmp_path)
+    assert edit_scheme(tmp_path, input_shift=0.5)["quant_method"] == method
+    with pytest.raises(NotImplementedError, match=r"quantization_config\.input_shift = 0\.5"):
+        tpquant.load(tmp_path)
+    edit_scheme(tmp_path, input_shift=None)
+    edit_tensors(tmp_path, {UP + "shift": torch.ones(4)})
+    with pytest.raises(NotImplementedError, match=f"does not understand {UP}shift"):
+        tpquant.load(tmp_path)
+    edit_tensors(tmp_path, {UP + "shift": None})
+    file, key = tmp_path / "model.safetensors", f"tpquant:{UP}weight"
+    tensors = {name: value.clone() for name, value in load_file(file).items()}
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata()
+    save_file(tensors, file, metadata | {key: json.dumps(json.loads(metadata[key]) | {"rotation": 32})})
+    with pytest.raises(NotImplementedError, match=r"up_proj\.weight\.rotation = 32"):
+        tpquant.load(tmp_path)
 
 
 def test_an_unknown_key_is_found_at_any_depth(tmp_path):
@@ -105,6 +127,9 @@ def test_an_fp8_scale_that_divides(method, dims, tmp_path):
     state = tpquant.load(tmp_path).state_dict()
     for name, values in expected.items():
         assert_close(state[name].dequantize(), values, 2e-7)
+    edit_scheme(tmp_path, weight_scale_semantics="logarithm")
+    with pytest.raises(NotImplementedError, match="weight_scale_semantics = 'logarithm'"):
+        tpquant.load(tmp_path)
 
 
 def test_gptq_v1_zero_points_of_0(tmp_path):

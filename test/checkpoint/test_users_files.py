@@ -160,6 +160,13 @@ def test_a_source_that_has_changed_is_not_copied(change, tmp_path):
     assert word_in(tmp_path / "before") == "source"
 
 
+def test_the_log_names_the_files_that_are_read_and_the_folder_that_is_written(tmp_path, caplog):
+    source = published(tmp_path / "source")
+    with caplog.at_level("INFO", "tpquant"):
+        tpquant.save(tpquant.load(source), tmp_path / "target")
+    assert f"reading {source / 'model.safetensors'}" in caplog.text and f"to {tmp_path / 'target'}" in caplog.text
+
+
 def test_a_name_alone_is_no_origin(tmp_path):
     model = AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(published(tmp_path / "source")))
     with pytest.warns(UserWarning, match="saving no tokenizer, since tpquant did not see"):

@@ -52,6 +52,25 @@ def test_one_rank_can_save_gathered_floats(mesh, tmp_path):
         assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), small().state_dict())
 
 
+@on_ranks(2)
+def test_the_original_format_is_written_or_refused(mesh, tmp_path):
+    tpquant.parallelize(small(), mesh).save_pretrained(tmp_path / "llama", save_original_format=True)
+    assert load_file(tmp_path / "llama/model.safetensors").keys() == dict(small().named_parameters()).keys()
+    model, folder = tpquant.parallelize(tiny("mixtral", num_hidden_layers=1), mesh), tmp_path / "mixtral"
+    with pytest.raises(ValueError, match="leave out save_original_format"):
+        model.save_pretrained(folder, save_original_format=True)
+    assert not folder.exists()
+    dist.barrier(mesh.get_group())
+    model.save_pretrained(folder, save_original_format=False)
+    assert "model.layers.0.mlp.experts.down_proj" in load_file(folder / "model.safetensors")
+    state = tpquant.full_state_dict(model)
+    if mesh.get_local_rank() == 0:
+        model.save_pretrained(tmp_path / "original", state_dict=state, save_original_format=True)
+        assert "model.layers.0.block_sparse_moe.experts.0.w2.weight" in load_file(
+            tmp_path / "original/model.safetensors"
+        )
+
+
 def test_no_earlier_file_outranks_the_new_shards(tmp_path):
     tpquant.quantize_(small(), "fp8").save_pretrained(tmp_path)
     model = tpquant.quantize_(small(), "int4")

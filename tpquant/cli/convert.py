@@ -7,15 +7,18 @@ import torch
 import typer
 
 from tpquant.checkpoint.hf import matching
+from tpquant.checkpoint.hf.adapter import name_in_base
 from tpquant.checkpoint.hf.checkpoint import open_checkpoint
 from tpquant.checkpoint.io.file_names import INDEX
 from tpquant.checkpoint.io.paths import holds_weights_of
 from tpquant.checkpoint.io.weight_files import weight_files
-from tpquant.checkpoint.load import WeightLoader
+from tpquant.checkpoint.load import WeightLoader, load
 from tpquant.checkpoint.save import write_checkpoint
 from tpquant.cli import common, prompts
 from tpquant.formats.configs import PRESETS, Int4Config
+from tpquant.nn.weights import chosen_weights, quantize_weights_, warn_of_floats
 from tpquant.quantize import quantize_
+from tpquant.training.calibration import input_importance
 
 _CALIBRATION_TOKENS, _SEQUENCE_TOKENS = 8192, 512
 _MOST_CHARACTERS_IN_A_TOKEN = 32
@@ -47,8 +50,8 @@ def convert(
     if text == "":
         raise ValueError(f"{calibration} has no text to calibrate on")
     repository = common.fetch(source, revision)
-    checkpoint = open_checkpoint(repository)
-    match = matching.build_model(checkpoint, dtype.torch if dtype else None)
+    checkpoint, torch_dtype = open_checkpoint(repository), dtype.torch if dtype else None
+    match = matching.build_model(checkpoint, torch_dtype)
     if match.quantized:
         raise ValueError(f"{source} is already quantized; tpquant loads it as it is")
     folder = destination.expanduser().resolve()
@@ -62,9 +65,20 @@ def convert(
         write_checkpoint(model, folder, lambda slots: loader.read(slots, cpu), extra_files=adapter)
     else:
         batches = _batches(text, common.load_tokenizer(repository), model.config)
-        write_checkpoint(quantize_(loader.fill(cpu), quant, calibration=batches), folder, extra_files=adapter)
+        if adapter:  # it changes what the layers see, so it runs too; but the weights to round are the base's
+            importance = _importance_by_base_name(load(repository, dtype=torch_dtype), batches)
+            quantize_weights_(loader.fill(cpu), chosen_weights(model, None), PRESETS[quant], importance)
+            warn_of_floats(model)
+        else:
+            quantize_(loader.fill(cpu), quant, calibration=batches)
+        write_checkpoint(model, folder, extra_files=adapter)
     size = sum(file.stat().st_size for file in map(folder.joinpath, weight_files(folder) - {INDEX}))
     print(f"wrote {common.megabytes(size)} of weights to {destination}")
+
+
+def _importance_by_base_name(adapted: Any, batches: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    importance = input_importance(adapted, chosen_weights(adapted, None), batches)
+    return {name_in_base(name): values for name, values in importance.items()}
 
 
 def _batches(text: str, tokenizer: Any, config: Any) -> list[dict[str, torch.Tensor]]:

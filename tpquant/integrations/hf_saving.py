@@ -12,6 +12,7 @@ from transformers.utils.hub import convert_file_size_to_int
 from tpquant._support import patches, torch_private
 from tpquant.checkpoint import save
 from tpquant.checkpoint.hf import origin
+from tpquant.checkpoint.hf.disk_names import is_in_original_format
 from tpquant.checkpoint.io.file_names import CONFIG
 from tpquant.checkpoint.io.paths import is_in_hub_cache
 from tpquant.checkpoint.writers import ownership
@@ -33,6 +34,7 @@ def _record_origin(load_weights: Any, instance: None, args: Any, kwargs: Any) ->
 def _save_pretrained(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
     """Saves a model of ours as `tpquant.save` does. transformers would delete the old weights first, and then fail."""
     call = inspect.signature(original).bind(*args, **kwargs)
+    wants_original_format = call.arguments.get("save_original_format")  # if it is left out, our default holds
     call.apply_defaults()
     given, state = call.arguments, call.arguments["state_dict"]
     has_quantizer = getattr(model, "quantization_method", None) == "tpquant"
@@ -45,6 +47,12 @@ def _save_pretrained(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
         raise ValueError(
             "save_pretrained cannot write this state_dict of a quantized or sharded model; leave it out, and call "
             "save_pretrained or tpquant.save on every rank"
+        )
+    if wants_original_format and not is_in_original_format(model):
+        raise ValueError(
+            f"save_pretrained writes a quantized or sharded {type(model).__name__} under the model's own weight names, "
+            "and not those of its published files; leave out save_original_format. Or, if it is not quantized, "
+            "pass state_dict=tpquant.full_state_dict(model) too"
         )
     folder = Path(given["save_directory"])
     options = [name for name in ("variant", "push_to_hub", "distributed_checkpoint") if given[name]]

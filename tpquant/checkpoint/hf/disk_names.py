@@ -46,8 +46,7 @@ class DiskNames:
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self._prefix, self._state = meta_model.base_model_prefix, meta_model.state_dict()
-        meta_model._weight_conversions = None  # or only the rules that its own loading used would be undone
-        on_disk = loading.revert_weight_conversion(meta_model, dict(self._state))
+        on_disk = _in_original_format(meta_model, self._state)
         pieces = {name: Piece(name, tuple(x.shape)) for name, x in on_disk.items() if self._converted(name)[1]}
         self._pieces = {self._key(name): piece for name, piece in pieces.items()}
         matched = skeleton.build_like(model, pieces) if pieces else None
@@ -87,6 +86,22 @@ def disk_names(model: nn.Module) -> DiskNames | None:
         built = skeleton.build_like(model, {})
         _known[model] = built and DiskNames(model, built.model)
     return _known[model]
+
+
+def is_in_original_format(model: nn.Module) -> bool:
+    """Whether the model is known to hold its tensors under the names, and in the layouts, of its published files."""
+    if not (built := skeleton.build_like(model, {})):
+        return False
+    state = built.model.state_dict()
+    on_disk = _in_original_format(built.model, state)
+    return on_disk.keys() == state.keys() and all(on_disk[name] is state[name] for name in state)
+
+
+def _in_original_format(meta_model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    meta_model._weight_conversions = None  # or only the rules that its own loading used would be undone
+    return revert_weight_conversion(meta_model, dict(state))
 
 
 def _pieces_in(stored: Stored, expert: Range | None) -> list[Piece]:
