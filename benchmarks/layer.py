@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from tpquant import QuantizedTensor, quantize_
 from tpquant.formats.configs import PRESETS
-from tpquant.tensor.quantized import stored_bytes
+from tpquant.tensor.queries import stored_bytes
 
 SIZE, THREADS = 4096, 2
 COPIES = 16  # 268 MB of int8

@@ -19,7 +19,7 @@ import tpquant
 from tpquant.cli import common
 from tpquant.comm.group import exchange, group_of
 from tpquant.launch import launcher
-from tpquant.tensor.quantized import stored_bytes
+from tpquant.tensor.queries import stored_bytes
 
 transformers = common.quiet_transformers()
 SIZES = {"hidden_size": 1536, "intermediate_size": 4096, "num_attention_heads": 12, "num_key_value_heads": 4}

@@ -12,7 +12,7 @@ from torch import nn
 from tpquant import Int4Config, QuantizedTensor, quantize_
 from tpquant.cli import common
 from tpquant.formats.configs import PRESETS
-from tpquant.tensor.quantized import stored_bytes
+from tpquant.tensor.queries import stored_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, LENGTH = 4, 512

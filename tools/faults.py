@@ -133,8 +133,8 @@ FAULTS = [
     Fault(
         "each rank adds the bias",
         "linear/stages.py",
-        "add_bias(_added_up(sums, tp), bias)",
-        "_added_up(add_bias(sums, bias), tp)",
+        "add_bias(_reduced(sums, tp), bias)",
+        "_reduced(add_bias(sums, bias), tp)",
         "parallel/test_layers.py::test_gradients_match",
     ),
     Fault(

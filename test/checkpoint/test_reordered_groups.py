@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 
 import tpquant
 from tpquant import full_state_dict
-from tpquant.tensor.quantized import stored_bytes
+from tpquant.tensor.queries import stored_bytes
 
 PLAN = {"up": "colwise", "down": "rowwise"}
 SCHEME = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True, "checkpoint_format": "gptq_v2"}

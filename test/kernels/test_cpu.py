@@ -1,4 +1,6 @@
 import functools
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from support.helpers import (
     varied,
 )
 
+from tpquant import QuantizedTensor
 from tpquant.kernels import cpu, reference
 from tpquant.kernels.cpu import native
 from tpquant.kernels.cpu import search as cpu_search
@@ -123,3 +126,21 @@ def test_the_search_matches_the_reference(size, dtype, symmetric, is_weighted, m
     for smallest in (2.0**-24, 2.0**-120):
         arguments = matrix, importance, size, symmetric, smallest
         assert_equal(cpu_search.search(*arguments), reference_search.search(*arguments))
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_flushing_denormals_keeps_subnormal_fp8_codes(tokens):
+    floats, x = torch.full((16, 64), 2.0**-8), torch.ones(tokens, 64)
+    floats[:, 0], x[:, 0] = 448, 0  # the scale is 1, and all the codes that count are subnormal
+    weight = as_weight(QuantizedTensor.from_float(floats, "fp8"))
+    with mock.patch.dict(os.environ, TPQUANT_NATIVE="avx2"):
+        library = native._load()
+    torch.set_flush_denormal(True)
+    try:
+        with mock.patch.object(native, "library", lambda: library):
+            out = cpu.linear(x, weight, None)
+        still_flushes = (torch.tensor(2.0**-126) / 2).item() == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert_equal(out, torch.full((tokens, 16), 63 * 2.0**-8))
+    assert still_flushes

@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tools import check_cuda
 from tpquant import kernels
+from tpquant._support import torch_private
+from tpquant._support.checks import require
 from tpquant.formats.configs import PRESETS
 from tpquant.kernels import reference
 from tpquant.kernels.cuda import backend, routes
@@ -127,3 +129,15 @@ def test_the_check_reads_a_dots_depth(depth, is_shallow):
     right = f"tensor<16x{depth}x8xbf16, #ttg.dot_op<{{opIdx = 1, parent = #mma, kWidth = 8}}>>"
     line = f"%part = tt.dot %a, %b, %c, inputPrecision = tf32 : {left} * {right} -> tensor<16x16x8xf32, #mma>"
     assert check_cuda.has_shallow_dot(line) == is_shallow
+
+
+@pytest.mark.parametrize("is_capturing", [False, True])
+def test_a_check_asserts_on_the_device_only_inside_a_capture(is_capturing):
+    """An assertion on the device would end the CUDA context, where one on the host raises."""
+    condition = mock.Mock(is_cuda=True)
+    with (
+        mock.patch("torch.cuda.is_current_stream_capturing", return_value=is_capturing),
+        mock.patch.object(torch_private, "assert_on_device") as asserted,
+    ):
+        require(condition, "a message")
+    asserted.assert_called_once_with(condition if is_capturing else condition.cpu(), "a message")

@@ -24,7 +24,7 @@ from support.models import SMOLLM_135M
 from tpquant import Int4Config, Int8Config, quantize_
 from tpquant.kernels import experts, reference
 from tpquant.kernels.cuda import backend, routes
-from tpquant.kernels.cuda.choice import Product
+from tpquant.kernels.cuda.choice import Gemm
 from tpquant.kernels.cuda.quantizer import Quantizer
 from tpquant.tensor.quantized import as_weight
 
@@ -115,17 +115,15 @@ def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
 
     def as_if_large(problem, capability):
         choice = choose(problem._replace(tokens=4096, layout=problem.layout._replace(outputs=1024)), capability)
-        chosen.add(choice.product)
+        chosen.add(choice.gemm)
         return choice
 
     with interpreted_gpu(HOPPER), mock.patch.object(routes, "choose", as_if_large):
         x, weight, bias = layer(preset, 5, 128, 512, bias=preset != "fp8-block")
         check_linear("cpu", x, weight, bias)
         check_stages("cpu", x, weight, None)
-    torchs_matmul = Product.SCALED_MM if "fp8-" in preset else Product.DECODED_MM
-    assert (
-        Product.GROUPED if weight.packing else Product.MANY_TOKENS if weight.spec.exact else torchs_matmul
-    ) in chosen
+    torchs_matmul = Gemm.SCALED_MM if "fp8-" in preset else Gemm.DECODED_MM
+    assert (Gemm.GROUPED if weight.packing else Gemm.MANY_TOKENS if weight.spec.exact else torchs_matmul) in chosen
 
 
 @pytest.mark.parametrize("config", ["int8", "fp8-block", "mxfp8", Int8Config(48)], ids=str)

@@ -20,7 +20,7 @@ from tpquant import full_state_dict, parallelize, quantize_
 from tpquant.comm.transport import recording
 from tpquant.parallel import styles
 from tpquant.parallel.plan.cost import costs_of
-from tpquant.tensor.quantized import stored_bytes
+from tpquant.tensor.queries import stored_bytes
 
 THIRD_PRESET = dict.fromkeys(["llama", "qwen3", "mixtral"], "fp8-block")
 THIRD_PRESET |= dict.fromkeys(["mistral", "gemma", "gpt2"], "mxfp8") | dict.fromkeys(["qwen2", "phi3"], "int8-dynamic")

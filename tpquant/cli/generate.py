@@ -26,7 +26,7 @@ from tpquant.engine.requests import Request, Sampling
 from tpquant.invariant.functions import check_temperature
 from tpquant.launch import launcher
 from tpquant.launch.devices import Device
-from tpquant.tensor.quantized import stored_bytes
+from tpquant.tensor.queries import stored_bytes
 
 _QUESTION = "Why is the sky blue?"
 

@@ -28,7 +28,8 @@ from tpquant.parallel.hooks.generation import gather_logits_
 from tpquant.parallel.state.state_dict import full_state_dict
 from tpquant.parallel.styles import Colwise, activations
 from tpquant.parallel.styles.base import site_of
-from tpquant.tensor.quantized import QuantizedTensor, is_exact
+from tpquant.tensor.quantized import QuantizedTensor
+from tpquant.tensor.queries import is_exact
 
 _TEXT = (
     "The river left the mountains as a narrow, noisy stream. By the time it reached the plain it had gathered "

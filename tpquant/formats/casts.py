@@ -53,7 +53,7 @@ def scale_for(absmax: Tensor, element: torch.dtype, rule: str) -> Tensor:
 
 
 def scale_values(scale: Tensor) -> Tensor:
-    """Scales as float32."""
+    """Returns scales as float32."""
     if scale.dtype != torch.float8_e8m0fnu:
         return scale.float()
     bits = scale.view(torch.uint8).to(torch.int32) << _MANTISSA_BITS
@@ -81,7 +81,7 @@ def encode(
     extra: Tensor | None = None,
     kind: str | None = None,
 ) -> Tensor:
-    """Codes: rounded to nearest with ties to even, and saturating. `kind` says what `extra` is."""
+    """Quantizes to codes, rounding to nearest with ties to even, and saturating. `kind` says what `extra` is."""
     steps = spread(_with_outer_scale(scale, extra, kind), x.shape, blocking)
     scaled = x.to(torch.float32, copy=True).div_(steps)
     if element != INT4:
@@ -93,7 +93,7 @@ def encode(
 
 
 def round_to(scaled: Tensor, element: torch.dtype) -> Tensor:
-    """The last step of `encode`. It overwrites `scaled`."""
+    """Rounds scaled values to codes, which is the last step of `encode`. It overwrites `scaled`."""
     largest = element_of(element).largest
     scaled.nan_to_num_(0.0).clamp_(-largest, largest)
     if element == FP4:
@@ -102,7 +102,7 @@ def round_to(scaled: Tensor, element: torch.dtype) -> Tensor:
 
 
 def code_values(codes: Tensor, element: torch.dtype) -> Tensor:
-    """As float32, in memory of their own."""
+    """Returns what the codes stand for before scaling, as a new float32 tensor."""
     if element == INT4:
         return codes.float().sub_(MIDDLE_CODE)
     if element == FP4:
@@ -120,7 +120,7 @@ def decode(
     extra: Tensor | None = None,
     kind: str | None = None,
 ) -> Tensor:
-    """`element` is needed for unpacked 4-bit codes, whose dtype does not say it."""
+    """Dequantizes to float32. `element` is needed for unpacked 4-bit codes, whose dtype does not say it."""
     values = code_values(codes, element or codes.dtype)
     if extra is not None and kind == ZERO_POINT:
         values.sub_(spread(extra.float() - MIDDLE_CODE, codes.shape, blocking))
@@ -139,7 +139,7 @@ def _with_outer_scale(scale: Tensor, extra: Tensor | None, kind: str | None) -> 
 
 
 def _fp4_codes(values: Tensor) -> Tensor:
-    """The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6: the step doubles at 2 and again at 4."""
+    """Rounds to E2M1 codes. Their magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6: the step doubles at 2 and at 4."""
     size = values.abs()
     # Each line counts steps rightly in its own stretch, and counts too many outside it.
     codes = torch.minimum((size * 2).round(), torch.minimum(size.round() + 2, (size * 0.5).round() + 4))

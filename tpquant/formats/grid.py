@@ -19,7 +19,7 @@ class Hold(enum.Enum):
     REFILLING = enum.auto()  # a checkpoint is about to overwrite every element, neighbours too
 
     def copied(self) -> "Hold":
-        """A copy has no neighbours in its memory, but its blocks are as incomplete as before."""
+        """Returns a copy's hold. It has no neighbours in its memory, but its blocks are as incomplete as before."""
         return Hold.WHOLE if self is Hold.WHOLE else Hold.CUT
 
 
@@ -99,21 +99,21 @@ class Grid(NamedTuple):
         return self._replace(hold=self.hold.copied())
 
     def cut_to(self, shape: Sequence[int], box: Sequence[tuple[int, int]]) -> tuple["Grid", tuple[slice, ...]]:
-        """For a box, which is a start and a stop on each dim: its grid, and the scales that it touches."""
+        """Returns the grid of a box, which is a start and a stop on each dim, and the scales that it touches."""
         cuts = [cut(axis, size, start, stop) for axis, size, (start, stop) in zip(self.axes, shape, box)]
         axes, touched, holds = zip(*cuts)
         return Grid(axes, narrowest(*holds)), touched
 
 
 def weight_grid(ndim: int, block: tuple[int, int]) -> Grid:
-    """For `[..., outputs, inputs]`. Each matrix of a stack has its own scales."""
+    """Returns the grid of a weight `[..., outputs, inputs]`. Each matrix of a stack has its own scales."""
     rows, cols = block
     axes = (*[SEPARATE] * (ndim - 2), Axis(rows, rows), Axis(cols, cols, is_input=True))
     return Grid(axes[-ndim:])
 
 
 def cut(axis: Axis, size: int, start: int, stop: int, step: int = 1) -> tuple[Axis, slice, Hold]:
-    """For the elements `start:stop:step`: their axis, the scales they touch, and their hold on those."""
+    """Returns the axis of the elements `start:stop:step`, the scales they touch, and their hold on those."""
     length = len(range(start, stop, step))
     if length == size:
         return axis, slice(None), Hold.WHOLE
@@ -146,7 +146,7 @@ def cut(axis: Axis, size: int, start: int, stop: int, step: int = 1) -> tuple[Ax
 
 
 def picked(axis: Axis) -> Axis:
-    """For elements in any order: each brings its own scale, unless all have the same."""
+    """Returns the axis of elements in any order. Each brings its own scale, unless all have the same."""
     return axis._replace(block=1, phase=0) if axis.block else axis
 
 

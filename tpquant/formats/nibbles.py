@@ -59,7 +59,7 @@ class Packing(NamedTuple):
         return self._replace(shape=tuple(shape), offset=self.offset + start * self.stride[dim])
 
     def selected(self, index: int) -> "Packing":
-        """Along the first dim."""
+        """Returns the packing of one index of the first dim."""
         return Packing(self.element, self.shape[1:], self.stride[1:], self.offset + index * self.stride[0])
 
     def transposed(self) -> "Packing":
@@ -68,14 +68,14 @@ class Packing(NamedTuple):
 
 
 def pack(codes: Tensor) -> Tensor:
-    """Along the last dim. An odd row ends in a zero."""
+    """Packs the last dim two codes to a byte. An odd row ends in a zero."""
     if codes.shape[-1] % 2:
         codes = F.pad(codes, (0, 1))
     return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous()
 
 
 def unpack(packed: Tensor) -> Tensor:
-    """A uint8 for each code, along the last dim."""
+    """Unpacks the last dim to a uint8 for each code."""
     if not packed.numel():
         return packed.new_empty((*packed.shape[:-1], 2 * packed.shape[-1]))
     pairs = packed.flatten().to(torch.int16)
@@ -91,7 +91,7 @@ def read(packed: Tensor, packing: Packing) -> Tensor:
 
 
 def encode_packing(packing: Packing | None) -> list[int]:
-    """As an op takes it."""
+    """Returns the packing as integers, which an op can take."""
     if packing is None:
         return []
     return [ELEMENTS.index(element_of(packing.element)), packing.offset, *packing.shape, *packing.stride]

@@ -29,7 +29,7 @@ def is_torchao(value: Any) -> bool:
 
 
 def granularity(value: Any) -> Any:
-    """As our configs take it."""
+    """Returns torchao's granularity as our configs take it."""
     kind = type(value).__name__
     if kind == "PerTensor":
         return "tensor"
@@ -47,7 +47,7 @@ def config(value: Any) -> tuple[torch.dtype, Any, torch.dtype | None]:
     kind = type(value).__name__
     if kind not in _CONFIGS:
         raise NotImplementedError(f"torchao's {kind} has no equivalent; tpquant takes {', '.join(_CONFIGS)}")
-    element, activations = (getattr(value, own) if isinstance(own, str) else own for own in _CONFIGS[kind])
+    element, activations = (getattr(value, item) if isinstance(item, str) else item for item in _CONFIGS[kind])
     require_defaults(value, {"granularity", *_CONFIGS[kind]})
     # A pair is the activations' and the weight's. Ours scales activations by token, or along the weight's blocks.
     weights = value.granularity[-1] if isinstance(value.granularity, list | tuple) else value.granularity
@@ -62,7 +62,7 @@ def require_defaults(options: Any, understood: set[Any]) -> None:
 
 
 def block(block_size: Sequence[int], shape: Sequence[int], name: str) -> tuple[int, int]:
-    """For a tensor's `block_size`: the `(outputs, inputs)` that share a scale, where 0 spans the dim."""
+    """Returns the `(outputs, inputs)` that share a scale under this `block_size`, where 0 spans the dim."""
     *stack, rows, cols = block_size
     if any(size != 1 for size in stack):
         raise NotImplementedError(f"{name} shares scales between the matrices of a stack")
@@ -82,7 +82,7 @@ def check_tensor_kind(kind: str, name: str) -> None:
 
 
 def four_bit_format(kind: str, scale_dtype: torch.dtype, get: Callable[[str], Any], name: str) -> Format:
-    """`get` gives a tensor's attribute or part by torchao's name, or None."""
+    """Returns an int4 tensor's format. `get` gives its attribute or part by torchao's name, or None."""
     if kind == UNPACKED_INT4 and str(get("target_dtype")) != "torch.int4":
         raise NotImplementedError(f"{name} is a torchao {kind} of {get('target_dtype')}; tpquant takes one of int4")
     for option in ("act_pre_scale", "activation_quantization"):
@@ -96,7 +96,7 @@ def four_bit_format(kind: str, scale_dtype: torch.dtype, get: Callable[[str], An
 
 
 def unsigned(signed: Tensor, name: str) -> Tensor:
-    """For codes or zero points from -8 to 7."""
+    """Shifts codes or zero points from -8..7 to 0..15."""
     if not signed.is_meta and ((signed < -8) | (signed > 7)).any():
         raise ValueError(f"{name} holds values outside int4's range")
     return (signed + MIDDLE_CODE).to(torch.uint8)
@@ -105,7 +105,7 @@ def unsigned(signed: Tensor, name: str) -> Tensor:
 def tensor_format(
     element: torch.dtype, activations: torch.dtype | None, part: Callable[[str], Tensor | None], name: str
 ) -> Format:
-    """For a tensor in memory or in a file. `part` gives what it stores beside its codes, by torchao's name."""
+    """Returns an 8-bit tensor's format. `part` gives what it stores beside its codes, by torchao's name."""
     for unsupported in ("zero_point", "act_quant_zero_point", "act_pre_scale"):
         if (value := part(unsupported)) is not None and (value.is_meta or value.any()):
             raise NotImplementedError(f"{name} has torchao's {unsupported}, which has no equivalent")

@@ -23,7 +23,7 @@ _SEARCH_MARGIN = 1.25  # by which a searched and rounded scale can exceed the on
 
 
 def unit_bits(format: Format, group_size: int) -> int:
-    """A unit is 2 to the minus this. 0 if the format's sums are not counted in units."""
+    """Returns n where a unit is 2^-n, or 0 if the format's sums are not counted in units."""
     if format.activations is None or format.activations.is_floating_point or format.static_scale is not None:
         return 0
     if format.element == INT4:
@@ -41,7 +41,7 @@ def snapped(scale: Tensor, bits: int) -> Tensor:
 
 
 def largest_weight(bits: int, inputs: int) -> float:
-    """No sum of a row this long can overflow while its weights stay below this."""
+    """Returns the size below which weights cannot overflow the sum of a row this long."""
     return min(_LARGEST_WEIGHT, 2.0 ** (_SUM_BITS - bits) / max(inputs, 1))
 
 

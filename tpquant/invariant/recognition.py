@@ -11,7 +11,7 @@ from tpquant.invariant import forwards
 from tpquant.kernels.functions import Function
 from tpquant.nn import dispatch, experts, modules
 from tpquant.nn.state import state_of
-from tpquant.tensor.quantized import is_exact
+from tpquant.tensor.queries import is_exact
 
 # transformers' packages whose code has been read. Apart from what is replaced here, they only add and multiply
 # elements, and only their attention mixes tokens.

@@ -10,7 +10,7 @@ from tpquant.kernels.memory import is_readable
 
 
 def backend_for(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Backend:
-    """The fastest one that takes these operands."""
+    """Returns the fastest backend that takes these operands."""
     backend: Backend = reference
     if cpu.supports(x, weight, bias):
         backend = cpu

@@ -43,7 +43,7 @@ class OneByOne:
 
 
 def _runs(stack: Weight) -> Iterator[tuple[slice, Weight]]:
-    """Each expert in use, after its tokens."""
+    """Yields the run of tokens and the weight of each expert in use."""
     assert stack.ends is not None
     for index, (start, stop) in enumerate(itertools.pairwise([0, *stack.ends.tolist()])):
         if stop > start:

@@ -1,6 +1,6 @@
 """What a backend is given, and what it must provide.
 
-A layer is three stages, so that ranks can meet between them: `activation_scales`, `accumulate`, `finish`.
+A layer is three stages, so that ranks can reduce between them: `activation_scales`, `accumulate`, `finish`.
 """
 
 import struct
@@ -71,7 +71,7 @@ class LinearSpec(NamedTuple):
 
 
 def linear_spec(grid: Grid, format: Format) -> LinearSpec:
-    """For a weight `[..., outputs, inputs]`."""
+    """Returns the spec of a weight `[..., outputs, inputs]`."""
     *stack, rows, cols = grid.axes
     spec = LinearSpec(rows.block, rows.offset, cols.block, cols.offset, extra=EXTRAS.index(format.extra))
     if stack:
@@ -120,7 +120,7 @@ class Weight(NamedTuple):
 
     @property
     def extra_strides(self) -> tuple[int, ...]:
-        """In blocks, with 0 along a dim that shares one outer scale."""
+        """The strides of `extra` in blocks, with 0 along a dim that shares one outer scale."""
         if self.extra is None:
             return (0,) * self.scale.ndim
         return tuple(stride if size > 1 else 0 for size, stride in zip(self.extra.shape, self.extra.stride()))
@@ -129,7 +129,7 @@ class Weight(NamedTuple):
         return self.codes if self.packing is None else nibbles.read(self.codes, self.packing)
 
     def transposed(self) -> "Weight":
-        """For the backward product, which leaves the gradient in float."""
+        """Returns the weight for the backward matmul, which leaves the gradient in float."""
         old = self.spec.with_float_input()
         spec = old._replace(
             row_block=old.col_block, row_offset=old.col_offset, col_block=old.row_block, col_offset=old.row_offset
@@ -155,7 +155,7 @@ class Weight(NamedTuple):
         return Weight(self.codes, self.scale[block], self.spec, None, extra, self.packing.selected(index))
 
     def check(self) -> None:
-        """The kernels read raw memory, and a swap of `.data` can leave any tensor in the place of these."""
+        """Raises unless the parts fit together. The kernels read raw memory, and `.data` can be any tensor."""
         codes, scale, spec, _, extra, packing = self
         row_blocks = block_count(self.outputs, spec.row_block, spec.row_offset)
         col_blocks = block_count(self.inputs, spec.col_block, spec.col_offset)
@@ -175,13 +175,13 @@ class Weight(NamedTuple):
 
     def _narrowed(self, dim: int, block: int, offset: int, start: int, count: int) -> tuple["Weight", int]:
         blocks = Axis(block, block, offset)
-        own = blocks.at(start)
-        touched = dim, blocks.block_of(start), own.count(count)
+        axis = blocks.at(start)
+        touched = dim, blocks.block_of(start), axis.count(count)
         scale = self.scale.narrow(*touched)
         if self.packing is None:
-            return Weight(self.codes.narrow(dim, start, count), scale, self.spec, self.ends), own.offset
+            return Weight(self.codes.narrow(dim, start, count), scale, self.spec, self.ends), axis.offset
         extra = None if self.extra is None else self.extra.expand(self.scale.shape).narrow(*touched)
-        return self._replace(scale=scale, extra=extra, packing=self.packing.narrowed(dim, start, count)), own.offset
+        return self._replace(scale=scale, extra=extra, packing=self.packing.narrowed(dim, start, count)), axis.offset
 
 
 def packed_parts_fit(
@@ -202,7 +202,7 @@ def packed_parts_fit(
     if extra is None:
         return kind is None
     may_be_shared = kind in OUTER_SCALES
-    sizes_fit = all(own == size or (may_be_shared and own == 1) for own, size in zip(extra.shape, scale.shape))
+    sizes_fit = all(have == size or (may_be_shared and have == 1) for have, size in zip(extra.shape, scale.shape))
     types_fit = (extra.dtype, extra.device, extra.ndim) == (extra_dtype(kind, scale.dtype), scale.device, scale.ndim)
     return sizes_fit and types_fit
 
@@ -215,7 +215,7 @@ class Backend(Protocol):
     """The stages on one kind of device. `reference` defines their results. Callers have checked the shapes."""
 
     def activation_scales(self, x: Tensor, spec: LinearSpec) -> Tensor:
-        """Float32 `[..., groups]`. Infinity marks a group that is not finite: unlike NaN it survives a max."""
+        """Returns float32 `[..., groups]`. A group that is not finite gets infinity, since a max could drop NaN."""
 
     def accumulate(self, x: Tensor, weight: Weight, x_scales: Tensor | None) -> Tensor:
         """`x @ weight.T`: unscaled int64 sums if the spec is exact, else float32."""
@@ -226,12 +226,12 @@ class Backend(Protocol):
         """Scales integer sums, adds the bias, and rounds once."""
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-        """All three at once, for a rank that meets no other."""
+        """Runs all three at once, for a rank that has nothing to reduce."""
 
     def prepare(self, weight: Weight, dtype: torch.dtype) -> Prepared | None:
         """Does ahead all that stays the same between calls of `linear`, if that saves time."""
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    """`[tokens, features]`, from any number of leading dims."""
+    """Returns `[tokens, features]`, from any number of leading dims."""
     return x.unsqueeze(0).flatten(0, -2)

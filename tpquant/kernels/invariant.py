@@ -84,7 +84,7 @@ class Spans(NamedTuple):
 
 
 def spans_of(seen: Tensor) -> Spans:
-    """For a mask of `[batch, queries, keys]`."""
+    """Returns the spans of a mask of `[batch, queries, keys]`."""
     places = (~seen.any(1)).to(torch.uint8).argsort(dim=-1, stable=True).argsort(-1)
     flags = seen.view(torch.uint8)
     first, counts = places.gather(1, flags.argmax(-1)), flags.sum(-1)
@@ -93,7 +93,10 @@ def spans_of(seen: Tensor) -> Spans:
 
 
 def _attend_masked(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, *options: Any) -> Tensor:
-    """Operands are `[batch, heads, tokens, size]`, and `seen` `[batch, queries, keys]`. The output has heads third."""
+    """Computes attention under a mask, by packing the keys into pages.
+
+    Operands are `[batch, heads, tokens, size]`, and `seen` `[batch, queries, keys]`. The output has heads third.
+    """
     batch, queries, length = seen.shape
     pages, sequences = -(-length // PAGE), torch.arange(batch, device=seen.device)[:, None]
     places, first, counts, are_consecutive = spans_of(seen)

@@ -1,4 +1,4 @@
-"""Products of two FP8 matrices: on tensor cores through `torch._scaled_mm`, or emulated in float32."""
+"""Matmuls of two FP8 matrices: on tensor cores through `torch._scaled_mm`, or emulated in float32."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Scaled(NamedTuple):
     scale: Tensor
 
     def t(self) -> "Scaled":
-        """Only for one scale."""
+        """Returns the transpose of a matrix that has one scale."""
         return Scaled(self.codes.t(), self.scale)
 
 
@@ -32,9 +32,9 @@ def is_supported(device: torch.device, mx: bool = False) -> bool:
 
 def emulated(left: Scaled, right: Scaled, dtype: torch.dtype, block: int = 0) -> Tensor:
     """`left @ right.T`"""
-    wide = torch.promote_types(dtype, torch.float32)
+    computed_as = torch.promote_types(dtype, torch.float32)
     with torch.autocast(left.codes.device.type, enabled=False):
-        return torch.mm(_decoded(left, block).to(wide), _decoded(right, block).to(wide).t()).to(dtype)
+        return torch.mm(_decoded(left, block).to(computed_as), _decoded(right, block).to(computed_as).t()).to(dtype)
 
 
 def on_device(left: Scaled, right: Scaled, dtype: torch.dtype, block: int = 0) -> Tensor:
@@ -82,13 +82,13 @@ def _swizzled(scale: Tensor) -> Tensor:
 
 
 def _decoded(matrix: Scaled, block: int) -> Tensor:
-    values = _widened(matrix.codes)
+    values = _upcast(matrix.codes)
     if not block:
         return values.mul_(matrix.scale)
     return (values.unflatten(1, (matrix.scale.shape[1], block)) * matrix.scale.unsqueeze(-1)).flatten(1)
 
 
-def _widened(codes: Tensor) -> Tensor:
+def _upcast(codes: Tensor) -> Tensor:
     if not codes.is_cpu or torch.compiler.is_compiling():
         return codes.float()
     # Moving the bits into a float16's places is five times faster than torch's eager conversion.

@@ -27,7 +27,7 @@ def _run(matrices: Tensor, importance: Tensor | None, size: int, symmetric: bool
     matrices = readable(matrices)
     search = cpu.search if cpu.supports(matrices) else reference.search
     weights = [None] * len(matrices) if importance is None else _relative(importance.to(matrices.device), size)
-    found = [search(matrix, own, size, symmetric, smallest) for matrix, own in zip(matrices, weights)]
+    found = [search(matrix, row, size, symmetric, smallest) for matrix, row in zip(matrices, weights)]
     return [torch.stack(parts) for parts in zip(*found)]
 
 

@@ -1,4 +1,4 @@
-"""Matrix products. All of them come down to `quantized_linear`, with the quantized operand as the weight."""
+"""aten's matmul ops. All of them come down to `quantized_linear`, with the quantized operand as the weight."""
 
 import torch
 from torch import Tensor
@@ -16,10 +16,10 @@ def mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         raise RuntimeError(f"mm takes two matrices; got shapes {list(left.shape)} and {list(right.shape)}")
     if not isinstance(right, QuantizedTensor):
         assert isinstance(left, QuantizedTensor)
-        product = quantized_linear(right.t(), left).t().contiguous()
-        return product if bias is None else product + bias
+        out = quantized_linear(right.t(), left).t().contiguous()
+        return out if bias is None else out + bias
     if isinstance(left, QuantizedTensor):
-        raise unsupported("a product of two quantized tensors")
+        raise unsupported("a matmul of two quantized tensors")
     return quantized_linear(left, ops_view.t(right), bias)
 
 
@@ -29,9 +29,9 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: 
         raise unsupported("aten.addmm with a quantized bias")
     if alpha == beta == 1 and bias.shape == right.shape[1:]:
         return mm(left, right, bias)
-    product = mm(left, right)
-    addend = bias.expand(product.shape)
-    return product * alpha if beta == 0 else torch.add(addend * beta, product, alpha=alpha)
+    out = mm(left, right)
+    addend = bias.expand(out.shape)
+    return out * alpha if beta == 0 else torch.add(addend * beta, out, alpha=alpha)
 
 
 @implements(aten.mv.default, reordered=True)
@@ -50,17 +50,17 @@ def dot(left: Tensor, right: Tensor) -> Tensor:
 def bmm(left: Tensor, right: Tensor) -> Tensor:
     if left.ndim != 3 or right.ndim != 3 or left.shape[0] != right.shape[0]:
         raise RuntimeError(f"bmm takes two equal stacks of matrices; got {list(left.shape)} and {list(right.shape)}")
-    products = [mm(_matrix(left, index), _matrix(right, index)) for index in range(left.shape[0])]
-    if not products:
+    outs = [mm(_matrix(left, index), _matrix(right, index)) for index in range(left.shape[0])]
+    if not outs:
         return torch.empty(0, left.shape[1], right.shape[2], dtype=left.dtype, device=left.device)
-    return torch.stack(products)
+    return torch.stack(outs)
 
 
 @implements("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default", reordered=True)
 def grouped_mm(
     tokens: Tensor, experts: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: None = None
 ) -> Tensor:
-    """Tokens sorted by expert, where `offs` has the end of each expert's run."""
+    """Multiplies tokens that are sorted by expert by a stack. `offs` has the end of each expert's run."""
     if offs is None or bias is not None or out_dtype is not None or (tokens.ndim, experts.ndim) != (2, 3):
         raise unsupported("aten._grouped_mm except of sorted tokens and a stack of weights")
     assert isinstance(experts, QuantizedTensor)

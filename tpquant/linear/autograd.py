@@ -1,4 +1,4 @@
-"""The autograd Function of every linear layer. It undoes the reduction, and leaves the products to an `Arithmetic`."""
+"""The autograd Function of every linear layer. It undoes the reduction, and leaves the matmuls to an `Arithmetic`."""
 
 import itertools
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ Gradients = tuple[Tensor | None, Tensor | None]
 
 
 class Operands(NamedTuple):
-    """The first three can have gradients. A quantized weight is there only if it wants one."""
+    """A layer's tensors. The first three can have gradients; a quantized weight is there only if it wants one."""
 
     x: Tensor
     weight: Any
@@ -32,10 +32,10 @@ class Operands(NamedTuple):
 
 
 class Arithmetic(Protocol):
-    """How one kind of layer computes its three products."""
+    """How one kind of layer computes its three matmuls."""
 
     def forward(self, operands: Operands, tp: TPContext) -> tuple[Tensor, Saved]:
-        """The finished output, and what `backward` needs."""
+        """Returns the finished output, and what `backward` needs."""
 
     def backward(
         self,
@@ -45,7 +45,7 @@ class Arithmetic(Protocol):
         x_dtype: torch.dtype | None,
         weight_dtype: torch.dtype | None,
     ) -> Gradients:
-        """This rank's gradients for the input and the weight. One whose dtype is None is not wanted."""
+        """Returns this rank's gradients for the input and the weight. One whose dtype is None is not wanted."""
 
 
 class LinearFunction(torch.autograd.Function):
@@ -118,7 +118,7 @@ class Quantized:
 def differentiable(
     x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext, trained: Tensor | None = None
 ) -> Tensor:
-    """`trained` gets the weight's gradient."""
+    """Runs the layer, under autograd if any operand needs it. `trained` gets the weight's gradient."""
     codes, scale, spec, ends, extra, packing = weight
     is_frozen_matrix = trained is None and ends is None and not tp.reduces
     if is_frozen_matrix and not torch.compiler.is_compiling() and torch_private.is_transformed():

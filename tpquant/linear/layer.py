@@ -1,4 +1,4 @@
-"""`x @ weight.T + bias` for any weight, whole or split: the way in for `F.linear`, aten's products and styles."""
+"""`x @ weight.T + bias` for any weight, whole or split: the way in for `F.linear`, aten's matmuls and styles."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ from tpquant.tensor.quantized import TORCH_FUNCTIONS, QuantizedTensor, as_weight
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, tp: TPContext = NO_TP) -> Tensor:
-    """`F.linear` is taken whole, since torch would split it into ops that round before the bias."""
+    """Computes `F.linear`, and then the reduction across ranks that `tp` asks for.
+
+    `F.linear` on a quantized weight comes here whole, since torch would split it into ops that round before the bias.
+    """
     if tp.reduces:
         if isinstance(weight, QuantizedTensor):
             return quantized_linear(input, weight, bias, tp)
@@ -33,26 +36,26 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, tp: TPCont
         return F.linear(input, weight, bias)
     with torch_private.without_subclass_functions():
         if not _is_a_frozen_layer(input, weight, bias):
-            return F.linear(input, weight, bias)  # torch splits it into the products of ops_matmul.py
+            return F.linear(input, weight, bias)  # torch splits it into the matmuls of aten.py
     return quantized_linear(input, weight, bias)  # type: ignore[arg-type]
 
 
 def quantized_linear(
     x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None, tp: TPContext = NO_TP, ends: Tensor | None = None
 ) -> Tensor:
-    """With `ends` the weight is a stack, and these are the ends of each expert's run of tokens."""
+    """Computes the layer for a quantized weight, or for a stack whose experts' runs of tokens stop at `ends`."""
     with torch_private.without_subclass_functions():
         x = matched(x, weight.dtype)
     # On one rank, a weight that wants a gradient has come through aten's `mm`, which provides it.
-    return _product(x, weight, bias, tp, ends, is_trained=tp.reduces and needs_grad(weight))
+    return _matmul(x, weight, bias, tp, ends, is_trained=tp.reduces and needs_grad(weight))
 
 
 def experts_linear(x: Tensor, stack: QuantizedTensor, tp: TPContext, ends: Tensor) -> Tensor:
-    """For a caller that has not come through aten, so that nothing else gives the stack its gradient."""
-    return _product(matched(x, stack.dtype), stack, None, tp, ends, is_trained=needs_grad(stack))
+    """Computes a stack's layer, and the stack's gradient, for a caller that has not come through aten."""
+    return _matmul(matched(x, stack.dtype), stack, None, tp, ends, is_trained=needs_grad(stack))
 
 
-def _product(
+def _matmul(
     x: Tensor, weight: Any, bias: Tensor | None, tp: TPContext, ends: Tensor | None, is_trained: bool
 ) -> Tensor:
     if weight.places is not None and (is_trained or not weight.grid.axes[-1].is_input):
@@ -66,7 +69,7 @@ def _product(
 
 
 def matched(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The input in the dtype that the layer computes in."""
+    """Returns the input in the dtype that the layer computes in."""
     if x.dtype == dtype and not torch_private.is_any_autocast_enabled():
         return x
     if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type):

@@ -16,6 +16,7 @@ _cached_decode_tp = functools.lru_cache(maxsize=4096)(decode_tp)
 
 
 def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor:
+    """Runs the stages: directly, or through an op if a compiler or a mode has to see the call."""
     if not (oplib.needs_dispatcher(x) or (bias is not None and type(bias) not in PLAIN)):
         return stages.run(x, weight, bias, tp)
     operands = weight.codes, weight.scale, weight.spec, weight.ends, weight.extra, encode_packing(weight.packing)

@@ -1,7 +1,7 @@
-"""The stages of a linear layer: scale the input, accumulate, meet the other ranks, finish.
+"""The stages of a linear layer: scale the input, accumulate, reduce across the ranks, finish.
 
-When the inputs are split, the ranks meet twice. First they agree on the activation scales that one rank would have
-found. Then they add their sums, as integers if the format is exact, and only then scale and round.
+When the inputs are split, there are two collectives. A max gives every rank the activation scales that one rank would
+have found. Then an all-reduce adds their sums, as integers if the format is exact, before anything is rounded.
 """
 
 import torch
@@ -27,6 +27,7 @@ FEWEST_SCATTERED_SUMS = 1 << 17
 
 
 def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor:
+    """Runs all four stages on plain tensors."""
     check_operands(x, weight.outputs, weight.inputs, bias, weight.codes, weight.scale)
     codes, scale, spec, ends, extra, packing = weight
     x, bias = readable(x), readable(bias)
@@ -48,16 +49,16 @@ def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor
         return _finish_in_parts(backend, sums, weight, bias, x_scales, x.dtype, group)
     if tp.scatter_dim is not None and x_scales is not None:
         x_scales = x_scales.split(scattered_sizes(x, tp), tp.scatter_dim)[group.rank]
-    return backend.finish(_added_up(sums, tp), weight, bias, x_scales, x.dtype)
+    return backend.finish(_reduced(sums, tp), weight, bias, x_scales, x.dtype)
 
 
 def finish_floats(sums: Tensor, bias: Tensor | None, tp: TPContext) -> Tensor:
-    """The last two stages, for this rank's product of floats. Autograd can follow them."""
+    """Runs the last two stages on this rank's float matmul. Autograd can follow them."""
     if not tp.reduces:
         return add_bias(sums, bias)
     if bias is not None and tp.scatter_dim is not None:
         bias = collectives.fan_out(bias, tp.group)
-    return add_bias(_added_up(sums, tp), bias)
+    return add_bias(_reduced(sums, tp), bias)
 
 
 def scattered_sizes(x: Tensor, tp: TPContext) -> list[int]:
@@ -80,7 +81,7 @@ def check_operands(x: Tensor, outputs: int, inputs: int, bias: Tensor | None, *w
 
 
 def transfers_of(weight: Tensor, inputs: Layout, tokens: int) -> list[Transfer]:
-    """What the first rank sends for a weight `[..., outputs, inputs]` whose ranks add up their sums."""
+    """Returns what the first rank sends for a weight `[..., outputs, inputs]` whose ranks add up their sums."""
     outputs = weight.shape[-2]
     if not isinstance(weight, QuantizedTensor):
         return [Transfer("sum", weight.dtype, tokens * outputs)]
@@ -93,24 +94,25 @@ def transfers_of(weight: Tensor, inputs: Layout, tokens: int) -> list[Transfer]:
     return [*transfers, Transfer("reduce_scatter", torch.int64, tokens * outputs), gathered]
 
 
-def _agreed(own_scales: Tensor, spec: LinearSpec, tp: TPContext) -> Tensor:
-    return maxima.along_last_dim(own_scales, spec.group, tp.layout, tp.group)
+def _agreed(local_scales: Tensor, spec: LinearSpec, tp: TPContext) -> Tensor:
+    return maxima.along_last_dim(local_scales, spec.group, tp.layout, tp.group)
 
 
-def _added_up(sums: Tensor, tp: TPContext) -> Tensor:
+def _reduced(sums: Tensor, tp: TPContext) -> Tensor:
+    """Adds the ranks' sums, by an all-reduce or under sequence parallelism a reduce-scatter."""
     if tp.scatter_dim is None:
         return collectives.all_sum(sums, tp.group)
     return collectives.reduce_scatter(sums, tp.scatter_dim, scattered_sizes(sums, tp), tp.group)
 
 
 def _accumulate_range_by_range(backend: Backend, x: Tensor, weight: Weight, tp: TPContext) -> Tensor:
-    """For activation groups that span ranks. Each of this rank's ranges starts somewhere else in a group."""
+    """Returns the sums where activation groups span ranks, so that each range starts somewhere else in a group."""
     pieces = []
     for (start, stop), left in with_local_starts(tp.layout.ranges[tp.group.rank]):
         columns = weight.columns(left, stop - start, group_offset=start % weight.spec.group)
         pieces.append((x.narrow(-1, left, stop - start), columns))
-    own_scales = [backend.activation_scales(part, columns.spec) for part, columns in pieces]
-    agreed = _agreed(torch.cat(own_scales, -1), weight.spec, tp).split([own.shape[-1] for own in own_scales], -1)
+    local_scales = [backend.activation_scales(part, columns.spec) for part, columns in pieces]
+    agreed = _agreed(torch.cat(local_scales, -1), weight.spec, tp).split([s.shape[-1] for s in local_scales], -1)
     first, *others = (backend.accumulate(part, columns, x_scales) for (part, columns), x_scales in zip(pieces, agreed))
     return sum(others, first)
 
@@ -128,10 +130,10 @@ def _finish_in_parts(
     dtype: torch.dtype,
     group: Group,
 ) -> Tensor:
-    """Each rank adds up and finishes some of the outputs, so that these travel back as floats and not as int64."""
+    """Has each rank reduce and finish some of the outputs, so that these travel back as floats and not as int64."""
     sizes, last_dim = chunk_sizes(weight.outputs, group.size), sums.ndim - 1
     start, count = sum(sizes[: group.rank]), sizes[group.rank]
-    own_sums = collectives.reduce_scatter(sums, last_dim, sizes, group)
-    own_bias = None if bias is None else bias.narrow(0, start, count)
-    own = backend.finish(own_sums, weight.rows(start, count), own_bias, x_scales, dtype)
-    return collectives.all_gather(own, last_dim, sizes, group)
+    local_sums = collectives.reduce_scatter(sums, last_dim, sizes, group)
+    local_bias = None if bias is None else bias.narrow(0, start, count)
+    local_out = backend.finish(local_sums, weight.rows(start, count), local_bias, x_scales, dtype)
+    return collectives.all_gather(local_out, last_dim, sizes, group)

@@ -23,7 +23,7 @@ from tpquant.parallel.plan.pipeline import work_out
 from tpquant.parallel.state import adapters, replicas
 from tpquant.parallel.styles import Colwise, Rowwise, Style
 from tpquant.parallel.styles.splitter import ChunkSplitter
-from tpquant.tensor.quantized import refuses_compress
+from tpquant.tensor.queries import refuses_compress
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -14,7 +14,7 @@ TensorOp = Callable[[Tensor], Tensor]
 
 
 class Codes(NamedTuple):
-    """Shapes, strides and the ops given to these methods count codes, however many bytes those take.
+    """Codes and their layout. Shapes, strides and the ops given to these methods count codes, not bytes.
 
     Packed codes have the strides that a byte for each would have. `stored` is then the contiguous bytes from the one
     with the first code to the one with the last, so a view can start or end within a byte.
@@ -25,7 +25,7 @@ class Codes(NamedTuple):
 
     @staticmethod
     def of(values: Tensor, element: torch.dtype) -> "Codes":
-        """From a tensor with a byte for each code."""
+        """Makes codes from a tensor with a byte for each."""
         if not element_of(element).for_weights:
             raise ValueError(f"a weight cannot have codes of {element}")
         if not is_packed(element):
@@ -48,7 +48,7 @@ class Codes(NamedTuple):
 
     @property
     def local_packing(self) -> Packing:
-        """With its offset counted from the start of `stored`."""
+        """The packing, with its offset counted from the start of `stored`."""
         assert self.packing is not None
         return self.packing._replace(offset=self.packing.offset % 2)
 
@@ -67,7 +67,7 @@ class Codes(NamedTuple):
         return self.stored.view(torch.uint8) if self.packing is None else nibbles.read(self.stored, self.local_packing)
 
     def repacked(self, unpacked: Tensor) -> "Codes":
-        """Other codes of this kind."""
+        """Returns other codes of this element type, from a uint8 for each."""
         return Codes.of(unpacked, self.element)
 
     def viewed(self, op: TensorOp) -> "Codes":
@@ -82,7 +82,7 @@ class Codes(NamedTuple):
         return self.repacked(op(self.unpacked()))
 
     def copied_in_order(self, op: TensorOp) -> "Codes":
-        """For an op that leaves each code in its place, such as a move to another device."""
+        """Copies with an op that leaves each code in its place, such as a move to another device."""
         if self.packing is not None and self.packing.fills_its_bytes:
             return Codes(op(self.stored), self.local_packing)
         return self.copied(op)

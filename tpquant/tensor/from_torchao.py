@@ -14,7 +14,7 @@ from tpquant.tensor.scales import Scales
 
 
 def adopted(tensor: Any, name: str) -> Tensor:
-    """Any other tensor is returned as it is."""
+    """Returns a torchao tensor as a `QuantizedTensor`, and any other tensor as it is."""
     if not torchao_names.is_torchao(tensor):
         return tensor
     torchao_names.check_tensor_kind(type(tensor).__name__, name)

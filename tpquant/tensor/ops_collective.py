@@ -43,10 +43,10 @@ def all_gather(x: QuantizedTensor, size: int, group: Any) -> Tensor:
         shards = exchange(_described(x), torch_private.process_group(group) if isinstance(group, str) else group)
     elif x.is_meta or all(axis.block == axis.home <= 1 for axis in x.grid.axes):
         everyones, rows = x.scales.copied(gather), x.scales.shape[0]
-        own_scales = [
+        scales_by_rank = [
             everyones.viewed(operator.itemgetter(slice(r * rows, (r + 1) * rows)), x.grid) for r in range(size)
         ]
-        shards = [(scales, tuple(x.shape)) for scales in own_scales]
+        shards = [(scales, tuple(x.shape)) for scales in scales_by_rank]
     else:
         raise unsupported("gathering block scales inside torch.compile, where ranks cannot compare grids")
     stacked = _gathered(x, gather(x.codes.unpacked()), shards, 0)
@@ -72,10 +72,10 @@ def move_shard_dim(x: QuantizedTensor, gather_dim: int, shard_dim: int, name: An
 @implements(torch.ops.c10d.broadcast_.default, reordered=True)
 def broadcast(tensors: list[QuantizedTensor], boxed: Any, root: int, *options: Any) -> Any:
     (x,), group = tensors, torch_private.unbox_process_group(boxed)
-    own = x.in_order()
-    described: list[Any] = [_described(own) if group.rank() == root else None]
+    in_order = x.in_order()
+    described: list[Any] = [_described(in_order) if group.rank() == root else None]
     dist.broadcast_object_list(described, group=group, group_src=root)
-    codes = own.codes.unpacked().contiguous()
+    codes = in_order.codes.unpacked().contiguous()
     dist.broadcast(codes, group=group, group_src=root)
     _receive(x, codes, described[0])
     return tensors, torch_private.finished_work()
@@ -109,11 +109,11 @@ def _receive(x: QuantizedTensor, unpacked: Tensor, description: Description) -> 
 def fsdp_pre_all_gather(
     self: QuantizedTensor, mesh: DeviceMesh, shape: Sequence[int], stride: Any, module: Any, policy: Any
 ) -> tuple[tuple[Tensor], Any]:
-    """FSDP gathers only tensors that have the padded shard's shape, so the scales go separately."""
+    """Gives FSDP the codes to gather. It takes only the padded shard's shape, so the scales go separately."""
     self = reordering.for_any_groups(self)
     shards = exchange(_described(self), mesh.get_group(mesh.ndim - 1))
-    shapes = [own for _, own in shards]
-    dim = next((d for own in shapes for d, size in enumerate(shape) if own[d] != size), 0)
+    shapes = [shard_shape for _, shard_shape in shards]
+    dim = next((d for shard in shapes for d, size in enumerate(shape) if shard[d] != size), 0)
     codes = self.codes.unpacked()
     if missing := shapes[0][0] - len(self):
         codes = torch.cat([codes, codes.new_zeros(missing, *codes.shape[1:])])

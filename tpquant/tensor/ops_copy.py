@@ -27,7 +27,7 @@ def to_copy(
     memory_format: torch.memory_format | None = None,
     **where: Any,
 ) -> Tensor:
-    """A new dtype changes what the tensor dequantizes to. Codes and scales keep theirs."""
+    """Copies the tensor. A new dtype changes what it dequantizes to, and codes and scales keep theirs."""
     if x.places is not None and x.grid.hold is Hold.SHARED:  # a copy of some inputs has no use for the others
         x = reordering.sorted_by_group(x.in_order())
     return _with_both_copied(x, aten._to_copy, dtype, memory_format=memory_format, **where)
@@ -40,7 +40,7 @@ def zeros_like(x: QuantizedTensor, *, dtype: torch.dtype | None = None, **option
 
 @implements(aten.new_zeros.default, aten.new_empty.default, reordered=True)
 def new_zeros(x: QuantizedTensor, shape: Sequence[int], *, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
-    """Blocks are fine enough that any `shape`-sized chunk of `x` can be copied in, as FSDP does."""
+    """Returns zeros with blocks fine enough that any `shape`-sized chunk of `x` can be copied in, as FSDP does."""
     x, axes = reordering.for_any_groups(x), [SPANNING] * len(shape)
     if len(shape) == x.ndim:
         axes = [
@@ -99,8 +99,8 @@ def index_select(x: QuantizedTensor, dim: int, index: Tensor) -> QuantizedTensor
     grid = x.grid.copied().with_axis(dim, picked(axis), Hold.WHOLE if takes_whole_blocks else Hold.CUT)
     if not axis.block:
         return x.rebuilt(codes, x.scales.copied(Tensor.clone, grid))
-    own_blocks = (index + axis.offset) // axis.block
-    return x.rebuilt(codes, x.scales.copied(lambda blocks: blocks.index_select(dim, own_blocks), grid))
+    block_indices = (index + axis.offset) // axis.block
+    return x.rebuilt(codes, x.scales.copied(lambda blocks: blocks.index_select(dim, block_indices), grid))
 
 
 @implements(aten.index.Tensor)
@@ -115,9 +115,11 @@ def index(x: QuantizedTensor, indices: Sequence[Tensor | None]) -> Tensor:
 @implements(aten.embedding.default)
 def embedding(table: QuantizedTensor, ids: Tensor, *training_options: Any) -> Tensor:
     rows, flat = table.grid.axes[0], ids.reshape(-1)
-    own_blocks = (flat + rows.offset) // rows.block if rows.block else torch.zeros_like(flat)
+    block_indices = (flat + rows.offset) // rows.block if rows.block else torch.zeros_like(flat)
     codes = table.codes.rows(flat)
-    scales = table.scales.copied(lambda blocks: blocks.index_select(0, own_blocks), table.grid.with_axis(0, SEPARATE))
+    scales = table.scales.copied(
+        lambda blocks: blocks.index_select(0, block_indices), table.grid.with_axis(0, SEPARATE)
+    )
     return scales.decode(codes).to(table.dtype).view(*ids.shape, table.shape[1])
 
 
@@ -154,7 +156,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 @implements(aten.mul_.Tensor, aten.mul_.Scalar, reordered=True)
 def mul_(x: QuantizedTensor, factor: Any) -> QuantizedTensor:
-    """Only the scales change. RWKV rescales its weights in this way."""
+    """Multiplies the scales by a power of two. RWKV rescales its weights in this way."""
     is_power_of_two = isinstance(factor, int | float) and math.frexp(factor)[0] == 0.5
     if not (isinstance(x, QuantizedTensor) and is_power_of_two) or x.grid.hold is Hold.SHARED:
         raise unsupported("aten.mul_ or aten.div_, except of whole blocks by a power of two")

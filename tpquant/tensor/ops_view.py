@@ -70,7 +70,7 @@ def unbind(x: QuantizedTensor, dim: int = 0) -> list[Tensor]:
 
 @implements(aten.permute.default, reordered=True)
 def permute(x: QuantizedTensor, dims: list[int]) -> QuantizedTensor:
-    check_after_writes(x.scale, x.check_scales)  # a product is about to take this view, which knows of no write
+    check_after_writes(x.scale, x.check_scales)  # a matmul is about to take this view, which knows of no write
     codes = x.codes.viewed(lambda codes: codes.permute(dims))
     grid = x.grid._replace(axes=tuple(x.grid.axes[dim] for dim in dims))
     return x.rebuilt(
@@ -151,7 +151,7 @@ def reshape_alias(x: QuantizedTensor, shape: Sequence[int], stride: Sequence[int
 
 @implements(aten.as_strided.default, reordered=True)
 def as_strided(x: QuantizedTensor, shape: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Tensor:
-    """Only a leading corner of the tensor, which is how FSDP and DTensor drop padding."""
+    """Returns a leading corner of the tensor, which is how FSDP and DTensor drop padding. Any other view raises."""
     same_steps = all(size <= 1 or new == old for size, new, old in zip(shape, stride, x.stride()))
     fits = len(shape) == x.ndim and all(new <= old for new, old in zip(shape, x.shape))
     if not (fits and (same_steps or 0 in shape) and offset in (None, x.storage_offset())):
@@ -169,7 +169,7 @@ def _is_reordered_along(x: QuantizedTensor, dim: int) -> bool:
 
 
 def _copy_in_order(x: QuantizedTensor) -> QuantizedTensor:
-    """For a view that reordered groups cannot give. It refuses new scales, since a write would not reach `x`."""
+    """Returns a copy for a view that reordered groups cannot give. It refuses new scales, which would miss `x`."""
     if x.places is None:
         return x
     copy = x.in_order()

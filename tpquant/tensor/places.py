@@ -19,7 +19,7 @@ def input_dim(grid: Grid) -> int | None:
 def outline(codes: Codes, grid: Grid, places: Tensor) -> Codes:
     """The shape and strides that sorted codes would have in their own order. Their values are not to be read."""
     assert codes.packing is not None
-    shape = [own if axis.is_input else size for size, own, axis in zip(codes.shape, places.shape, grid.axes)]
+    shape = [inputs if axis.is_input else size for size, inputs, axis in zip(codes.shape, places.shape, grid.axes)]
     strides, stride = [0] * len(shape), 1
     for dim in reversed(codes.packing.memory_order):
         strides[dim], stride = stride, stride * max(shape[dim], 1)

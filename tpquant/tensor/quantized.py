@@ -13,14 +13,14 @@ from tpquant.formats import torchao_names, units
 from tpquant.formats.configs import Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES, INT4, dtype_name
 from tpquant.formats.format import Format
-from tpquant.formats.grid import Axis, Grid, Hold, weight_grid
+from tpquant.formats.grid import Grid, Hold, weight_grid
 from tpquant.formats.nibbles import Packing
 from tpquant.kernels.interface import LinearSpec, Prepared, Weight, linear_spec, packed_parts_fit
 from tpquant.kernels.memory import is_readable
+from tpquant.tensor import pickling, rounding
 from tpquant.tensor import places as placing
-from tpquant.tensor import rounding
 from tpquant.tensor.codes import Codes, TensorOp
-from tpquant.tensor.scales import Scales, as_bytes
+from tpquant.tensor.scales import Scales
 from tpquant.tensor.wrapper_subclass import WrapperSubclass
 
 Handler = Callable[..., Any]
@@ -28,9 +28,6 @@ _ATEN_OPS: dict[Any, Handler] = {}
 _FOLDED_OPS: set[Any] = set()
 _REORDERED_OPS: set[Any] = set()
 TORCH_FUNCTIONS: dict[Any, Handler] = {}
-
-# 2 added packed codes, and 4 reordered groups. 3 is reserved. A tensor is written as the first that can hold it.
-PICKLE_VERSIONS = (1, 2, 4)
 
 
 def implements(*ops: Any, folded: bool = False, reordered: bool = False) -> Callable[[Handler], Handler]:
@@ -140,7 +137,7 @@ class QuantizedTensor(WrapperSubclass):
 
     @property
     def prepared(self) -> Prepared | None:
-        """It is prepared anew whenever the codes or scales have moved, as under FSDP or after a swap of `.data`."""
+        """The backend's prepared call, made anew when the codes or scales move, as under FSDP or a swap of `.data`."""
         addresses: tuple[int, ...] = torch_private.address(self.qdata), torch_private.address(self.scale)
         if self.extra is not None:
             addresses += (torch_private.address(self.extra),)
@@ -190,7 +187,7 @@ class QuantizedTensor(WrapperSubclass):
         return from_parts(codes, scales, self.format, self.dtype, places)
 
     def in_order(self) -> "QuantizedTensor":
-        """For reordered groups, a copy with each code in its input's place and a scale for each. Otherwise itself."""
+        """Returns itself, or for reordered groups a copy with each code in its input's place and a scale for each."""
         if self.places is None:
             return self
         return from_parts(*placing.in_order(self.codes, self.scales, self.places), self.format, self.dtype)
@@ -223,25 +220,7 @@ class QuantizedTensor(WrapperSubclass):
         return QuantizedTensor(inner["qdata"], inner["scale"], grid, format, dtype, extra, packing, places)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # Only tensors and plain values, so that stored files outlive changes to the classes here.
-        description = {
-            "version": 1,
-            "axes": [tuple(axis) for axis in self.grid.axes],
-            "hold": int(self.grid.hold is not Hold.WHOLE),
-            "folded_from": self.grid.folded_from,
-            "format": tuple(self.format)[:4],
-            "dtype": self.dtype,
-            "scale_dtype": self.scale.dtype,
-            "is_parameter": isinstance(self, torch.nn.Parameter),
-        }
-        if self.format.sums_floats:  # a shard's own scales might not show it
-            description["sums_floats"] = True
-        if self.packing is not None:
-            description |= {"version": 2, "format": tuple(self.format), "extra": self.extra}
-            description["packing"] = tuple(self.codes.local_packing)
-        if self.places is not None:
-            description |= {"version": 4, "places": self.places}
-        return restore, (as_bytes(self.qdata), as_bytes(self.scale), description)
+        return restore, pickling.to_plain_values(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         clone = self.detach().clone()
@@ -329,56 +308,21 @@ def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
 
 
 def largest_magnitude(tensor: Tensor) -> float:
-    """As a float32, in which all rounding is done. NaN if there is one."""
+    """Returns the largest magnitude as a float32, in which all rounding is done, or NaN if there is one."""
     return torch.stack(tensor.aminmax()).float().abs().max().item() if tensor.numel() and not tensor.is_meta else 0.0
-
-
-def is_exact(tensor: Tensor) -> bool:
-    """Whether a layer with this weight gives the same bits at every world size."""
-    spec = _spec_as_a_layer(tensor)
-    return spec is not None and spec.exact
-
-
-def refuses_compress(tensor: Tensor) -> bool:
-    spec = _spec_as_a_layer(tensor)
-    return spec is not None and spec.refuses_compress
-
-
-def _spec_as_a_layer(tensor: Tensor) -> LinearSpec | None:
-    local = torch_private.stored_local(tensor)
-    if not isinstance(local, QuantizedTensor) or local.spec is None:
-        return None
-    *stack, rows, cols = local.grid.axes
-    return linear_spec(Grid((*stack, cols, rows)) if rows.is_input else local.grid, local.format)
-
-
-def stored_bytes(tensor: Tensor) -> int:
-    """The memory that this rank's part of a tensor takes."""
-    local = torch_private.stored_local(tensor)
-    return sum(part.nbytes for part in local.parts()) if isinstance(local, QuantizedTensor) else local.nbytes
 
 
 def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor:
     """Unpickles a QuantizedTensor. Stored files name this function, so it stays here under this name."""
-    if description["version"] not in PICKLE_VERSIONS:
-        raise ValueError(f"this QuantizedTensor has format version {description['version']}; upgrade tpquant")
-    axes = tuple(Axis(*axis) for axis in description["axes"])
-    grid = Grid(axes, Hold.CUT if description["hold"] else Hold.WHOLE, description["folded_from"])
-    format = Format(*description["format"])
-    packing = Packing(*description["packing"]) if "packing" in description else None
-    scales = Scales(scale.view(description["scale_dtype"]), grid, description.get("extra"), format.extra)
-    own_codes = Codes.of(codes, format.element) if packing is None else Codes(codes, packing)
-    if description.get("sums_floats"):
-        format = format._replace(sums_floats=True)
-    format = rounding.format_for_stored(lambda: scales.stored, own_codes.shape, grid, format, "a stored tensor")
-    tensor = assemble(own_codes, scales, format, description["dtype"], description.get("places"))
+    parts = pickling.from_plain_values(codes, scale, description)
+    tensor = assemble(*parts, description["dtype"], description.get("places"))
     return torch.nn.Parameter(tensor, requires_grad=False) if description["is_parameter"] else tensor
 
 
 def assemble(
     codes: Codes, scales: Scales, format: Format, dtype: torch.dtype, places: Tensor | None = None
 ) -> QuantizedTensor:
-    """The constructor for parts that come from a file: the kernels trust a tensor's grid."""
+    """Builds a tensor from parts that come from a file, after checking them: the kernels trust its grid."""
     scale, grid, extra, _ = scales
     shape = grid.folded_from or codes.shape
     if (

@@ -18,7 +18,7 @@ from tpquant.tensor.scales import Scales
 
 
 def sampled(scales: Scales, shape: Sequence[int], target: Grid) -> Scales:
-    """For each block of `target`, the scale of its first element. Exact if `target` is the finer grid."""
+    """Returns the scale of the first element of each block of `target`. That is exact if `target` is finer."""
     return scales.copied(functools.partial(_sample, shape, scales.grid, target), target)
 
 
@@ -69,7 +69,7 @@ def coarsened(x: QuantizedTensor, except_dims: Container[int] = ()) -> Quantized
 
 
 def _with_padding_recoded(x: QuantizedTensor, coarser: Grid) -> QuantizedTensor:
-    """An empty shard is padded under a scale of 0. To join a block, that padding needs the block's zero point."""
+    """Gives padding, which an empty shard has under a scale of 0, the zero point of the block that it joins."""
     if x.scales.kind != ZERO_POINT or not has_values(x) or x.scales.stored.all():
         return x
     wanted = sampled(sampled(x.scales, x.shape, coarser), x.shape, x.grid)
@@ -88,7 +88,7 @@ def with_whole_blocks(x: QuantizedTensor, dims: Container[int]) -> QuantizedTens
 
 
 def join_scales(pieces: Sequence[Scales], shapes: Sequence[Sequence[int]], dim: int) -> Scales:
-    """For tensors of these shapes, laid end to end along `dim`."""
+    """Returns the scales of tensors of these shapes, laid end to end along `dim`."""
     hold = narrowest(*(piece.grid.hold for piece in pieces)).copied()
     filled = [index for index, shape in enumerate(shapes) if shape[dim]] or [0]
     pieces, shapes = [pieces[index] for index in filled], [shapes[index] for index in filled]
@@ -103,7 +103,7 @@ def join_scales(pieces: Sequence[Scales], shapes: Sequence[Sequence[int]], dim: 
 
 
 def as_whole(tensor: Tensor, except_dims: Container[int] = ()) -> Tensor:
-    """For a tensor just put together from all its shards: it no longer shares a block with anything."""
+    """Marks a tensor that was just put together from all its shards as sharing no block with anything."""
     if not isinstance(tensor, QuantizedTensor):
         return tensor
     scales = tensor.scales.on(tensor.grid._replace(hold=Hold.WHOLE))

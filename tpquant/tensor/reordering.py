@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 8
 
 
 def sorted_by_group(x: Any) -> Any:
-    """For an int4 weight with a scale for each code, the same values with `places`, if that takes less memory."""
+    """Returns an int4 weight that has a scale for each code as one with `places`, if that takes less memory."""
     if not isinstance(x, QuantizedTensor) or not _can_be_sorted(x):
         return x
     if x.grid.axes[-2].is_input:
@@ -67,7 +67,7 @@ def check_takes_floats(weight: QuantizedTensor, name: str) -> None:
 
 
 def for_any_groups(x: QuantizedTensor) -> QuantizedTensor:
-    """What to model a buffer on, if it may receive parts of a weight with any order."""
+    """Returns what to model a buffer on, if it may receive parts of a weight with any order."""
     if x.places is not None:
         warn_of_size("FSDP or distribute_tensor holds them")
     return x.in_order()
@@ -90,7 +90,7 @@ def _can_be_sorted(x: QuantizedTensor) -> bool:
 
 
 def _groups_of(parts: tuple[Tensor, ...]) -> Tensor:
-    """For each column of a matrix, the first column with the same scales and zero points."""
+    """Returns, for each column of a matrix, the first column with the same scales and zero points."""
     columns = torch.arange(parts[0].shape[1], device=parts[0].device)
     firsts = torch.zeros_like(columns)
     for part in parts:
@@ -109,7 +109,7 @@ def _padded(sizes: Tensor, block: int) -> Tensor:
 
 
 def _places(groups: Tensor, sizes: Tensor, block: int) -> Tensor:
-    """For `[matrices, inputs]`: each input's index once they are sorted by group, and each group is padded."""
+    """Returns each input's index `[matrices, inputs]` once they are sorted by group, and each group is padded."""
     padding = _padded(sizes, block) - sizes
     padding_before = padding.cumsum(1) - padding
     return (groups.argsort(dim=1, stable=True).argsort(dim=1) + padding_before.gather(1, groups)).int()

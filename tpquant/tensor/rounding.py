@@ -30,7 +30,7 @@ def is_searched(format: Format) -> bool:
 
 
 def scales_of_whole(floats: Tensor, grid: Grid, format: Format) -> Scales:
-    """For a tensor that has all of its blocks."""
+    """Returns the scales of a tensor that has all of its blocks."""
     if is_searched(format):
         return searched_scales(floats, grid, format)
     absmax = casts.block_absmax(floats, grid.blocking)
@@ -39,12 +39,12 @@ def scales_of_whole(floats: Tensor, grid: Grid, format: Format) -> Scales:
 
 
 def by_matrix(grid: Grid) -> Grid:
-    """A block for each matrix of a stack."""
+    """Returns the grid with a block for each matrix of a stack."""
     return Grid((*grid.axes[:-2], *[SPANNING] * len(grid.axes[-2:])))
 
 
 def scales_from_maxima(absmax: Tensor, grid: Grid, format: Format, peaks: Tensor | None = None) -> Scales:
-    """`absmax` has the largest magnitude of each whole block. An outer scale needs that of each matrix, `peaks`."""
+    """Returns the scales for each whole block's `absmax`. An outer scale needs each matrix's too, as `peaks`."""
     if peaks is None:
         scale = casts.scale_for(absmax, format.element, format.scale_rule)
         bits = units.unit_bits(format, group_size(grid))
@@ -61,7 +61,10 @@ def scales_from_maxima(absmax: Tensor, grid: Grid, format: Format, peaks: Tensor
 
 
 def searched_scales(floats: Tensor, grid: Grid, format: Format, importance: Tensor | None = None) -> Scales:
-    """`floats` starts where a group does. `importance` weighs each input's errors: `[..., inputs]` for each matrix."""
+    """Searches the int4 scales of floats that start where a group does.
+
+    `importance` weighs each input's errors, and is `[..., inputs]` for each matrix.
+    """
     grouped = [dim for dim, axis in enumerate(grid.axes) if axis.block != 1 and floats.shape[dim] != 1]
     if len(grouped) > 1 or any(axis.offset for axis in grid.axes):
         raise ValueError(f"cannot choose int4 scales for a view of shape {list(floats.shape)} that rearranges groups")
@@ -102,7 +105,7 @@ def fitted_format(peak: float, shape: Sequence[int], grid: Grid, format: Format,
 def format_for_stored(
     scale: Callable[[], Tensor], shape: Sequence[int], grid: Grid, format: Format, name: str
 ) -> Format:
-    """Grouped int8 from a file may have any size. Only then are the scales read."""
+    """Returns the format that a file's scales allow. They are read only for grouped int8, which may have any size."""
     if format.element == INT4 or not units.unit_bits(format, group_size(grid)):
         return format
     values = scale()
@@ -125,8 +128,8 @@ def rounded(floats: Tensor, scales: Scales, element: torch.dtype) -> Codes:
     height = max(1, panel * rows // floats.numel())
     for top in range(0, rows, height):
         axis, touched, _ = cut(scales.grid.axes[0], rows, top, min(rows, top + height))
-        own = scales.viewed(operator.itemgetter(touched), scales.grid.with_axis(0, axis))
-        codes[top : top + height] = _encode(floats[top : top + height], own, element).view(torch.uint8)
+        panel_scales = scales.viewed(operator.itemgetter(touched), scales.grid.with_axis(0, axis))
+        codes[top : top + height] = _encode(floats[top : top + height], panel_scales, element).view(torch.uint8)
     return Codes.of(codes, element)
 
 
@@ -135,7 +138,7 @@ def _encode(floats: Tensor, scales: Scales, element: torch.dtype) -> Tensor:
 
 
 def may_lose_rows(grid: Grid, format: Format) -> bool:
-    """Rounding turns the quiet half of a fused weight into zeros, unless each row has scales of its own."""
+    """Returns whether rows share scales, so that rounding could turn the quiet half of a fused weight into zeros."""
     if len(grid.axes) < 2 or not grid.axes[-1].is_input:
         return False
     return grid.axes[-2].home != 1 or format.extra in OUTER_SCALES

@@ -15,7 +15,7 @@ from tpquant.tensor.codes import Codes, TensorOp
 
 
 class Scales(NamedTuple):
-    """The ops given to these methods see a tensor with an element for each block.
+    """Scales and their grid. The ops given to these methods see a tensor with an element for each block.
 
     `extra` has one for each block too, except that an outer scale is kept once for all the inputs that share it.
     """
@@ -37,7 +37,7 @@ class Scales(NamedTuple):
         return self._replace(grid=grid)
 
     def spelled_out(self) -> "Scales":
-        """With an extra for each block."""
+        """Returns these scales with an extra for each block."""
         return self if self.extra is None else self._replace(extra=self.extra.expand(self.shape))
 
     def viewed(self, op: TensorOp, grid: Grid) -> "Scales":
@@ -77,7 +77,7 @@ class Scales(NamedTuple):
         return Scales(stored, grid, extra, first.kind)
 
     def can_hold(self, source: "Scales") -> bool:
-        """For scales on the same blocks."""
+        """Returns whether scales on the same blocks can be written here, where blocks may share an outer scale."""
         return source.extra is None or all(_is_constant(source.extra, dim) for dim in self._shared_dims())
 
     def write(self, source: "Scales") -> None:
@@ -90,22 +90,22 @@ class Scales(NamedTuple):
         stored: Tensor | None = self.stored
         extra = self.extra
         if not self.has_outer_scale:
-            stored = _product(self.stored, factor)
+            stored = _multiplied(self.stored, factor)
         if self.extra is not None and self.kind in (OFFSET, FACTOR, DIVISOR):
-            extra = _product(self.extra, 1 / factor if self.kind == DIVISOR else factor)
+            extra = _multiplied(self.extra, 1 / factor if self.kind == DIVISOR else factor)
         if stored is None or (extra is None) != (self.extra is None):
             return None
         return self._replace(stored=stored, extra=extra)
 
     def differ_from(self, other: "Scales") -> Tensor:
-        """A flag for each block."""
+        """Returns a flag for each block whose scale or extra differs."""
         differs = as_bytes(self.stored) != as_bytes(other.stored).to(self.stored.device)
         if self.extra is None or other.extra is None:
             return differs
         return differs | (self.extra != other.extra.to(self.extra.device))
 
     def decode(self, codes: Codes) -> Tensor:
-        """As float32."""
+        """Dequantizes the codes to float32."""
         values = codes.values().reshape(self.grid.folded_from or codes.shape)
         decoded = casts.decode(values, self.stored, self.grid.blocking, codes.element, self.extra, self.kind)
         return decoded.reshape(codes.shape)
@@ -130,11 +130,11 @@ def _from_bytes(raw: Tensor, dtype: torch.dtype, *others: Any) -> Scales:
     return Scales(raw.view(dtype), *others)
 
 
-def _product(scale: Tensor, factor: float) -> Tensor | None:
+def _multiplied(scale: Tensor, factor: float) -> Tensor | None:
     wanted = casts.scale_values(scale).double() * factor
-    product = wanted.float().to(scale.dtype)
-    is_lost = torch_private.has_values(scale) and not units.are_close(casts.scale_values(product).double(), wanted)
-    return None if is_lost else product
+    rounded = wanted.float().to(scale.dtype)
+    is_lost = torch_private.has_values(scale) and not units.are_close(casts.scale_values(rounded).double(), wanted)
+    return None if is_lost else rounded
 
 
 def _is_constant(values: Tensor, dim: int) -> bool:
@@ -146,10 +146,10 @@ def _is_constant(values: Tensor, dim: int) -> bool:
 def grid_of_box(
     grid: Grid, format: Format, shape: Sequence[int], box: Sequence[tuple[int, int]]
 ) -> tuple[Grid, tuple[slice, ...]]:
-    """For a copy of a part of a tensor: its grid, and the scales that it touches."""
-    own, touched = grid.cut_to(shape, box)
+    """Returns the grid of a copy of a part of a tensor, and the scales that it touches."""
+    box_grid, touched = grid.cut_to(shape, box)
     shares_outer_scale = format.extra in OUTER_SCALES and any(edges != (0, size) for edges, size in zip(box, shape))
-    return own._replace(hold=Hold.CUT) if shares_outer_scale else own.copied(), touched
+    return box_grid._replace(hold=Hold.CUT) if shares_outer_scale else box_grid.copied(), touched
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -65,13 +65,13 @@ def rounded_boxes(local: Tensor, region: Region, all_scales: list[Scales], forma
 def searched_scales(
     local: Tensor, region: Region, grid: Grid, format: Format, cut_blocks: list[int], importance: Tensor | None = None
 ) -> list[Scales]:
-    """For each box. Every rank that holds a part of a group searches all of it."""
+    """Returns each box's int4 scales. Every rank that holds a part of a group searches all of it."""
     found = []
-    for (box, _), (widened, piece) in zip(
+    for (box, _), (whole_box, piece) in zip(
         region.boxes(local), with_whole_blocks(local, region, grid.axes[-1], cut_blocks)
     ):
-        own_importance = None if importance is None else _part_of(importance, (*widened[:-2], widened[-1]))
-        scales = rounding.searched_scales(piece, grid, format, own_importance)
+        box_importance = None if importance is None else _part_of(importance, (*whole_box[:-2], whole_box[-1]))
+        scales = rounding.searched_scales(piece, grid, format, box_importance)
         found.append(scales.on(grid_of_box(grid, format, region.shape, box)[0]))
     return found
 
@@ -94,12 +94,14 @@ def _scales_from_maxima(local: Tensor, region: Region, grid: Grid, format: Forma
 
 
 def _maxima(local: Tensor, region: Region, grid: Grid) -> list[Tensor]:
-    """For each box, the largest magnitude in each whole block that it touches."""
+    """Returns, for each box, the largest magnitude in each whole block that it touches."""
     boxes, pieces = zip(*region.boxes(local))
-    own = [casts.block_absmax(piece, grid.cut_to(region.shape, box)[0].blocking) for box, piece in zip(boxes, pieces)]
+    absmaxes = [
+        casts.block_absmax(piece, grid.cut_to(region.shape, box)[0].blocking) for box, piece in zip(boxes, pieces)
+    ]
     if not local.is_meta:
-        maxima.over_region(own, list(boxes), region, grid)
-    return own
+        maxima.over_region(absmaxes, list(boxes), region, grid)
+    return absmaxes
 
 
 def _whole_nonzero_rows(local: Tensor, region: Region, grid: Grid, format: Format) -> Tensor:

@@ -8,7 +8,7 @@ from tpquant._support import patches
 
 
 class WrapperSubclass(Tensor):
-    """Whatever would read the wrapper's own memory works on its parts instead, or says what to do."""
+    """A tensor with no memory of its own. What would read that works on its parts instead, or says what to do."""
 
     remedy: ClassVar[str]
 

@@ -65,7 +65,7 @@ def prepare(weight: Weight, dtype: torch.dtype) -> "PreparedLinear":
 
 
 class PreparedLinear:
-    """In eager mode a small layer's time is all Python, and this takes a third as long as the dispatcher does."""
+    """A layer's native call, filled in ahead. It takes a third of the time that torch's dispatcher does."""
 
     def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
         self._dtype, self._outputs, self._inputs = dtype, weight.outputs, weight.inputs
@@ -120,7 +120,7 @@ def _weight_struct(weight: Weight) -> abi.Weight:
     return _struct_of_parts(spec, codes.data_ptr(), layout, 0 if packing is None else codes.numel(), scales, extras)
 
 
-@functools.lru_cache(maxsize=4096)  # filling a struct takes longer than a small layer's product
+@functools.lru_cache(maxsize=4096)  # filling a struct takes longer than a small layer's matmul
 def _struct_of_parts(
     spec: LinearSpec,
     codes: int,

@@ -12,7 +12,6 @@ import torch  # noqa: F401  (loads the OpenMP runtime that the library then shar
 
 from tpquant._support.log import logger
 from tpquant.kernels.cpu import abi
-from tpquant.kernels.cpu.abi import Status
 
 
 class Call(NamedTuple):
@@ -55,16 +54,16 @@ def call(function: str, arguments: ctypes.Structure) -> None:
 
 def error_for(status: int) -> Exception:
     errors = {
-        Status.OUT_OF_MEMORY: MemoryError("a tpquant kernel could not allocate its scratch memory"),
-        Status.TIMED_OUT: GroupFailure(
+        abi.Status.OUT_OF_MEMORY: MemoryError("a tpquant kernel could not allocate its scratch memory"),
+        abi.Status.TIMED_OUT: GroupFailure(
             "a collective timed out: some rank did not join it within the process group's timeout"
         ),
-        Status.PEER_GONE: GroupFailure("a collective failed: another rank has exited"),
-        Status.MISMATCH: RuntimeError("ranks disagree on a collective's kind, shape or dtype"),
-        Status.OUTSIDE_CACHE: IndexError("a position is outside the key-value cache"),
-        Status.UNKNOWN_ELEMENT: NotImplementedError("the CPU kernels cannot read codes of this type"),
+        abi.Status.PEER_GONE: GroupFailure("a collective failed: another rank has exited"),
+        abi.Status.MISMATCH: RuntimeError("ranks disagree on a collective's kind, shape or dtype"),
+        abi.Status.OUTSIDE_CACHE: IndexError("a position is outside the key-value cache"),
+        abi.Status.UNKNOWN_ELEMENT: NotImplementedError("the CPU kernels cannot read codes of this type"),
     }
-    return errors[Status(status)]
+    return errors[abi.Status(status)]
 
 
 def instruction_set() -> str:

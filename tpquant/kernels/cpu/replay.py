@@ -20,7 +20,7 @@ from tpquant.kernels.cpu import abi, arithmetic, native
 
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default)
-# A replay copies the outputs of torch's own ops. A step that rounds or widens every weight would only get slower.
+# A replay copies the outputs of torch's own ops. A step that rounds or dequantizes every weight would only get slower.
 _MOST_COPIED_BYTES = 256 << 20
 _LARGE = 1 << 20  # such a tensor, as the logits are, fills the cache anyway and can take a larger buffer
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -36,7 +36,7 @@ class Arena:
     def like(self, tensor: Tensor) -> Tensor:
         size = 1 << max(tensor.untyped_storage().nbytes() - 1, 63).bit_length()
         if size >= _LARGE:
-            size = min((own for own, free in list(self._free.items()) if own >= size and free), default=size)
+            size = min((other for other, free in list(self._free.items()) if other >= size and free), default=size)
         free = self._free[size]
         buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu")
         self._buffers[buffer.data_ptr()] = buffer
@@ -48,7 +48,7 @@ class Arena:
         return tensor.untyped_storage().data_ptr() in self._buffers
 
     def alias(self, tensor: Tensor) -> Tensor:
-        """The same memory, without keeping its buffer from being lent again."""
+        """Returns a view of the same memory that does not keep its buffer from being lent again."""
         if not self.holds(tensor) or tensor.is_conj() or tensor.is_neg():  # a new view would lose those flags
             return tensor
         buffer = self._buffers[tensor.untyped_storage().data_ptr()]
@@ -77,7 +77,7 @@ class Recording:
             self.parts += [_NativeRun(run)] if is_native else run
 
     def replay(self) -> Tensor:
-        """The output lasts until any recording on the same arena runs again."""
+        """Runs the steps again. The output lasts until any recording on the same arena runs."""
         for part in self.parts:
             part()
         return self.output
@@ -124,7 +124,7 @@ class _Recorder(torch_private.TorchDispatchMode):
             return func(*args, **kwargs)
         self.kept += [x for x in operands if not self._arena.holds(x)]
         if func in oplib.IMPLEMENTATIONS:
-            return self._own_op(func, args, kwargs)
+            return self._record_tpquant_op(func, args, kwargs)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and result.is_meta:  # it only works out a layout
             return result
@@ -145,8 +145,8 @@ class _Recorder(torch_private.TorchDispatchMode):
             return self._add_torch_step(func, args, kwargs, result)
         return result
 
-    def _own_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """One that is not all native, such as a collective on the process group, is called whole each time."""
+    def _record_tpquant_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Records the op's native calls, or the whole op if it is not all native, as on the process group."""
         run, steps, kept, copied_bytes = oplib.IMPLEMENTATIONS[op], len(self.steps), len(self.kept), self._copied_bytes
         with self:
             result = run(*args, **kwargs)

@@ -1,8 +1,8 @@
 """The kernels for NVIDIA GPUs. Nothing here waits for the device, so CUDA graphs capture it.
 
 problem.py describes a call, choice.py picks its kernel and tiles, routes.py prepares the launches, and backend.py is
-the way in. invariant.py has what lies between the layers. The modules named `triton_*` hold what runs on the
-device.
+the way in. invariant.py has what lies between the layers, and shared_inputs.py quantizes one input for
+several. The modules named `triton_*` hold what runs on the device.
 """
 
 import functools
@@ -23,12 +23,12 @@ _CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, INT4, FP4)  # that
 
 
 def backend_for(x: Tensor, weight: Weight) -> Backend | None:
-    """backend.py, if its kernels take these operands."""
+    """Returns the module backend.py, if its kernels take these operands."""
     return _kernels_for("backend", x) if weight.element in _CODES else None
 
 
 def invariant_backend_for(x: Tensor, *others: Tensor) -> Any:
-    """invariant.py, if its kernels take these operands."""
+    """Returns the module invariant.py, if its kernels take these operands."""
     return _kernels_for("invariant", x) if all(other.dtype in _FLOATS for other in others) else None
 
 

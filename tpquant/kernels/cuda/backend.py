@@ -23,7 +23,7 @@ def activation_scales(x: Tensor, spec: LinearSpec) -> Tensor:
 
 
 def accumulate(x: Tensor, weight: Weight, x_scales: Tensor | None) -> Tensor:
-    return _product(x, weight, None, x_scales, weight.spec.sums_dtype)
+    return _matmul(x, weight, None, x_scales, weight.spec.sums_dtype)
 
 
 def finish(sums: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -40,14 +40,14 @@ def finish(sums: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor |
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    return _product(x, weight, bias, None, x.dtype)
+    return _matmul(x, weight, bias, None, x.dtype)
 
 
 def prepare(weight: Weight, dtype: torch.dtype) -> "PreparedLinear":
     return PreparedLinear(weight, dtype)
 
 
-def _product(x: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+def _matmul(x: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     if not (x.numel() and math.prod(weight.shape)):
         zeros = x.new_zeros((*x.shape[:-1], weight.outputs), dtype=out_dtype)
         return zeros if bias is None else zeros.copy_(bias)
@@ -62,7 +62,7 @@ def _finisher_for(problem: Problem, device: torch.device) -> Finisher:
 
 
 class PreparedLinear:
-    """Keeps a route for each bucket of token counts."""
+    """A layer with a route kept for each bucket of token counts."""
 
     def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
         self._weight, self._dtype, self._device = weight, dtype, weight.codes.device

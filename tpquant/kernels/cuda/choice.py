@@ -18,16 +18,16 @@ _LARGEST_DECODED_WEIGHT = 1 << 28  # elements; its float copy lives for one call
 _SHALLOWEST_DOT = 32  # for int8; and Triton compiles a float dot of 16 interleaved codes to wrong sums
 
 
-class Product(enum.Enum):
+class Gemm(enum.Enum):
     FEW_TOKENS = enum.auto()  # our kernel for when reading the weight takes the time
     MANY_TOKENS = enum.auto()  # our kernel for when arithmetic does
     GROUPED = enum.auto()  # our kernel for 4-bit weights, and for exact sums over groups
-    SCALED_MM = enum.auto()  # torch's FP8 product
-    DECODED_MM = enum.auto()  # decode the weight, then torch's float product
+    SCALED_MM = enum.auto()  # torch's FP8 GEMM
+    DECODED_MM = enum.auto()  # decode the weight, then torch's float GEMM
 
 
 class Operand(NamedTuple):
-    """The form in which the input enters the product."""
+    """The form in which the input enters the GEMM."""
 
     dtype: torch.dtype
     has_scales: bool = False  # else it holds the values themselves
@@ -35,7 +35,7 @@ class Operand(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """One program's share of a product."""
+    """One program's share of a GEMM."""
 
     outputs: int
     rows: int  # of the operand
@@ -51,25 +51,25 @@ class Tiles(NamedTuple):
 
 
 class Choice(NamedTuple):
-    product: Product
+    gemm: Gemm
     operand: Operand
-    tiles: Tiles | None = None  # for our own products
+    tiles: Tiles | None = None  # for our own kernels
 
 
 def choose(problem: Problem, capability: Capability) -> Choice:
     operand = _operand(problem, capability)
     rows = next_power_of_2(max(1, problem.tokens // problem.layout.experts)) * operand.limbs
     if problem.is_grouped:
-        return Choice(Product.GROUPED, operand, _grouped_tiles(problem, operand, rows))
+        return Choice(Gemm.GROUPED, operand, _grouped_tiles(problem, operand, rows))
     if _suits_scaled_mm(problem, operand, capability):
-        return Choice(Product.SCALED_MM, operand)
+        return Choice(Gemm.SCALED_MM, operand)
     if _suits_decoding(problem, operand):
-        return Choice(Product.DECODED_MM, operand)
+        return Choice(Gemm.DECODED_MM, operand)
     if rows <= 16:
-        product, tiles = Product.FEW_TOKENS, Tiles(16, 8 if rows <= 8 else 16, 256, warps=4, stages=3, chunks=4)
+        gemm, tiles = Gemm.FEW_TOKENS, Tiles(16, 8 if rows <= 8 else 16, 256, warps=4, stages=3, chunks=4)
     else:
-        product, tiles = Product.MANY_TOKENS, _many_token_tiles(problem, operand, rows, capability)
-    return Choice(product, operand, _fitted(tiles, problem, operand))
+        gemm, tiles = Gemm.MANY_TOKENS, _many_token_tiles(problem, operand, rows, capability)
+    return Choice(gemm, operand, _fitted(tiles, problem, operand))
 
 
 def next_power_of_2(size: int) -> int:
@@ -91,7 +91,7 @@ def _operand(problem: Problem, capability: Capability) -> Operand:
 
 
 def _suits_scaled_mm(problem: Problem, operand: Operand, capability: Capability) -> bool:
-    """It takes the weight as it lies or not at all."""
+    """Returns whether `torch._scaled_mm` takes the weight as it lies, and is the faster for this many tokens."""
     layout, spec = problem.layout, problem.spec
     types_fit = (
         operand.dtype == problem.element == torch.float8_e4m3fn

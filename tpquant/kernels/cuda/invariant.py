@@ -71,7 +71,10 @@ def attend(
 
 
 def _tokenwise(kernel: Any, x: Tensor, others: tuple[Tensor | None, ...], part: int | None, **bound: Any) -> Tensor:
-    """A program takes `part` of a token, or all of it. It quantizes the output too, once it is known how."""
+    """Launches a norm or gate, which also quantizes its output once it is known how.
+
+    A program takes `part` of a token, or all of it.
+    """
     out, tokens, width = x.new_empty(x.shape), _tokens(x), x.shape[-1]
     kind = kernel.__name__, width, x.dtype, next_power_of_2(tokens)
     quantizer = shared_inputs.fused_quantizer(kind)
@@ -111,5 +114,5 @@ def _launch(kernel: Any, grid: Grid, arguments: tuple[Any, ...], warps: int, **b
 
 @functools.lru_cache(maxsize=4096)
 def _launcher(kernel: Any, device: torch.device, types: tuple[Any, ...], warps: int, **bound: Any) -> Launcher:
-    """The code that it keeps is for one device and these types."""
+    """Returns the kernel's launcher for one device and these types, which its compiled code is tied to."""
     return Launcher(kernel, warps=warps, **bound)

@@ -32,14 +32,14 @@ class Launcher:
 
 
 class Descriptor(TensorDescriptor):
-    """For TMA. choice.py has checked the alignment, which Triton would check again on each call."""
+    """A TMA descriptor without Triton's check of the alignment on each call, which choice.py has made."""
 
     def __post_init__(self) -> None:
         pass
 
 
 def packed(tensor: Tensor) -> Tensor:
-    """Contiguous and aligned, as a launcher needs it. For what comes with a call, never for a weight."""
+    """Returns the tensor contiguous and aligned, as a launcher needs it. It is for inputs, never for a weight."""
     if tensor.is_contiguous() and is_aligned(tensor):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     group_offset: int
 
     def in_loads_of(self, codes: int) -> "Layout":
-        """Counted in loads, each of which brings this many codes of a row."""
+        """Returns the layout counted in loads, each of which brings this many codes of a row."""
         counted = ("inputs", "expert_stride", "row_stride", "col_offset")
         return self._replace(**{name: getattr(self, name) // codes for name in counted})
 
@@ -78,7 +78,7 @@ class Problem(NamedTuple):
 
     @property
     def codes_in_a_load(self) -> int:
-        """Two, if they are packed and no row or scale block starts within a byte."""
+        """The codes that one load brings: two if they are packed and no row or block starts within a byte."""
         layout = self.layout
         steps = layout.inputs, layout.row_stride, layout.expert_stride, layout.col_offset, self.spec.col_block
         fill_bytes = layout.col_stride == 1 and not any(step % 2 for step in (*steps, self.first_code))
@@ -98,7 +98,7 @@ class Problem(NamedTuple):
 
 
 def bucket_of(tokens: int) -> int:
-    """Token counts share kernels up to the next power of two."""
+    """Returns the next power of two, up to which token counts share kernels."""
     return min(1 << (tokens - 1).bit_length(), LARGEST_BUCKET)
 
 

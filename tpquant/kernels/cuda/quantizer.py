@@ -1,4 +1,4 @@
-"""Prepares a layer's input for its product, in one launch."""
+"""Prepares a layer's input for its GEMM, in one launch."""
 
 import functools
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Input(NamedTuple):
 
 
 class Quantizer:
-    """For inputs of one width and dtype. With no `operand` it only finds scales."""
+    """Quantizes inputs of one width and dtype. With no `operand` it only finds scales."""
 
     def __init__(
         self, spec: LinearSpec, width: int, dtype: torch.dtype, operand: Operand | None, device: torch.device
@@ -65,7 +65,7 @@ class Quantizer:
         self._finding_scales, self._taking_scales = launcher(), launcher()
 
     def scales(self, x: Tensor) -> Tensor:
-        """`[..., groups]`"""
+        """Returns the input's scales, `[..., groups]`."""
         scales = x.new_empty((*x.shape[:-1], self._groups), dtype=torch.float32)
         self._finding_scales((x.numel() // self._width, self._tiles, 1), packed(x), None, scales, None, self._groups, 1)
         return scales
@@ -94,7 +94,7 @@ class Quantizer:
 def quantizer_for(
     spec: LinearSpec, width: int, dtype: torch.dtype, operand: Operand | None, device: torch.device
 ) -> Quantizer:
-    """Layers that quantize their inputs alike get the same object."""
+    """Returns the quantizer for a layer. Layers that quantize their inputs alike get the same object."""
     without_weight = spec._replace(row_block=0, row_offset=0, col_block=0, col_offset=0, stack_block=0, stack_offset=0)
     return _kept_quantizer(without_weight._replace(extra=0, unit_bits=0), width, dtype, operand, device)
 

@@ -1,4 +1,4 @@
-"""Prepares the launches of a problem's product once, so that a call only allocates and launches."""
+"""Prepares the launches of a problem's GEMM once, so that a call only allocates and launches."""
 
 import functools
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from tpquant._support import torch_private
 from tpquant.formats.elements import FP4, is_packed
 from tpquant.formats.format import EXTRAS, OUTER_SCALES, ZERO_POINT
 from tpquant.kernels import scaled_mm
-from tpquant.kernels.cuda import shared_inputs, triton_elements, triton_grouped, triton_products, triton_results
-from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Product, Tiles, choose, next_power_of_2
+from tpquant.kernels.cuda import shared_inputs, triton_elements, triton_grouped, triton_matmul, triton_results
+from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Gemm, Tiles, choose, next_power_of_2
 from tpquant.kernels.cuda.launch import Descriptor, Launcher, packed, tiles_in
 from tpquant.kernels.cuda.problem import Layout, Problem
 from tpquant.kernels.cuda.quantizer import Input, quantizer_for
@@ -34,13 +34,13 @@ class _Parts(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def route_for(problem: Problem, device: torch.device) -> "Route":
     choice = choose(problem, scaled_mm.capability(device))
-    if choice.product is Product.SCALED_MM:
+    if choice.gemm is Gemm.SCALED_MM:
         return _ScaledMM(problem, choice, device)
-    if choice.product is Product.DECODED_MM:
+    if choice.gemm is Gemm.DECODED_MM:
         return _DecodedMM(problem, choice, device)
-    if choice.product is Product.GROUPED:
+    if choice.gemm is Gemm.GROUPED:
         return _Grouped(problem, choice, device)
-    return _OwnProduct(problem, choice, device)
+    return _TritonGemm(problem, choice, device)
 
 
 class Route:
@@ -73,17 +73,17 @@ class Route:
         raise NotImplementedError
 
 
-class _OwnProduct(Route):
+class _TritonGemm(Route):
     def __init__(self, problem: Problem, choice: Choice, device: torch.device) -> None:
         super().__init__(problem, choice, device)
         assert choice.tiles is not None
         self._tiles = tiles = choice.tiles
         layout, spec = problem.layout, problem.spec
-        self._is_for_few = choice.product is Product.FEW_TOKENS
-        self._product = Launcher(
-            triton_products.few_tokens if self._is_for_few else triton_products.many_tokens,
+        self._is_for_few = choice.gemm is Gemm.FEW_TOKENS
+        self._gemm = Launcher(
+            triton_matmul.few_tokens if self._is_for_few else triton_matmul.many_tokens,
             warps=tiles.warps,
-            fuses_multiply_add=not spec.exact,  # the CPU rounds the product before it adds the bias
+            fuses_multiply_add=not spec.exact,  # the CPU rounds the scaled sum before it adds the bias
             steps=_step_count(problem, tiles),
             layout=layout,
             LIMBS=choice.operand.limbs,
@@ -122,7 +122,7 @@ class _OwnProduct(Route):
         output_tiles, token_tiles = tiles_in(layout.outputs, tiles.outputs), _token_tiles(x.tokens, rows, tiles, layout)
         others = scale, bias, ends, out, x.tokens, x.pitch
         if self._is_for_few:
-            self._product((output_tiles, token_tiles, tiles.splits), x.rows, x.scales, codes, *others)
+            self._gemm((output_tiles, token_tiles, tiles.splits), x.rows, x.scales, codes, *others)
             return
         row_sums = None
         if tiles.sums_rows_first:
@@ -134,7 +134,7 @@ class _OwnProduct(Route):
             codes = Descriptor(
                 codes, [layout.outputs, layout.inputs], [layout.row_stride, 1], [tiles.outputs, tiles.chunk]
             )
-        self._product((token_tiles, output_tiles, tiles.splits), operand, x.scales, codes, *others, row_sums)
+        self._gemm((token_tiles, output_tiles, tiles.splits), operand, x.scales, codes, *others, row_sums)
 
 
 class _Grouped(Route):
@@ -147,7 +147,7 @@ class _Grouped(Route):
         outer_by_row = extra in OUTER_SCALES and not extra_layout.scale_col_stride
         has_short_scales = problem.scale_dtype not in (torch.float32, torch.float16)
         has_only_scales = extra in (None, ZERO_POINT) or outer_by_row
-        self._product = Launcher(
+        self._gemm = Launcher(
             triton_grouped.grouped,
             warps=tiles.warps,
             fuses_multiply_add=not spec.exact,
@@ -182,7 +182,7 @@ class _Grouped(Route):
         out = allocate(shape, dtype=self.problem.out_dtype, device=self.device)
         token_tiles = _token_tiles(x.tokens, x.tokens * self.choice.operand.limbs, tiles, layout)
         grid = token_tiles * tiles_in(layout.outputs, tiles.outputs), 1, 1
-        self._product(grid, x.rows, x.scales, codes.view(torch.int8), *others, out, x.tokens, token_tiles)
+        self._gemm(grid, x.rows, x.scales, codes.view(torch.int8), *others, out, x.tokens, token_tiles)
         return out
 
 
@@ -220,7 +220,7 @@ class _DecodedMM(Route):
         self._decode(self._grid, codes, scale, decoded)
         left = x.rows.view(-1, self.problem.layout.inputs)[: x.tokens]
         right = decoded if self._is_transposed else decoded.t()
-        # With `out`, autocast leaves the product alone.
+        # With `out`, autocast leaves the matmul alone.
         out = torch.empty(x.tokens, shape[-1], dtype=self.problem.out_dtype, device=self.device)
         if bias is not None:
             torch.addmm(bias, left, right, out=out)

@@ -21,13 +21,13 @@ def store(
     value_size: tl.tensor,
     SIZE: tl.constexpr,
 ) -> None:
-    """The grid is (tokens, KV heads)."""
+    """Writes each token's key and value to its slot. The grid is (tokens, KV heads)."""
     token, head, heads, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1), tl.arange(0, SIZE)
     slot = tl.load(slots + token)
     source, target = token * heads + head, (slot // _PAGE * heads + head) * _PAGE + slot % _PAGE
     tl.store(keys + target * key_size + d, tl.load(key + source * key_size + d, mask=d < key_size), mask=d < key_size)
-    own_value = tl.load(value + source * value_size + d, mask=d < value_size)
-    tl.store(values + target * value_size + d, own_value, mask=d < value_size)
+    new_value = tl.load(value + source * value_size + d, mask=d < value_size)
+    tl.store(values + target * value_size + d, new_value, mask=d < value_size)
 
 
 @triton.jit(do_not_specialize=["tokens", "group", "table_width", "rows_each"])
@@ -51,7 +51,7 @@ def attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """The grid is (runs of `rows_each` rows, KV heads). A row is one query head of one token.
+    """Computes attention. The grid is (runs of `rows_each` rows, KV heads), and a row is one token's query head.
 
     Rows whose keys start at the same place share a pass over them. A run makes as many passes as it needs.
     """
@@ -72,23 +72,23 @@ def attend(
     mixed = tl.zeros((ROWS, SIZE), tl.float32)
     start = tl.min(starts, 0)
     while start < _LAST:
-        own_stops, pages = tl.where(starts == start, stops, 0), table + (start >> 32) * table_width
-        stop = tl.max(own_stops, 0)
+        row_stops, pages = tl.where(starts == start, stops, 0), table + (start >> 32) * table_width
+        stop = tl.max(row_stops, 0)
         for tile in range(start.to(tl.int32), stop, KEYS):
             at = tile + tl.arange(0, KEYS)
             page = tl.load(pages + at // _PAGE, mask=at < stop, other=0)
             slots, is_stored = ((page * kv_heads + kv_head) * _PAGE + at % _PAGE)[:, None], (at < stop)[:, None]
-            own_keys = tl.load(keys + slots * key_size + d, mask=is_stored & (d < key_size), other=0.0)
-            own_values = tl.load(values + slots * value_size + d, mask=is_stored & (d < value_size), other=0.0)
-            scores = tl.dot(queries, tl.trans(own_keys), input_precision="ieee") * scale
+            tile_keys = tl.load(keys + slots * key_size + d, mask=is_stored & (d < key_size), other=0.0)
+            tile_values = tl.load(values + slots * value_size + d, mask=is_stored & (d < value_size), other=0.0)
+            scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee") * scale
             if cap is not None:
                 scores = soft_cap(scores, cap)
-            scores = tl.where(at[None, :] < own_stops[:, None], scores, float("-inf"))
+            scores = tl.where(at[None, :] < row_stops[:, None], scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, kept = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-            added = tl.dot(weights.to(own_values.dtype), own_values, mixed * kept[:, None], input_precision="ieee")
+            added = tl.dot(weights.to(tile_values.dtype), tile_values, mixed * kept[:, None], input_precision="ieee")
             # A tile that is there only for other rows must leave this one exactly as it was.
-            mixed = tl.where((tile < own_stops)[:, None], added, mixed)
+            mixed = tl.where((tile < row_stops)[:, None], added, mixed)
             total, peak = total * kept + tl.sum(weights, 1), new_peak
         start = tl.min(tl.where(starts > start, starts, _LAST), 0)
     result = tl.div_rn(mixed, tl.where(total == 0, 1.0, total)[:, None]).to(out.dtype.element_ty)

@@ -41,7 +41,7 @@ _E4M3_TO_BFLOAT16 = tl.constexpr("""{
 
 
 @triton.jit
-def widen(codes: tl.tensor, TO: tl.constexpr) -> tl.tensor:
+def upcast(codes: tl.tensor, TO: tl.constexpr) -> tl.tensor:
     """Codes as a dot with an operand of type `TO` takes them. Every float type holds every code exactly."""
     if TO.primitive_bitwidth == 8:
         values = codes
@@ -123,7 +123,7 @@ def scaled_codes(
     stored = tl.load(scale_rows + blocks * layout.scale_col_stride, mask=block_exists(blocks, layout, BLOCK), other=0)
     IN: tl.constexpr = tl.bfloat16 if stored.dtype == tl.uint8 and tl.bfloat16 == TO else tl.float32
     factors, _ = tl.broadcast(tl.expand_dims(scale_values(stored).to(IN), -1), tl.arange(0, BLOCK))
-    return (widen(codes, IN) * tl.reshape(factors, codes.shape)).to(TO)
+    return (upcast(codes, IN) * tl.reshape(factors, codes.shape)).to(TO)
 
 
 @triton.jit
@@ -147,7 +147,7 @@ def decode_rows(
         factors = tl.load(scale_row + blocks * layout.scale_col_stride, mask=block_exists(blocks, layout, BLOCK))
     else:
         factors = tl.load(scale_row)
-    values = widen(stored, tl.bfloat16).to(tl.float32) * scale_values(factors)
+    values = upcast(stored, tl.bfloat16).to(tl.float32) * scale_values(factors)
     tl.store(out + row.to(tl.int64) * layout.inputs + columns, values, mask=exists)
 
 

@@ -1,6 +1,6 @@
-"""`x @ weight.T` for 4-bit weights, and for exact sums over groups. Codes widen in registers, a tile at a time.
+"""`x @ weight.T` for 4-bit weights, and for exact sums over groups. Codes are upcast in registers, tile by tile.
 
-The conventions are those of triton_products.py. With CHUNKS above one, a tile has a leading dim for its chunks.
+The conventions are those of triton_matmul.py. With CHUNKS above one, a tile has a leading dim for its chunks.
 With IN_HALVES, which needs that dim, the even and the odd inputs each get a dot. The bytes then reach the tensor cores
 in the order in which they lie, and shared memory gives them out many times faster.
 """
@@ -17,9 +17,9 @@ from tpquant.kernels.cuda.triton_elements import (
     row_starts,
     scale_row_starts,
     scale_values,
-    widen,
+    upcast,
 )
-from tpquant.kernels.cuda.triton_products import dot, token_tile
+from tpquant.kernels.cuda.triton_matmul import dot, token_tile
 from tpquant.kernels.cuda.triton_results import scaled_sums, store_tile
 
 _MIDDLE_CODE = tl.constexpr(elements.MIDDLE_CODE)
@@ -171,7 +171,7 @@ def _load_blocks(
     exists = block_exists(blocks, layout, BLOCK)
     stored = tl.load(scale_rows + blocks * layout.scale_col_stride, mask=exists, other=0)
     if stored.dtype == tl.int8:
-        scales = widen(stored.to(tl.uint8, bitcast=True), tl.float32)
+        scales = upcast(stored.to(tl.uint8, bitcast=True), tl.float32)
     else:
         scales = scale_values(stored).to(tl.float32)
     zeros, offsets = tl.full(scales.shape, _MIDDLE_CODE, tl.int32), tl.zeros_like(scales)
@@ -207,7 +207,7 @@ def _scales_in_a_chunk(chunk: int, block: int, in_halves: bool) -> int:
 
 @triton.jit
 def _over_elements(by_block: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """From `[..., blocks of a chunk]` to what broadcasts against `[..., CHUNK]`."""
+    """Repeats `[..., blocks of a chunk]` so that it broadcasts against `[..., CHUNK]`."""
     if by_block.shape[-1] > 1 and by_block.shape[-1] < CHUNK:
         repeated, _ = tl.broadcast(tl.expand_dims(by_block, -1), tl.arange(0, CHUNK // by_block.shape[-1]))
         by_block = tl.reshape(repeated, by_block.shape[:-1] + (CHUNK,))  # noqa: RUF005  (Triton has no starred items)
@@ -259,7 +259,7 @@ def grouped(
     CHUNKS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Scales multiply each chunk's sum, or with BY_ELEMENT the codes.
+    """Computes one tile of the output. Scales multiply each chunk's sum, or with BY_ELEMENT the codes.
 
     The grid is one dim, of each tile of tokens within each tile of outputs.
     """
@@ -305,7 +305,7 @@ def grouped(
         scales, zeros, offsets = _load_blocks(scale_rows, extra_rows, blocks, layout, extra_layout, BLOCK, EXTRA)
 
         if UNIT_BITS:
-            # With two limbs a code meets 256 * high + low + 128, and the low row takes the 128.
+            # With two limbs a code multiplies 256 * high + low + 128, and the low row takes the 128.
             part, code_sums = _dots(lefts, rights), _dots(lefts, _ones_like(rights))
             if IS_PACKED:
                 part -= zeros * _dots(_ones_like(lefts), rights)
@@ -342,8 +342,8 @@ def grouped(
     if OUTER_BY_ROW:
         sums *= _outer_factor(tl.load(scale_row_starts(extra, extra_layout, expert, safe_outputs)), EXTRA)
     if UNIT_BITS and out.dtype.element_ty != tl.int64:
-        own_tokens = first_token + tl.arange(0, ROWS // LIMBS)[None, :]
+        tile_tokens = first_token + tl.arange(0, ROWS // LIMBS)[None, :]
         sums = scaled_sums(
-            sums.to(tl.float32), tl.load(x_scales + own_tokens, mask=own_tokens < end_token), 2.0**-UNIT_BITS
+            sums.to(tl.float32), tl.load(x_scales + tile_tokens, mask=tile_tokens < end_token), 2.0**-UNIT_BITS
         )
     store_tile(sums, None, None, None, bias, out, outputs, first_token, end_token, layout, 1, True)

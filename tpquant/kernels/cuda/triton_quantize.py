@@ -119,7 +119,7 @@ def quantize_tokens(
     SPAN: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    """The grid is (tokens, tiles of GROUPS groups, programs that share out a group).
+    """Quantizes each token. The grid is (tokens, tiles of GROUPS groups, programs that share out a group).
 
     Each program finds its groups' scales, SPAN inputs at a time, unless they are given. Then it rounds its own
     share, PART inputs at a time. Without `scales` to store, the operand gets the codes times their scale.

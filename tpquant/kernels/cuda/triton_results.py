@@ -12,7 +12,7 @@ _HUGE_SCALE = tl.constexpr(interface.HUGE_SCALE)
 
 @triton.jit
 def _joined_limbs(sums: tl.tensor, row_sums: tl.tensor, AS_INTEGER: tl.constexpr) -> tl.tensor:
-    """From the sums of each token's two rows to the sums of its int16 codes, which are 256 * high + low + 128."""
+    """Joins the sums of each token's two rows into those of its int16 codes, which are 256 * high + low + 128."""
     high, low = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
     low += row_sums[:, None] * 128
     if AS_INTEGER:
@@ -46,7 +46,7 @@ def store_tile(
     LIMBS: tl.constexpr,
     IS_SCALED: tl.constexpr,
 ) -> None:
-    """`sums` is `[outputs, rows of the operand]`. An int64 `out` takes them unscaled."""
+    """Scales and stores `sums`, which is `[outputs, rows of the operand]`. An int64 `out` takes them unscaled."""
     tokens = first_token + tl.arange(0, sums.shape[1] // LIMBS)
     has_token, has_output = tokens < end_token, outputs < layout.outputs
     if LIMBS == 2:

@@ -16,7 +16,7 @@ _UNITS = tl.constexpr(2.0**40)  # in the largest term of a sum
 
 @triton.jit
 def _sum_of_shares(shares: tl.tensor) -> tl.tensor:
-    """Of terms that are at most 1 in size, in units."""
+    """Sums terms that are at most 1 in size, in units."""
     return tl.sum((shares * _UNITS).to(tl.int64), 0)
 
 
@@ -52,7 +52,7 @@ def normalize(
     EPSILON: tl.constexpr,
     SMALLEST_NORMAL: tl.constexpr,
 ) -> None:
-    """One program a token. With an `operand`, it also quantizes its output for the layer that follows."""
+    """Normalizes one token a program. With an `operand`, it also quantizes its output for the next layer."""
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PART)
     exists = columns < width
     values = tl.load(x + token * width + columns, mask=exists, other=0.0).to(tl.float32)
@@ -85,7 +85,7 @@ def elementwise(
     EPSILON: tl.constexpr,
     SMALLEST_NORMAL: tl.constexpr,
 ) -> None:
-    """The grid is (tokens, parts). It can quantize only if one part is the whole token."""
+    """Applies an activation or a gate. The grid is (tokens, parts), and it can quantize only with one part."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * PART + tl.arange(0, PART)
     exists = columns < width
     values = tl.load(x + token * width + columns, mask=exists, other=0.0).to(tl.float32)
@@ -119,7 +119,7 @@ def _part_of(row: tl.tensor, start: tl.tensor, width: tl.tensor, PART: tl.conste
 def softmax(
     x: tl.tensor, out: tl.tensor, temperature: tl.tensor, width: tl.tensor, TAKES_LOG: tl.constexpr, PART: tl.constexpr
 ) -> None:
-    """One program a row."""
+    """Computes the softmax of one row a program."""
     row = tl.program_id(0).to(tl.int64) * width
     peaks = tl.full((PART,), float("-inf"), tl.float32)
     for start in range(0, width, PART):
@@ -138,7 +138,7 @@ def softmax(
 
 @triton.jit
 def ordered_matmul(x: tl.tensor, weight: tl.tensor, out: tl.tensor, width: tl.tensor, PART: tl.constexpr) -> None:
-    """The grid is (tokens, rows of the weight)."""
+    """Computes one dot product a program. The grid is (tokens, rows of the weight)."""
     token, row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PART)
     values = tl.load(x + token * width + columns, mask=columns < width, other=0.0).to(tl.float32)
     weights = tl.load(weight + row * width + columns, mask=columns < width, other=0.0).to(tl.float32)

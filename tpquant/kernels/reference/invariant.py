@@ -15,13 +15,13 @@ _SUM_BITS = 40  # below the largest term, which leaves int64 room for 8 million 
 
 def normalize(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float, centers: bool, adds_one: bool) -> Tensor:
     """An RMS norm over the last dim, or with `centers` a layer norm. `adds_one` multiplies by `1 + gain`."""
-    wide, width = x.double(), x.shape[-1]
+    doubles, width = x.double(), x.shape[-1]
     if centers:
-        wide = wide - _sum(wide) / width
-    wide = wide / (_sum(wide * wide) / width + eps).sqrt()
+        doubles = doubles - _sum(doubles) / width
+    doubles = doubles / (_sum(doubles * doubles) / width + eps).sqrt()
     if gain is not None:
-        wide = wide * (gain.double() + adds_one)
-    return (wide if bias is None else wide + bias.double()).to(x.dtype)
+        doubles = doubles * (gain.double() + adds_one)
+    return (doubles if bias is None else doubles + bias.double()).to(x.dtype)
 
 
 def elementwise(x: Tensor, factor: Tensor | None, function: int, cap: float) -> Tensor:
@@ -41,21 +41,21 @@ def plain_function(x: Tensor, function: int, cap: float) -> Tensor:
 
 
 def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
-    """Of `x / temperature` over the last dim, or its logarithm, as float32."""
-    wide = x.double()
-    shifted = (wide - wide.amax(-1, keepdim=True)) / temperature
+    """Returns the softmax of `x / temperature` over the last dim, or its logarithm, as float32."""
+    doubles = x.double()
+    shifted = (doubles - doubles.amax(-1, keepdim=True)) / temperature
     total = _sum(shares := shifted.exp())
     return (shifted - total.log() if takes_log else shares / total).float()
 
 
 def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` for a few float rows, such as a router's."""
-    wide = x.double()
-    return torch.cat([_sum(wide * row) for row in weight.double()], -1).to(x.dtype)
+    doubles = x.double()
+    return torch.cat([_sum(doubles * row) for row in weight.double()], -1).to(x.dtype)
 
 
 def new_pages(like: Tensor, count: int, for_keys: bool) -> Tensor:
-    """`[count, heads, PAGE, size]` for keys or values like these, which are `[tokens, heads, size]`. It is unset."""
+    """Returns unset pages `[count, heads, PAGE, size]` for keys or values like these `[tokens, heads, size]`."""
     return like.new_empty(count, like.shape[1], PAGE, like.shape[2])
 
 
@@ -75,7 +75,7 @@ def attend(
     scale: float,
     cap: float,
 ) -> Tensor:
-    """`[tokens, heads, value size]`, for a query of `[tokens, heads, key size]`.
+    """Returns the paged attention `[tokens, heads, value size]` of a query of `[tokens, heads, key size]`.
 
     A row of `table` lists a sequence's pages. A token's span is its sequence, and the first key that it sees there and
     the one after the last. An empty span gives zeros. A sink is a score with no value, and a `cap` of 0 is none.
@@ -86,21 +86,21 @@ def attend(
             continue
         seen = torch.arange(first, stop, device=query.device)
         pages, within = table[sequence, seen // PAGE], seen % PAGE
-        own_keys, own_values = (cache[pages, :, within].double().transpose(0, 1)[:, None] for cache in (keys, values))
+        seen_keys, seen_values = (cache[pages, :, within].double().transpose(0, 1)[:, None] for cache in (keys, values))
         grouped = query[token].double().unflatten(0, (keys.shape[1], -1))
-        scores = _sum(grouped[:, :, None] * own_keys)[..., 0] * scale  # [KV heads, group, keys]
+        scores = _sum(grouped[:, :, None] * seen_keys)[..., 0] * scale  # [KV heads, group, keys]
         if cap:
             scores = plain_function(scores, Function.SOFT_CAP, cap)
         if sinks is not None:
             scores = torch.cat([scores, sinks.double().view(*scores.shape[:2], 1)], -1)
         weights = (scores - scores.amax(-1, keepdim=True)).exp()
-        mixed = _sum(weights[:, :, None, : stop - first] * own_values.mT)[..., 0]
+        mixed = _sum(weights[:, :, None, : stop - first] * seen_values.mT)[..., 0]
         out[token] = (mixed / _sum(weights)).flatten(0, 1)
     return out
 
 
 def _sum(terms: Tensor) -> Tensor:
-    """Over the last dim, which is kept."""
+    """Sums the last dim, which is kept, to the same bits in any order."""
     peak = terms.abs().amax(-1, keepdim=True)
     unit = peak.clamp(min=2.0**-900) * 2.0**-_SUM_BITS  # a term that is not finite makes this and the sum so
     return (terms / unit).nan_to_num(0).round().long().sum(-1, keepdim=True) * unit

@@ -9,7 +9,7 @@ from tpquant.formats import casts, units
 from tpquant.formats.format import EXTRAS, SCALE_RULES
 from tpquant.kernels.interface import HUGE_SCALE, LinearSpec, Weight
 
-# The weight is widened this many elements at a time, never as a whole.
+# The weight is dequantized this many elements at a time, never as a whole.
 _PANEL_ELEMENTS = 1 << 20
 # A weight in units has up to 38 bits. Half of them, times an int16, leave float64 room for half a million terms.
 _LIMB_BITS = 19
@@ -36,7 +36,7 @@ def accumulate(x: Tensor, weight: Weight, x_scales: Tensor | None) -> Tensor:
     sums = x.new_empty((*x.shape[:-1], weight.outputs), dtype=spec.sums_dtype)
     with torch.autocast(x.device.type, enabled=False):
         for rows, panel in _panels(weight):
-            sums[..., rows] = _product_in_limbs(x, panel) if spec.unit_bits else x @ panel.T
+            sums[..., rows] = _matmul_in_limbs(x, panel) if spec.unit_bits else x @ panel.T
     return sums
 
 
@@ -89,6 +89,6 @@ def _values(weight: Weight) -> Tensor:
     return steps * casts.repeated(units.multiples(weight.scale, spec.unit_bits), codes.shape, blocking)
 
 
-def _product_in_limbs(x: Tensor, panel: Tensor) -> Tensor:
+def _matmul_in_limbs(x: Tensor, panel: Tensor) -> Tensor:
     high, low = panel >> _LIMB_BITS, panel & ((1 << _LIMB_BITS) - 1)
     return ((x @ high.double().T).long() << _LIMB_BITS) + (x @ low.double().T).long()

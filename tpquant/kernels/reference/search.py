@@ -48,7 +48,7 @@ def _best(groups: Tensor, weights: Tensor | None, symmetric: bool, smallest: flo
 
 
 def _storable(scale: Tensor, smallest: float) -> Tensor:
-    """With few bits, and a whole number of `smallest`."""
+    """Rounds a scale to few bits, and to a whole number of `smallest`."""
     bits = (scale.abs().view(torch.int32) + (1 << _DROPPED_BITS - 1)) & -(1 << _DROPPED_BITS)
     scale = bits.view(torch.float32)
     return torch.where(scale < 8 * smallest, (scale * (1 / smallest)).ceil() * smallest, scale)

@@ -10,7 +10,7 @@ from tpquant.nn import modules
 from tpquant.parallel.plan.match import Plan, as_plan
 from tpquant.parallel.plan.pipeline import work_out
 from tpquant.sharding.layout import Layout, take
-from tpquant.tensor.quantized import stored_bytes
+from tpquant.tensor.queries import stored_bytes
 
 # The trace's memory grows with these, and a config can state any. They are far above any real model's.
 _WIDEST_LAYER = 1 << 19

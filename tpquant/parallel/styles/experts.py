@@ -19,7 +19,7 @@ from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.blocks import Gather
 from tpquant.parallel.styles.splitter import Splitter, balanced
 from tpquant.sharding.layout import Layout, end_to_end
-from tpquant.tensor.quantized import is_exact
+from tpquant.tensor.queries import is_exact
 
 
 @dataclass(frozen=True)

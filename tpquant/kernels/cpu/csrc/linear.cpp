@@ -101,7 +101,12 @@ Status float_linear(const LinearCall& call, i64 left, i64 width, Arrange arrange
   };
   if (Status status = for_each_token(call, prepare, left, width - left - call.width)) return status;
   float_matmul::Tokens x = {prepared.data, stride};
-  return share_rows(call, [&](i64 begin, i64 end) { return multiply(x, begin, end); });
+  return share_rows(call, [&](i64 begin, i64 end) {
+#ifdef HAS_SUBNORMAL_GUARD
+    simd::SubnormalGuard guard;
+#endif
+    return multiply(x, begin, end);
+  });
 }
 
 template <Dtype Code>

@@ -59,6 +59,20 @@ INLINE void totals(const Ints* v, i64* out) {
                                                       _mm256_permute2x128_si256(ab, cd, 0x31)));
 }
 
+// `decode` turns a subnormal FP8 code into a subnormal float, which torch.set_flush_denormal(True) would have the CPU
+// read as zero. While one of these lives, its thread does not.
+#define HAS_SUBNORMAL_GUARD
+struct SubnormalGuard {
+  static constexpr unsigned kFlushBits = 0x8040;  // of MXCSR: for results, and for operands
+  unsigned before = _mm_getcsr();
+  SubnormalGuard() {
+    if (before & kFlushBits) _mm_setcsr(before & ~kFlushBits);
+  }
+  ~SubnormalGuard() {
+    if (before & kFlushBits) _mm_setcsr(before);
+  }
+};
+
 // Two vectors of codes as floats, divided by kGain. Each byte is shuffled to the top of its lane: the extending
 // instructions cross the halves of a register, and run at half the rate.
 template <Dtype Code>

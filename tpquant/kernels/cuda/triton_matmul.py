@@ -1,4 +1,4 @@
-"""`x @ weight.T` on the device. The weight is each dot's left operand, so that its codes widen in registers.
+"""`x @ weight.T` on the GPU. The weight is each dot's left operand, so that its codes are upcast in registers.
 
 `x` is the operand that choice.py names, with LIMBS rows for each token. Its scales are `[groups, scale_pitch]`.
 BLOCK and GROUP are the inputs that share a scale of the weight and of `x`, where 0 is all of them. With SPLITS above
@@ -16,7 +16,7 @@ from tpquant.kernels.cuda.triton_elements import (
     scale_row_starts,
     scale_values,
     scaled_codes,
-    widen,
+    upcast,
 )
 from tpquant.kernels.cuda.triton_results import store_tile
 
@@ -100,7 +100,7 @@ def few_tokens(
     STAGES: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    """Many small programs, whose warps each take a chunk of a step, keep enough loads in flight.
+    """A GEMM of many small programs, whose warps each take a chunk of a step, to keep enough loads in flight.
 
     The grid is (tiles of outputs, tiles of tokens, SPLITS).
     """
@@ -133,9 +133,9 @@ def few_tokens(
             if x_scales is not None:
                 places = _group_of(blocks, layout, BLOCK, GROUP) * scale_pitch + rows[None, :]
                 factors *= tl.load(x_scales + places, mask=has_block & (rows < end_token)[None, :], other=0)[:, None, :]
-            sums += dot(widen(left, OPERAND), right) * factors
+            sums += dot(upcast(left, OPERAND), right) * factors
         else:
-            left = widen(left, OPERAND)
+            left = upcast(left, OPERAND)
             sums = dot(left, right, sums)
             if LIMBS == 2:
                 row_sums = dot(left, tl.full((CHUNKS, CHUNK, 8), 1, tl.int8), row_sums)
@@ -174,7 +174,7 @@ def many_tokens(
     STAGES: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    """A tiled product. With TMA, `x` and `codes` are tensor descriptors.
+    """A tiled GEMM. With TMA, `x` and `codes` are tensor descriptors.
 
     The grid is (tiles of tokens, tiles of outputs, SPLITS), so that programs that run together share their weights.
     """
@@ -209,9 +209,9 @@ def many_tokens(
             if x_scales is not None:
                 places = _group_of(block, layout, BLOCK, GROUP) * scale_pitch + rows
                 factors *= tl.load(x_scales + places, mask=has_row, other=0)[None, :]
-            sums += dot(widen(left, OPERAND), right.T) * factors
+            sums += dot(upcast(left, OPERAND), right.T) * factors
         else:
-            left = widen(left, OPERAND)
+            left = upcast(left, OPERAND)
             sums = dot(left, right.T, sums)
             if LIMBS == 2 and known_row_sums is None:
                 row_sums = dot(left, tl.full((CHUNK, 16), 1, tl.int8), row_sums)
