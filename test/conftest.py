@@ -1,12 +1,10 @@
-import gc
-
 import support.environment  # noqa: F401
 
 # isort: split
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
-from support.ranks import Pool
+from support.ranks import Pool, freeze_imports
 
 settings.register_profile(
     "quick",
@@ -21,10 +19,6 @@ settings.register_profile("hasty", settings.get_profile("quick"), phases=[Phase.
 settings.load_profile("quick")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # the collector would keep walking all that torch and transformers have imported
-
-
 @pytest.fixture(scope="session")
 def pool():
     ranks = Pool()
@@ -34,5 +28,6 @@ def pool():
 
 @pytest.fixture(autouse=True)
 def fresh_state():
+    freeze_imports()
     torch.manual_seed(0)
     torch.compiler.reset()

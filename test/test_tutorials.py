@@ -41,7 +41,7 @@ def test_tensor_parallel():
     check_errors(result.stdout, {"eager", "compiled"})
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_own_style(mesh):
     check_errors(run(mesh, "own_style.py"), set() if mesh.get_local_rank() else {"output", "gradient"})
 

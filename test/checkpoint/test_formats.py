@@ -10,6 +10,7 @@ from support.helpers import assert_close, assert_equal, assert_same_state
 from support.models import TOKENS
 from support.other_writers import source, write_compressed_tensors, write_fine_grained, write_torchao
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 
 import tpquant
@@ -27,28 +28,36 @@ WRITERS = {
 WEIGHT_ONLY = ("W8A16", "torchao int8", "torchao fp8")
 
 
-@pytest.fixture(scope="module", params=WRITERS)
-def written(request, tmp_path_factory):
-    folder, (write, *arguments) = tmp_path_factory.mktemp("quantized"), WRITERS[request.param]
-    torch.save(write(folder, *arguments), folder / "oracle.pt")
-    return folder, request.param
-
-
-@on_ranks(3)
-def test_loads_without_requantizing(mesh, written, tmp_path):
-    (folder, kind), (expected, logits) = written, torch.load(written[0] / "oracle.pt")
-    whole, sharded = tpquant.load(folder), tpquant.load(folder, mesh)
-    state = whole.state_dict()
+@pytest.mark.parametrize("kind", WRITERS)
+def test_loads_without_requantizing(kind, tmp_path):
+    write, *arguments = WRITERS[kind]
+    expected, logits = write(tmp_path, *arguments)
+    model = tpquant.load(tmp_path)
+    state = model.state_dict()
     assert expected and {name for name, value in state.items() if isinstance(value, QuantizedTensor)} == expected.keys()
     for name, values in expected.items():
         assert_equal(state[name].dequantize(), values)
         assert (state[name].format.activations is None) == (kind in WEIGHT_ONLY)
-    assert_same_state(full_state_dict(sharded), state)
-    assert_close(sharded(TOKENS).logits, whole(TOKENS).logits, 0.05)
     if logits is not None:  # the same activation rules, except that int8 is divided by 127 and not 127.5
-        assert_close(whole(TOKENS).logits, logits, 0.08 if kind == "W8A8" else 1e-4)
-    tpquant.save(sharded, tmp_path)
-    assert_same_state(tpquant.load(tmp_path).state_dict(), state)
+        assert_close(model(TOKENS).logits, logits, 0.08 if kind == "W8A8" else 1e-4)
+    tpquant.save(model, tmp_path / "again")
+    assert_same_state(tpquant.load(tmp_path / "again").state_dict(), state)
+
+
+@pytest.fixture(params=quick_and_slow(["W8A16", "FP8", "fine-grained", "torchao int8"], WRITERS))
+def written(request, tmp_path):
+    write, *arguments = WRITERS[request.param]
+    write(tmp_path, *arguments)
+    return tmp_path
+
+
+@on_ranks(3)
+def test_each_rank_loads_its_shard_and_saves_it_again(mesh, written):
+    whole, sharded = tpquant.load(written), tpquant.load(written, mesh)
+    assert_same_state(full_state_dict(sharded), whole.state_dict())
+    assert_close(sharded(TOKENS).logits, whole(TOKENS).logits, 0.05)
+    tpquant.save(sharded, written / "again")
+    assert_same_state(tpquant.load(written / "again").state_dict(), whole.state_dict())
 
 
 @pytest.fixture

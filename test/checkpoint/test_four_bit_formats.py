@@ -15,6 +15,7 @@ from support.helpers import assert_close, assert_equal, assert_same_state, varie
 from support.models import TOKENS, tiny
 from support.other_writers import edit_config, edit_tensors
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 
 import tpquant
@@ -38,13 +39,6 @@ WARNINGS = {"NVFP4": "4-bit activations", "modelopt": "4-bit activations"}
 UP = "model.layers.0.mlp.up_proj."
 
 
-@pytest.fixture(scope="module", params=WRITERS)
-def written(request, tmp_path_factory):
-    folder, (write, *arguments) = tmp_path_factory.mktemp("four_bits"), WRITERS[request.param]
-    torch.save(write(folder, *arguments)[0], folder / "oracle.pt")
-    return folder, request.param
-
-
 def with_values(folder, values):
     """The float model of a checkpoint's config, with its float weights and these."""
     model = tpquant.load(folder)
@@ -54,28 +48,46 @@ def with_values(folder, values):
     return model
 
 
-@on_ranks(3)
-def test_loads_without_requantizing(mesh, written, tmp_path):
-    (folder, kind), expected = written, torch.load(written[0] / "oracle.pt")
+@pytest.mark.parametrize("kind", WRITERS)
+def test_loads_without_requantizing(kind, tmp_path):
+    write, *arguments = WRITERS[kind]
+    expected, _ = write(tmp_path, *arguments)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        whole = tpquant.load(folder)
+        model = tpquant.load(tmp_path)
     said = {str(warning.message) for warning in caught if "tpquant" in warning.filename or __file__ == warning.filename}
     wanted = [text for key, text in WARNINGS.items() if key in kind]
     assert len(said) == len(wanted) and all(text in said.pop() for text in wanted), said
 
-    sharded, state = tpquant.load(folder, mesh), whole.state_dict()
+    state = model.state_dict()
     assert expected and {name for name, value in state.items() if isinstance(value, QuantizedTensor)} == expected.keys()
     for name, values in expected.items():
         assert_equal(state[name].dequantize(), values)
-    assert_same_state(full_state_dict(sharded), state)
     with torch.no_grad():
-        assert_close(sharded(TOKENS).logits, with_values(folder, expected)(TOKENS).logits, 1e-4)
-    tpquant.save(sharded, tmp_path)
-    assert_same_state(tpquant.load(tmp_path).state_dict(), state)
+        assert_close(model(TOKENS).logits, with_values(tmp_path, expected)(TOKENS).logits, 1e-4)
+    tpquant.save(model, tmp_path / "again")
+    assert_same_state(tpquant.load(tmp_path / "again").state_dict(), state)
 
 
-@pytest.fixture(params=[other.write_awq, other.write_modelopt])
+# Each packs its codes along another dim, or in another order.
+@pytest.fixture(params=quick_and_slow(["W4A16_ASYM", "gptq v1, desc_act", "awq", "gpt-oss"], WRITERS))
+def written(request, tmp_path):
+    write, *arguments = WRITERS[request.param]
+    write(tmp_path, *arguments)
+    return tmp_path
+
+
+@on_ranks(3)
+def test_each_rank_loads_its_shard_and_saves_it_again(mesh, written):
+    whole, sharded = tpquant.load(written), tpquant.load(written, mesh)
+    assert_same_state(full_state_dict(sharded), whole.state_dict())
+    with torch.no_grad():
+        assert_close(sharded(TOKENS).logits, whole(TOKENS).logits, 1e-4)
+    tpquant.save(sharded, written / "again")
+    assert_same_state(tpquant.load(written / "again").state_dict(), whole.state_dict())
+
+
+@pytest.fixture(params=quick_and_slow([other.write_modelopt], [other.write_awq]))
 def experts(request, tmp_path):
     torch.save(request.param(tmp_path, "mixtral")[0], tmp_path / "oracle.pt")
     return tmp_path

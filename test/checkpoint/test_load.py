@@ -44,7 +44,7 @@ def file_of(folder, name):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", quick_and_slow(["llama", "phi3", "mixtral", "gpt2"], FAMILIES))
+@pytest.mark.parametrize("family", quick_and_slow(["phi3", "mixtral"], FAMILIES))
 def test_equals_quantizing_and_then_sharding(mesh, saved, family):
     for preset, dtype in [("int8-exact", torch.bfloat16), ("fp8-block", None)]:
         loaded = tpquant.load(saved / family, mesh, preset, dtype)

@@ -43,7 +43,7 @@ def small(family, config, **options):
 @on_ranks((2, 2))
 @pytest.mark.parametrize(
     ("family", "preset"),
-    quick_and_slow([("phi3", "int8-exact"), ("gpt2", "mxfp8"), ("mixtral", "int4"), ("llama", "fp8-dynamic")], CASES),
+    quick_and_slow([("phi3", "int8-exact"), ("gpt2", "mxfp8"), ("mixtral", "int4")], CASES),
 )
 def test_saved_at_one_size_and_loaded_at_another(mesh, tmp_path, family, preset):
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
@@ -165,9 +165,7 @@ def test_version_1_pickles_still_open():
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize(
-    ("family", "preset"), quick_and_slow([("llama", "int8"), ("phi3", "fp8-block"), ("mixtral", "int4")], CASES)
-)
+@pytest.mark.parametrize(("family", "preset"), quick_and_slow([("phi3", "fp8-block")], CASES))
 def test_distributed_checkpoints_reshard(mesh, tmp_path, family, preset):
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
     for index, (first, second) in enumerate([(everyone, mesh["tp"]), (mesh["tp"], everyone), (everyone, None)]):

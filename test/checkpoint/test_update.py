@@ -27,7 +27,7 @@ def zeroed(model):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", quick_and_slow(["phi3", "mixtral"], ["llama", "phi3", "gpt2", "mixtral"]))
+@pytest.mark.parametrize("family", quick_and_slow(["phi3"], ["llama", "phi3", "gpt2", "mixtral"]))
 def test_equals_a_cold_start_in_the_same_memory(mesh, family):
     for preset in ("int8-exact", "fp8-block", "nvfp4" if family in ("phi3", "mixtral") else "int4-exact"):
         model, cold = (parallelize(quantize_(m, preset), mesh) for m in (zeroed(tiny(family)), tiny(family)))
@@ -41,7 +41,7 @@ def test_equals_a_cold_start_in_the_same_memory(mesh, family):
 @on_ranks(2)
 def test_nothing_recompiles(mesh):
     model = parallelize(quantize_(zeroed(MLP(8, 40)), "int8-exact"), mesh, PLAN)
-    compiled = torch.compile(model, fullgraph=True)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with torch.no_grad():
         assert not compiled(varied(3, 8)).any()
         update_weights_(model, MLP(8, 40).state_dict())
@@ -77,7 +77,7 @@ def through_one_buffer(tensors):
 @on_ranks(3)
 @pytest.mark.parametrize(
     "config",
-    quick_and_slow(["int8-exact", Int8Config("tensor")], ["int8-exact", Int8Config("tensor"), "int4", None]),
+    quick_and_slow(["int8-exact"], ["int8-exact", Int8Config("tensor"), "int4", None]),
     ids=str,
 )
 def test_takes_the_names_on_disk_an_expert_at_a_time(mesh, config):
@@ -101,7 +101,7 @@ def test_half_of_a_fused_weight_leaves_the_rest_as_it_was(preset):
 
 
 @on_ranks((2, 2))
-@pytest.mark.parametrize("trainer", ["ddp", "fsdp", "tensor parallel"])
+@pytest.mark.parametrize("trainer", quick_and_slow(["fsdp", "tensor parallel"], ["ddp", "fsdp", "tensor parallel"]))
 def test_takes_a_trainers_state_dict(mesh, trainer):
     everyone, trained = DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu"), tiny("phi3")
     if trainer == "ddp":

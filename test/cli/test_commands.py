@@ -32,7 +32,7 @@ def report(*arguments, run=tpquant):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
-    tiny("llama", vocab_size=49152, max_position_embeddings=128).save_pretrained(path)
+    tiny("llama", vocab_size=49152, max_position_embeddings=128, hidden_size=48).save_pretrained(path)
     transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(path)
     return path
 

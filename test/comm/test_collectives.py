@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from support.helpers import assert_close, assert_equal, varied
 from support.ranks import POOL_SIZE, on_ranks
+from support.selection import quick_and_slow
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant import comm, shard
@@ -161,13 +162,14 @@ def test_waiting_sleeps_and_honours_the_timeout(mesh):
 
 
 @on_ranks(2)
-def test_compiled_with_gradients(mesh):
+@pytest.mark.parametrize("backend", quick_and_slow(["aot_eager"], ["inductor"]))
+def test_compiled_with_gradients(mesh, backend):
     def function(x):
         scattered = comm.reduce_scatter(x * 2, mesh)
         return comm.all_reduce(x, mesh) + comm.all_gather(scattered, mesh) + comm.all_reduce(x, mesh, "max")
 
     parts = [varied(5, 3, seed=rank) for rank in range(2)]
-    for run in (function, torch.compile(function, fullgraph=True)):
+    for run in (function, torch.compile(function, fullgraph=True, backend=backend)):
         x = parts[mesh.get_local_rank()].clone().requires_grad_()
         out = run(x)
         assert_close(out, 3 * sum(parts) + torch.maximum(*parts))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support.helpers import MLP, assert_close, assert_equal, varied
 from support.models import TOKENS, tiny
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 
 from tpquant import comm, load, parallelize, quantize_, save
 from tpquant.comm.transport import recording
@@ -26,7 +27,7 @@ def test_each_block_keeps_its_bound_and_ranks_agree(mesh):
         assert_equal(comm.all_gather(total[None], mesh), total.expand(mesh.size(), length))
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_bytes_dtype_gradient_and_values_that_are_not_finite(mesh):
     x = varied(6, 64, dtype=torch.bfloat16).requires_grad_()
     with recording() as sent:
@@ -45,7 +46,10 @@ def test_bytes_dtype_gradient_and_values_that_are_not_finite(mesh):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize(("family", "preset"), [("llama", None), ("llama", "int8"), ("mixtral", "int8")])
+@pytest.mark.parametrize(
+    ("family", "preset"),
+    quick_and_slow([("mixtral", "int8")], [("llama", None), ("llama", "int8"), ("mixtral", "int8")]),
+)
 def test_a_model_sends_only_compressed_sums(mesh, family, preset):
     reference = tiny(family, num_experts_per_tok=4)  # all of them, so that no rounding changes a choice
     reference = quantize_(reference, preset) if preset else reference

@@ -58,11 +58,20 @@ def test_modules_can_stay_in_float(tmp_path):
         quantized_names("lm_haed")
 
 
-def test_pipeline():
+def test_pipeline(tmp_path):
+    floats, tokenizer = tiny("llama", vocab_size=49152), transformers.AutoTokenizer.from_pretrained(SMOLLM_135M)
+    floats.save_pretrained(tmp_path)
     options = {"quantization_config": TransformersConfig("int8-exact")}
-    answer = transformers.pipeline("text-generation", SMOLLM_135M, model_kwargs=options, device="cpu")
-    assert isinstance(answer.model.lm_head.weight, QuantizedTensor)
-    assert "Paris" in answer("The capital of France is", max_new_tokens=4, do_sample=False)[0]["generated_text"]
+    pipeline = transformers.pipeline(
+        "text-generation", str(tmp_path), tokenizer=tokenizer, model_kwargs=options, device="cpu"
+    )
+    assert isinstance(pipeline.model.lm_head.weight, QuantizedTensor)
+    (answer,) = pipeline("The capital is", max_new_tokens=4, do_sample=False, return_tensors=True)
+    prompt = tokenizer("The capital is", return_tensors="pt")
+    assert (
+        answer["generated_token_ids"]
+        == quantize_(floats, "int8-exact").generate(**prompt, max_new_tokens=4)[0].tolist()
+    )
 
 
 @on_ranks((2, 2))

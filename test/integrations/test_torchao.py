@@ -64,7 +64,7 @@ def by_torchao(config, dtype=torch.float32):
     return model
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_a_model_that_torchao_quantized_shards_losslessly(mesh, tmp_path):
     for config, dtype, tolerance in [
         (ao.Int8WeightOnlyConfig(**QUIET), torch.float32, None),

@@ -71,7 +71,7 @@ def test_threads_and_padding_in_the_middle():
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("family", quick_and_slow(["gpt2", "qwen3_moe"], ["gpt2", "gemma2", "qwen3_moe"]))
+@pytest.mark.parametrize("family", quick_and_slow(["gpt2"], ["gpt2", "gemma2", "qwen3_moe"]))
 @torch.no_grad()
 def test_before_or_after_sharding(mesh, family):
     widths = {"intermediate_size": 100}

@@ -89,7 +89,7 @@ def test_zero_and_tiny_blocks_stay_finite(config):
         assert QuantizedTensor.from_float(weight[1:], config).dequantize().abs().max() < 3e-38
 
 
-@pytest.mark.parametrize("config", quick_and_slow(["mxfp8", "int4"], ["int8", "fp8", "mxfp8", "int4", "nvfp4"]))
+@pytest.mark.parametrize("config", quick_and_slow(["mxfp8"], ["int8", "fp8", "mxfp8", "int4", "nvfp4"]))
 def test_compiled_quantization_gives_the_same_bits(config):
     weight = varied(6, 32, dtype=torch.bfloat16).clamp(-0.5, 0.5)
     weight[:, 0] = torch.tensor([1 - 2**-8, 1, 1 + 2**-7, 1.75 - 2**-7, 1.75, 1.75 + 2**-7])

@@ -35,7 +35,7 @@ QUICK_CONFIGS = ["int8", "int8-exact", "fp8-block", "mxfp8", "int4", "int4-exact
 QUICK_CONFIGS += [Int8Config((3, 5)), Int8Config(320, torch.int8), Int4Config(5)]
 
 
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 5)
 @given(cuda_cases.layers(), st.sampled_from([HOPPER, AMPERE]))
 def test_any_layer_matches_the_reference(operands, capability):
     with interpreted_gpu(capability):

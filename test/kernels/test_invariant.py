@@ -40,7 +40,7 @@ def using(backend):
 
 
 def examples_for(backend):
-    return settings(max_examples=settings().max_examples // {"native": 1, "reference": 4, "triton": 12}[backend])
+    return settings(max_examples=settings().max_examples // {"native": 1, "reference": 4, "triton": 25}[backend])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

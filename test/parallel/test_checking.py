@@ -70,7 +70,7 @@ def test_a_wrong_plan_is_named_and_changes_nothing(mesh, name):
 @pytest.mark.parametrize(
     ("family", "preset", "dtype"),
     quick_and_slow(
-        [("qwen3", "fp8-dynamic", torch.float32), ("mixtral", "int8-exact", torch.bfloat16)],
+        [("mixtral", "int8-exact", torch.bfloat16)],
         [
             ("llama", None, torch.bfloat16),
             ("qwen3", "fp8-dynamic", torch.float32),

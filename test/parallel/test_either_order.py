@@ -39,7 +39,7 @@ def check(distribute, config, width, hidden):
 
 
 @on_ranks(3, slow=[2, 4])
-@pytest.mark.parametrize("way", quick_and_slow(["packed", "fsdp"], WAYS))
+@pytest.mark.parametrize("way", quick_and_slow(["packed"], WAYS))
 @pytest.mark.parametrize(("width", "hidden"), quick_and_slow([(130, 300)], [(8, 6)]))
 def test_same_codes_and_scales(mesh, way, width, hidden):
     for config in CONFIGS:

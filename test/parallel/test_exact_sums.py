@@ -3,10 +3,12 @@
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
 from support.helpers import MLP, assert_equal, varied, with_reference
 from support.models import TOKENS, tiny
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 
 from tpquant import Int8Config, colwise_shard, parallelize, quantize_, rowwise_shard
 from tpquant.comm import transport
@@ -54,14 +56,14 @@ def test_any_shape_on_gloo(mesh):
 
 
 @on_ranks(3)
-def test_whole_models_send_what_the_plan_says(mesh):
-    for family in ("gpt2", "mixtral"):
-        model, reference = with_reference(tiny(family), "int8-exact")
-        parallelize(model, mesh)
-        with always_scattering():
-            with torch.device("meta"):
-                costs = costs_of(quantize_(tiny(family), "int8-exact"), 3, [TOKENS.numel()])
-            with torch.no_grad(), recording() as sent:
-                assert_equal(model(TOKENS).logits, reference(TOKENS).logits)
-        assert [transfer.kind for transfer in sent].count("reduce_scatter") == 4
-        assert mesh.get_local_rank() > 0 or Counter(sent) == Counter(costs.transfers[TOKENS.numel()])
+@pytest.mark.parametrize("family", quick_and_slow(["mixtral"], ["gpt2"]))
+def test_whole_models_send_what_the_plan_says(mesh, family):
+    model, reference = with_reference(tiny(family), "int8-exact")
+    parallelize(model, mesh)
+    with always_scattering():
+        with torch.device("meta"):
+            costs = costs_of(quantize_(tiny(family), "int8-exact"), 3, [TOKENS.numel()])
+        with torch.no_grad(), recording() as sent:
+            assert_equal(model(TOKENS).logits, reference(TOKENS).logits)
+    assert [transfer.kind for transfer in sent].count("reduce_scatter") == 4
+    assert mesh.get_local_rank() > 0 or Counter(sent) == Counter(costs.transfers[TOKENS.numel()])

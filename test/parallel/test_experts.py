@@ -58,7 +58,7 @@ def assert_same_gradients(model, whole, only=""):
 
 @on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("expert_parallel", [False, True])
-@pytest.mark.parametrize("family", quick_and_slow(["qwen3_moe", "gpt_oss"], MODELS))
+@pytest.mark.parametrize("family", quick_and_slow(["gpt_oss"], MODELS))
 def test_floats_and_their_gradients(mesh, family, expert_parallel):
     whole = model_of(family)
     model = parallelize(copy.deepcopy(whole), mesh, expert_parallel=expert_parallel)
@@ -189,15 +189,15 @@ def test_a_rank_reads_only_its_experts(mesh, tmp_path):
 @on_ranks(2)
 @pytest.mark.parametrize("preset", quick_and_slow(["int8-exact"], ["int8-exact", "int8", None]))
 @pytest.mark.parametrize("expert_parallel", [False, True])
-def test_the_reported_traffic_is_true(mesh, preset, expert_parallel):
-    for family in MODELS:
-        model = quantize_(model_of(family), preset) if preset else model_of(family)
-        reported = costs_of(model, 2, [7], None, expert_parallel).transfers[7]
-        parallelize(model, mesh, expert_parallel=expert_parallel)
-        with recording() as sent, torch.no_grad():
-            model(TOKENS[:1])
-        assert sent
-        assert mesh.get_local_rank() or sorted(map(str, sent)) == sorted(map(str, reported)), family
+@pytest.mark.parametrize("family", quick_and_slow(["qwen3_moe"], MODELS))
+def test_the_reported_traffic_is_true(mesh, preset, expert_parallel, family):
+    model = quantize_(model_of(family), preset) if preset else model_of(family)
+    reported = costs_of(model, 2, [7], None, expert_parallel).transfers[7]
+    parallelize(model, mesh, expert_parallel=expert_parallel)
+    with recording() as sent, torch.no_grad():
+        model(TOKENS[:1])
+    assert sent
+    assert mesh.get_local_rank() or sorted(map(str, sent)) == sorted(map(str, reported)), family
 
 
 @on_ranks(2)

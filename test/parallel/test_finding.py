@@ -49,9 +49,7 @@ def assert_same_model(model, whole, inputs):
 
 
 @on_ranks(3, slow=[2, 4])
-@pytest.mark.parametrize(
-    "name", quick_and_slow(["bert", "t5", "clip", "dit", "timm-like", "nn.Transformer"], zoo.MAKERS)
-)
+@pytest.mark.parametrize("name", quick_and_slow(["t5", "clip", "timm-like", "nn.Transformer"], zoo.MAKERS))
 def test_a_found_plan_splits_nearly_all_and_changes_nothing(mesh, name):
     whole, inputs = zoo.made(name)
     guesses = mesh.size() == 3 and name != "dit"  # nobody could guess that one's inputs
@@ -62,13 +60,17 @@ def test_a_found_plan_splits_nearly_all_and_changes_nothing(mesh, name):
         torch.testing.assert_close(zoo.output_of(model, inputs), zoo.output_of(whole, inputs), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["bert", "t5", "bloom", "whisper", "timm-like"])
+@pytest.mark.parametrize(
+    "name", quick_and_slow(["bert", "bloom", "timm-like"], ["bert", "t5", "bloom", "whisper", "timm-like"])
+)
 def test_attention_runs_on_its_own_heads(name):
     cuts = work_out(zoo.made(name)[0], "auto", 2).fit.cuts
     assert sum(cut.heads is not None for cut in cuts) >= 2 and {cut.way for cut in cuts} == {Way.LOCAL}
 
 
-@pytest.mark.parametrize("name", ["bert", "nanogpt-like", "nn.Transformer", "t5"])
+@pytest.mark.parametrize(
+    "name", quick_and_slow(["nanogpt-like", "nn.Transformer"], ["bert", "nanogpt-like", "nn.Transformer", "t5"])
+)
 def test_a_found_plan_means_the_same_when_it_is_written_down(name):
     model, _ = zoo.made(name)
     found = work_out(model, "auto", 3)
@@ -93,7 +95,7 @@ WRITTEN = {
 
 
 @on_ranks(2, slow=[3, 4])
-@pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.parametrize("name", quick_and_slow(["bert", "bloom", "nanogpt-like"], WRITTEN))
 def test_a_written_plan_needs_no_word_on_heads(mesh, name):
     whole, inputs = zoo.made(name)
     assert_same_model(parallelize(copy.deepcopy(whole), mesh, WRITTEN[name]), whole, inputs)

@@ -50,20 +50,20 @@ def sharded_mlp(mesh, config, width=128, hidden=384, dtype=torch.float32):
 
 
 @on_ranks(3, slow=[1, 2, 4])
-def test_matches_the_unsharded_model(mesh):
-    for config in [None, *CONFIGS]:
-        for width, hidden in [(128, 384), (4, 5), (4, 3)]:
-            model, reference = sharded_mlp(mesh, config, width, hidden)
-            compare = assert_equal if config in EXACT_PRESETS else assert_close
-            for mode, shape in zip(GRAD_MODES, [(width,), (2, 5, width), (3, width)]):
-                with mode():
-                    compare(model(varied(*shape)), reference(varied(*shape)))
-            assert model(torch.empty(0, width)).shape == (0, width)
-            assert_same_state(full_state_dict(model), reference.state_dict())
+@pytest.mark.parametrize("config", quick_and_slow([None, *ALL_PRESETS, Int8Config((3, 5))], CONFIGS), ids=str)
+def test_matches_the_unsharded_model(mesh, config):
+    for width, hidden in [(128, 384), (4, 5), (4, 3)]:
+        model, reference = sharded_mlp(mesh, config, width, hidden)
+        compare = assert_equal if config in EXACT_PRESETS else assert_close
+        for mode, shape in zip(GRAD_MODES, [(width,), (2, 5, width), (3, width)]):
+            with mode():
+                compare(model(varied(*shape)), reference(varied(*shape)))
+        assert model(torch.empty(0, width)).shape == (0, width)
+        assert_same_state(full_state_dict(model), reference.state_dict())
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("style", quick_and_slow(["rowwise_rep", "packed"], ["rowwise_rep", "colwise_rep", "packed"]))
+@pytest.mark.parametrize("style", quick_and_slow(["rowwise_rep"], ["rowwise_rep", "colwise_rep", "packed"]))
 @pytest.mark.parametrize("config", quick_and_slow(CUT_BLOCKS, CONFIGS), ids=str)
 def test_a_layer_quantized_in_shards_matches_the_oracle(mesh, style, config):
     style = Rowwise(parts=2, input_layouts=Replicate()) if style == "packed" else style
@@ -100,16 +100,15 @@ def test_parameters_become_dtensors(mesh):
 
 
 @on_ranks(3, slow=[2])
-def test_the_bias_is_added_once(mesh):
-    for config in (None, "int8", "int8-exact", "mxfp8"):
-        layer = linear_layer(4, 3)
-        layer.bias.data = torch.tensor([100.0, 200, 300])
-        rowwise_shard(with_reference(layer, config)[0], mesh)
-        for shape in [(2, 4), (2, 5, 4)]:
-            local = shard(torch.zeros(shape), mesh, [Shard(-1)]).to_local()
-            for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
-                assert_equal(run(local), torch.tensor([100.0, 200, 300]).expand(*shape[:-1], 3))
-        torch.compiler.reset()
+@pytest.mark.parametrize("config", quick_and_slow(["int8-exact"], [None, "int8", "mxfp8"]))
+def test_the_bias_is_added_once(mesh, config):
+    layer = linear_layer(4, 3)
+    layer.bias.data = torch.tensor([100.0, 200, 300])
+    rowwise_shard(with_reference(layer, config)[0], mesh)
+    for shape in [(2, 4), (2, 5, 4)]:
+        local = shard(torch.zeros(shape), mesh, [Shard(-1)]).to_local()
+        for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+            assert_equal(run(local), torch.tensor([100.0, 200, 300]).expand(*shape[:-1], 3))
 
 
 @on_ranks(2, 3)

@@ -74,7 +74,7 @@ def test_a_plan_on_a_sub_config_is_found():
     assert plan["model.language_model.layers.*.self_attn.q_proj"] == "colwise"
 
 
-@on_ranks(2, 3)
+@on_ranks(3, slow=[2])
 def test_a_sharded_model_loads_whole_tensors_and_its_own_shards(mesh):
     floats = stack().state_dict()
     expected = quantize_(stack(), "fp8-block").state_dict()

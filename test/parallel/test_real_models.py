@@ -1,4 +1,4 @@
-"""SmolLM2 and GPT-2. Rank 0 alone runs the unsharded model."""
+"""SmolLM2 and GPT-2. Rank 0 alone runs the unsharded model. In CI, the README's example checks SmolLM2's bits."""
 
 import copy
 import functools
@@ -39,11 +39,12 @@ def check_exact(mesh, name, preset, dtypes):
     return model
 
 
-@pytest.mark.parametrize("preset", ["int8-exact", pytest.param("int8-dynamic", marks=pytest.mark.slow)])
-@on_ranks(2, slow=[1, 3, 4])
-def test_smollm_135m_has_the_same_bits(mesh, preset):
-    model = check_exact(mesh, SMOLLM_135M, preset, [torch.float32, torch.bfloat16])
-    heads = model.model.layers[0].self_attn.q_proj(torch.zeros(576, dtype=torch.bfloat16)).numel() // 64
+@pytest.mark.parametrize("preset", ["int8-exact", "int8-dynamic"])
+@on_ranks(slow=[1, 2, 3, 4])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_smollm_135m_has_the_same_bits(mesh, preset, dtype):
+    model = check_exact(mesh, SMOLLM_135M, preset, [dtype])
+    heads = model.model.layers[0].self_attn.q_proj(torch.zeros(576, dtype=dtype)).numel() // 64
     assert heads == {1: [9], 2: [6, 3], 3: [3, 3, 3], 4: [2, 1, 3, 3]}[mesh.size()][mesh.get_local_rank()]
 
 

@@ -12,7 +12,7 @@ def floats(tensor):
     return tensor.dequantize() if hasattr(tensor, "qdata") else tensor
 
 
-@on_ranks(2, 3, (2, 2))
+@on_ranks((2, 2), slow=[2, 3])
 def test_shards_are_dtensors_own(mesh):
     choices = [Shard(0), Shard(1), Replicate()]
     all_placements = [[a] for a in choices] if mesh.ndim == 1 else [[a, b] for a in choices for b in choices]

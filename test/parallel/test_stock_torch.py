@@ -29,6 +29,7 @@ from tpquant import Int4Config, Int8Config, QuantizedTensor, full_state_dict, pa
 PLACEMENTS = [Shard(0), Shard(1), Replicate()]
 ODD_GRIDS = [Int8Config("tensor"), Int8Config((5, 7)), Int4Config(5)]
 GRIDS = ["int8", "mxfp8", "nvfp4", *ODD_GRIDS]
+HARD_TO_CUT = ["fp8-block", "nvfp4", Int8Config("tensor"), Int4Config(5)]
 
 
 def stock_tp(model, mesh):
@@ -49,7 +50,7 @@ def test_distribute_redistribute_and_gather(mesh):
                 assert_same_weight(moved.full_tensor(), whole)
 
 
-@on_ranks(2, 4)
+@on_ranks(2, slow=[4])
 def test_from_local(mesh):
     for config, dim in itertools.product(CONFIGS, (0, 1)):
         whole = quantized(12, 200, config=config)
@@ -88,7 +89,7 @@ def test_parallelize_module(mesh):
         assert_same_state(full_state_dict(model), reference.state_dict())
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(3, slow=[2, 4])
 def test_parallelize_module_on_uneven_widths(mesh):
     for preset in ALL_PRESETS:
         model, reference = with_reference(MLP(10, 131), preset)
@@ -102,8 +103,9 @@ def test_parallelize_module_on_uneven_widths(mesh):
 
 
 @on_ranks(2)
-def test_stock_styles_compile_and_the_cache_tells_formats_apart(mesh):
-    for config in (None, "int8", "fp8-dynamic", "int4"):
+@pytest.mark.parametrize("configs", quick_and_slow([["int8", "fp8-dynamic"]], [[None, "int8", "int4"]]), ids=str)
+def test_stock_styles_compile_and_the_cache_tells_formats_apart(mesh, configs):
+    for config in configs:
         torch.compiler.reset()
         model = stock_tp(with_reference(MLP(8, 16), config)[0], mesh)
         with torch.no_grad():
@@ -119,18 +121,19 @@ def test_full_tensor_compiles(mesh):
 
 
 @on_ranks(3, slow=[2, 4])
-def test_fully_shard(mesh):
-    for config, (width, hidden) in itertools.product([*ALL_PRESETS, *ODD_GRIDS], [(64, 6), (8, 300)]):
-        model, reference = with_reference(MLP(width, hidden), config)
-        fully_shard(model.up, mesh=mesh), fully_shard(model, mesh=mesh)
-        assert isinstance(model.up.weight.to_local(), QuantizedTensor)
-        inputs = [varied(3, width).requires_grad_() for _ in range(2)]
-        with torch.no_grad():
-            assert_equal(model(inputs[0]), reference(inputs[0]))
-        for module, x in zip((model, reference), inputs):
-            module(x).sum().backward()
-        assert_close(inputs[0].grad, inputs[1].grad)
-        assert_same_state(full_state_dict(model), reference.state_dict())
+@pytest.mark.parametrize("config", quick_and_slow(HARD_TO_CUT, [*ALL_PRESETS, *ODD_GRIDS]), ids=str)
+@pytest.mark.parametrize(("width", "hidden"), [(64, 6), (8, 300)])
+def test_fully_shard(mesh, config, width, hidden):
+    model, reference = with_reference(MLP(width, hidden), config)
+    fully_shard(model.up, mesh=mesh), fully_shard(model, mesh=mesh)
+    assert isinstance(model.up.weight.to_local(), QuantizedTensor)
+    inputs = [varied(3, width).requires_grad_() for _ in range(2)]
+    with torch.no_grad():
+        assert_equal(model(inputs[0]), reference(inputs[0]))
+    for module, x in zip((model, reference), inputs):
+        module(x).sum().backward()
+    assert_close(inputs[0].grad, inputs[1].grad)
+    assert_same_state(full_state_dict(model), reference.state_dict())
 
 
 @on_ranks(2)

@@ -116,12 +116,19 @@ def check_case(mesh, case, config, backend=None):
 @on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("case", CASES)
 def test_eager(mesh, case):
-    for config in (None, "fp8") if case in FLOAT_SUMS else (None, "int8-exact", "fp8-block", "mxfp8"):
+    for config in (None, "fp8" if case in FLOAT_SUMS else "int8-exact"):
+        check_case(mesh, case, config)
+
+
+@on_ranks(3, slow=[2, 4])
+@pytest.mark.parametrize("case", quick_and_slow(["packed both", "fused qkv"], sorted(CASES.keys() - FLOAT_SUMS)))
+def test_eager_with_cut_blocks(mesh, case):
+    for config in ("fp8-block", "mxfp8"):
         check_case(mesh, case, config)
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("case", quick_and_slow(["plain", "fused qkv", "experts"], CASES))
+@pytest.mark.parametrize("case", quick_and_slow(["fused qkv"], CASES))
 def test_compiled(mesh, case):
     for config in (None, "fp8"):
         torch.compiler.reset()
@@ -167,14 +174,14 @@ def check_sequence(mesh, plan, config, length, backend=None):
 
 @on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("plan", SEQUENCE_PLANS)
-def test_sequence_parallel(mesh, plan):
-    for config in (None, "int8-exact", "mxfp8"):
-        for length in (12, 7, 1):
-            check_sequence(mesh, plan, config, length)
+@pytest.mark.parametrize("config", quick_and_slow(["int8-exact"], [None, "mxfp8"]))
+def test_sequence_parallel(mesh, plan, config):
+    for length in (12, 7, 1):
+        check_sequence(mesh, plan, config, length)
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("plan", [pytest.param("block", marks=pytest.mark.slow), "layer", "dtensor"])
+@pytest.mark.parametrize("plan", quick_and_slow(["dtensor"], SEQUENCE_PLANS))
 def test_sequence_parallel_compiled(mesh, plan):
     for config, backend in [
         (None, "aot_eager"),

@@ -27,7 +27,7 @@ THIRD_PRESET |= dict.fromkeys(["mistral", "gemma", "gpt2"], "mxfp8") | dict.from
 
 
 @on_ranks(4, slow=[2, 3])
-@pytest.mark.parametrize("family", quick_and_slow(["llama", "phi3", "mixtral", "gpt2"], FAMILIES))
+@pytest.mark.parametrize("family", quick_and_slow(["llama", "gpt2"], FAMILIES))
 def test_families(mesh, family):
     for config in (None, "int8-exact", THIRD_PRESET[family]):
         model, reference = with_reference(tiny(family), config)
@@ -55,7 +55,7 @@ def test_quantizing_after_sharding(mesh, family):
 
 
 @on_ranks(2, slow=[4])
-@pytest.mark.parametrize("family", quick_and_slow(["qwen3", "mixtral"], ["qwen3", "gemma", "phi3", "mixtral"]))
+@pytest.mark.parametrize("family", quick_and_slow(["qwen3"], ["qwen3", "gemma", "phi3", "mixtral"]))
 def test_gradients(mesh, family):
     for config in (None, "int8"):
         model, reference = with_reference(tiny(family), config)

@@ -1,7 +1,6 @@
 """Code that could tell a share from the whole width without the rowwise layer's input showing it."""
 
 import copy
-import itertools
 import json
 import math
 import warnings
@@ -10,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -353,7 +353,8 @@ PARAMETRIZERS = [
 
 @on_ranks(2)
 @pytest.mark.filterwarnings("ignore")
-def test_a_layer_with_computed_weights_is_left_whole(mesh):
+@pytest.mark.parametrize("name", quick_and_slow(["2.linear1"], ["2.linear2", "2.self_attn.out_proj"]))
+def test_a_layer_with_computed_weights_is_left_whole(mesh, name):
     def made(parametrizer, name):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.TransformerEncoderLayer(24, 2, 32, 0.0))
@@ -361,7 +362,7 @@ def test_a_layer_with_computed_weights_is_left_whole(mesh):
         return model
 
     x = torch.randn(2, 3, 8)
-    for parametrizer, name in itertools.product(PARAMETRIZERS, ["2.linear1", "2.linear2", "2.self_attn.out_proj"]):
+    for parametrizer in PARAMETRIZERS:
         model, whole = parallelize(made(parametrizer, name), mesh, "auto"), made(parametrizer, name)
         torch.testing.assert_close(model(x), whole(x), rtol=1e-4, atol=1e-4)
         with pytest.raises(ValueError, match=f"{name} computes its weight or bias"):

@@ -25,11 +25,18 @@ from tpquant.comm import transport
 
 POOL_SIZE = 4
 TIMEOUT = datetime.timedelta(seconds=240)
+_modules_frozen = 0
 _GRACE_SECONDS = 3  # once one rank has failed, the others may never finish
 # New processes are forked from one that has done the slow imports and nothing else.
 PROCESSES = multiprocessing.get_context("forkserver")
+_MODELS = ["llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe", "gpt2", "gpt_oss", "bert", "auto"]
 PROCESSES.set_forkserver_preload(
-    ["pytest", "tpquant.cli", "torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
+    [
+        *("pytest", "hypothesis.strategies", "ml_dtypes", "tpquant.cli", "torch._inductor.compile_fx"),
+        *("torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp", "peft"),
+        *(f"transformers.models.{name}.modeling_{name}" for name in _MODELS),
+        *("transformers.models.auto.tokenization_auto", "transformers.generation.streamers"),
+    ]
 )
 
 
@@ -113,6 +120,15 @@ def _load(path):
     return module
 
 
+def freeze_imports():
+    """Hides what has been imported from the garbage collector, which would otherwise keep walking it."""
+    global _modules_frozen
+    if len(sys.modules) > _modules_frozen + 20:
+        gc.collect()
+        gc.freeze()
+        _modules_frozen = len(sys.modules)
+
+
 def _serve(rank, directory, pipe):
     torch.set_num_threads(1)
     gc.freeze()
@@ -131,6 +147,7 @@ def _serve(rank, directory, pipe):
                 transport._steps.clear()  # which remember the threads of earlier tests
                 getattr(_load(path), name).__wrapped__(meshes[world], **arguments)
             pipe.send(None)
+            freeze_imports()
         except BaseException:
             pipe.send(traceback.format_exc())
 

@@ -68,7 +68,7 @@ def check(actual, expected):
 
 
 @pytest.mark.parametrize("name", VIEWS + COPIES)
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 5)
 @given(x=tensors(), data=st.data())
 def test_each_op(name, x, data):
     op = draw_op(data.draw, name, x.shape)

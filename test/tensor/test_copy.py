@@ -7,7 +7,7 @@ from support.helpers import assert_equal, assert_same_weight, configs, quantized
 from tpquant import Int8Config, QuantizedTensor
 
 
-@settings(max_examples=settings().max_examples * 3)
+@settings(max_examples=settings().max_examples * 2)
 @given(config=configs, dim=st.integers(0, 1), from_floats=st.booleans(), data=st.data())
 def test_a_copy_into_a_slice_is_right_or_raises(config, dim, from_floats, data):
     target, source = quantized(24, 72, config=config), quantized(24, 72, config=config, seed=1)

@@ -122,7 +122,7 @@ def test_repr():
     )
 
 
-@pytest.mark.parametrize("preset", quick_and_slow(["int8-exact", "nvfp4"], ALL_PRESETS))
+@pytest.mark.parametrize("preset", quick_and_slow(["int8-exact"], ALL_PRESETS))
 def test_compiled_model_matches_eager_and_can_then_be_cast(preset):
     model, x = quantize_(MLP(40, 70), preset), varied(2, 3, 40)
     compiled = torch.compile(model, fullgraph=True)

@@ -15,8 +15,9 @@ from support.helpers import (
     quantized,
     varied,
 )
+from support.selection import quick_and_slow
 
-from tpquant import QuantizedTensor
+from tpquant import Int8Config, QuantizedTensor
 from tpquant.formats.configs import resolve
 
 weight_only = st.sampled_from([config for config in CONFIGS if resolve(config).activations is None])
@@ -61,7 +62,9 @@ def test_matmuls_match_float64(name, config, dtype, mode, n, k):
     assert_close(actual, expected, scale=terms.abs().maximum(expected.abs()))
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=str)
+@pytest.mark.parametrize(
+    "config", quick_and_slow([*ALL_PRESETS, Int8Config("tensor"), Int8Config(32, torch.int8)], CONFIGS), ids=str
+)
 def test_a_layer_matches_the_oracle(config):
     floats, x, bias = varied(140, 300), varied(5, 300, seed=1), varied(140, seed=2) / 100
     weight = QuantizedTensor.from_float(floats, config)

@@ -8,6 +8,7 @@ import torch
 from support.helpers import MLP, assert_close, assert_close_gradients, assert_same_state, varied
 from support.models import TOKENS, tiny
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch.distributed.tensor import Shard
 
 from tpquant import comm, full_state_dict, parallelize, quantize_, save, shard
@@ -25,8 +26,10 @@ def base(preset="int8"):
     return quantize_(MLP(16, 32), preset)
 
 
-@on_ranks(2, 3)
-@pytest.mark.parametrize("preset", ["int8", "int8-exact", "fp8-block", "int4-exact"])
+@on_ranks(3, slow=[2])
+@pytest.mark.parametrize(
+    "preset", quick_and_slow(["int8", "int4-exact"], ["int8", "int8-exact", "fp8-block", "int4-exact"])
+)
 def test_adapter_gradients_match_in_either_order(mesh, preset):
     def wrap(model):
         return adapted(model, ["up", "down"], lora_dropout=0.25)
@@ -58,7 +61,7 @@ def test_with_sequence_parallelism_and_compiled(mesh):
 
 
 @on_ranks(4)
-@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+@pytest.mark.parametrize("family", quick_and_slow(["phi3", "gpt2"], ["llama", "phi3", "gpt2"]))
 def test_whole_models_with_their_own_plans(mesh, family):
     reference = adapted(quantize_(tiny(family, num_hidden_layers=1)))
     model = parallelize(copy.deepcopy(reference), mesh)

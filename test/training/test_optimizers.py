@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 from support.helpers import assert_close, assert_close_gradients, assert_equal
 from support.models import TOKENS, tiny
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -41,7 +42,9 @@ def check_training(model, reference, **options):
 
 
 @on_ranks(3, slow=[2, 4])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "phi3", "mixtral"])
+@pytest.mark.parametrize(
+    "family", quick_and_slow(["mistral", "mixtral"], ["llama", "qwen3", "mistral", "phi3", "mixtral"])
+)
 def test_adamw_and_clipping_follow_the_unsharded_run(mesh, family):
     reference = tiny(family, num_hidden_layers=1)
     check_training(parallelize(copy.deepcopy(reference), mesh), reference, foreach=mesh.size() == 2)

@@ -105,7 +105,7 @@ def test_fsdp_with_tensor_parallelism(mesh, recipe):
 
 
 @on_ranks(4, slow=[2])
-@pytest.mark.parametrize("family", ["mistral", "phi3", "gpt2"])
+@pytest.mark.parametrize("family", quick_and_slow(["mistral"], ["mistral", "phi3", "gpt2"]))
 def test_repeated_heads_fused_layers_and_conv1d(mesh, family):
     for recipe in RECIPES:
         # In float32, sums in another order flip the odd rounding in a model this deep.

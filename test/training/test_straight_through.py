@@ -6,6 +6,7 @@ import torch
 from support.helpers import MLP, assert_close, assert_close_gradients, assert_equal, varied
 from support.models import TOKENS, tiny
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import tpquant
@@ -80,7 +81,7 @@ def test_gradients_are_those_of_the_dequantized_model(family):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("config", CONFIGS, ids=str)
+@pytest.mark.parametrize("config", quick_and_slow(["int8-dynamic", Int8Config((5, 9))], CONFIGS), ids=str)
 def test_every_integer_config_computes_the_quantized_forward(mesh, config):
     for family in ("phi3", "llama"):
         floats = parallelize(tiny(family, num_hidden_layers=1), mesh)
