@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.selection import Needs
+from support.selection import Needs, quick_and_slow
 
 if sys.platform != "linux":
     Needs.TRITON.skip()
@@ -101,11 +101,19 @@ def test_older_gpus_get_the_reference():
         assert kernels.backend_for(empty(4), as_weight(fake_weight("int8", 4, 4))) is reference
 
 
-@pytest.mark.parametrize("arch", ["90", "80"])
-def test_some_kernels_compile_to_good_code(arch):
+# Each architecture compiles all three matmuls. The slow cases swap the formats between the two.
+FP8_AND_BETWEEN, INTEGERS = "fp8-block|int8-exact|nvfp4", "int8,|int8-exact.*whole|int4-exact"
+
+
+@pytest.mark.parametrize(
+    ("arch", "cases"),
+    quick_and_slow([("90", FP8_AND_BETWEEN), ("80", INTEGERS)], [("80", FP8_AND_BETWEEN), ("90", INTEGERS)]),
+    ids=["sm_90-fp8", "sm_80-integers", "sm_80-fp8", "sm_90-integers"],
+)
+def test_some_kernels_compile_to_good_code(arch, cases):
     """`make check-cuda` does this for all of them."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", check_cuda.__name__, "--quick", "--arch", arch]
+    command = [sys.executable, "-m", check_cuda.__name__, "--quick", "--arch", arch, "--only", cases]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert result.returncode == 0, result.stderr
     assert all(f"sm_{arch} {kernel}" in result.stdout for kernel in check_cuda.MATMULS)

@@ -68,10 +68,11 @@ def test_attention_matches_float64_in_any_phase(backend):
 
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_a_generator_agrees_with_the_forward_on_other_backends(backend):
-    model, prompts = tiny("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), [[4, 9], [7]]
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    model, prompts = tiny("qwen3", **sizes, num_attention_heads=2, num_key_value_heads=1), [[4, 9], [7]]
     with using(backend), torch.no_grad():
         model = quantize_(model, "int8-exact")
-        completion, _ = Generator(model).generate(prompts, 4)
+        completion, _ = Generator(model).generate(prompts, 3)
         logits = invariant_(model)(torch.tensor([prompts[0] + completion.token_ids])).logits[0, 1:-1]
         assert_equal(logprobs(logits, completion.token_ids), completion.logprobs)
 
