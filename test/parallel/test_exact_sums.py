@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.helpers import MLP, assert_equal, varied, with_reference
 from support.models import TOKENS, tiny
+from support.plans import costs_of
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
 
@@ -15,7 +16,6 @@ from tpquant.comm import transport
 from tpquant.comm.process_group import ProcessGroupTransport
 from tpquant.comm.transport import Transfer, recording
 from tpquant.linear import stages
-from tpquant.parallel.plan.cost import costs_of
 
 
 def always_scattering():

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from support.helpers import assert_close, assert_equal, assert_same_state, varied
 from support.models import TOKENS, prefill_and_decode, tiny
+from support.plans import costs_of
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
 from torch import nn
@@ -20,7 +21,6 @@ from tpquant.comm import collectives
 from tpquant.comm.group import group_of
 from tpquant.comm.transport import recording
 from tpquant.nn import modules
-from tpquant.parallel.plan.cost import costs_of
 from tpquant.parallel.state.state_dict import gather
 
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 40}
@@ -192,7 +192,7 @@ def test_a_rank_reads_only_its_experts(mesh, tmp_path):
 @pytest.mark.parametrize("family", quick_and_slow(["qwen3_moe"], MODELS))
 def test_the_reported_traffic_is_true(mesh, preset, expert_parallel, family):
     model = quantize_(model_of(family), preset) if preset else model_of(family)
-    reported = costs_of(model, 2, [7], None, expert_parallel).transfers[7]
+    reported = costs_of(model, 2, [7], expert_parallel).transfers[7]
     parallelize(model, mesh, expert_parallel=expert_parallel)
     with recording() as sent, torch.no_grad():
         model(TOKENS[:1])

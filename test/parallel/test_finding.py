@@ -9,6 +9,7 @@ import torch
 from support import zoo
 from support.helpers import MLP, assert_close, assert_equal, varied
 from support.models import TOKENS, tiny
+from support.plans import plan_of
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
 from torch import nn
@@ -18,8 +19,7 @@ from tpquant import parallelize, quantize_
 from tpquant.comm.transport import recording
 from tpquant.nn import modules
 from tpquant.nn.shards import slot_groups
-from tpquant.parallel.plan.match import as_plan
-from tpquant.parallel.plan.pipeline import work_out
+from tpquant.parallel.plan.match import as_spec
 from tpquant.parallel.plan.trace.local_run import Way
 from tpquant.parallel.state.state_dict import gather
 
@@ -64,7 +64,7 @@ def test_a_found_plan_splits_nearly_all_and_changes_nothing(mesh, name):
     "name", quick_and_slow(["bert", "bloom", "timm-like"], ["bert", "t5", "bloom", "whisper", "timm-like"])
 )
 def test_attention_runs_on_its_own_heads(name):
-    cuts = work_out(zoo.made(name)[0], "auto", 2).fit.cuts
+    cuts = plan_of(zoo.made(name)[0], "auto", 2).cuts
     assert sum(cut.heads is not None for cut in cuts) >= 2 and {cut.way for cut in cuts} == {Way.LOCAL}
 
 
@@ -73,10 +73,10 @@ def test_attention_runs_on_its_own_heads(name):
 )
 def test_a_found_plan_means_the_same_when_it_is_written_down(name):
     model, _ = zoo.made(name)
-    found = work_out(model, "auto", 3)
-    plan = as_plan(model, found.matched)
+    found = plan_of(model, "auto", 3)
+    plan = as_spec(found)
     assert any("*" in key for key in plan)
-    assert work_out(model, plan, 3).resolved.layouts == found.resolved.layouts
+    assert plan_of(model, plan, 3).resolved.layouts == found.resolved.layouts
 
 
 def layers(prefix, colwise, rowwise, style="colwise"):

@@ -8,7 +8,7 @@ from support.ranks import on_ranks
 from torch import nn
 
 from tpquant import full_state_dict, parallelize, quantize_, styles
-from tpquant.parallel.plan.model_plan import own_plan
+from tpquant.parallel.plan.declared import declared_plan
 from tpquant.parallel.styles.heads import HeadSplitter
 from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import length
@@ -70,7 +70,7 @@ def test_a_plan_on_a_sub_config_is_found():
 
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlavaConfig(text_config=tiny("llama").config, vision_config=vision)
-    plan = own_plan(transformers.LlavaForConditionalGeneration(config))
+    plan = declared_plan(transformers.LlavaForConditionalGeneration(config))
     assert plan["model.language_model.layers.*.self_attn.q_proj"] == "colwise"
 
 

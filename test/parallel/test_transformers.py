@@ -13,13 +13,13 @@ from support.helpers import (
     with_reference,
 )
 from support.models import FAMILIES, TOKENS, prefill_and_decode, tiny
+from support.plans import costs_of
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
 
 from tpquant import full_state_dict, parallelize, quantize_
 from tpquant.comm.transport import recording
 from tpquant.parallel import styles
-from tpquant.parallel.plan.cost import costs_of
 from tpquant.tensor.queries import stored_bytes
 
 THIRD_PRESET = dict.fromkeys(["llama", "qwen3", "mixtral"], "fp8-block")

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from support.plans import plan_of
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
 from torch import nn
@@ -18,7 +19,6 @@ from tpquant import parallelize
 from tpquant.cli import plan as plan_command
 from tpquant.comm.transport import recording
 from tpquant.nn.state import state_of
-from tpquant.parallel.plan.pipeline import work_out
 from tpquant.parallel.plan.trace.local_run import Way
 
 WRITTEN = {"up": "colwise", "down": "rowwise"}
@@ -272,11 +272,11 @@ def test_harmless_branches_cost_nothing(mesh):
 
 def test_a_number_costs_no_gather_and_a_gather_is_explained():
     for body in (by_size, by_heads, on_the_length):
-        assert [cut.way for cut in work_out(Block(body), WRITTEN, 2).fit.cuts] == [Way.PADDED]
-    assert [cut.way for cut in work_out(Block(harmless), "auto", 2).fit.cuts] == [Way.LOCAL]
+        assert [cut.way for cut in plan_of(Block(body), WRITTEN, 2).cuts] == [Way.PADDED]
+    assert [cut.way for cut in plan_of(Block(harmless), "auto", 2).cuts] == [Way.LOCAL]
     line = in_training.__code__.co_firstlineno + 3
     with pytest.warns(UserWarning, match=rf"did not take the code at test_unseen.py:{line}, so .* gathered"):
-        work_out(Block(in_training), WRITTEN, 2)
+        plan_of(Block(in_training), WRITTEN, 2)
 
 
 @on_ranks(2)

@@ -1,7 +1,6 @@
 """Gives freed memory back to the system."""
 
 import ctypes
-import gc
 import sys
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -13,15 +12,11 @@ class Trimmer:
 
     def __init__(self) -> None:
         self._elements = 0
-        self._has_collected = False
 
     def passed(self, elements: int) -> None:
         self._elements += elements
         if self._elements < _ELEMENTS_BETWEEN_TRIMS:
             return
         self._elements = 0
-        if not self._has_collected:
-            gc.collect()  # what a plan's trace leaves behind, about 2 MB a layer, is held in reference cycles
-            self._has_collected = True
         if _malloc_trim:
             _malloc_trim(0)

@@ -30,9 +30,8 @@ from tpquant.nn.shards import groups_of, slot_region
 from tpquant.nn.shared_inputs import share_inputs_
 from tpquant.nn.weights import Filter, chosen_weights, converted_like
 from tpquant.parallel.api import parallelize
-from tpquant.parallel.plan.match import Plan
-from tpquant.parallel.plan.model_plan import own_plan
-from tpquant.parallel.plan.pipeline import AUTO
+from tpquant.parallel.plan.declared import declared_plan
+from tpquant.parallel.plan.values import AUTO, PlanSpec
 from tpquant.quantize import quantize_
 from tpquant.sharding.region import with_local
 from tpquant.tensor import QuantizedTensor
@@ -45,7 +44,7 @@ def load(
     dtype: torch.dtype | None = None,
     *,
     model: nn.Module | None = None,
-    plan: Plan | None = None,
+    plan: PlanSpec | None = None,
     compress: bool = False,
     filter_fn: Filter | None = None,
     trust_remote_code: bool = False,
@@ -101,7 +100,7 @@ def load(
         loader = WeightLoader(match)
         loader.quantize_as_read(config, filter_fn)
         if mesh is not None:
-            is_planless = not modules.is_transformers_model(match.model) and not own_plan(match.model)
+            is_planless = not modules.is_transformers_model(match.model) and not declared_plan(match.model)
             chosen_plan = AUTO if plan is None and is_planless else plan
             parallelize(match.model, mesh, chosen_plan, compress=compress, expert_parallel=expert_parallel)
         return loader.fill(torch.device("cpu") if mesh is None else torch.device(mesh.device_type))

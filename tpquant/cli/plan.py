@@ -13,7 +13,10 @@ from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, sharding_of
 from tpquant.comm.transport import Transfer
 from tpquant.nn.modules import kind_of
-from tpquant.parallel.plan.cost import costs_of, refuse_absurd_sizes
+from tpquant.parallel.plan.cost import refuse_absurd_sizes
+from tpquant.parallel.plan.match import as_spec
+from tpquant.parallel.plan.pipeline import make_plan
+from tpquant.parallel.plan.values import Request
 from tpquant.quantize import quantize_
 
 
@@ -34,11 +37,15 @@ def plan(
     config, model_class = common.fetch_config(model, revision)
     empty = skeleton.build(model_class, config, {}, dtype.torch).model
     refuse_absurd_sizes(empty)
-    costs = costs_of(empty if quant == "none" else quantize_(empty, quant), tp, (1, tokens), *sharding)
+    if quant != "none":
+        quantize_(empty, quant)
+    made = make_plan(Request(empty, sharding.plan, tp, expert_parallel=expert_parallel, token_counts=(1, tokens)))
+    spec, costs = as_spec(made), made.costs
+    assert costs is not None
     # Layers that differ only in their index are listed once.
-    layouts = {(kind_of(name), layout): None for name, layout in costs.layouts.items()}
+    layouts = {(kind_of(name), layout): None for name, layout in made.resolved.layouts.items()}
     report: dict[str, Any] = {
-        "plan": costs.plan,
+        "plan": spec,
         "bytes_per_rank": costs.bytes_per_rank,
         "imbalance": max(costs.bytes_per_rank) * tp / sum(costs.bytes_per_rank) - 1,
         "collectives_per_token": len(costs.transfers[1]),
@@ -49,7 +56,7 @@ def plan(
     if as_json:
         print(json.dumps(report))
         return
-    print(f"The plan, which --plan takes in a file and `parallelize` as a dict:\n{json.dumps(costs.plan, indent=2)}")
+    print(f"The plan, which --plan takes in a file and `parallelize` as a dict:\n{json.dumps(spec, indent=2)}")
     weights = Table("Parameter", "Split", "Ranks hold", box=box.SIMPLE_HEAD)
     for name, layout in layouts:
         weights.add_row(name, f"{layout.size} on dim {layout.dim}", _holdings(layout.ranges))
@@ -70,13 +77,13 @@ def _traffic(tokens: int, transfers: list[Transfer], ranks: int) -> dict[str, in
 
 def _holdings(ranges: Any) -> str:
     if len(ranges) <= 4:
-        return "  ".join(f"{rank}: " + "+".join(f"{a}..{b}" for a, b in own) for rank, own in enumerate(ranges))
-    sizes = ["+".join(str(stop - start) for start, stop in own) for own in ranges]
+        return "  ".join(f"{rank}: " + "+".join(f"{a}..{b}" for a, b in held) for rank, held in enumerate(ranges))
+    sizes = ["+".join(str(stop - start) for start, stop in held) for held in ranges]
     return ", ".join(f"{_span(first, last)}: {size} wide" for size, first, last in _runs(sizes))
 
 
 def _runs(values: list[Any]) -> list[tuple[Any, int, int]]:
-    """Each run of equal values, with its first and last index."""
+    """Returns each run of equal values, with its first and last index."""
     runs = [(value, list(run)) for value, run in itertools.groupby(range(len(values)), values.__getitem__)]
     return [(value, run[0], run[-1]) for value, run in runs]
 

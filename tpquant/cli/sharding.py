@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from tpquant.checkpoint.io.json_files import read_json
-from tpquant.parallel.plan.pipeline import AUTO
+from tpquant.parallel.plan.values import AUTO
 
 PlanOption = Annotated[
     str | None,

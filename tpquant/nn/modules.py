@@ -27,8 +27,9 @@ def slots_by_parameter(model: nn.Module) -> list[list[Slot]]:
     """Returns, for each parameter, every place that holds it. Tied weights have several."""
     slots: dict[int, list[Slot]] = defaultdict(list)
     for prefix, module in model.named_modules():
-        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            slots[id(parameter)].append(Slot(module, attribute, join(prefix, attribute)))
+        for attribute, parameter in torch_private.own_parameters(module).items():
+            if parameter is not None:
+                slots[id(parameter)].append(Slot(module, attribute, join(prefix, attribute)))
     return list(slots.values())
 
 

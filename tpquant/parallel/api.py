@@ -16,13 +16,10 @@ from tpquant.parallel import checks
 from tpquant.parallel.hooks import calls, generation
 from tpquant.parallel.hooks.whole_outputs import keep_outputs_whole
 from tpquant.parallel.install import install_plan
-from tpquant.parallel.plan import match
-from tpquant.parallel.plan.lay_out import Resolved, Shapes, resolve
-from tpquant.parallel.plan.match import Plan
-from tpquant.parallel.plan.pipeline import work_out
+from tpquant.parallel.plan.pipeline import make_plan, make_untraced_plan
+from tpquant.parallel.plan.values import PlanSpec, Request, Resolved, Shapes
 from tpquant.parallel.state import adapters, replicas
 from tpquant.parallel.styles import Colwise, Rowwise, Style
-from tpquant.parallel.styles.splitter import ChunkSplitter
 from tpquant.tensor.queries import refuses_compress
 
 M = TypeVar("M", bound=nn.Module)
@@ -31,7 +28,7 @@ M = TypeVar("M", bound=nn.Module)
 def parallelize(
     model: M,
     mesh: Ranks = None,
-    plan: Plan | None = None,
+    plan: PlanSpec | None = None,
     *,
     compress: bool = False,
     example_inputs: Inputs | None = None,
@@ -57,9 +54,8 @@ def parallelize(
     shapes = exchange({name: tuple(p.shape) for name, p in inner.named_parameters(remove_duplicate=False)}, group)
     with failing_together(group):
         example = None if example_inputs is None else arguments_of(example_inputs)
-        planned = work_out(inner, plan, group.size, shapes, example, expert_parallel)
+        planned = make_plan(Request(inner, plan, group.size, example, shapes, expert_parallel, compress))
         resolved = planned.resolved
-        resolved.compress = compress
         if compress and any(refuses_compress(parameter) for parameter in inner.parameters()):
             raise ValueError(EXACT_AND_COMPRESSED)
     if resolved.styles:  # with none, only adapters are left to do, and the ranks hold different shards already
@@ -96,7 +92,6 @@ def _mesh_for(model: nn.Module, ranks: Ranks) -> DeviceMesh:
 
 def _shard_linears(module: M, ranks: Ranks, style: Style) -> M:
     mesh = _mesh_for(module, ranks)
-    splitter = ChunkSplitter(group_of(mesh).size)
     plan = {
         name: style
         for name, layer in module.named_modules()
@@ -104,10 +99,7 @@ def _shard_linears(module: M, ranks: Ranks, style: Style) -> M:
     }
     if not plan:
         raise ValueError(f"this {type(module).__name__} has no linear layer to shard")
-    matched = match.match(module, plan, is_own=False)
-    match.style_attention_outputs(module, matched)
-    match.style_tied_layers(module, matched)
-    resolved = resolve(module, matched, splitter)
+    resolved = make_untraced_plan(Request(module, plan, group_of(mesh).size, chunks=True)).resolved
     with replicas.first_ranks_weights(module, mesh):
         install_plan(module, mesh, resolved)
     return module

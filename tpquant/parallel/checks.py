@@ -5,7 +5,7 @@ It takes one block of each kind in turn, in a copy of the modules that shares th
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +21,11 @@ from tpquant.comm.transport import fake_collectives
 from tpquant.nn import modules
 from tpquant.nn.arguments import Arguments, copied
 from tpquant.nn.shards import slot_region
-from tpquant.nn.stand_ins import copy_with_stand_ins
+from tpquant.nn.stand_ins import copy_with_stand_ins, release
 from tpquant.nn.state import state_of
 from tpquant.parallel.install import install_plan
 from tpquant.parallel.plan import blocks
-from tpquant.parallel.plan.pipeline import Planned
+from tpquant.parallel.plan.values import Plan
 from tpquant.parallel.styles.base import Style
 from tpquant.parallel.styles.blocks import Gather
 from tpquant.parallel.styles.experts import DispatchedExperts
@@ -45,39 +45,44 @@ class _AllSeen(Exception):
     pass
 
 
-def check(model: nn.Module, mesh: DeviceMesh, planned: Planned, example: Arguments) -> None:
-    """Every rank calls it, and raises if any finds a difference."""
+def check(model: nn.Module, mesh: DeviceMesh, plan: Plan, example: Arguments) -> None:
+    """Raises on every rank if any finds that the plan changes an output or a gradient. Every rank must call it."""
     if any(parameter.is_meta for parameter in model.parameters()):
         return  # the dry run was all that can be done
     device = next(model.parameters()).device
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.inference_mode(False):
-        kinds = blocks.distinct(model, planned)
+        kinds = blocks.distinct(model, plan)
         with failing_together(group_of(mesh)):
             inputs = _inputs_of(model, kinds, example)
-            _refuse_unreached(model, planned, [names[0] for names in kinds if inputs.keys().isdisjoint(names)])
+            _refuse_unreached(model, plan, [names[0] for names in kinds if inputs.keys().isdisjoint(names)])
         for name, arguments in inputs.items():
-            _Comparison(model, mesh, planned, name, arguments).check()
+            _Comparison(model, mesh, plan, name, arguments).check()
 
 
-def _refuse_unreached(model: nn.Module, planned: Planned, blocks: list[str]) -> None:
-    """The dry run has checked the other blocks, or their styles are right whatever calls them."""
+def _refuse_unreached(model: nn.Module, plan: Plan, blocks: list[str]) -> None:
+    """Raises for a `gather` block that the example misses. The dry run has checked the others, or they need none."""
     for name in blocks:
-        if isinstance(planned.resolved.styles.get(name), Gather) and not modules.is_experts(model.get_submodule(name)):
+        if isinstance(plan.resolved.styles.get(name), Gather) and not modules.is_experts(model.get_submodule(name)):
             raise ValueError(
                 f"example_inputs do not reach {name}, so its plan cannot be checked. "
                 "Pass inputs that do, or give its layers colwise and rowwise"
             )
 
 
-def _twin(model: nn.Module) -> nn.Module:
-    return copy_with_stand_ins(
-        model, lambda own: nn.Parameter(own.detach(), own.requires_grad), lambda own: own.detach().clone()
-    )
+@contextlib.contextmanager
+def _shallow_copy(model: nn.Module, without: Iterable[str] = ()) -> Iterator[nn.Module]:
+    """Yields a copy of the modules that shares the weights, with empty modules in place of those in `without`."""
+    empty = {id(model.get_submodule(name)): nn.Module() for name in without}
+    copy = copy_with_stand_ins(model, lambda x: nn.Parameter(x.detach(), x.requires_grad), _fresh, empty)
+    try:
+        yield copy
+    finally:
+        release(copy)  # or it would keep the whole weights alive once the model is sharded
 
 
 def _inputs_of(model: nn.Module, kinds: list[list[str]], example: Arguments) -> dict[str, Arguments]:
-    """What the first block of each kind is called with. The run ends there."""
-    twin, found = _twin(model), dict[str, Arguments]()
+    """Returns what the first block of each kind is called with. The run ends there."""
+    found = dict[str, Arguments]()
 
     def keep(name: str, names: list[str], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if found.keys().isdisjoint(names):
@@ -85,15 +90,17 @@ def _inputs_of(model: nn.Module, kinds: list[list[str]], example: Arguments) -> 
         if len(found) == len(kinds) and name:
             raise _AllSeen
 
-    for names in kinds:
-        for name in names:
-            twin.get_submodule(name).register_forward_pre_hook(functools.partial(keep, name, names), with_kwargs=True)
-    args, kwargs = copied(example, _fresh)
-    try:
-        with torch.no_grad(), contextlib.suppress(_AllSeen):
-            twin(*args, **kwargs)
-    except Exception as error:
-        raise ValueError(f"the model fails on example_inputs even before it is sharded: {error}") from error
+    with _shallow_copy(model) as copy:
+        for names in kinds:
+            for name in names:
+                hook = functools.partial(keep, name, names)
+                copy.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
+        args, kwargs = copied(example, _fresh)
+        try:
+            with torch.no_grad(), contextlib.suppress(_AllSeen):
+                copy(*args, **kwargs)
+        except Exception as error:
+            raise ValueError(f"the model fails on example_inputs even before it is sharded: {error}") from error
     return found
 
 
@@ -102,30 +109,33 @@ def _fresh(x: Tensor) -> Tensor:
 
 
 class _Comparison:
-    def __init__(self, model: nn.Module, mesh: DeviceMesh, planned: Planned, block: str, arguments: Arguments) -> None:
+    def __init__(self, model: nn.Module, mesh: DeviceMesh, plan: Plan, block: str, arguments: Arguments) -> None:
         self._model, self._mesh, self._group = model, mesh, group_of(mesh)
-        self._block, self._arguments, self._doubts = block, arguments, planned.fit.doubts
-        self._resolved = planned.resolved.within(block)
+        self._block, self._arguments, self._doubts = block, arguments, plan.doubts
+        self._resolved = plan.resolved.within(block)
         self._has_gradients = any(parameter.requires_grad for parameter in model.parameters())
-        self._token_dim = blocks.split_token_dim(planned)
+        self._token_dim = blocks.split_token_dim(plan)
         self._running: list[str] = []
+        # The trace has shown that nothing else reaches into these layers.
+        self._unused = [
+            name for name in plan.repeats if not modules.is_within(name, block) and not modules.is_within(block, name)
+        ]
 
     def check(self) -> None:
-        with failing_together(self._group):
-            whole = _twin(self._model)
+        with failing_together(self._group), _shallow_copy(self._model, self._unused) as whole:
             expected = self._run(whole, splits_input=False)
-        sharded = _twin(self._model)
-        install_plan(sharded, self._mesh, self._resolved)
-        # A shape error on one rank would leave the others waiting, so each first runs alone.
-        with failing_together(self._group), fake_collectives(self._group.name), self._explaining():
-            splits_input = self._takes_split_tokens(sharded)
-            self._run(sharded, splits_input, expected)
-        actual = self._run(sharded, splits_input, expected)
-        with failing_together(self._group):
-            self._compare(actual, expected, sharded)
+        with _shallow_copy(self._model, self._unused) as sharded:
+            install_plan(sharded, self._mesh, self._resolved)
+            # A shape error on one rank would leave the others waiting, so each first runs alone.
+            with failing_together(self._group), fake_collectives(self._group.name), self._explaining():
+                splits_input = self._takes_split_tokens(sharded)
+                self._run(sharded, splits_input, expected)
+            actual = self._run(sharded, splits_input, expected)
+            with failing_together(self._group):
+                self._compare(actual, expected, sharded)
 
     def _takes_split_tokens(self, sharded: nn.Module) -> bool:
-        first = next((own for own in sharded.modules() if list(own.parameters(recurse=False))), None)
+        first = next((module for module in sharded.modules() if list(module.parameters(recurse=False))), None)
         return self._token_dim is not None and not (isinstance(first, nn.Embedding) and blocks.scatters(first))
 
     @contextlib.contextmanager
@@ -138,19 +148,19 @@ class _Comparison:
                 name, f"fails once it is sharded ({error})", "its code may assume the whole width"
             ) from error
 
-    def _run(self, twin: nn.Module, splits_input: bool, whole: _Result | None = None) -> _Result:
-        block, outputs = twin.get_submodule(self._block), dict[str, Tensor]()
+    def _run(self, model: nn.Module, splits_input: bool, whole: _Result | None = None) -> _Result:
+        block, outputs = model.get_submodule(self._block), dict[str, Tensor]()
         args, kwargs = copied(self._arguments, _fresh)
         x = next(iter(torch_private.tensors_in((args, kwargs))), None)
         tracked: dict[str, Tensor] = {
-            name: own for name, own in block.named_parameters(self._block) if own.requires_grad
+            name: leaf for name, leaf in block.named_parameters(self._block) if leaf.requires_grad
         }
         if x is not None and x.is_floating_point() and self._has_gradients:
             tracked[f"the input of {self._block or 'the model'}"] = x.requires_grad_()
         with torch.set_grad_enabled(self._has_gradients), self._watching(block, outputs):
-            change: Callable[..., Tensor] = self._own_tokens if splits_input else Tensor.clone
+            change: Callable[..., Tensor] = self._local_tokens if splits_input else Tensor.clone
             args, kwargs = torch_private.map_tensors(
-                Tensor, lambda own: change(own) if own is x else own, (args, kwargs)
+                Tensor, lambda arg: change(arg) if arg is x else arg, (args, kwargs)
             )
             out = _first_tensor(block(*args, **kwargs))
         if out is None:
@@ -162,7 +172,7 @@ class _Comparison:
         if not (tracked and out.requires_grad and weights.shape == out.shape):
             return _Result(outputs, {})
         found = torch.autograd.grad(out, list(tracked.values()), weights, allow_unused=True)
-        return _Result(outputs, {name: own for name, own in zip(tracked, found) if own is not None})
+        return _Result(outputs, {name: grad for name, grad in zip(tracked, found) if grad is not None})
 
     @contextlib.contextmanager
     def _watching(self, block: nn.Module, outputs: dict[str, Tensor]) -> Iterator[None]:
@@ -178,15 +188,15 @@ class _Comparison:
                 hooks.enter_context(module.register_forward_hook(functools.partial(leave, name)))
             yield
 
-    def _own_tokens(self, whole: Tensor) -> Tensor:
+    def _local_tokens(self, whole: Tensor) -> Tensor:
         assert self._token_dim is not None
         sizes = chunk_sizes(whole.shape[self._token_dim], self._group.size)
         return whole.split(sizes, self._token_dim)[self._group.rank].clone()
 
-    def _like(self, whole: Tensor, own: Tensor) -> Tensor:
-        """This rank's tokens of `whole`, if that is what `own` has."""
-        is_split = self._token_dim is not None and whole.shape != own.shape and whole.ndim > self._token_dim
-        return self._own_tokens(whole) if is_split else whole
+    def _like(self, whole: Tensor, local: Tensor) -> Tensor:
+        """Returns this rank's tokens of `whole`, if that is what `local` has."""
+        is_split = self._token_dim is not None and whole.shape != local.shape and whole.ndim > self._token_dim
+        return self._local_tokens(whole) if is_split else whole
 
     def _compare(self, actual: _Result, expected: _Result, sharded: nn.Module) -> None:
         tolerance = self._tolerance(expected)
@@ -200,21 +210,21 @@ class _Comparison:
         if any(isinstance(style, DispatchedExperts) for style in self._resolved.styles.values()) and self._block:
             return  # each rank's tokens count as different ones there
         # Some gradients are zero but for rounding, such as that of the keys' bias.
-        floor = 0.1 * max((_size(own) for own in expected.gradients.values()), default=0)
+        floor = 0.1 * max((_size(grad) for grad in expected.gradients.values()), default=0)
         parameters = dict(sharded.named_parameters(remove_duplicate=False))
         for name, whole in reversed(expected.gradients.items()):
             if name in parameters:
                 whole = slot_region(modules.slot_named(sharded, name)).take(whole)
             elif self._token_dim is not None:
                 continue
-            own = torch_private.stored_local(actual.gradients.get(name, torch.zeros_like(whole)))
-            if (error := _difference(own, whole, floor)) > tolerance:
+            local = torch_private.stored_local(actual.gradients.get(name, torch.zeros_like(whole)))
+            if (error := _difference(local, whole, floor)) > tolerance:
                 cause = "each rank may see only a part of it, which replicated_with_grad_allreduce adds up"
                 raise self._error(name, f"gets a gradient that is off by {error:.2g}", cause)
 
     def _tolerance(self, expected: _Result) -> float:
         weights = self._model.get_submodule(self._block).parameters()
-        rounds_inputs = any(isinstance(own, QuantizedTensor) and own.format.activations for own in weights)
+        rounds_inputs = any(isinstance(x, QuantizedTensor) and x.format.activations for x in weights)
         is_narrow = any(out.dtype.itemsize < 4 for out in expected.outputs.values())
         is_trained_coarsely = any(state_of(module).linear_fn for module in self._model.modules())
         return _COARSE if rounds_inputs or is_narrow or is_trained_coarsely or self._resolved.compress else _FINE
@@ -246,7 +256,7 @@ def _size(x: Tensor) -> float:
 
 
 def _difference(actual: Tensor, expected: Tensor, floor: float) -> float:
-    """Relative to the size of what was expected, or to `floor` if that is larger."""
+    """Returns the error relative to the size of what was expected, or to `floor` if that is larger."""
     if not torch.equal(actual.isfinite(), expected.isfinite()):
         return float("inf")
     return _size(actual.float() - expected.float()) / max(_size(expected), floor, 1e-30)

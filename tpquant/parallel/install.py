@@ -9,7 +9,7 @@ from tpquant._support import patches
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
 from tpquant.nn.shards import mark_shard
-from tpquant.parallel.plan.lay_out import Resolved
+from tpquant.parallel.plan.values import Resolved
 from tpquant.parallel.shard import shard
 from tpquant.parallel.state import adapters, optimizers, state_dict
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise

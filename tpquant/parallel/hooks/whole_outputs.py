@@ -11,11 +11,11 @@ from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_gather
 from tpquant.comm.group import Group
 from tpquant.nn import modules
-from tpquant.parallel.plan.pipeline import Planned
+from tpquant.parallel.plan.values import Plan
 from tpquant.parallel.styles.heads import HeadSplitter
 
 
-def keep_outputs_whole(model: nn.Module, group: Group, planned: Planned) -> None:
+def keep_outputs_whole(model: nn.Module, group: Group, planned: Plan) -> None:
     """Puts these hooks on a model.
 
     Call it before installing the plan, which takes torch's encoder off its fast path.
@@ -24,9 +24,9 @@ def keep_outputs_whole(model: nn.Module, group: Group, planned: Planned) -> None
         is_nested = isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor
         if is_nested and any(modules.is_within(own, name) for own in planned.resolved.styles):
             module.register_forward_hook(zero_padding, with_kwargs=True)
-    padded_too = {cut.pair.block: cut.heads for cut in planned.fit.cuts if cut.heads}
+    padded_too = {cut.block: cut.heads for cut in planned.cuts if cut.heads}
     by_owner: dict[str, dict[Any, HeadSplitter]] = defaultdict(dict)
-    for name, heads in (planned.resolved.attention | padded_too).items() if group.size > 1 else ():
+    for name, heads in {**planned.resolved.attention, **padded_too}.items() if group.size > 1 else ():
         while name and not modules.is_transformers_model(model.get_submodule(name)):
             name = modules.parent_of(name)
         by_owner[name][tuple(heads.summed)] = heads

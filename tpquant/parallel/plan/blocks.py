@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from tpquant.nn import modules
-from tpquant.parallel.plan.pipeline import Planned
+from tpquant.parallel.plan.values import Plan
 from tpquant.parallel.styles.attention import MultiheadAttention
 from tpquant.parallel.styles.base import Style, site_of
 from tpquant.parallel.styles.blocks import Gather, SequenceParallel
@@ -14,24 +14,25 @@ from tpquant.parallel.styles.experts import WholeExperts
 from tpquant.parallel.styles.layers import LayerStyle, Rowwise
 
 
-def distinct(model: nn.Module, planned: Planned) -> list[list[str]]:
-    """The names of the blocks of each kind. If the plan does not fall into blocks, the model is the only one."""
-    styles = planned.resolved.styles
+def distinct(model: nn.Module, plan: Plan) -> list[list[str]]:
+    """Returns the names of the blocks of each kind. A plan that does not fall into blocks has one: the model."""
+    styles = plan.resolved.styles
     blocks: dict[str, Any] = {name: None for name, style in styles.items() if is_closed(style)}
     # An embedding's ids have no features to be split along.
     tables = (name for name in styles if isinstance(model.get_submodule(name), nn.Embedding))
     blocks |= {name: None for name in tables if styles[name] == Rowwise()}
-    for cut in planned.fit.cuts:
-        blocks[cut.pair.block] = id(cut.pair.shape), blocks.get(cut.pair.block)
-    fitted = {name for cut in planned.fit.cuts for name in (*cut.layers, *map(modules.parent_of, cut.pair.others))}
+    for cut in plan.cuts:
+        blocks[cut.block] = cut.kind, blocks.get(cut.block)
+    fitted = {name for cut in plan.cuts for name in (*cut.layers, *map(modules.parent_of, cut.other_sources))}
     is_loose = any(name not in fitted and _outermost(name, blocks) is None for name in styles)
-    if is_loose or split_token_dim(planned) is not None:
+    if is_loose or split_token_dim(plan) is not None:
         return [[""]]
     kinds = defaultdict(list)
     for name, flow in blocks.items():
         if _outermost(name, blocks) in (None, name):
-            kinds[flow, _described(model, name, planned)].append(name)
-    return list(kinds.values())
+            kinds[flow, _described(model, name, plan)].append(name)
+    order = {name: place for place, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
+    return [sorted(names, key=order.__getitem__) for names in kinds.values()]
 
 
 def is_closed(style: Style | None) -> bool:
@@ -40,8 +41,8 @@ def is_closed(style: Style | None) -> bool:
     return isinstance(style, Gather | WholeExperts | MultiheadAttention)
 
 
-def split_token_dim(planned: Planned) -> int | None:
-    styles = planned.resolved.styles.values()
+def split_token_dim(plan: Plan) -> int | None:
+    styles = plan.resolved.styles.values()
     dims = [style.sequence_dim for style in styles if isinstance(style, SequenceParallel)]
     dims += [dim for style in styles for dim in _outer_dims(style) if dim not in (None, -1)]
     return next(iter(dims), None)
@@ -58,10 +59,10 @@ def _outer_dims(style: Any) -> list[int | None]:
 
 def _outermost(name: str, blocks: dict[str, Any]) -> str | None:
     parts = name.split(".")
-    return next((own for count in range(len(parts) + 1) if (own := ".".join(parts[:count])) in blocks), None)
+    return next((outer for count in range(len(parts) + 1) if (outer := ".".join(parts[:count])) in blocks), None)
 
 
-def _described(model: nn.Module, name: str, planned: Planned) -> str:
-    block, styles = model.get_submodule(name), planned.resolved.styles
-    parts = [(inner, type(own), styles.get(modules.join(name, inner))) for inner, own in block.named_modules()]
-    return repr([parts, [(type(own), own.shape, own.dtype, own.requires_grad) for own in block.parameters()]])
+def _described(model: nn.Module, name: str, plan: Plan) -> str:
+    block, styles = model.get_submodule(name), plan.resolved.styles
+    parts = [(inner, type(module), styles.get(modules.join(name, inner))) for inner, module in block.named_modules()]
+    return repr([parts, [(type(x), x.shape, x.dtype, x.requires_grad) for x in block.parameters()]])

@@ -1,15 +1,14 @@
-"""What a plan would have each rank hold and send, worked out on the meta device."""
+"""The step that counts what a plan would have each rank hold and send. It works on the meta device."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 from torch import nn
 
 from tpquant.comm.transport import Transfer
 from tpquant.nn import modules
-from tpquant.parallel.plan.match import Plan, as_plan
-from tpquant.parallel.plan.pipeline import work_out
-from tpquant.sharding.layout import Layout, take
+from tpquant.parallel.plan.values import Costs, Plan
+from tpquant.sharding.layout import take
 from tpquant.tensor.queries import stored_bytes
 
 # The trace's memory grows with these, and a config can state any. They are far above any real model's.
@@ -19,40 +18,32 @@ _MOST_INPUTS = 1 << 26  # of all layers together
 _MOST_BUFFER_BYTES = 1 << 29
 
 
-class Costs(NamedTuple):
-    plan: dict[str, str]
-    layouts: dict[str, Layout]
-    bytes_per_rank: list[int]
-    transfers: dict[int, list[Transfer]]  # of a forward pass, by its number of tokens; the most that a rank puts in
-
-
-def costs_of(
-    model: Any,
-    world_size: int,
-    token_counts: Sequence[int] = (1,),
-    plan: Plan | None = None,
-    expert_parallel: bool = False,
-) -> Costs:
-    matched, _, resolved = work_out(model, plan, world_size, expert_parallel=expert_parallel)
+def cost(plan: Plan) -> Plan:
+    """Adds `costs`, if the request has token counts."""
+    if not plan.request.token_counts:
+        return plan
+    model, world_size, resolved = plan.request.model, plan.request.world_size, plan.resolved
     totals = [0] * world_size
     known: dict[Any, list[int]] = {}  # most layers are alike
     for name, parameter in model.named_parameters():
         layout = resolved.layouts.get(name)
         key = (layout, parameter.shape, parameter.dtype, stored_bytes(parameter))
         if key not in known:
-            parts = [take(parameter, layout.dim, own) for own in layout.ranges] if layout else [parameter] * world_size
+            parts = (
+                [take(parameter, layout.dim, held) for held in layout.ranges] if layout else [parameter] * world_size
+            )
             known[key] = [stored_bytes(part) for part in parts]
         totals = [total + part for total, part in zip(totals, known[key])]
-    transfers: dict[int, list[Transfer]] = {tokens: [] for tokens in token_counts}
+    transfers: dict[int, list[Transfer]] = {tokens: [] for tokens in plan.request.token_counts}
     for name, style in resolved.styles.items() if world_size > 1 else ():
         module = model.get_submodule(name)
         for tokens in transfers:
             transfers[tokens] += style._traffic(module, resolved.layouts_of(name, module), tokens, model)
-    return Costs(as_plan(model, matched), resolved.layouts, totals, transfers)
+    return dataclasses.replace(plan, costs=Costs(totals, transfers))
 
 
 def refuse_absurd_sizes(model: Any) -> None:
-    """For a transformers model that was built from a config alone."""
+    """Raises if a transformers model that was built from a config alone is too large to trace."""
     vocabulary, inputs = getattr(model.get_output_embeddings(), "out_features", 0), 0
     if vocabulary > _LARGEST_VOCABULARY:
         raise ValueError(f"the config has a vocabulary of {vocabulary:,}, which is too large to plan for")

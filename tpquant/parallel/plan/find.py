@@ -1,13 +1,15 @@
-"""Finds styles for the layers that have none, from how the data flows between them."""
+"""The steps that find styles for the layers that have none, from how the data flows between them."""
 
+import dataclasses
 from collections import defaultdict
 
+import torch
 from torch import nn
 
 from tpquant.nn import modules
-from tpquant.nn.keep_in_float import routers
-from tpquant.parallel.plan.match import GATHERED_COLWISE, WHOLE_ROWWISE, Matched
+from tpquant.parallel.plan.common import GATHERED_COLWISE, WHOLE_ROWWISE
 from tpquant.parallel.plan.trace.graph import Graph, has_computed_weights
+from tpquant.parallel.plan.values import Plan
 from tpquant.parallel.styles.attention import MultiheadAttention, is_stock_attention
 from tpquant.parallel.styles.layers import Colwise, LayerStyle, Rowwise
 
@@ -16,20 +18,42 @@ _ENOUGH = 0.95
 _LARGE_EMBEDDING = 0.05  # of all weights
 
 
-class Finder:
-    def __init__(self, graph: Graph, matched: Matched) -> None:
-        self._graph, self._model, self._matched = graph, graph.model, matched
-        self._routers = routers(self._model)
-        self._sharing = {slot.fqn: slots for slots in modules.slots_by_parameter(self._model) for slot in slots}
+def find_pairs(plan: Plan) -> Plan:
+    """Adds a colwise style for the layers that feed only one other, and a rowwise style for that one."""
+    if plan.graph is None or not plan.request.finds:
+        return plan
+    finder = _Finder(plan.graph, plan)
+    finder.drop_what_cannot_be_split()
+    with torch.device("cpu"):
+        finder.add_pairs()
+    return dataclasses.replace(plan, styles=finder.styles)
+
+
+def find_single_layers(plan: Plan) -> Plan:
+    """Adds styles for large layers that have no partner, and for large embeddings if the spec had no pairs."""
+    if plan.graph is None or not plan.request.finds:
+        return plan
+    finder = _Finder(plan.graph, plan)
+    finder.add_single_layers()
+    if not plan.names_pairs:
+        finder.add_embeddings()
+    return dataclasses.replace(plan, styles=finder.styles)
+
+
+class _Finder:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self._graph, self._modules, self._slots, self.styles = graph, plan.modules, plan.slots, dict(plan.styles)
+        self._sharing = {slot.fqn: slots for slots in plan.slots if len(slots) > 1 for slot in slots}
 
     def drop_what_cannot_be_split(self) -> None:
-        """For a model's own plan, which can be out of date."""
-        for name, style in list(self._matched.modules.items()):
-            if isinstance(style, LayerStyle) and not all(map(self._may_split, self._holders(name))):
-                del self._matched.modules[name]
+        """Drops the entries of a model's own plan that are out of date."""
+        for name, style in list(self.styles.items()):
+            is_traced = self._graph.repeats.traced_name(name) == name  # a repeat will follow its template
+            if is_traced and isinstance(style, LayerStyle) and not all(map(self._may_split, self._holders(name))):
+                del self.styles[name]
 
     def add_pairs(self) -> None:
-        styles, graph = self._matched.modules, self._graph
+        styles, graph = self.styles, self._graph
         candidates = []
         for consumer in graph.feeds:
             producers = [name for name in graph.private_producers(consumer) if self._is_free(name, alone=True)]
@@ -43,7 +67,7 @@ class Finder:
             is_alone = not any(name in graph.feeds for name in pair.others)
             if consumer in styles or (is_alone and pair.shape.head < pair.shape.width):
                 styles |= dict.fromkeys(pair.producers, Colwise()) | {consumer: Rowwise()}
-        for name, module in self._model.named_modules():
+        for name, module in self._modules.items():
             if is_stock_attention(module) and not any(map(has_computed_weights, module.modules())):
                 styles.setdefault(name, MultiheadAttention())
 
@@ -57,41 +81,43 @@ class Finder:
             for name in names if left > (1 - _ENOUGH) * sum(sizes.values()) else ():
                 has_tied_bias = len(self._sharing.get(modules.join(name, "bias"), ())) > 1
                 if not self._is_split(name):
-                    self._matched.modules[name] = WHOLE_ROWWISE if has_tied_bias else GATHERED_COLWISE
+                    self.styles[name] = WHOLE_ROWWISE if has_tied_bias else GATHERED_COLWISE
                 left -= sizes[name]
 
     def add_embeddings(self) -> None:
-        total = sum(parameter.numel() for parameter in self._model.parameters())
-        for name, module in self._model.named_modules():
+        total = sum(slot.get().numel() for slot, *_ in self._slots)
+        for name, module in self._modules.items():
             is_large = isinstance(module, nn.Embedding) and module.weight.numel() > _LARGE_EMBEDDING * total
             if is_large and not self._is_split(name) and self._is_free(name):
-                self._matched.modules[name] = Rowwise()
+                self.styles[name] = Rowwise()
 
     def _sizes(self) -> dict[str, int]:
-        """Of all that multiplies by a matrix."""
-        sizes = {}
-        for name, module in self._model.named_modules():
-            if modules.is_linear(module) or modules.is_experts(module) or is_stock_attention(module):
+        """Returns the size of each module that does a matmul."""
+        sizes: dict[str, int] = {}
+        for name, module in self._modules.items():
+            if (traced := self._graph.repeats.traced_name(name)) != name:
+                sizes |= {name: sizes[traced]} if traced in sizes else {}
+            elif modules.is_linear(module) or modules.is_experts(module) or is_stock_attention(module):
                 sizes[name] = sum(parameter.numel() for parameter in module.parameters(recurse=False))
         return {name: size for name, size in sizes.items() if not modules.is_adapter_part(name)}
 
     def _is_split(self, name: str) -> bool:
-        styles = self._matched.modules
+        styles = self.styles
         is_part = isinstance(styles.get(modules.parent_of(name)), MultiheadAttention)
         return is_part or any(holder in styles for holder in self._holders(name))
 
     def _is_free(self, name: str, alone: bool = False) -> bool:
-        """`alone` rules out a layer that shares a parameter."""
+        """Whether the layer can still be given a style. `alone` rules out one that shares a parameter."""
         holders, bias = self._holders(name), self._sharing.get(modules.join(name, "bias"), ())
-        if name in self._matched.modules or name in self._routers or (alone and max(len(holders), len(bias)) > 1):
+        if name in self.styles or self._graph.is_router(name) or (alone and max(len(holders), len(bias)) > 1):
             return False
         return self._graph.can_split(name) and all(map(self._may_split, holders))
 
     def _may_split(self, name: str) -> bool:
-        module = self._model.get_submodule(name)
+        module = self._modules[name]
         is_layer = modules.is_layer(module) and not has_computed_weights(module)
         return is_layer and (self._graph.can_split(name) or not self._graph.has_seen(name))
 
     def _holders(self, name: str) -> list[str]:
-        """The modules that have this one's weight."""
+        """Returns the modules that have this one's weight."""
         return [modules.parent_of(slot.fqn) for slot in self._sharing.get(modules.join(name, "weight"), ())] or [name]

@@ -1,54 +1,55 @@
-"""Fits a plan's colwise and rowwise layers to the code that runs between them.
+"""The step that fits a plan's colwise and rowwise layers to the code that runs between them.
 
 The data flow says where each pair can be cut. A dry run on one rank's shares then shows whether the code copes with
 those shapes. If not, the pair is split in the next best way.
 """
 
 import dataclasses
-import re
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
 
-from torch.distributed.tensor import Replicate
+import torch
 
 from tpquant.nn import modules
 from tpquant.nn.modules import parent_of
-from tpquant.parallel.plan.match import Matched
+from tpquant.parallel.plan.common import gather_warning, gathered, is_plain_layer_style
 from tpquant.parallel.plan.trace.graph import Graph
-from tpquant.parallel.plan.trace.local_run import Cut, Way, first_misfits
+from tpquant.parallel.plan.trace.local_run import Candidate, Way, first_misfits
 from tpquant.parallel.plan.trace.needs import mixes_last_dim
-from tpquant.parallel.plan.trace.pairs import Pair
+from tpquant.parallel.plan.trace.pairs import Pair, Shape
 from tpquant.parallel.plan.trace.tape import Op
+from tpquant.parallel.plan.values import Cut, Plan
 from tpquant.parallel.styles.blocks import LatentKeys, SummedGradients
 from tpquant.parallel.styles.heads import HeadSplitter, stated_heads
 from tpquant.parallel.styles.layers import Colwise, LayerStyle, Rowwise
-from tpquant.parallel.styles.padded import PaddedColwise, PaddedRowwise
 from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import length
 
 
-@dataclass
-class Fit:
-    cuts: list[Cut] = field(default_factory=list)  # none is gathered: those are styles of the plan by then
-    doubts: dict[str, str] = field(default_factory=dict)  # by layer: why a pair that was left as written may be wrong
+def fit(plan: Plan) -> Plan:
+    """Adds a cut for each pair that can stay split, and restyles the others so that they gather."""
+    if plan.graph is None:
+        return plan
+    with torch.device("cpu"):
+        return _Fitter(plan.graph, plan).fitted()
 
-    def doubt(self, pair: Pair, reason: str) -> None:
-        self.doubts |= dict.fromkeys((*pair.producers, *pair.consumers), reason)
 
+class _Fitter:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self._graph, self._tape, self._plan = graph, graph.tape, plan
+        self._world_size = plan.request.world_size
+        self._repairs = not plan.request.is_written  # silently, since the user did not choose these styles
+        self._refuses = plan.request.example is not None  # the user wants the plan checked
+        self._styles, self._parameter_styles = dict(plan.styles), dict(plan.parameter_styles)
+        self._cuts: list[Cut] = []
+        self._kinds: dict[Shape, int] = {}
+        self._doubts: dict[str, str] = {}
+        self._warnings: list[str] = []
 
-class Fitter:
-    """`repairs` is for a plan that the user did not write. `refuses` is for one that the user wants checked."""
-
-    def __init__(self, graph: Graph, matched: Matched, world_size: int, repairs: bool, refuses: bool) -> None:
-        self._graph, self._tape, self._matched = graph, graph.tape, matched
-        self._world_size, self._repairs, self._refuses = world_size, repairs, refuses
-        self._fit = Fit()
-
-    def fit(self) -> Fit:
-        """It rewrites the styles that it was given."""
-        cuts = [cut for pair in self._pairs() if (cut := self._judged(pair))]
+    def fitted(self) -> Plan:
+        pairs = list(self._pairs())
+        for pair in pairs:
+            self._graph.check_alone(pair)
+        cuts = [cut for pair in pairs if (cut := self._judged(pair))]
         self._settle(cuts)
         for cut in cuts:
             if cut.way is Way.GATHERED:
@@ -56,12 +57,19 @@ class Fitter:
                     cut.pair, f"{_named(cut.pair.block)} may not treat each rank's share apart: {cut.obstacle}"
                 )
             else:
-                self._take_over(cut)
-        return self._fit
+                self._accept(cut)
+        return dataclasses.replace(
+            self._plan,
+            styles=self._styles,
+            parameter_styles=self._parameter_styles,
+            cuts=tuple(self._cuts),
+            doubts=self._doubts,
+            warnings=(*self._plan.warnings, *self._warnings),
+        )
 
     def _pairs(self) -> Iterator[Pair]:
-        """Layers belong together if the split outputs of one are among the other's inputs."""
-        split = {name: style for name, style in self._matched.modules.items() if name in self._graph.feeds}
+        """Yields the plan's pairs. Two layers belong together if the split outputs of one feed the other."""
+        split = {name: style for name, style in self._styles.items() if name in self._graph.feeds}
         split = {name: style for name, style in split.items() if isinstance(style, LayerStyle) and style.meets_others}
         colwise = self._tape.mask_of(name for name, style in split.items() if isinstance(style, Colwise))
         groups: list[tuple[int, list[str]]] = []
@@ -70,13 +78,14 @@ class Fitter:
                 joined = [group for group in groups if group[0] & sources]
                 producers = sum(mask for mask, _ in joined) | sources & colwise
                 groups = [group for group in groups if group not in joined]
-                groups.append((producers, [*(own for _, consumers in joined for own in consumers), name]))
+                groups.append((producers, [*(layer for _, consumers in joined for layer in consumers), name]))
         for producers, consumers in groups:
             yield self._graph.pair(self._tape.names_in(producers), consumers)
         for name in self._tape.names_in(colwise & ~sum(mask for mask, _ in groups)):
             yield self._graph.pair([name], [])
 
-    def _judged(self, pair: Pair) -> Cut | None:
+    def _judged(self, pair: Pair) -> Candidate | None:
+        """Returns the best cut for the pair, or else deals with it and returns None."""
         if not self._is_ours_to_fit(pair):
             return None
         if reason := self._why_open(pair):
@@ -88,7 +97,7 @@ class Fitter:
                     pair, f"{_named(mixer.module)} ({mixer.func}) mixes the features that {pair.producers[0]} splits"
                 )
             else:
-                self._fit.doubt(pair, reason)
+                self._doubts |= dict.fromkeys(pair.producers, reason)
             return None
         cut = self._cut(pair)
         if cut is None:
@@ -98,28 +107,28 @@ class Fitter:
         return cut
 
     def _is_ours_to_fit(self, pair: Pair) -> bool:
-        """Not if the plan has taken care of it in a way of its own."""
+        """Whether the plan leaves the pair to us, and has not taken care of it with other styles."""
         for name in (*pair.producers, *pair.consumers):
-            style = self._matched.modules[name]
+            style = self._styles[name]
             assert isinstance(style, LayerStyle)
             if not is_plain_layer_style(style) or (style.output_dim if style.splits_outputs else style.input_dim) != -1:
                 return False
             if isinstance(style, Rowwise) and style.parts != 1:
                 return False
-        styles = (style for name, style in self._matched.modules.items() if modules.is_within(name, pair.block))
+        styles = (style for name, style in self._styles.items() if modules.is_within(name, pair.block))
         return all(type(style).__module__.startswith("tpquant.") for style in styles)
 
     def _escapes(self, pair: Pair) -> bool:
         return bool(self._tape.mask_of(pair.producers) & self._tape.escaped)
 
     def _mixer_after(self, producer: str) -> Op | None:
-        """For a layer whose outputs stay split."""
+        """Returns the first op that mixes the outputs of a layer, which stay split."""
         bit, width = self._tape.bit_of(producer), self._tape.layer_calls[producer][0].output.shape[-1]
         ops = (op for op in self._tape.ops if op.inputs and self._tape.sources[op.inputs[0].storage] & bit)
         return next((op for op in ops if op.inputs[0].shape[-1:] == (width,) and mixes_last_dim(op)), None)
 
     def _why_open(self, pair: Pair) -> str | None:
-        """Whether anything but the pair's own layers meets its split width."""
+        """Returns what else than the pair's layers sees its split width, if anything does."""
         if leaking := self._tape.names_in(self._tape.mask_of(pair.producers) & self._graph.used_beyond(pair.consumers)):
             bit = self._tape.bit_of(leaking[0])
             takers = (name for name, fed in self._graph.feeds.items() if fed & bit and name not in pair.consumers)
@@ -132,34 +141,34 @@ class Fitter:
         if not pair.consumers:
             return f"nothing uses the outputs of {pair.producers[0]}"
         for name in pair.others:
-            if name in self._graph.feeds and not isinstance(self._matched.modules.get(name), LatentKeys):
+            if name in self._graph.feeds and not isinstance(self._styles.get(name), LatentKeys):
                 return f"{name} is not split as {pair.producers[0]} is, but both feed {pair.consumers[0]}"
         widths = {self._tape.layer_calls[name][0].input.shape[-1] for name in pair.consumers}
         return f"{pair.producers[0]} feeds rowwise layers of different widths" if len(widths) > 1 else None
 
-    def _cut(self, pair: Pair) -> Cut | None:
-        """None if the code between the layers mixes the width."""
+    def _cut(self, pair: Pair) -> Candidate | None:
+        """Returns where to cut, or None if the code between the layers mixes the width."""
         shape, heads = pair.shape, None
         if shape.head == shape.width > 1 and stated_heads(self._graph.model.get_submodule(pair.block)) != 1:
             return None
         if shape.head == 1:
             summed = Splitter(self._world_size).layout(-1, shape.width)
-            shares = [own for (own,) in summed.ranges]
+            shares = [share for (share,) in summed.ranges]
         else:
             heads = HeadSplitter(self._world_size, shape.width // shape.head, shape.width // shape.group, shape.head)
             heads.is_fused = len(pair.producers) == 1
             summed = heads.layout(-1, shape.width, summed=True)
             shares = [(start * shape.head, stop * shape.head) for start, stop in heads.queries]
-        produced = {name: own for name in pair.producers if (own := pair.producer_layout(name, shares))}
+        produced = {name: layout for name in pair.producers if (layout := pair.producer_layout(name, shares))}
         if len(produced) < len(pair.producers):
             return None
-        cut = Cut(pair, shares, heads, produced | dict.fromkeys(pair.consumers, summed))
+        cut = Candidate(pair, shares, heads, produced | dict.fromkeys(pair.consumers, summed))
         for name in pair.others:
-            if name in self._tape.parameters and (own := pair.term_layout(self._tape.parameters[name], shares)):
-                cut.parameters[name] = own
+            if name in self._tape.parameters and (layout := pair.term_layout(self._tape.parameters[name], shares)):
+                cut.parameters[name] = layout
         for given in self._tape.arguments[pair.block]:
             terms = {name: pair.term_layout(view, shares, repeats=True) for name, view in given.items()}
-            cut.arguments |= {name: own for name, own in terms.items() if own and heads}
+            cut.arguments |= {name: layout for name, layout in terms.items() if layout and heads}
         return cut
 
     def _mixed(self, pair: Pair) -> None:
@@ -172,16 +181,16 @@ class Fitter:
             raise ValueError(f"the plan is wrong: {reason}. Give them colwise_rep and rowwise_rep")
         self._gather(pair, reason if needs.is_certain else reason.replace(" mixes ", " may mix "))
 
-    def _refuse_unpacked(self, cut: Cut) -> None:
-        """Its rows may have been put in each rank's order already, so the remedy is left to the user."""
+    def _refuse_unpacked(self, cut: Candidate) -> None:
+        """Refuses plain colwise on a fused layer, whose rows may or may not be in each rank's order already."""
         for name in cut.pair.producers:
-            style = self._matched.modules[name]
+            style = self._styles[name]
             if getattr(style, "parts", 1) == 1 and (parts := max(map(len, cut.layers[name].ranges))) > 1:
                 raise ValueError(
                     f"{name} is {parts} projections in one, which colwise would mix up; use packed_colwise"
                 )
 
-    def _settle(self, cuts: list[Cut]) -> None:
+    def _settle(self, cuts: list[Candidate]) -> None:
         """Moves pairs to the next best way, until all work."""
         while live := [cut for cut in cuts if cut.way is not Way.GATHERED]:
             misfits = [(cut, Way.GATHERED) for cut in live if not self._can_sum_gradients(cut, live)]
@@ -194,19 +203,19 @@ class Fitter:
             for cut, way in misfits:
                 self._demote(cut, way, live)
 
-    def _can_sum_gradients(self, cut: Cut, live: list[Cut]) -> bool:
-        """What joins a split width gets a part of its gradient on each rank. Adding those up must be all it takes."""
+    def _can_sum_gradients(self, cut: Candidate, live: list[Candidate]) -> bool:
+        """Whether a sum over the ranks gives the gradient of what joins the split width, where each sees a part."""
         others = [name for name in cut.pair.others if name not in self._graph.feeds]
         if not others:
             return True
-        elsewhere = self._graph.used_beyond({name for own in live for name in own.pair.consumers})
+        elsewhere = self._graph.used_beyond({name for other in live for name in other.pair.consumers})
         readers = ((reader, parent_of(name)) for name in others for reader, _ in self._tape.readers.get(name, ()))
         # A style stands in for a parameter only while its own module runs.
-        are_read_within = all(self._graph.has_seen(owner) and modules.is_within(own, owner) for own, owner in readers)
+        are_read_within = all(self._graph.has_seen(owner) and modules.is_within(at, owner) for at, owner in readers)
         return are_read_within and not self._tape.mask_of(others) & elsewhere
 
-    def _demote(self, cut: Cut, way: Way, live: list[Cut]) -> None:
-        """With it go the pairs that are like it, and those with which it shares a parameter."""
+    def _demote(self, cut: Candidate, way: Way, live: list[Candidate]) -> None:
+        """Moves a pair to a worse way, with the pairs that are like it or share a parameter with it."""
         if cut.way < way:
             cut.way, shared = way, set(cut.pair.others) & self._tape.parameters.keys()
             for other in live:
@@ -215,10 +224,10 @@ class Fitter:
                     self._demote(other, way, live)
 
     def _gather(self, pair: Pair, reason: str) -> None:
-        styles = self._matched.modules
+        styles = self._styles
         if not self._repairs:
-            warn_of_gather(reason)
-        gather_between(self._matched, pair.producers, pair.consumers)
+            self._warnings.append(gather_warning(reason))
+        styles |= gathered(styles, pair.producers, pair.consumers)
         # Nothing between the layers sees a mere share any more.
         within = [name for name in pair.others if modules.is_within(name, pair.block)]
         self._forget_styles_of(within)
@@ -226,48 +235,39 @@ class Fitter:
             if isinstance(styles.get(name), LatentKeys):
                 del styles[name]
 
-    def _take_over(self, cut: Cut) -> None:
-        self._fit.cuts.append(cut)
+    def _accept(self, cut: Candidate) -> None:
+        pair = cut.pair
+        self._cuts.append(
+            Cut(
+                block=pair.block,
+                kind=self._kinds.setdefault(pair.shape, len(self._kinds)),
+                way=cut.way,
+                heads=cut.heads,
+                layers=cut.layers,
+                parameters=cut.parameters,
+                arguments=cut.arguments,
+                modules_between=tuple(pair.modules_between),
+                parameters_between=tuple(name for name in pair.others if name in self._tape.parameters),
+                other_sources=tuple(pair.others),
+            )
+        )
         self._forget_styles_of(cut.pair.others)
         for name in cut.pair.producers:
             is_fused = max(map(len, cut.layers[name].ranges)) > 1
-            if self._repairs and is_fused and self._matched.modules[name] == Colwise():
-                self._matched.modules[name] = Colwise(parts=2)
+            if self._repairs and is_fused and self._styles[name] == Colwise():
+                self._styles[name] = Colwise(parts=2)
 
     def _forget_styles_of(self, names: list[str]) -> None:
-        """The data flow says what these parameters need."""
+        """Drops the styles of these parameters, since the data flow says what they need."""
         for name in names:
-            style = self._matched.modules.get(parent_of(name))
-            self._matched.parameters.pop(name, None)
+            style = self._styles.get(parent_of(name))
+            self._parameter_styles.pop(name, None)
             if name in self._tape.parameters and type(style) in (SummedGradients, Colwise):
-                del self._matched.modules[parent_of(name)]
+                del self._styles[parent_of(name)]
 
 
-def is_plain_layer_style(style: Any) -> bool:
-    """One that communicates by itself and gives plain tensors. The others say that the user has taken charge."""
-    is_ours = type(style) in (Colwise, Rowwise, PaddedColwise, PaddedRowwise)
-    return is_ours and not style.local and style.use_local_output is not False
-
-
-def gather_between(matched: Matched, producers: Iterable[str], consumers: Iterable[str]) -> None:
-    styles: dict[str, Any] = matched.modules
-    for name in producers:
-        styles[name] = dataclasses.replace(styles[name], output_layouts=Replicate(), parts=1)
-    for name in consumers:
-        styles[name] = dataclasses.replace(styles[name], input_layouts=Replicate(), parts=1)
-
-
-def warn_of_gather(reason: str) -> None:
-    """Layers that differ only in their index give one message, which Python shows once."""
-    warnings.warn(
-        f"{re.sub(r'(?<=[.])[0-9]+(?=[.])', '*', reason)}, so the features are gathered in between, which is slower. "
-        "Use colwise_rep and rowwise_rep to say so",
-        stacklevel=1,
-    )
-
-
-def _telling_ranks(cuts: list[Cut], world_size: int) -> list[int]:
-    """The last rank of each size. On the first, a count from zero would happen to be right."""
+def _telling_ranks(cuts: list[Candidate], world_size: int) -> list[int]:
+    """Returns the last rank of each size. On the first, a count from zero would happen to be right."""
     shapes = {id(cut.pair.shape): cut for cut in cuts}.values()
     sizes = {
         tuple(length(layout.ranges[rank]) for cut in shapes for layout in cut.layers.values()): rank

@@ -1,19 +1,17 @@
-"""Deals with what a written plan splits although no trace can confirm it."""
+"""The steps that deal with what a written plan splits although no trace can confirm it."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import nn
 
 from tpquant.nn import modules
-from tpquant.parallel.plan.fit import gather_between, is_plain_layer_style, warn_of_gather
-from tpquant.parallel.plan.lay_out import Resolved
-from tpquant.parallel.plan.match import Matched
+from tpquant.parallel.plan.common import gather_warning, gathered, is_plain_layer_style
 from tpquant.parallel.plan.trace import branches
-from tpquant.parallel.plan.trace.coverage import is_user_code
-from tpquant.parallel.plan.trace.graph import Graph, has_computed_weights
+from tpquant.parallel.plan.trace.line_tracer import is_user_code
 from tpquant.parallel.plan.trace.pairs import caller_of
-from tpquant.parallel.styles.attention import MultiheadAttention
+from tpquant.parallel.plan.values import Plan
 from tpquant.parallel.styles.base import site_of
 from tpquant.parallel.styles.blocks import SummedGradients
 from tpquant.parallel.styles.layers import Colwise, LayerStyle
@@ -21,34 +19,33 @@ from tpquant.parallel.styles.layers import Colwise, LayerStyle
 _COLLECTIVES = ("all_reduce", "all_gather", "all_sum", "all_max", "all_to_all", "reduce_scatter")
 
 
-def gather_untraced_blocks(model: nn.Module, matched: Matched, graph: Graph | None) -> None:
-    """Gathering is right whatever runs between the layers, unless that code talks to the other ranks itself."""
-    for block, colwise, rowwise in _untraced_blocks(matched, graph):
+def gather_untraced_blocks(plan: Plan) -> Plan:
+    """Has the blocks that never ran gather. That is right for any code that does not talk to other ranks itself."""
+    request, model = plan.request, plan.request.model
+    # With no trace of the example, the check on real weights has the last word.
+    is_left_to_check = plan.graph is None and request.example is not None
+    if request.world_size == 1 or (is_left_to_check and not any(x.is_meta for x in model.parameters())):
+        return plan
+    styles, warnings = dict(plan.styles), list(plan.warnings)
+    for block, colwise, rowwise in _untraced_blocks(plan):
         inner = dict(model.get_submodule(block).named_modules(prefix=block))
-        styles = {name: matched.modules[name] for name in inner if name in matched.modules}
-        summed = [name for name, style in styles.items() if type(style) is SummedGradients]
-        is_plain = all(name in summed or is_plain_layer_style(style) for name, style in styles.items())
-        is_plain = is_plain and not any(modules.is_within(name, block) for name in matched.parameters)
-        is_user_block = any(is_user_code(type(own)) for own in inner.values())
+        summed = [name for name in inner if type(styles.get(name)) is SummedGradients]
+        is_plain = all(name in summed or is_plain_layer_style(styles[name]) for name in inner if name in styles)
+        is_plain = is_plain and not any(modules.is_within(name, block) for name in plan.parameter_styles)
+        is_user_block = any(is_user_code(type(module)) for module in inner.values())
         if is_plain and is_user_block and not any(map(_knows_of_ranks, inner.values())):
-            warn_of_gather(f"{block or 'the model'} cannot be traced without example_inputs")
-            gather_between(matched, colwise, rowwise)
+            warnings.append(gather_warning(f"{block or 'the model'} cannot be traced without example_inputs"))
+            styles |= gathered(styles, colwise, rowwise)
             for name in summed:
-                del matched.modules[name]
+                del styles[name]
+    return dataclasses.replace(plan, styles=styles, warnings=tuple(warnings))
 
 
-def refuse_computed_weights(model: nn.Module, matched: Matched) -> None:
-    for name, style in matched.modules.items():
-        if isinstance(style, LayerStyle | MultiheadAttention) and has_computed_weights(model.get_submodule(name)):
-            raise ValueError(
-                f"{name or 'the model'} computes its weight or bias from other parameters, as under weight_norm, "
-                "spectral_norm, prune or parametrize, so it cannot be split. "
-                "Leave it out of the plan, or remove that first"
-            )
-
-
-def refuse_uses_of_shards(graph: Graph, resolved: Resolved) -> None:
-    """A layer's own code sees its shard. So does all other code, where a DTensor cannot describe that."""
+def refuse_uses_of_shards(plan: Plan) -> Plan:
+    """Raises if code would see a shard in place of a weight: a layer's own, or any where it is no DTensor."""
+    graph, resolved = plan.graph, plan.resolved
+    if graph is None or plan.request.finds or plan.request.world_size == 1:
+        return plan
     for name, layout in resolved.layouts.items():
         layer = modules.parent_of(name)
         if layer not in graph.feeds or not is_plain_layer_style(resolved.styles.get(layer)):
@@ -56,22 +53,25 @@ def refuse_uses_of_shards(graph: Graph, resolved: Resolved) -> None:
         users = graph.tape.measurers.get(name, set())
         if name.endswith("weight") and not layout.is_chunked:
             users = users | ({module for module, _ in graph.tape.readers.get(name, ())} - {layer})
-        if user := next((own or "the model" for own in sorted(users) if own == layer or not layout.is_chunked), None):
+        seeing = (module or "the model" for module in sorted(users) if module == layer or not layout.is_chunked)
+        if user := next(seeing, None):
             raise ValueError(
                 f"the code of {user} reads {name} or its shape, and would see only this rank's shard. "
                 f"Leave {layer} out of the plan, or use in_features and out_features"
             )
+    return plan
 
 
-def _untraced_blocks(matched: Matched, graph: Graph | None) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Each colwise layer that never ran goes with the nearest rowwise ones."""
-    split = {name: style for name, style in matched.modules.items() if isinstance(style, LayerStyle)}
+def _untraced_blocks(plan: Plan) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Yields each block with the colwise layers in it that never ran, and the nearest rowwise ones."""
+    graph = plan.graph
+    split = {name: style for name, style in plan.styles.items() if isinstance(style, LayerStyle)}
     names = [name for name, style in split.items() if style.meets_others and not (graph and graph.has_seen(name))]
     rowwise = [name for name in names if not split[name].splits_outputs]
     by_block = defaultdict(list)
-    for name in (own for own in names if isinstance(split[own], Colwise) and rowwise):
+    for name in (layer for layer in names if isinstance(split[layer], Colwise) and rowwise):
         block = caller_of(name)
-        while not any(modules.is_within(own, block) for own in rowwise):
+        while not any(modules.is_within(layer, block) for layer in rowwise):
             block = modules.parent_of(block)
         by_block[block].append(name)
     for block, colwise in by_block.items():

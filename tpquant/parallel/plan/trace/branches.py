@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpquant.parallel.plan.trace import coverage
-from tpquant.parallel.plan.trace.coverage import Visits
+from tpquant.parallel.plan.trace import line_tracer
+from tpquant.parallel.plan.trace.line_tracer import Visits
 from tpquant.parallel.plan.trace.needs import is_elementwise
 from tpquant.parallel.plan.trace.snapshots import Checksum, Snapshot, are_alike
 
@@ -36,11 +36,11 @@ class Scope:
 
 
 def first_risk(code: CodeType, whole: Visits, local: Visits, scope: Scope) -> int | None:
-    """The line of untaken code in a function that might go wrong under the split."""
-    if (body := coverage.body_of(code)) is None:
+    """Returns the line of untaken code in a function that might go wrong under the split."""
+    if (body := line_tracer.body_of(code)) is None:
         names = {*scope.attributes, *(layer.rpartition(".")[2] for layer in scope.layers)}
         is_split = _split_variables(whole, local, code.co_firstlineno) or not names.isdisjoint(code.co_names)
-        return code.co_firstlineno if is_split and coverage.has_jumps(code) else None
+        return code.co_firstlineno if is_split and line_tracer.has_jumps(code) else None
     for line, statement, node in _untaken(body, local.lines, code.co_firstlineno):
         reader = _Reader(scope, _split_variables(whole, local, line), _possible_activations(code, local, line))
         if not (reader.allows(statement) if node is statement else reader.allows_choice(node, statement)):
@@ -49,46 +49,48 @@ def first_risk(code: CodeType, whole: Visits, local: Visits, scope: Scope) -> in
 
 
 def methods_of(module: nn.Module) -> list[CodeType]:
-    """Those that the user wrote and that are not overridden."""
-    classes = filter(coverage.is_user_code, reversed(type(module).__mro__))
-    methods = {name: own for cls in classes for name, own in vars(cls).items() if inspect.isfunction(own)}
-    return [inspect.unwrap(own).__code__ for name, own in methods.items() if name != "__init__"]
+    """Returns the methods that the user wrote and that are not overridden."""
+    classes = filter(line_tracer.is_user_code, reversed(type(module).__mro__))
+    methods = {name: value for cls in classes for name, value in vars(cls).items() if inspect.isfunction(value)}
+    return [inspect.unwrap(method).__code__ for name, method in methods.items() if name != "__init__"]
 
 
 def first_risk_in_backward(function: Any, whole: Visits, local: Visits, scope: Scope) -> int | None:
-    """For an `autograd.Function`. If it takes a split tensor, any variable of its `backward` may be one."""
+    """Returns a risky line of an `autograd.Function`'s `backward`. Any variable there may be split."""
     code = inspect.unwrap(function.backward).__code__
-    if not _split_variables(whole, local, coverage.ENTRY):
+    if not _split_variables(whole, local, line_tracer.ENTRY):
         return None
     share: tuple[Snapshot, Snapshot] = [Checksum((2,), 0, 0)], [Checksum((1,), 0, 0)]
-    reader, body = _Reader(scope, dict.fromkeys(code.co_varnames[1:], share)), coverage.body_of(code)
-    values = ((own.lineno, getattr(own, "value", own)) for own in body or ())
-    return next((line for line, own in values if not reader.is_elementwise(own)), None if body else code.co_firstlineno)
+    reader, body = _Reader(scope, dict.fromkeys(code.co_varnames[1:], share)), line_tracer.body_of(code)
+    values = ((statement.lineno, getattr(statement, "value", statement)) for statement in body or ())
+    risks = (line for line, value in values if not reader.is_elementwise(value))
+    return next(risks, None if body else code.co_firstlineno)
 
 
 def first_call_of_a_layer(code: CodeType, scope: Scope) -> int | None:
-    """For a method that never ran. It may be another way into the model, such as `encode`."""
-    reader, nodes = _Reader(scope, {}), (node for own in coverage.body_of(code) or () for node in ast.walk(own))
+    """Returns the line where a method that never ran calls a split layer. It may be a way in, such as `encode`."""
+    reader = _Reader(scope, {})
+    nodes = (node for statement in line_tracer.body_of(code) or () for node in ast.walk(statement))
     return next((node.lineno for node in nodes if isinstance(node, ast.Call) and reader.is_layer(node.func)), None)
 
 
 def _untaken(body: list[ast.stmt], ran: set[int], line: int) -> Iterator[tuple[int, ast.stmt, Any]]:
-    """Statements that did not run and expressions that might go another way, after the line where they branch off."""
+    """Yields statements that did not run and expressions that might go another way, each after its branch's line."""
     for statement in body:
         if isinstance(statement, ast.Raise | ast.Assert):
             continue
         if ran.isdisjoint(range(statement.lineno, (statement.end_lineno or 0) + 1)):
             yield line, statement, statement
             continue
-        bodies = coverage.inner_bodies(statement)
+        bodies = line_tracer.inner_bodies(statement)
         line = statement.lineno if bodies else line
         for inner in bodies:
             is_one_line = inner[0].lineno == statement.lineno  # its line runs either way
             untaken = list(_untaken(inner, set() if is_one_line else ran, line))
             yield from untaken
-            if isinstance(statement, ast.If | ast.While) and any(own is inner[0] for *_, own in untaken):
+            if isinstance(statement, ast.If | ast.While) and any(node is inner[0] for *_, node in untaken):
                 yield line, statement, statement.test
-        yield from ((statement.lineno, statement, choice) for choice in coverage.choices_in(statement))
+        yield from ((statement.lineno, statement, choice) for choice in line_tracer.choices_in(statement))
 
 
 def _split_variables(whole: Visits, local: Visits, line: int) -> dict[str, tuple[Snapshot, Snapshot]]:
@@ -98,9 +100,9 @@ def _split_variables(whole: Visits, local: Visits, line: int) -> dict[str, tuple
 
 
 def _possible_activations(code: CodeType, visits: Visits, line: int) -> set[str]:
-    """The variables that are not known to be numbers or masks."""
+    """Returns the variables that are not known to be numbers or masks."""
     seen = (item for variables in visits.variables.get(line, ()) for item in variables.items())
-    numbers = {name for name, own in seen if own and not any(isinstance(leaf, Checksum) for leaf in own)}
+    numbers = {name for name, value in seen if value and not any(isinstance(leaf, Checksum) for leaf in value)}
     names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
     return {name for name in names if name not in numbers and name != "self" and "mask" not in name}
 
@@ -128,7 +130,7 @@ class _Reader:
         if isinstance(node, ast.IfExp) and self._is_whole(node.test) and getattr(statement, "value", None) is node:
             return self.allows(statement)
         if isinstance(node, ast.IfExp) and all(
-            _INTEGER.fullmatch(ast.unparse(own)) for own in (node.body, node.orelse)
+            _INTEGER.fullmatch(ast.unparse(arm)) for arm in (node.body, node.orelse)
         ):
             return self._is_whole(statement)  # it may be a dim
         return self._is_whole(node)
@@ -199,7 +201,7 @@ class _Reader:
     def _names_elementwise_op(self, owner: ast.expr, name: str) -> bool:
         if ast.unparse(owner) == "self":
             function = getattr(self.scope.module, name, None)
-            if coverage.is_user_code(function):
+            if line_tracer.is_user_code(function):
                 return False
             name = getattr(function, "__name__", type(function).__name__).lower()
         elif ast.unparse(owner) not in ("F", "torch", "torch.nn.functional") and self._is_whole(owner):
@@ -211,7 +213,7 @@ class _Reader:
 
     def _is_split_tensor(self, node: Any) -> bool:
         both = self.split.get(node.id, ()) if isinstance(node, ast.Name) else ()
-        return bool(both) and all(len(own) == 1 and isinstance(own[0], Checksum) for own in both)
+        return bool(both) and all(len(value) == 1 and isinstance(value[0], Checksum) for value in both)
 
     def _shapes(self, tensor: Any) -> set[tuple[int, ...]]:
-        return {own.shape for (own,) in self.split[tensor.id] if isinstance(own, Checksum)}
+        return {leaf.shape for (leaf,) in self.split[tensor.id] if isinstance(leaf, Checksum)}

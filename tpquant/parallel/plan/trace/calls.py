@@ -29,7 +29,7 @@ def example_call(arguments: Arguments) -> Call:
 
 
 def guesses(module: nn.Module) -> Iterator[list[Call]]:
-    """Lists of calls, the most telling first. All that work in a list should be traced."""
+    """Yields lists of calls, the most telling first. All that work in a list should be traced."""
     if type(module).forward is nn.Module.forward:
         return
     signature = modules.forward_signature(module).parameters
@@ -42,7 +42,7 @@ def guesses(module: nn.Module) -> Iterator[list[Call]]:
             yield [example_call(((), named))]
         return
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    required = [name for name, own in signature.items() if own.kind in positional and own.default is own.empty]
+    required = [name for name, arg in signature.items() if arg.kind in positional and arg.default is arg.empty]
 
     def call_on(x: Tensor) -> Call:
         return example_call((tuple(None if "mask" in name else x for name in required or ["x"]), {}))
@@ -62,7 +62,10 @@ def _input_width(module: Any) -> int | None:
 
 
 def _by_names(model: Any, signature: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """An image or a sound of many tokens would take long. A tower that gets none is traced a block at a time."""
+    """Returns guesses at a transformers model's keyword arguments.
+
+    An image or a sound of many tokens would take long. A tower that gets none is traced a block at a time.
+    """
     config, named = model.config, dict[str, Any]()
     vision, audio = (getattr(config, name, None) or config for name in ("vision_config", "audio_config"))
     size, patch = getattr(vision, "image_size", None), getattr(vision, "patch_size", 32)
@@ -78,11 +81,11 @@ def _by_names(model: Any, signature: Mapping[str, Any]) -> list[dict[str, Any]]:
     found = [text, named] if hasattr(model, "generate") and "input_ids" in text else [named]
     if "encoder_outputs" in signature and hasattr(config, "hidden_size"):
         found.append({"decoder_input_ids": _token_ids(config), "encoder_outputs": (_blank(7, config.hidden_size),)})
-    return [own for own in found if own]
+    return [guess for guess in found if guess]
 
 
 def _on_patches(tower: Any) -> Any:
-    """For a vision tower that takes an image of any size as a list of patches."""
+    """Calls a vision tower that takes an image of any size as a list of patches."""
     config = tower.config
     width = getattr(config, "in_channels", 3) * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
     return tower(torch.zeros(16, width), grid_thw=torch.tensor([[1, 4, 4]]))
@@ -93,15 +96,15 @@ def _blank(*shape: int) -> Tensor:
 
 
 def _token_ids(config: Any) -> Tensor:
-    """None of them marks an image or padding."""
+    """Returns token ids, none of which marks an image or padding."""
     configs = [] if config is None else [config, getattr(config, "text_config", None) or config]
-    special = [value for own in configs for key, value in vars(own).items() if key.endswith(("_id", "_index"))]
+    special = [value for part in configs for key, value in vars(part).items() if key.endswith(("_id", "_index"))]
     plain = next(number for number in range(100) if number not in special)
     return torch.full((_BATCH, _TOKENS), plain, device="cpu")
 
 
 def _prefill_and_step(named: dict[str, Tensor], signature: Mapping[str, Any], model: Any) -> Any:
-    """A cached step can take another way through a block."""
+    """Runs a prefill and then a decode step, which can take another way through a block."""
     first = model(**named, use_cache=True)
     name = next(name for name in _CACHES if name in signature and getattr(first, name, None) is not None)
     last = "decoder_input_ids" if "decoder_input_ids" in named else "input_ids"

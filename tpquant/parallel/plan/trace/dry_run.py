@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import warnings
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -15,63 +16,92 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tpquant._support import torch_private
-from tpquant.nn import dispatch, modules, state
-from tpquant.nn.stand_ins import copy_with_stand_ins
-from tpquant.parallel.plan.trace.coverage import Coverage, runs_user_code
-from tpquant.parallel.plan.trace.snapshots import Snapshot, snapshot
+from tpquant.nn import dispatch, modules
+from tpquant.nn.stand_ins import copy_with_stand_ins, release
+from tpquant.parallel.plan.trace.line_tracer import LineTracer, runs_user_code
+from tpquant.parallel.plan.trace.repeats import LayersDiffer, Repeats
+from tpquant.parallel.plan.trace.replay import Replayed, Replayer
+from tpquant.parallel.plan.trace.snapshots import attributes_of
 from tpquant.parallel.state import adapters
 
 _LARGEST_RANDOM_TABLE = 1 << 16  # elements
-_MODULE_INTERNALS = {*vars(nn.Module()), "forward", "config", state.ATTRIBUTE}
 
 
 class DryRun(TorchFunctionMode):
     """A copy of the model, in float32 on the CPU. Two of them compute the same numbers."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, repeats: Repeats) -> None:
         super().__init__()
         self.running: list[str] = []  # the names of the modules that are being called, the outermost first
         self.calls = Counter[str]()  # of each layer
         self.runs = 0
-        self.coverage = Coverage(self.running)
-        self.user_modules = {name for name, module in model.named_modules() if runs_user_code(module)}
+        self.lines = LineTracer(self.running)
+        self.repeats, self.replayer = repeats, Replayer(model, repeats)
         with isolated():
-            self.model = copy_with_stand_ins(model, _one_number, on_the_cpu)
-            for name, module in self.model.named_modules():
-                _give_own_parameters(name, module)
-                self._take_over(name, module)
+            copies = self.replayer.known_copies()
+            self.model = copy_with_stand_ins(model, _one_number, on_the_cpu, copies)
+            weakref.finalize(self, release, self.model).atexit = False
+            if not repeats.skipped_ids.isdisjoint(copies):
+                raise LayersDiffer("something outside a repeated layer holds a part of it")
+            traced = {name: module for name, module in self.model.named_modules() if name not in repeats.templates}
+            self.user_modules = {name for name, module in traced.items() if runs_user_code(module)}
+            # The copy knows this run only weakly, so that both are freed without a garbage collection.
+            run = weakref.proxy(self)
+            for name, module in traced.items():
+                _untie_parameters(name, module)
+                _take_over(run, name, module)
+            self.replayer.copy_attributes(self.model)
+            for name, stand_in in self.replayer.stand_ins.items():
+                vars(stand_in)["forward"] = functools.partial(_replay, run, name)
 
     def run(self, name: str, call: Any) -> Any:
-        """`call(module)`, for the module of this name."""
+        """Returns `call(module)`, for the module of this name."""
         self.running.clear()
         self.runs += 1
-        with isolated(), self, self.coverage.measuring() if self.user_modules else contextlib.nullcontext():
+        lines = self.lines.tracing() if self.traces_lines() else contextlib.nullcontext()
+        with isolated(), self.replayer.running(name), self, lines:
             result = call(self.model.get_submodule(name))
-        self.observe(("result", self.runs), snapshot(result))
+        self.observe(("result", self.runs), result)
         for owner in self.user_modules:
-            module = self.model.get_submodule(owner)
-            for attribute, value in (vars(module) | torch_private.own_buffers(module)).items():
-                if attribute not in _MODULE_INTERNALS:
-                    self.observe((owner, attribute, self.runs), snapshot(value))
+            for attribute, value in attributes_of(self.model.get_submodule(owner)).items():
+                if attribute != "config":
+                    self.observe((owner, attribute, self.runs), value)
         return result
 
-    def observe(self, key: tuple[Any, ...], value: Snapshot) -> None:
-        """Gets each layer's input, each result, and the attributes that each run leaves."""
-        raise NotImplementedError
+    def traces_lines(self) -> bool:
+        return bool(self.user_modules)
+
+    def observe(self, key: tuple[Any, ...], value: Any) -> None:
+        """Gets the input of each layer and repeat, each result, and the attributes that each run leaves."""
 
     def layer(self, name: str, x: Tensor, outputs: int) -> Tensor:
         self.calls[name] += 1
-        self.observe((name, self.calls[name]), snapshot(x))
+        self.observe((name, self.calls[name]), x)
         return _random(f"{name} {self.calls[name]}", (*x.shape[:-1], outputs)) - 0.5
 
     def entered(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.replayer.entered(name, args, kwargs)
         self.running.append(name)
+
+    def left(self, result: Any) -> Any:
+        if (name := self.running[-1]) in self.repeats.by_template:
+            result, outputs = self.replayer.left(name, result)
+            self.template_returned(name, outputs)
+        self.running.pop()
+        return result
+
+    def template_returned(self, name: str, outputs: list[Tensor]) -> None:
+        """Gets the new tensors that a template has returned."""
+
+    def replayed(self, name: str, call: Replayed) -> None:
+        self.calls[name] += 1
+        self.observe((name, self.calls[name]), [swap.new for swap in call.changed if not swap.is_handed_on])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) > 1 and self.running:
             module: Any = self.model.get_submodule(self.running[-1])
             if isinstance(module, nn.Linear) and args[1] is module.weight:
-                return self._checked_layer(self.running[-1], args[0], *module.weight.shape)
+                return self.checked_layer(self.running[-1], args[0], *module.weight.shape)
         if (
             func in (Tensor.mul_, Tensor.div_)
             and isinstance(args[0], nn.Parameter)
@@ -80,7 +110,7 @@ class DryRun(TorchFunctionMode):
             return args[0]  # RWKV rescales its weights, which works on any shard and cannot on a stand-in
         return func(*args, **(kwargs or {}))
 
-    def _checked_layer(self, name: str, x: Tensor, outputs: int, inputs: int) -> Tensor:
+    def checked_layer(self, name: str, x: Tensor, outputs: int, inputs: int) -> Tensor:
         if x.shape[-1] != self.input_width(name, inputs) or not x.is_floating_point():
             raise RuntimeError(f"{name} takes {inputs} features, but got {x.dtype} {list(x.shape)}")
         return self.layer(name, x, outputs)
@@ -88,34 +118,41 @@ class DryRun(TorchFunctionMode):
     def input_width(self, name: str, whole: int) -> int:
         return whole
 
-    def _take_over(self, name: str, module: Any) -> None:
-        own = vars(module)
-        if "forward" in own and dispatch.patched_forward(module) is None:
-            del own["forward"]  # our kernels would hide what they read
-        if hasattr(own.get("config"), "_attn_implementation") and module.config._attn_implementation != "eager":
-            module.config._attn_implementation = "sdpa"  # the others need a GPU, or hide what they read
-        if adapters.is_wrapper(module):
-            own["forward"] = lambda x, *unused, **also_unused: module.base_layer(x)
-        elif modules.is_experts(module):
-            own["forward"] = functools.partial(self._experts, name, module)
-        elif modules.is_linear(module) and modules.is_plain_linear(module):
-            shape = module.weight.shape[:: -1 if modules.is_conv1d(module) else 1]
-            own["forward"] = lambda *args, **kwargs: self._checked_layer(name, *args, *kwargs.values(), *shape)
-        module.register_forward_pre_hook(functools.partial(self.entered, name), with_kwargs=True, prepend=True)
-        module.register_forward_hook(self._left)
 
-    def _left(self, *unused: Any) -> None:
-        self.running.pop()
+def _take_over(run: DryRun, name: str, module: Any) -> None:
+    """Has a module of the copy report its calls to the run, and return random numbers if it is a layer."""
+    attributes = vars(module)
+    if "forward" in attributes and dispatch.patched_forward(module) is None:
+        del attributes["forward"]  # our kernels would hide what they read
+    if hasattr(attributes.get("config"), "_attn_implementation") and module.config._attn_implementation != "eager":
+        module.config._attn_implementation = "sdpa"  # the others need a GPU, or hide what they read
+    if adapters.is_wrapper(module):
+        attributes["forward"] = lambda x, *unused, **also_unused: module.base_layer(x)
+    elif modules.is_experts(module):
+        attributes["forward"] = functools.partial(_experts, run, name, module)
+    elif modules.is_linear(module) and modules.is_plain_linear(module):
+        shape = module.weight.shape[:: -1 if modules.is_conv1d(module) else 1]
+        attributes["forward"] = lambda *args, **kwargs: run.checked_layer(name, *args, *kwargs.values(), *shape)
+    module.register_forward_pre_hook(lambda *call: run.entered(name, *call), with_kwargs=True, prepend=True)
+    module.register_forward_hook(lambda module, args, result: run.left(result))
 
-    def _experts(self, name: str, module: Any, *args: Any, **kwargs: Any) -> Tensor:
-        tokens, *routing = (*args, *kwargs.values())
-        everything = sum((x.sum() for x in routing if isinstance(x, Tensor)), tokens)
-        return self.layer(name, everything, module.down_proj.shape[2 if modules.stores_transposed(module) else 1])
+
+def _experts(run: DryRun, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    tokens, *routing = (*args, *kwargs.values())
+    everything = sum((x.sum() for x in routing if isinstance(x, Tensor)), tokens)
+    return run.layer(name, everything, module.down_proj.shape[2 if modules.stores_transposed(module) else 1])
+
+
+def _replay(run: DryRun, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    with torch_private.without_modes(), run.lines.pausing():  # none of this is the model's
+        call = run.replayer.replay(name, args, kwargs)
+        run.replayed(name, call)
+    return call.result
 
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Neither the caller's modes nor its random state matter meanwhile, and nothing is printed."""
+    """Shuts out the caller's modes and random state, and silences warnings and logs."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     with contextlib.ExitStack() as stack:
@@ -143,8 +180,8 @@ def _one_number(parameter: Tensor) -> Tensor:
     return nn.Parameter(value, requires_grad=False)
 
 
-def _give_own_parameters(name: str, module: nn.Module) -> None:
-    """Tied ones are told apart. Small ones get random values, so that taking the wrong part of one shows."""
+def _untie_parameters(name: str, module: nn.Module) -> None:
+    """Gives the module parameters that no other has. Small ones are random, so that taking the wrong part shows."""
     table = torch_private.own_parameters(module)
     for attribute, parameter in table.items():
         if parameter is None or not parameter.is_floating_point():

@@ -10,10 +10,12 @@ from torch.nn.utils import parametrize
 
 from tpquant.nn import modules
 from tpquant.nn.arguments import Arguments
+from tpquant.nn.keep_in_float import routers
 from tpquant.parallel.plan.trace import calls
 from tpquant.parallel.plan.trace.calls import Call
 from tpquant.parallel.plan.trace.pairs import Pair, Shape
-from tpquant.parallel.plan.trace.tape import Tape, Untraceable
+from tpquant.parallel.plan.trace.repeats import LayersDiffer, Repeats
+from tpquant.parallel.plan.trace.tape import Tape, Trial, Untraceable
 from tpquant.parallel.state import adapters
 from tpquant.parallel.styles.base import site_of
 
@@ -24,55 +26,83 @@ def has_computed_weights(layer: nn.Module) -> bool:
     return parametrize.is_parametrized(layer) or any(name.endswith(("weight", "bias")) for name in held)
 
 
-class Graph:
-    """It knows nothing of layers that no call reached."""
+def _is_sharded(module: nn.Module) -> bool:
+    return site_of(module) is not None or any(isinstance(x, DTensor) for x in module.parameters(recurse=False))
 
-    def __init__(self, model: nn.Module, example: Arguments | None, covers_all: bool = False) -> None:
+
+class Graph:
+    """The flow of data between a model's layers. It knows nothing of layers that no call reached."""
+
+    def __init__(self, model: nn.Module, example: Arguments | None, repeats: Repeats, covers_all: bool = False) -> None:
         """Raises `Untraceable` if the model cannot be copied, or the example cannot be run without weights.
 
         With `covers_all`, inputs are guessed for the modules that the example does not reach.
         """
-        if any(map(site_of, model.modules())) or any(isinstance(own, DTensor) for own in model.parameters()):
+        traced = dict(model.named_modules({model.get_submodule(name) for name in repeats.templates}))
+        if any(map(_is_sharded, traced.values())):
             raise Untraceable("a part of it is sharded already")
-        self.model = model
+        self.model, self.repeats = model, repeats
         try:
-            self.tape = Tape(model)
+            self.tape = Tape(model, repeats)
             if example is not None:
                 self.tape.record("", calls.example_call(example))
         except Exception as error:
+            if repeats.templates:
+                raise LayersDiffer(f"the model fails with stand-ins for its repeated layers ({error})") from error
             raise Untraceable(f"{type(error).__name__}: {error}") from error
-        self._trial: Tape | None = None
+        self._routers = routers(self.tape.model)
+        self._layers = [
+            name for name, x in traced.items() if modules.is_linear(x) and not modules.is_adapter_part(name)
+        ]
+        self._trials: dict[bool, Trial] = {}  # by whether it has stand-ins
         if example is None or modules.is_transformers_model(model):
             self._guess("", model, always=True)
         elif covers_all:
             self._guess("", model)
+        self._trials.clear()
         self._shapes: dict[Any, Shape] = {}
         # The sources of each layer's input, in the order in which the layers ran.
         self.feeds = {
-            name: functools.reduce(int.__or__, (self.tape.sources[call.input.storage] for call in own))
-            for name, own in self.tape.layer_calls.items()
+            name: functools.reduce(int.__or__, (self.tape.sources[call.input.storage] for call in made))
+            for name, made in self.tape.layer_calls.items()
         }
+        self._outputs = 0  # the sources that mark the outputs of templates and repeats
+        self._crossing = self.tape.given_to_repeats  # the sources of what goes into a repeat, or out of a template
+        self._check_repeats()
+
+    def is_router(self, name: str) -> bool:
+        return self.repeats.traced_name(name) in self._routers
+
+    def check_alone(self, pair: Pair) -> None:
+        """Raises `LayersDiffer` unless the pair is all within one template, or has nothing to do with any."""
+        names = (pair.block, *pair.producers, *pair.consumers, *pair.others)
+        is_crossing = (
+            self.tape.mask_of(pair.producers) & self._crossing or self.tape.mask_of(pair.others) & self._outputs
+        )
+        if is_crossing or len(set(map(self.repeats.template_around, names))) > 1:
+            raise LayersDiffer(f"the split features of {pair.producers[0]} have to do with more than one layer")
 
     def pair(self, producers: Sequence[str], consumers: Sequence[str]) -> Pair:
         return Pair(self.tape, producers, consumers, self._shapes)
 
     def has_seen(self, name: str) -> bool:
-        return name in self.tape.arguments
+        return self.repeats.traced_name(name) in self.tape.arguments
 
     def used_beyond(self, consumers: Collection[str]) -> int:
-        """The sources of all but these layers' inputs."""
+        """Returns the sources of all but these layers' inputs."""
         others = (sources for name, sources in self.feeds.items() if name not in consumers)
         return functools.reduce(int.__or__, others, self.tape.escaped)
 
     def private_producers(self, consumer: str) -> list[str]:
-        """The layers that feed this one and nothing else."""
+        """Returns the layers that feed this one and nothing else."""
         private = self.feeds[consumer] & ~self.used_beyond([consumer])
         return [name for name in self.tape.names_in(private) if name in self.feeds and name != consumer]
 
     def can_split(self, name: str) -> bool:
         """Whether a layer ran, and its weights were used only in the way that a style takes over."""
+        name = self.repeats.traced_name(name)
         layer = self.model.get_submodule(name)
-        reads = {read for own, _ in layer.named_parameters(name, False) for read in self.tape.readers.get(own, ())}
+        reads = {read for fqn, _ in layer.named_parameters(name, False) for read in self.tape.readers.get(fqn, ())}
         if has_computed_weights(layer) or self.tape.measurers.get(modules.join(name, "weight")):
             return False
         if isinstance(layer, nn.Embedding):
@@ -80,10 +110,26 @@ class Graph:
             return is_plain and reads == {(name, "embedding")}
         return modules.is_linear(layer) and name in self.feeds and not reads
 
+    def _check_repeats(self) -> None:
+        """Raises `LayersDiffer` unless the rest of the model uses each repeat as it does the template."""
+        tape, used = self.tape, self.used_beyond(())
+        for (template, place), sources in tape.outputs.items():
+            layers = [template, *(name for name in self.repeats.by_template[template] if tape.calls[name])]
+            bits = sum(tape.output_bit(name, place) for name in layers)
+            if used & bits not in (0, bits):
+                raise LayersDiffer(f"output {place} is used for only some of the layers like {template}")
+            self._outputs |= bits
+            self._crossing |= sources if used & bits else 0
+        readers = [(name, module) for name, reads in tape.readers.items() for module, _ in reads]
+        for name, module in readers + [(name, module) for name, found in tape.measurers.items() for module in found]:
+            if (template := self.repeats.template_around(name)) and not modules.is_within(module, template):
+                raise LayersDiffer(f"code outside {template} reads {name}")
+
     def _guess(self, name: str, module: nn.Module, always: bool = False) -> None:
         """Traces the largest modules whose inputs can be guessed, until every layer has run."""
-        inner = module.named_modules(prefix=name)
-        layers = [own for own, layer in inner if modules.is_linear(layer) and not modules.is_adapter_part(own)]
+        if name in self.repeats.templates:
+            return
+        layers = (layer for layer in self._layers if modules.is_within(layer, name))
         if not always and all(map(self.has_seen, layers)):
             return
         if modules.is_linear(module) or adapters.is_wrapper(module) or isinstance(module, nn.MultiheadAttention):
@@ -97,12 +143,15 @@ class Graph:
             self._guess(modules.join(name, child_name), child)
 
     def _works(self, name: str, call: Call) -> bool:
-        """It is tried on another copy, since a failure would leave half a call on the tape."""
-        self._trial = self._trial or Tape(self.model)
-        try:
-            self._trial.record(name, call)
-        except Exception:
-            return False
-        finally:
-            self._trial.forget_calls()  # they would double the memory that planning takes
-        return True
+        """Whether the call runs. It is tried on another copy, since a failure would leave half a call on the tape."""
+        trial = self._trial(has_stand_ins=True)
+        if trial.works(name, call):
+            return True
+        if trial.replayer.calls and self._trial(has_stand_ins=False).works(name, call):
+            raise LayersDiffer("the model fails with stand-ins for its repeated layers")
+        return False
+
+    def _trial(self, has_stand_ins: bool) -> Trial:
+        if has_stand_ins not in self._trials:
+            self._trials[has_stand_ins] = Trial(self.model, self.repeats if has_stand_ins else Repeats())
+        return self._trials[has_stand_ins]

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from tpquant._support import torch_private
 from tpquant.nn import modules
 from tpquant.parallel.plan.trace import branches
-from tpquant.parallel.plan.trace.coverage import Visits
 from tpquant.parallel.plan.trace.dry_run import DryRun, isolated
 from tpquant.parallel.plan.trace.graph import Graph
+from tpquant.parallel.plan.trace.line_tracer import Visits
 from tpquant.parallel.plan.trace.pairs import Pair
-from tpquant.parallel.plan.trace.snapshots import Snapshot, are_alike
+from tpquant.parallel.plan.trace.snapshots import are_alike, snapshot
 from tpquant.parallel.plan.trace.tape import sample_of
 from tpquant.parallel.styles.heads import HeadSplitter, take_own_heads
 from tpquant.parallel.styles.padded import padded
@@ -34,21 +34,21 @@ class Way(enum.IntEnum):
 
 
 @dataclass
-class Cut:
-    """Where a pair is split."""
+class Candidate:
+    """A way to split a pair, which is still being tried out."""
 
     pair: Pair
     shares: Sequence[Range]  # of the consumers' inputs: what each rank computes
     heads: HeadSplitter | None
     layers: dict[str, Layout]  # of each layer's split width
     parameters: dict[str, Layout] = field(default_factory=dict)  # those that have a part for each head
-    arguments: dict[str, Layout] = field(default_factory=dict)  # such of the block
+    arguments: dict[str, Layout] = field(default_factory=dict)  # the same for the block's arguments
     way: Way = Way.LOCAL
     obstacle: str = ""  # to the last way that was tried
 
 
-def first_misfits(graph: Graph, cuts: Sequence[Cut], rank: int) -> list[Cut]:
-    """Those that go wrong on this rank. An exception ends the run, so there may be more."""
+def first_misfits(graph: Graph, cuts: Sequence[Candidate], rank: int) -> list[Candidate]:
+    """Returns the cuts that go wrong on this rank. An exception ends the run, so there may be more."""
     run = _LocalRun(graph, cuts, rank)
     try:
         for name, call in graph.tape.calls_made:
@@ -62,16 +62,22 @@ def first_misfits(graph: Graph, cuts: Sequence[Cut], rank: int) -> list[Cut]:
 
 
 class _LocalRun(DryRun):
-    def __init__(self, graph: Graph, cuts: Sequence[Cut], rank: int) -> None:
-        super().__init__(graph.model)
-        self.misfits: list[Cut] = []
-        self.begun: list[Cut] = []  # the latest first
+    def __init__(self, graph: Graph, cuts: Sequence[Candidate], rank: int) -> None:
+        super().__init__(graph.model, graph.repeats)
+        self.misfits: list[Candidate] = []
+        self.begun: list[Candidate] = []  # the latest first
         self._tape, self._rank = graph.tape, rank
         self._cuts = {name: cut for cut in cuts for name in cut.layers}
         self._rewritten: dict[str, set[str]] = defaultdict(set)  # attributes, by module
+        self._scopes: dict[str, branches.Scope] = {}
+        # With those of the repeats, which untaken code may name.
+        moved = (self.repeats.moved(name, layer) for name in self._cuts for layer in self.repeats.layers_like(name))
+        self._split_layers = {
+            name: modules.plain_name(name).removesuffix(".base_layer") for name in (*self._cuts, *moved)
+        }
         local = [cut for cut in cuts if cut.way is Way.LOCAL]
         with isolated():
-            for name, layout in {name: own for cut in local for name, own in cut.parameters.items()}.items():
+            for name, layout in dict(item for cut in local for item in cut.parameters.items()).items():
                 slot = modules.slot_named(self.model, name)
                 part = nn.Parameter(take(slot.get(), layout.dim, layout.ranges[rank]), requires_grad=False)
                 torch_private.own_parameters(slot.module)[slot.attribute] = part
@@ -80,31 +86,32 @@ class _LocalRun(DryRun):
             take_own_heads(self.model.get_submodule(cut.pair.block), cut.arguments, rank)
             for name in cut.pair.modules_between if cut.heads else ():
                 self._rewritten[name] |= cut.heads.localize(self.model.get_submodule(name), rank)  # type: ignore[union-attr]
+        self.replayer.copy_attributes(self.model)
 
-    def blame(self, module: str | None, obstacle: str, cut: Cut | None = None) -> None:
-        """By default it is the cut around this module that began last, or else attention inside it, or any."""
+    def blame(self, module: str | None, obstacle: str, cut: Candidate | None = None) -> None:
+        """Notes a misfit: by default the cut around this module that began last, or attention inside it, or any."""
         cuts = [*self.begun, *self._cuts.values()]
         if cut is None and module is not None:
-            around = [own for own in cuts if modules.is_within(module, own.pair.block)]
-            inside = [own for own in cuts if modules.is_within(own.pair.block, module)]
-            cut = max(around, key=lambda own: len(own.pair.block), default=None)
-            cut = cut or min(inside, key=lambda own: own.heads is None, default=None)
+            around = [other for other in cuts if modules.is_within(module, other.pair.block)]
+            inside = [other for other in cuts if modules.is_within(other.pair.block, module)]
+            cut = max(around, key=lambda other: len(other.pair.block), default=None)
+            cut = cut or min(inside, key=lambda other: other.heads is None, default=None)
         cut = cut or cuts[0]
         cut.obstacle = obstacle
         self.misfits.append(cut)
 
-    def observe(self, key: tuple[Any, ...], value: Snapshot) -> None:
-        """All but the split width must be as in the whole run. After one difference, the others may follow from it."""
+    def observe(self, key: tuple[Any, ...], value: Any) -> None:
+        """Checks that all but the split width is as in the whole run, up to the first difference."""
         name, detail, *_ = key
         is_split = name in self._cuts and name in self._cuts[name].pair.consumers and isinstance(detail, int)
         is_exempt = self.misfits or is_split or detail in self._rewritten.get(name, ())
-        if not is_exempt and not are_alike(self._tape.observed.get(key, []), value):
+        if not is_exempt and not are_alike(self._tape.observed.get(key, []), snapshot(value)):
             self.blame(name if isinstance(detail, str) else None, "a value outside the pair depends on the split width")
 
     def read_untaken_code(self) -> None:
-        ran = {code for _, code in self.coverage.visits}
-        for (name, code), visits in self.coverage.visits.items():
-            whole, scope = self._tape.coverage.visits[name, code], self._scope(name)
+        ran = {code for _, code in self.lines.visits}
+        for (name, code), visits in self.lines.visits.items():
+            whole, scope = self._tape.lines.visits[name, code], self._scope(name)
             self._blame_line(name, code, branches.first_risk(code, whole, visits, scope))
             if function := visits.autograd_function:
                 self._blame_line(name, code, branches.first_risk_in_backward(function, whole, visits, scope))
@@ -117,11 +124,11 @@ class _LocalRun(DryRun):
                     self._blame_line(name, code, branches.first_call_of_a_layer(code, scope))
 
     def _scope(self, name: str) -> branches.Scope:
-        rewritten = (own for module, own in self._rewritten.items() if modules.is_within(module, name))
-        layers = [
-            modules.plain_name(own).removesuffix(".base_layer") for own in self._cuts if modules.is_within(own, name)
-        ]
-        return branches.Scope(self.model.get_submodule(name), layers, set().union(*rewritten))
+        if name not in self._scopes:
+            rewritten = (names for module, names in self._rewritten.items() if modules.is_within(module, name))
+            layers = [plain for layer, plain in self._split_layers.items() if modules.is_within(layer, name)]
+            self._scopes[name] = branches.Scope(self.model.get_submodule(name), layers, set().union(*rewritten))
+        return self._scopes[name]
 
     def _blame_line(self, module: str, code: CodeType, line: int | None) -> None:
         if line is not None:
@@ -139,8 +146,8 @@ class _LocalRun(DryRun):
         if name in cut.pair.producers:
             self.begun.insert(0, cut)
             ranges = cut.layers[name].ranges[self._rank]
-            own = take(out, out.ndim - 1, ranges)
-            return own if cut.way is Way.LOCAL else padded(own, ranges, outputs)
+            local = take(out, out.ndim - 1, ranges)
+            return local if cut.way is Way.LOCAL else padded(local, ranges, outputs)
         share = slice(*cut.shares[self._rank])
         expected = self._tape.layer_calls[name][self.calls[name] - 1].sample[:, share]
         actual = sample_of(x) if cut.way is Way.LOCAL else sample_of(x)[:, share]

@@ -20,7 +20,7 @@ _ALONG_DIMS = {"sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "a
 _ALONG_DIMS |= {"var", "std", "var_mean", "std_mean", "linalg_vector_norm", "norm", "cumsum", "cumprod", "topk", "sort"}
 _ALONG_DIMS |= {"_softmax", "_safe_softmax", "_log_softmax", "native_layer_norm", "_fused_rms_norm"}
 _MOVES = {"cat", "stack", "constant_pad_nd", "repeat", "flip", "roll", "index", "index_select", "gather", "embedding"}
-_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+_MATMULS = {"mm", "bmm", "addmm", "baddbmm"}
 
 
 class Needs:
@@ -33,16 +33,16 @@ class Needs:
         self._sizes: dict[int, int] = {}
         for view in (*wanted, *(view for op in ops for view in (*op.inputs, *op.outputs))):
             self._sizes[view.storage] = max(self._sizes.get(view.storage, 0), _extent(view))
-        own = torch.arange(self.width, dtype=torch.int32)
+        inputs = torch.arange(self.width, dtype=torch.int32)
         for view in wanted:
-            self._add(view, torch.stack([own, -own]).view(2, *[1] * (len(view.shape) - 1), -1))
+            self._add(view, torch.stack([inputs, -inputs]).view(2, *[1] * (len(view.shape) - 1), -1))
         for op in reversed(ops):
             for output in op.outputs:
                 if output.storage in self._by_storage and math.prod(output.shape):
                     self._go_back(op, self.of(output))
 
     def of(self, view: View) -> Tensor:
-        """`[2, *view.shape]`"""
+        """Returns the needs of a view's elements, as `[2, *view.shape]`."""
         if view.storage not in self._by_storage:
             return torch.full((), UNNEEDED, dtype=torch.int32).expand(2, *view.shape)
         table = self._by_storage[view.storage]
@@ -50,7 +50,7 @@ class Needs:
         return table[:, _places(view)].amin(1)
 
     def _add(self, view: View, need: Tensor) -> None:
-        """`need` and the view's shape may each be broadcast to the other."""
+        """Adds a need to a view's elements. Either shape may be broadcast to the other."""
         if not math.prod(view.shape):
             return
         view = view._replace(shape=tuple(size if stride else 1 for size, stride in zip(view.shape, view.stride)))
@@ -66,10 +66,10 @@ class Needs:
     def _go_back(self, op: Op, need: Tensor) -> None:
         by_rule = _by_rule(op, need)
         found = [(view, _everything(need, view)) for view in op.inputs] if by_rule is None else by_rule
-        if self.mixer is None and may_mix(op) and any(self._spans_all(own) for _, own in found):
+        if self.mixer is None and may_mix(op) and any(self._spans_all(operand_need) for _, operand_need in found):
             self.mixer, self.is_certain = op, by_rule is not None
-        for view, own in found:
-            self._add(view, own)
+        for view, operand_need in found:
+            self._add(view, operand_need)
 
     def _spans_all(self, need: Tensor) -> bool:
         return bool(((need[0] == 0) & (need[1] == 1 - self.width)).any())
@@ -85,7 +85,7 @@ def may_mix(op: Op) -> bool:
 
 
 def mixes_last_dim(op: Op) -> bool:
-    """Of its first operand."""
+    """Whether it may mix the last dim of its first operand."""
     given, last = op.arguments.get("dim"), len(op.inputs[0].shape) - 1
     return may_mix(op) and (
         given in (None, []) or not {-1, last}.isdisjoint([given] if isinstance(given, int) else given)
@@ -99,7 +99,7 @@ def _by_rule(op: Op, need: Tensor) -> list[tuple[View, Tensor]] | None:
         return _along_dims(op, need)
     if op.name in _MOVES:
         return _moved(op, need)
-    if op.name in _PRODUCTS:
+    if op.name in _MATMULS:
         *added, left, right = op.inputs
         return [(left, need.amin(-1, True)), (right, need.amin(-2, True)), *((view, need) for view in added)]
     if op.name == "_scaled_dot_product_flash_attention_for_cpu" and need.ndim == 5:
@@ -130,7 +130,7 @@ def _moved(op: Op, need: Tensor) -> list[tuple[View, Tensor]]:
     def numbered(value: Any) -> Any:
         nonlocal total
         if not isinstance(value, View):
-            return [numbered(item) for item in value] if isinstance(value, list) else value
+            return value
         if value in op.indices:
             return op.indices[value]
         moved.append((value, total))
@@ -139,12 +139,15 @@ def _moved(op: Op, need: Tensor) -> list[tuple[View, Tensor]]:
 
     if op.name in ("embedding", "index", "index_select") and 0 in op.inputs[0].stride:
         return [(view, _everything(need, view)) for view in op.inputs]  # a table that is too large to number
-    arguments = {key: 0 if key == "value" else numbered(value) for key, value in op.arguments.items()}
+    arguments = {
+        key: 0 if key == "value" else [*map(numbered, value)] if isinstance(value, list) else numbered(value)
+        for key, value in op.arguments.items()
+    }
     numbers = op.func(**arguments).reshape(1, -1).expand(2, -1)
     needs = need.new_full((2, total), UNNEEDED).scatter_reduce_(1, numbers, need.reshape(2, -1), "amin")
     found = [(view, needs[:, first : first + math.prod(view.shape)].view(2, *view.shape)) for view, first in moved]
     if op.name == "gather":  # another input would pick other places, as ProphetNet's relative positions do
-        found = [(view, own.amin(op.arguments["dim"] % len(view.shape) + 1, keepdim=True)) for view, own in found]
+        found = [(view, part.amin(op.arguments["dim"] % len(view.shape) + 1, keepdim=True)) for view, part in found]
     return found + [(view, _everything(need, view)) for view in op.indices]
 
 
@@ -158,7 +161,7 @@ def _extent(view: View) -> int:
 
 
 def _places(view: View) -> Tensor:
-    """`[parts, *shape]`: where the elements are in their storage. A complex number takes two places."""
+    """Returns where the elements are in their storage, as `[parts, *shape]`. A complex number takes two places."""
     parts = 2 if view.dtype.is_complex else 1
     strides = (1, *(stride * parts for stride in view.stride))
     return torch.arange(_extent(view)).as_strided((parts, *view.shape), strides, view.offset * parts)

@@ -34,16 +34,28 @@ class Shape:
         units = (unit for unit in range(smallest, self.width + 1, smallest) if self.width % unit == 0)
         self.group = next(unit for unit in units if (first // unit == last // unit).all())
         self.head = smallest if smallest > 1 else self.group
-        self.layout = functools.cache(self._layout)
-        self.varying_dim = functools.cache(self._varying_dim)
+        self._layouts: dict[Any, Layout | None] = {}
+        self._varying_dims: dict[View, int | None] = {}
+
+    def layout(self, views: tuple[View, ...], dim: int, shares: tuple[Range, ...], repeats: bool) -> Layout | None:
+        """Returns the indices that each share of the inputs needs. With `repeats`, of the shortest period."""
+        key = views, dim, shares, repeats
+        if key not in self._layouts:
+            self._layouts[key] = self._layout(*key)
+        return self._layouts[key]
+
+    def varying_dim(self, view: View) -> int | None:
+        """Returns the dim along which other elements go to other inputs, as with a slope for each head."""
+        if view not in self._varying_dims:
+            self._varying_dims[view] = self._varying_dim(view)
+        return self._varying_dims[view]
 
     def along(self, views: Iterable[View], dim: int) -> Tensor:
-        """`[2, size]`: the need of each index of one dim."""
+        """Returns the need of each index of one dim, as `[2, size]`."""
         needs = [self.needs.of(view).movedim(dim % len(view.shape) + 1, 1) for view in views]
         return torch.cat([need.reshape(2, need.shape[1], -1) for need in needs], 2).amin(2)
 
     def _varying_dim(self, view: View) -> int | None:
-        """The dim along which other elements go to other inputs, as with a slope for each head."""
         if not all(view.shape) or not any(view.stride):
             return None
         need = self.needs.of(view)
@@ -54,7 +66,6 @@ class Shape:
         return None
 
     def _layout(self, views: tuple[View, ...], dim: int, shares: tuple[Range, ...], repeats: bool) -> Layout | None:
-        """The indices that each share of the consumers' inputs needs. With `repeats`, of the shortest period."""
         need = self.along(views, dim)
         size = need.shape[1]
         if repeats:
@@ -72,9 +83,11 @@ class Shape:
 
 
 class Pair:
-    """Attributes:
-    block: The innermost module whose call holds all of it.
-    others: What else the consumers' inputs are computed from: parameters, inputs, and other layers.
+    """Producers and consumers, with the ops between them.
+
+    Attributes:
+        block: The innermost module whose call holds all of it.
+        others: What else the consumers' inputs are computed from: parameters, inputs, and other layers.
     """
 
     def __init__(
@@ -102,7 +115,7 @@ class Pair:
 
     @property
     def modules_between(self) -> list[str]:
-        """Those whose code sees the split width."""
+        """The modules whose code sees the split width."""
         produced = self.tape.mask_of(self.producers)
         computing = (op.module for op in self.ops if self.tape.sources[op.outputs[0].storage] & produced)
         return list(dict.fromkeys([*map(caller_of, self.producers), *computing, *map(caller_of, self.consumers)]))
@@ -121,7 +134,7 @@ class Pair:
         return self.shape.layout(self._outputs_of(name), -1, tuple(shares), False)
 
     def term_layout(self, view: View, shares: Sequence[Range], repeats: bool = False) -> Layout | None:
-        """For a parameter or an argument, if it has a part for each head. Heads may repeat for each of a batch."""
+        """Returns the layout of a parameter or argument that has a part for each head. Heads may repeat in a batch."""
         shape = self.shape
         if view.storage not in self._numbers or (dim := shape.varying_dim(self._renumbered(view))) is None:
             return None
@@ -131,7 +144,7 @@ class Pair:
         return tuple(self._renumbered(call.output) for call in self.tape.layer_calls[producer])
 
     def _renumbered(self, value: Any) -> Any:
-        """With storages counted from the pair's start, so that equal pairs look equal."""
+        """Returns the value with storages counted from the pair's start, so that equal pairs look equal."""
         if isinstance(value, View):
             return value._replace(storage=self._numbers.setdefault(value.storage, len(self._numbers)))
         if isinstance(value, Op):

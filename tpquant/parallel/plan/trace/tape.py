@@ -8,7 +8,7 @@ import gc
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,10 @@ from tpquant._support import torch_private
 from tpquant.nn import modules
 from tpquant.parallel.plan.trace.calls import Call
 from tpquant.parallel.plan.trace.dry_run import DryRun
-from tpquant.parallel.plan.trace.snapshots import Snapshot, leaves
+from tpquant.parallel.plan.trace.repeats import LayersDiffer, Repeats
+from tpquant.parallel.plan.trace.replay import Replayed
+from tpquant.parallel.plan.trace.snapshots import Snapshot, leaves, snapshot
+from tpquant.parallel.plan.trace.watch import Watch
 from tpquant.parallel.styles.heads import argument_names
 
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "rand_like", "randn_like", "new_empty_strided"}
@@ -66,11 +69,38 @@ def sample_of(x: Tensor) -> Tensor:
     return rows[:: len(rows) // _SAMPLED_ROWS + 1].clone()
 
 
-class Tape(DryRun):
-    """A source is a layer, a parameter or an input. Sets of them are bit masks."""
+class Trial(DryRun):
+    """A dry run that records nothing, to see whether a call could be taped."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
+    def works(self, name: str, call: Call) -> bool:
+        try:
+            with _OpHook(self._check):
+                self.run(name, call)
+        except Exception:
+            return False
+        return True
+
+    def traces_lines(self) -> bool:
+        return False
+
+    @staticmethod
+    def _check(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        for x in _tensors([*args, *kwargs.values(), result]):
+            x.untyped_storage()  # by which a tape knows it. A sparse tensor has none, and raises.
+
+
+class Tape(DryRun):
+    """A dry run that records its ops.
+
+    A source is a layer, a parameter, an input, or an output of a template or a repeat. Sets of them are bit masks.
+    """
+
+    def __init__(self, model: nn.Module, repeats: Repeats) -> None:
+        super().__init__(model, repeats)
+        self.given_to_repeats = 0  # the sources of their arguments
+        self.outputs: dict[tuple[str, int], int] = defaultdict(int)  # by template and place: an output's sources
+        self._watch = Watch(self.model, self.replayer)
+        self.lines.on_call = self._watch.called if repeats.templates else None
         self.ops: list[Op] = []
         self.writers: dict[int, list[int]] = defaultdict(list)  # of each storage, as places in `ops`
         self.layer_calls: dict[str, list[LayerCall]] = defaultdict(list)
@@ -91,8 +121,9 @@ class Tape(DryRun):
         self._outermost_arguments: Any = None
 
     def record(self, name: str, call: Call) -> None:
-        with _Recorder(self):
+        with _OpHook(self._add):
             result = self.run(name, call)
+        self._watch.finished()
         self.calls_made.append((name, call))
         self.escaped |= self._sources_in(result)
         self.escaped |= self._sources_in(self._outermost_arguments) & self.mask_of(self.layer_calls)
@@ -102,16 +133,21 @@ class Tape(DryRun):
             self.escaped |= self._kept()
 
     def _sources_in(self, value: Any) -> int:
-        tensors = (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
-        return functools.reduce(int.__or__, (self.sources[self.view_of(x).storage] for x in tensors), 0)
+        return self._sources_of(leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
+
+    def _sources_of(self, tensors: Iterable[Tensor]) -> int:
+        return functools.reduce(int.__or__, (self.sources[self._storage_of(x)] for x in tensors), 0)
 
     def _kept(self) -> int:
-        """The sources of all that outlives a call, be it in an attribute, a buffer, a list or a global."""
+        """Returns the sources of all that outlives a call, be it in an attribute, a buffer, a list or a global."""
         alive = (number for number in self._numbers.values() if number not in self._parameter_names)
         return functools.reduce(int.__or__, (self.sources[number] for number in alive), 0)
 
-    def observe(self, key: tuple[Any, ...], value: Snapshot) -> None:
-        self.observed[key] = value
+    def observe(self, key: tuple[Any, ...], value: Any) -> None:
+        self.observed[key] = snapshot(value)
+
+    def traces_lines(self) -> bool:
+        return super().traces_lines() or bool(self.repeats.templates)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READS:
@@ -120,9 +156,9 @@ class Tape(DryRun):
             self.measurers[self._parameter_names.get(self.view_of(args[0]).storage, "")].add(self.running[-1])
         return super().__torch_function__(func, types, args, kwargs)
 
-    def forget_calls(self) -> None:
-        for recorded in (self.ops, self.writers, self.layer_calls, self.arguments, self.observed):
-            recorded.clear()
+    def output_bit(self, layer: str, place: int) -> int:
+        """Returns the source that marks an output of a template or a repeat."""
+        return self.bit_of(f"output {place} of {layer}")
 
     def bit_of(self, source: str) -> int:
         if source not in self._bits:
@@ -137,10 +173,13 @@ class Tape(DryRun):
         return [self.source_names[place] for place, bit in enumerate(reversed(f"{mask:b}")) if bit == "1"]
 
     def view_of(self, x: Tensor) -> View:
+        return View(self._storage_of(x), tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
+
+    def _storage_of(self, x: Tensor) -> int:
         storage = x.untyped_storage()
         if storage not in self._numbers:
             self._numbers[storage] = next(self._next_number)
-        return View(self._numbers[storage], tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
+        return self._numbers[storage]
 
     def layer(self, name: str, x: Tensor, outputs: int) -> Tensor:
         with torch_private.without_modes():
@@ -162,8 +201,33 @@ class Tape(DryRun):
             if view.dtype.is_floating_point:  # it may have a gradient
                 self.sources[view.storage] |= self.bit_of(f"{modules.join(name, 'forward')}({key})")
         super().entered(name, module, args, kwargs)
+        if name in self.repeats.by_template:
+            self._watch.entered(name, (args, kwargs))
 
-    def add(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def template_returned(self, name: str, outputs: list[Tensor]) -> None:
+        self._watch.left(name)
+        for place, x in enumerate(outputs):
+            storage = self._storage_of(x)
+            self.outputs[name, place] |= self.sources[storage]
+            self.sources[storage] |= self.output_bit(name, place)
+
+    def replayed(self, name: str, call: Replayed) -> None:
+        super().replayed(name, call)
+        self._watch.replayed(name)
+        template = self.repeats.templates[name]
+        for new, old, is_stale, _ in call.changed:
+            # Activations differ from layer to layer. A mask or an index, which has no sources, must not.
+            are_activations = [bool(self._sources_of([x])) for x in (new, old)]
+            is_equal = not any(are_activations) and not is_stale and torch.equal(new, old)
+            if not (is_equal or all(are_activations)):
+                raise LayersDiffer(f"{name} gets another mask or constant than {template}")
+        given = self._sources_of(call.given)
+        self.given_to_repeats |= given
+        self.escaped |= given  # nothing records how they are used
+        for place, x in enumerate(call.outputs):
+            self.sources[self._storage_of(x)] = given | self.outputs[template, place] | self.output_bit(name, place)
+
+    def _add(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         name = func.overloadpacket.__name__
         if name in _SHAPE_ONLY or torch_private.is_view_op(func) or name == "_unsafe_view":
             return
@@ -192,16 +256,18 @@ class Tape(DryRun):
         return self.view_of(value) if isinstance(value, Tensor) else value
 
 
-class _Recorder(torch_private.TorchDispatchMode):
-    def __init__(self, tape: Tape) -> None:
+class _OpHook(torch_private.TorchDispatchMode):
+    """Calls `after(func, args, kwargs, result)` for each aten op."""
+
+    def __init__(self, after: Callable[..., None]) -> None:
         super().__init__()
-        self._tape = tape
+        self._after = after
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch_private.is_collective(func) or func.namespace == "tpquant":
             raise Untraceable(f"it calls {func}")  # the other ranks may not be here
         result = func(*args, **(kwargs or {}))
-        self._tape.add(func, args, kwargs or {}, result)
+        self._after(func, args, kwargs or {}, result)
         return result
 
 

@@ -18,8 +18,8 @@ _PLANS: dict[str, dict[str, str]] = {
 }
 
 
-def own_plan(model: nn.Module) -> dict[str, Any]:
-    """Entries from every submodule, with full names. Where two name the same module, the first holds."""
+def declared_plan(model: nn.Module) -> dict[str, Any]:
+    """Returns the entries of every submodule, with full names. Where two name the same module, the first holds."""
     better: dict[str, Any] = {}
     declared: dict[str, Any] = {}
     for prefix, module in model.named_modules():

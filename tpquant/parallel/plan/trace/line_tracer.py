@@ -1,4 +1,4 @@
-"""Line coverage of a model's own Python in a dry run, with the values of its variables wherever it could branch."""
+"""Records which lines of the user's Python a dry run takes, and the variables wherever it could branch."""
 
 import ast
 import contextlib
@@ -7,7 +7,8 @@ import functools
 import linecache
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -36,23 +37,24 @@ class Visits:
     autograd_function: Any = None  # whose `forward` this is. Its arguments are the variables at ENTRY.
 
 
-class Coverage:
+class LineTracer:
     def __init__(self, running: list[str]) -> None:
         """`running` is the live list of the modules that are being called."""
         self.visits: dict[tuple[str, CodeType], Visits] = defaultdict(Visits)
+        self.on_call: Callable[[FrameType], None] | None = None  # gets the calls of libraries too
         self._running = running
 
-    @contextlib.contextmanager
-    def measuring(self) -> Iterator[None]:
-        before = sys.gettrace()
-        sys.settrace(self._called)
-        try:
-            yield
-        finally:
-            sys.settrace(before)
+    def tracing(self) -> AbstractContextManager[None]:
+        return _traced_by(self._called)
+
+    def pausing(self) -> AbstractContextManager[None]:
+        """Pauses this tracer, but no other, such as a debugger's."""
+        return _traced_by(None) if sys.gettrace() == self._called else contextlib.nullcontext()
 
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if not self._running or _is_library(frame.f_globals.get("__name__")):
+        if self.on_call:
+            self.on_call(frame)
+        if not self._running or is_library(frame.f_globals.get("__name__")):
             return None
         visits = self.visits[self._running[-1], frame.f_code]
         if frame.f_back and frame.f_back.f_code is _APPLY:
@@ -70,18 +72,18 @@ class Coverage:
 
 def is_user_code(function_or_class: Any) -> bool:
     inner = getattr(function_or_class, "func", function_or_class)  # of a partial
-    return not _is_library(getattr(inner, "__module__", None) or "builtins")
+    return not is_library(getattr(inner, "__module__", None) or "builtins")
 
 
 def runs_user_code(module: nn.Module) -> bool:
-    """In its class, in a hook, or in a function that it holds."""
+    """Whether it has any in its class, in a hook, or in a function that it holds."""
     hooks = (hook for table in torch_private.forward_hook_tables(module) for hook in table.values())
     return any(map(is_user_code, (type(module), *hooks, *filter(callable, vars(module).values()))))
 
 
 @functools.cache
 def body_of(code: CodeType) -> list[ast.stmt] | None:
-    """A function's statements. None if it has no source, as at the prompt."""
+    """Returns a function's statements, or None if it has no source, as at the prompt."""
     found: list[ast.stmt] = []
     linecache.checkcache(code.co_filename)
     for node in _functions_in("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno, ()):
@@ -96,11 +98,11 @@ def inner_bodies(statement: ast.stmt) -> list[list[ast.stmt]]:
     if isinstance(statement, _DEFINITIONS):
         return []  # they run as functions of their own
     clauses = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
-    return [body for own in clauses for name in ("body", "orelse", "finalbody") if (body := getattr(own, name, None))]
+    return [body for part in clauses for name in ("body", "orelse", "finalbody") if (body := getattr(part, name, None))]
 
 
 def choices_in(statement: ast.stmt) -> list[ast.expr]:
-    """Its expressions that may go more than one way, which line coverage cannot tell apart."""
+    """Returns its expressions that may go more than one way, which a line tracer cannot tell apart."""
     parts = () if isinstance(statement, _DEFINITIONS) else ast.iter_child_nodes(statement)
     nodes = (node for part in parts if isinstance(part, ast.expr) for node in ast.walk(part))
     return [node for node in nodes if isinstance(node, ast.expr) and _is_choice(node)]
@@ -108,6 +110,16 @@ def choices_in(statement: ast.stmt) -> list[ast.expr]:
 
 def has_jumps(code: CodeType) -> bool:
     return any(instruction.is_jump_target for instruction in dis.get_instructions(code))
+
+
+@contextlib.contextmanager
+def _traced_by(function: Any) -> Iterator[None]:
+    before = sys.gettrace()
+    sys.settrace(function)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 def _variables(frame: FrameType) -> dict[str, Snapshot]:
@@ -122,30 +134,30 @@ def _is_choice(node: ast.expr) -> bool:
 
 
 @functools.cache
-def _is_library(module_name: str | None) -> bool:
+def is_library(module_name: str | None) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
 @functools.lru_cache(16)
 def _functions_in(source: str) -> dict[int, list[Any]]:
-    """By their first line."""
+    """Returns the functions in a file, by their first line."""
     found = defaultdict(list)
     with contextlib.suppress(SyntaxError):  # the file has changed since it was imported
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, (ast.FunctionDef, *_INLINE_FUNCTIONS)):
-                found[min(own.lineno for own in (node, *getattr(node, "decorator_list", ())))].append(node)
+                found[min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))].append(node)
     return found
 
 
 @functools.cache
 def _branching_lines(code: CodeType) -> dict[int, int]:
-    """For each line of a statement that can branch, not counting its inner bodies: its first line."""
+    """Maps each line of a statement that can branch, not counting its inner bodies, to its first line."""
     if (body := body_of(code)) is None:
         return {line: code.co_firstlineno for *_, line in code.co_lines() if line and has_jumps(code)}
     lines, statements = dict[int, int](), list(body)
     for statement in statements:
         bodies = inner_bodies(statement)
-        statements += [inner for own in bodies for inner in own]
+        statements += [inner for block in bodies for inner in block]
         if bodies or choices_in(statement):
             last = max(bodies[0][0].lineno - 1, statement.lineno) if bodies else statement.end_lineno or 0
             lines |= dict.fromkeys(range(statement.lineno, last + 1), statement.lineno)
