@@ -224,20 +224,22 @@ def test_the_odd_layer_would_not_be_traced():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("spec", ["auto", pytest.param(WRITTEN, marks=pytest.mark.slow)], ids=["found", "written"])
 @pytest.mark.parametrize("name", LOOK_ALIKE)
-def test_a_layer_that_only_looks_alike_gets_its_own_plan(name):
+def test_a_layer_that_only_looks_alike_gets_its_own_plan(name, spec):
     def outcome(**options):
         try:
-            return described(plan_of(Stack(**LOOK_ALIKE[name]), "auto", **options))
+            return described(plan_of(Stack(**LOOK_ALIKE[name]), spec, **options))
         except ValueError as error:
             return str(error)
 
     traced = outcome(traces_every_layer=True)
-    assert traced != described(plan_of(Stack(), "auto")), "the case changes nothing"
+    assert traced != described(plan_of(Stack(), spec)), "the case changes nothing"
     assert outcome() == traced
 
 
 @on_ranks(2)
+@pytest.mark.slow
 def test_look_alike_layers_compute_what_they_did(mesh):
     x = torch.randn(3, 8)
     for name, options in [("none", {}), *LOOK_ALIKE.items()]:

@@ -47,9 +47,10 @@ def release(copied: nn.Module) -> None:
     for module in copied.modules():
         vars(module).pop("forward", None)
         vars(module).pop(state.ATTRIBUTE, None)
-        tensors = torch_private.own_parameters(module), torch_private.own_buffers(module)
-        for table in (*tensors, *torch_private.forward_hook_tables(module)):
-            table.clear()
+        torch_private.own_parameters(module).clear()
+        torch_private.own_buffers(module).clear()
+        for hooks in torch_private.forward_hook_tables(module):
+            hooks.clear()
 
 
 def _isolated(hook: FunctionType, copies: dict[int, Any]) -> FunctionType:

@@ -62,7 +62,7 @@ def _takes_local_features(model: nn.Module, name: str, sites: dict[str, Site]) -
     if isinstance(site.module, nn.Embedding) or not isinstance(site.style, Rowwise) or site.style.input_dim is None:
         return False
     beside = (sibling.style for other, sibling in sites.items() if modules.parent_of(other) == parent)
-    is_fed = any(isinstance(style, Colwise) and style.meets_others for style in beside)
+    is_fed = any(isinstance(style, Colwise) and style.stays_split for style in beside)
     return not is_fed or isinstance(model.get_submodule(parent), nn.Sequential)
 
 

@@ -70,7 +70,7 @@ class _Fitter:
     def _pairs(self) -> Iterator[Pair]:
         """Yields the plan's pairs. Two layers belong together if the split outputs of one feed the other."""
         split = {name: style for name, style in self._styles.items() if name in self._graph.feeds}
-        split = {name: style for name, style in split.items() if isinstance(style, LayerStyle) and style.meets_others}
+        split = {name: style for name, style in split.items() if isinstance(style, LayerStyle) and style.stays_split}
         colwise = self._tape.mask_of(name for name, style in split.items() if isinstance(style, Colwise))
         groups: list[tuple[int, list[str]]] = []
         for name, sources in self._graph.feeds.items():

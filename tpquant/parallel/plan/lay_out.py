@@ -49,7 +49,7 @@ def lay_out(plan: Plan) -> Plan:
                 raise ValueError("it is already sharded; a plan can be applied only once")
             if isinstance(style, ColwiseSharded):
                 chosen = _given(model, name, style, shapes, splitter)
-            elif isinstance(style, LayerStyle) and not style.meets_others and not _is_out_proj(model, name):
+            elif isinstance(style, LayerStyle) and not style.stays_split and not _is_out_proj(model, name):
                 chosen = splitter
             if name in fitted and isinstance(style, LayerStyle):
                 by_attribute = style.layouts_for(module, fitted[name])
@@ -120,7 +120,7 @@ def _block_splitters(
         if (
             name
             and isinstance(style, LayerStyle)
-            and style.meets_others
+            and style.stays_split
             and modules.is_linear(model.get_submodule(name))
         ):
             blocks[_block(name)].append((name, style))

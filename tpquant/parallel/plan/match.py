@@ -39,7 +39,7 @@ def match(plan: Plan) -> Plan:
     entries = _entries(request)
     module_names = dict(model.named_modules(remove_duplicate=False)) if entries else {}
     by_module, by_parameter = _sorted_out(plan, _named_styles(request, entries, module_names), module_names)
-    names_pairs = any(isinstance(style, Colwise) and style.meets_others for style in by_module.values())
+    names_pairs = any(isinstance(style, Colwise) and style.stays_split for style in by_module.values())
     plan = dataclasses.replace(plan, styles=by_module, parameter_styles=by_parameter, names_pairs=names_pairs)
     plan = _with_expert_styles(plan)
     if not request.finds:

@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 
 def repeat(plan: Plan) -> Plan:
+    """Copies what `find_pairs` and `fit` made of each template to its repeats."""
     if plan.graph is None or not plan.repeats:
         return plan
     repeats = plan.graph.repeats
@@ -22,7 +23,7 @@ def repeat(plan: Plan) -> Plan:
         for layer in repeats.layers_like(name):
             template = rf"(?<![\w.]){re.escape(plan.repeats[layer])}(?=\.)"
             doubts[repeats.moved(name, layer)] = re.sub(template, layer, reason)
-    styles, parameter_styles = (_repeated(table, repeats) for table in (plan.styles, plan.parameter_styles))
+    styles, parameter_styles = _repeated(plan.styles, repeats), _repeated(plan.parameter_styles, repeats)
     return dataclasses.replace(plan, styles=styles, parameter_styles=parameter_styles, cuts=tuple(cuts), doubts=doubts)
 
 

@@ -66,7 +66,7 @@ def _untraced_blocks(plan: Plan) -> Iterator[tuple[str, list[str], list[str]]]:
     """Yields each block with the colwise layers in it that never ran, and the nearest rowwise ones."""
     graph = plan.graph
     split = {name: style for name, style in plan.styles.items() if isinstance(style, LayerStyle)}
-    names = [name for name, style in split.items() if style.meets_others and not (graph and graph.has_seen(name))]
+    names = [name for name, style in split.items() if style.stays_split and not (graph and graph.has_seen(name))]
     rowwise = [name for name in names if not split[name].splits_outputs]
     by_block = defaultdict(list)
     for name in (layer for layer in names if isinstance(split[layer], Colwise) and rowwise):

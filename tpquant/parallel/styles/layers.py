@@ -54,7 +54,7 @@ class LayerStyle(Style):
             raise ValueError("a local style does not communicate, so it takes no layouts")
 
     @property
-    def meets_others(self) -> bool:
+    def stays_split(self) -> bool:
         """Whether the split side of this layer stays split, and is not gathered at once."""
         return (self.output_dim if self.splits_outputs else self.input_dim) is not None
 

@@ -122,8 +122,8 @@ class Graph:
             self._crossing |= sources if used & bits else 0
         readers = [(name, module) for name, reads in tape.readers.items() for module, _ in reads]
         for name, module in readers + [(name, module) for name, found in tape.measurers.items() for module in found]:
-            if (template := self.repeats.template_around(name)) and not modules.is_within(module, template):
-                raise LayersDiffer(f"code outside {template} reads {name}")
+            if (layer := self.repeats.template_around(name)) and not modules.is_within(module, layer):
+                raise LayersDiffer(f"code outside {layer} reads {name}")
 
     def _guess(self, name: str, module: nn.Module, always: bool = False) -> None:
         """Traces the largest modules whose inputs can be guessed, until every layer has run."""

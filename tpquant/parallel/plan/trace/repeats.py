@@ -6,7 +6,7 @@ all that can be seen before the model runs. `replay` and `watch` check the rest 
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -82,7 +82,7 @@ def _enclosing(name: str, layers: Mapping[str, Any]) -> str | None:
 class _Layer(NamedTuple):
     name: str
     module: nn.Module
-    description: dict[tuple[str, str], Hashable]  # by the relative name of a module in it, and an attribute
+    description: dict[tuple[str, str], Any]  # by the relative name of a module in it, and an attribute
     inner_ids: list[int]
 
 
@@ -106,12 +106,12 @@ class _Finder:
 
     def _search_stack(self, layers: list[_Layer]) -> list[tuple[str, nn.Module]]:
         """Notes the repeats among these. Returns the layers that are like no other, which may hold stacks."""
-        indices, numbers = _index_attributes(layers), dict[Hashable, int]()
+        indices, numbers = _index_attributes(layers), dict[int]()
         descriptions = (tuple(item for item in layer.description.items() if item[0] not in indices) for layer in layers)
         kinds = [numbers.setdefault(description, len(numbers)) for description in descriptions]
         # The last of a kind is traced too, since a KV cache may be asked about that one.
         last, counts = {kind: place for place, kind in enumerate(kinds)}, Counter(kinds)
-        first: dict[Hashable, _Layer] = {}
+        first: dict[_Layer] = {}
         for place, context in enumerate(zip([None, *kinds], kinds, [*kinds[1:], None])):
             layer = layers[place]
             template = first.setdefault(context, layer)
@@ -122,7 +122,7 @@ class _Finder:
         return [(layer.name, layer.module) for layer, kind in zip(layers, kinds) if counts[kind] == 1]
 
     def _described(self, name: str, layer: nn.Module) -> _Layer:
-        description: dict[tuple[str, str], Hashable] = {}
+        description: dict[tuple[str, str], Any] = {}
         inner_ids = []
         for inner, module in layer.named_modules(remove_duplicate=False):
             fqn, is_shared = modules.join(name, inner), self._uses[id(module)] > 1
@@ -137,7 +137,7 @@ class _Finder:
                     inner_ids.append(id(parameter))
         return _Layer(name, layer, description, inner_ids)
 
-    def _described_parameter(self, name: str, parameter: Tensor) -> Hashable:
+    def _described_parameter(self, name: str, parameter: Tensor) -> Any:
         if self._uses[id(parameter)] > 1:
             return name  # a layer that shares a weight is like no other
         # A dry run never sees the values of a float parameter.
@@ -184,7 +184,7 @@ def _index_attributes(layers: list[_Layer]) -> set[tuple[str, str]]:
     return {key for key, found in offsets.items() if len(found) > 1 and len(set(found)) == 1}
 
 
-def _fingerprint(value: Any, depth: int = _DEEPEST) -> Hashable:
+def _fingerprint(value: Any, depth: int = _DEEPEST) -> Any:
     """Returns what is equal for two attributes only if code cannot tell them apart. An object goes by its address."""
     if isinstance(value, CONSTANTS):
         return type(value), repr(value)
@@ -203,7 +203,7 @@ def _fingerprint(value: Any, depth: int = _DEEPEST) -> Hashable:
 
 
 def _is_mere_function(module: nn.Module) -> bool:
-    has_state = attributes_of(module) or list(module.children()) or list(module.parameters())
+    has_state = any((attributes_of(module), [*module.children()], [*module.parameters()]))
     return not (has_state or torch_private.has_hooks(module) or "forward" in vars(module))
 
 

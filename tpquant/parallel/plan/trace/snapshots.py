@@ -58,7 +58,7 @@ class Contents:
 
     def _add(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
-            kind = _kind_of(type(value))
+            kind = _kind_of(value)
             if kind is _Kind.TENSOR:
                 self.tensors.append(value)
                 self.others.append(Tensor)
@@ -97,7 +97,7 @@ def leaves(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor | int | float]:
     """Yields the tensors and numbers in containers, objects and closures, but not in a KV cache, which is per rank."""
     if isinstance(value, Tensor | int | float):
         yield value
-    elif depth and _kind_of(type(value)) is not _Kind.LEAF:
+    elif depth and _kind_of(value) is not _Kind.LEAF:
         for item in itertools.islice(_items(value), _MOST_ITEMS):
             yield from leaves(item, depth - 1)
 
@@ -111,8 +111,13 @@ def are_alike(one: Snapshot, other: Snapshot) -> bool:
     return len(one) == len(other) and all(map(_is_alike, one, other))
 
 
+def _kind_of(value: Any) -> _Kind:
+    cls: Any = type(value)
+    return _kind_of_class(cls)
+
+
 @functools.lru_cache(256)
-def _kind_of(cls: Any) -> _Kind:
+def _kind_of_class(cls: Any) -> _Kind:
     is_kv_cache = any(base.__module__.startswith("transformers.") and "Cache" in base.__name__ for base in cls.__mro__)
     if issubclass(cls, Tensor):
         return _Kind.TENSOR
@@ -128,7 +133,7 @@ def _are_equal_constants(one: Any, other: Any) -> bool:
 
 
 def _items(value: Any) -> Any:
-    kind = _kind_of(type(value))
+    kind = _kind_of(value)
     if kind is not _Kind.OBJECT:
         return value.values() if kind is _Kind.MAPPING else value
     if isinstance(value, types.FunctionType):
