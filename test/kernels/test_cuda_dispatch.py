@@ -101,14 +101,10 @@ def test_older_gpus_get_the_reference():
         assert kernels.backend_for(empty(4), as_weight(fake_weight("int8", 4, 4))) is reference
 
 
-# Each architecture compiles all three matmuls. The slow cases swap the formats between the two.
-FP8_AND_BETWEEN, INTEGERS = "fp8-block|int8-exact|nvfp4", "int8,|int8-exact.*whole|int4-exact"
-
-
 @pytest.mark.parametrize(
     ("arch", "cases"),
-    quick_and_slow([("90", FP8_AND_BETWEEN), ("80", INTEGERS)], [("80", FP8_AND_BETWEEN), ("90", INTEGERS)]),
-    ids=["sm_90-fp8", "sm_80-integers", "sm_80-fp8", "sm_90-integers"],
+    quick_and_slow([("90", "."), ("80", "(int8|int8-exact|int4-exact), 8192x8192")], [("80", ".")]),
+    ids=["sm_90", "sm_80-integer-matmuls", "sm_80"],
 )
 def test_some_kernels_compile_to_good_code(arch, cases):
     """`make check-cuda` does this for all of them."""

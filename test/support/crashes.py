@@ -33,14 +33,16 @@ def fail(how, *unused):
 def life_cycle(stage, how, folder, mesh):
     """Loads, runs and saves. One rank fails on the way: for a save the one that writes, and otherwise rank 1."""
     fails = mesh.get_local_rank() == int(stage != "save")
-    target = {
-        "load": (Entry, "read"),
-        "collective": (MLP, "forward"),
-        "save": (FileWriter, "add"),
-    }[stage]
-    with mock.patch.object(*target, functools.partial(fail, how)) if fails else contextlib.nullcontext():
+
+    def failing_in(this_stage, *target):
+        is_due = fails and stage == this_stage
+        return mock.patch.object(*target, functools.partial(fail, how)) if is_due else contextlib.nullcontext()
+
+    with failing_in("load", Entry, "read"):
         model = tpquant.load(folder, mesh, "int8", model=MLP(8, 16), plan=PLAN)
+    with failing_in("collective", model.up, "forward"):  # not earlier, since planning traces it
         model(torch.ones(8))
+    with failing_in("save", FileWriter, "add"):
         tpquant.save(model, folder)
 
 
