@@ -96,6 +96,13 @@ FAULTS = [
         "kernels/test_other_builds.py::test_matches_the_reference[asan]",
     ),
     Fault(
+        "C++ reads past the last row, and ignores what it read",
+        "kernels/cpu/csrc/weights.h",
+        "std::min(begin + r * quarter + top + i, end - 1)",
+        "begin + r * quarter + top + i",
+        "kernels/test_other_builds.py::test_matches_the_reference[asan]",
+    ),
+    Fault(
         "Triton drops the row offset",
         "kernels/cuda/triton_elements.py",
         "(rows + layout.row_offset) //",
@@ -105,8 +112,8 @@ FAULTS = [
     Fault(
         "ranks keep their own activation scales",
         "sharding/maxima.py",
-        "        return all_max(own, group)",
-        "        return own",
+        "        return all_max(local, group)",
+        "        return local",
         "parallel/test_layers.py::test_exact_presets_give_the_same_bits_in_half_precision",
     ),
     Fault(
@@ -119,7 +126,7 @@ FAULTS = [
     Fault(
         "a shard keeps its own maxima",
         "sharding/maxima.py",
-        "            own.copy_(edge[in_edge])",
+        "            box_maxima.copy_(edge[in_edge])",
         "            pass",
         "parallel/test_either_order.py::test_same_codes_and_scales",
     ),
@@ -175,22 +182,22 @@ FAULTS = [
     Fault(
         "a repeated head's gradient counts on each rank",
         "training/fp8.py",
-        "torch.where(stands_in, whole.index_select(1, own), 0)",
-        "whole.index_select(1, own)",
+        "torch.where(stands_in, whole.index_select(1, held), 0)",
+        "whole.index_select(1, held)",
         "training/test_parity.py::test_repeated_heads_fused_layers_and_conv1d",
     ),
     Fault(
         "a repeated head counts twice in the norm",
         "parallel/state/clip.py",
-        " / own_holders",
+        " / holder_counts",
         "",
         "training/test_optimizers.py::test_adamw_and_clipping_follow_the_unsharded_run[mistral-3ranks]",
     ),
     Fault(
         "a loaded shard takes the first scales",
         "checkpoint/lazy/stored.py",
-        "own.indices(count)[:2]",
-        "(0, len(range(count)[own]))",
+        "span.indices(count)[:2]",
+        "(0, len(range(count)[span]))",
         "checkpoint/test_save.py::test_saved_at_one_size_and_loaded_at_another",
     ),
     Fault(

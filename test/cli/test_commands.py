@@ -14,6 +14,7 @@ import transformers
 from support.helpers import assert_same_state
 from support.models import SMOLLM_135M, tiny
 from support.ranks import run_command as tpquant
+from support.selection import quick_and_slow
 
 from tpquant import Generator, load, quantize_
 from tpquant.checkpoint.hf import skeleton
@@ -125,11 +126,12 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenized(folder, tmp_pat
     assert len(prompts.encode(real, prompts.Prompt(huge[:100_000]), 21_000)) > 20_000
 
 
-def test_verify(folder):
-    runs = report("verify", folder, "--tp", "1,4")["runs"]
+@pytest.mark.parametrize("ranks", quick_and_slow([2], [4]))
+def test_verify(folder, ranks):
+    runs = report("verify", folder, "--tp", f"1,{ranks}")["runs"]
     assert [(run["tp"], run["unsharded"]["equal_bits"], run["broken"]) for run in runs] == [
         (1, True, None),
-        (4, True, None),
+        (ranks, True, None),
     ]
     assert all(run["batch"]["equal_bits"] and run["phase"]["equal_bits"] for run in runs)
     assert 0 < runs[1]["float"]["kl"] < 0.01
