@@ -27,7 +27,7 @@ WAYS = {
 
 def check(distribute, config, width, hidden):
     floats = MLP(width, hidden)
-    floats.down.weight.data[0, -1] = 50
+    floats.down.weight.data[0, -1] = 3  # only the last rank sees the largest weight
     reference = quantize_(copy.deepcopy(floats), config)
     first, second = distribute(copy.deepcopy(reference)), distribute(floats)
     with torch.no_grad():

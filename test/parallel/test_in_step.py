@@ -187,7 +187,7 @@ def test_ranks_built_from_different_seeds_get_the_first_ones_weights(mesh, prese
     rank, x = mesh.get_local_rank(), varied(3, 128)
     model = built(rank)
     with pytest.raises(ValueError, match="the plan is wrong"):
-        parallelize(model, mesh, {"1": "colwise"}, example_inputs=(x,))
+        parallelize(model, mesh, {"0": "colwise", "1": "local_rowwise"}, example_inputs=(x,))
     assert_equal(model(x), built(rank)(x))
     parallelize(model, mesh, {"0": "colwise", "1": "rowwise"}, example_inputs=(x,))
     assert_close(model(x), built(0)(x))

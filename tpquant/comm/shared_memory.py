@@ -30,7 +30,7 @@ HEADER_BYTES = 128
 SLOT_BYTES = 128 << 10  # two ranks' slots stay in a core's L2 cache
 
 _REDUCIBLE = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64}
-_SPIN_NS = 5_000_000
+_SPIN_NS = 300_000  # a peer that is later than this has most likely lost its core
 _REDUCTIONS = {"sum": Collective.SUM, "max": Collective.MAX}
 
 

@@ -22,6 +22,7 @@ from tpquant.launch.rank import Place, RankError, Work, failure, joined, timeout
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 10  # for the others to finish the last collective, and then for a rank to exit by itself
+_CAUSE_SECONDS = 0.5  # a rank can notice that another was killed before the launcher does
 _START_INTERPRETER = "import sys; sys.path[:] = sys.argv[2:]; from tpquant.launch.processes import serve; serve()"
 _is_rank = False
 
@@ -90,22 +91,22 @@ def run(work: Work, ranks: int, threads: int | None, device: str, *, may_fork: b
 
 
 def _collect(processes: dict[Connection, Any]) -> list[bytes]:
-    pipes, results = list(processes), dict[Any, bytes]()
+    pipes, results, failures = list(processes), dict[Any, Any](), list[tuple[float, Exception]]()
     while pending := [pipe for pipe in pipes if pipe not in results]:
-        failures: list[tuple[float, Exception]] = []
-        ready: list[Any] = wait(pending)
+        ready: list[Any] = wait(pending, _CAUSE_SECONDS if failures else None)
+        if not ready:
+            break
         for pipe in ready:
             try:
-                failed_at, value = pipe.recv()
+                failed_at, results[pipe] = pipe.recv()
             except (EOFError, ConnectionError):
                 code = processes[pipe].exit_code(None)
                 how = f"exit code {code}" if code >= 0 else signal.Signals(-code).name
-                failures.append((0.0, RankError(f"rank {pipes.index(pipe)} ended with {how}")))
-            else:
-                results[pipe] = value
-                failures += [] if failed_at is None else [(failed_at, value)]
-        if failures:  # later ones are only its consequences
-            raise min(failures, key=lambda failure: failure[0])[1]
+                failed_at, results[pipe] = 0.0, RankError(f"rank {pipes.index(pipe)} ended with {how}")
+            if failed_at is not None:
+                failures.append((failed_at, results[pipe]))
+    if failures:  # later ones are only its consequences
+        raise min(failures, key=lambda failure: failure[0])[1]
     return [results[pipe] for pipe in pipes]
 
 

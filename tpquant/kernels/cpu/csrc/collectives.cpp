@@ -19,6 +19,7 @@ namespace {
 // HEADER_BYTES in shared_memory.py.
 struct alignas(128) Header {
   std::atomic<uint32_t> round, sleepers;
+  std::atomic<int> cpu;
   i64 signature[2];
 };
 
@@ -40,17 +41,29 @@ bool is_alive(const Channel& c, i64 rank) {
   return fcntl(c.fd, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
-// Spins, then yields, then sleeps. A spin helps only while every rank has a core.
+// Moves this thread to another of its CPUs, if it has one. Linux often wakes a sleeper on its waker's CPU, and ranks
+// that take turns there look too light for it to part them.
+bool leave_cpu(int cpu) {
+  cpu_set_t allowed, others;
+  if (sched_getaffinity(0, sizeof allowed, &allowed)) return false;
+  others = allowed;
+  CPU_CLR(cpu, &others);
+  return !sched_setaffinity(0, sizeof others, &others) && !sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+// Spins briefly, then sleeps. It never yields: beside a busy process, that would give away a whole time slice.
 Status wait_for(const Channel& c, i64 rank, uint32_t round) {
   Header& peer = header(c, rank);
   if (peer.round != round - 1) return kOk;
+  i64 spin_ns = c.spin_ns;
+  if (Header& self = header(c, c.rank); spin_ns && peer.cpu == self.cpu) {  // the peer may be waiting for this CPU
+    if (!leave_cpu(self.cpu)) spin_ns = 0;
+    self.cpu = sched_getcpu();
+  }
   for (i64 start = now_ns(), waited = 0; peer.round == round - 1; waited = now_ns() - start) {
     if (waited > c.timeout_ns) return kTimedOut;
-    if (waited < c.spin_ns) {
+    if (waited < spin_ns) {
       for (int i = 0; i < 32 && peer.round == round - 1; i++) simd::pause();
-      if (waited > 20000) sched_yield();  // in case the peer was put on this very core
-    } else if (waited < c.spin_ns + 20000) {
-      sched_yield();
     } else {
       timespec nap = {0, 50000000};
       peer.sleepers++;
@@ -62,11 +75,12 @@ Status wait_for(const Channel& c, i64 rank, uint32_t round) {
   return kOk;
 }
 
-Status meet(const Channel& c, uint32_t round, i64 signature) {
-  Header& own = header(c, c.rank);
-  own.signature[round % 2] = signature;
-  own.round = round;
-  if (own.sleepers) syscall(SYS_futex, &own.round, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+Status barrier(const Channel& c, uint32_t round, i64 signature) {
+  Header& self = header(c, c.rank);
+  self.signature[round % 2] = signature;
+  self.cpu.store(sched_getcpu(), std::memory_order_relaxed);
+  self.round = round;
+  if (self.sleepers) syscall(SYS_futex, &self.round, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   Status agreement = kOk;
   for (i64 rank = 0; rank < c.size; rank++) {
     if (Status status = wait_for(c, rank, round)) return status;
@@ -120,7 +134,7 @@ int tpq_collective(const CollectiveCall* call) {
     uint32_t round = header(c, c.rank).round + 1;
     for (i64 part = 0; part < parts; part++)
       std::copy_n(call->input + part * call->bytes + done, bytes, slot(c, c.rank, round) + part * capacity);
-    if (Status status = meet(c, round, call->signature)) return status;
+    if (Status status = barrier(c, round, call->signature)) return status;
     if (call->kind == kAllGather)
       for (i64 rank = 0; rank < c.size; rank++)
         std::copy_n(slot(c, rank, round), bytes, call->out + rank * call->bytes + done);
