@@ -135,9 +135,8 @@ class GradientCheck:
     def _compare(self, hooks: list[Any]) -> None:
         for hook in hooks:
             hook.remove()
-        local_summaries = {
-            slot.fqn: _summary(grad) for slot in self._pending() if _is_comparable(grad := slot.get().grad)
-        }
+        grads: dict[str, Any] = {slot.fqn: slot.get().grad for slot in self._pending()}
+        local_summaries = {name: _summary(grad) for name, grad in grads.items() if _is_comparable(grad)}
         everyones = post_and_collect(self._group, "tpquant/gradients", local_summaries, _WAIT_SECONDS)
         names = list(dict.fromkeys(name for theirs in everyones for name in theirs))
         summaries = {name: [theirs.get(name, (0.0, 0.0)) for theirs in everyones] for name in names}

@@ -19,7 +19,7 @@ from tpquant._support import patches, torch_private
 from tpquant.linear import ops  # noqa: F401  (it defines those in _GATHERS)
 from tpquant.parallel.styles.randomness import default_generator
 
-_ELEMENTWISE_DRAWS = (torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli)
+_ELEMENTWISE_DRAWS: tuple[Any, ...] = (torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli)
 _ELEMENTWISE_DRAWS += (Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_)
 # Their result takes only its dtype, device or shape from a shard.
 _NEW = (Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor)

@@ -8,6 +8,7 @@ the last one that they shared.
 import threading
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 def take_first_ranks_state(device_type: str, all_gather: Callable[[Tensor], Tensor]) -> Callable[[], None]:
     """Returns a function that gives a rank its own state back, if it had one of its own."""
-    index = None if device_type == "cpu" else torch.get_device_module(device_type).current_device()
+    index: Any = None if device_type == "cpu" else torch.get_device_module(device_type).current_device()
     generators = dict.fromkeys([torch.default_generator, default_generator(torch.device(device_type, index))])
     local_states = {}
     for generator in generators:
