@@ -115,9 +115,9 @@ def _warn_of_whole_weights(model: nn.Module, resolved: Resolved) -> None:
 
 
 def _check_agreement(resolved: Resolved, has_example: bool, shapes: list[Shapes], group: Group) -> None:
-    own = {name: _describe(style) for name, style in resolved.styles.items()}
-    own |= {name: str(layout) for name, layout in resolved.layouts.items()}
-    plans = exchange(own | {"compress": str(resolved.compress), "example_inputs": str(has_example)}, group)
+    described = {name: _describe(style) for name, style in resolved.styles.items()}
+    described |= {name: str(layout) for name, layout in resolved.layouts.items()}
+    plans = exchange(described | {"compress": str(resolved.compress), "example_inputs": str(has_example)}, group)
     for rank in range(1, group.size):
         for what, (ours, theirs) in {
             "plan": (plans[0], plans[rank]),

@@ -15,7 +15,7 @@ from tpquant.parallel.state import adapters, optimizers, state_dict
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise
 from tpquant.parallel.styles.attention import leave_fast_paths
 from tpquant.parallel.styles.base import Context, Site, install, site_of
-from tpquant.parallel.styles.heads import take_own_heads
+from tpquant.parallel.styles.heads import take_local_heads
 from tpquant.parallel.styles.stock import PrepareAny
 from tpquant.sharding.layout import take
 from tpquant.sharding.region import as_dtensor
@@ -32,14 +32,14 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
     context = Context(config, lacks_gather, resolved.compress, _has_rowwise(model, resolved))
     for name, style in resolved.styles.items():
         module = model.get_submodule(name)
-        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         layouts = resolved.layouts_of(name, module)
-        has_whole_bias = "bias" in own and "bias" not in layouts and id(own["bias"]) not in tied
-        if isinstance(own.get("weight"), DTensor) and layouts and has_whole_bias:
-            bias = nn.Parameter(shard(own["bias"], mesh, [Replicate()]), own["bias"].requires_grad)
+        has_whole_bias = "bias" in parameters and "bias" not in layouts and id(parameters["bias"]) not in tied
+        if isinstance(parameters.get("weight"), DTensor) and layouts and has_whole_bias:
+            bias = nn.Parameter(shard(parameters["bias"], mesh, [Replicate()]), parameters["bias"].requires_grad)
             modules.replace([Slot(module, "bias", modules.join(name, "bias"))], bias)
         site = Site(name, module, style, mesh, layouts, context)
-        site.summed = frozenset(key for key in own if modules.join(name, key) in resolved.summed)
+        site.summed = frozenset(key for key in parameters if modules.join(name, key) in resolved.summed)
         install(site)
         state_dict.install_hooks(module)
         if layouts:
@@ -48,7 +48,7 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
     for name, splitter in resolved.attention.items():
         splitter.localize(model.get_submodule(name), mesh.get_local_rank())
     for name, arguments in resolved.arguments.items():
-        take_own_heads(model.get_submodule(name), arguments, mesh.get_local_rank())
+        take_local_heads(model.get_submodule(name), arguments, mesh.get_local_rank())
     leave_fast_paths(model, set(resolved.styles))
     for wrapper in adapters.pending(model):
         adapters.follow(*wrapper)

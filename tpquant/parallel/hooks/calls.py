@@ -56,7 +56,7 @@ def install(model: nn.Module, group: Group) -> None:
         _hook(module, module, group)
 
 
-def install_on_wrapper(wrapper: nn.Module, model: nn.Module) -> None:
+def install_on_wrapper(wrapper: Any, model: nn.Module) -> None:
     """Hooks peft's wrapper too, which calls the model's `forward` itself and so skips its hooks."""
     if inner := state_of(model).watch:
         _hook(wrapper, model, inner.group)

@@ -22,7 +22,7 @@ def keep_outputs_whole(model: nn.Module, group: Group, planned: Plan) -> None:
     """
     for name, module in model.named_modules():
         is_nested = isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor
-        if is_nested and any(modules.is_within(own, name) for own in planned.resolved.styles):
+        if is_nested and any(modules.is_within(styled, name) for styled in planned.resolved.styles):
             module.register_forward_hook(zero_padding, with_kwargs=True)
     padded_too = {cut.block: cut.heads for cut in planned.cuts if cut.heads}
     by_owner: dict[str, dict[Any, HeadSplitter]] = defaultdict(dict)

@@ -106,7 +106,7 @@ def argument_names(module: nn.Module) -> list[str]:
     ]
 
 
-def take_own_heads(block: nn.Module, arguments: Mapping[str, Layout], rank: int) -> None:
+def take_local_heads(block: nn.Module, arguments: Mapping[str, Layout], rank: int) -> None:
     """Has the block get only this rank's heads of arguments that have a part for each, such as ALiBi's slopes."""
     if arguments:
         hook: Any = LocalHeads(dict(arguments), argument_names(block), rank)

@@ -20,7 +20,7 @@ from tpquant.parallel.plan.trace.line_tracer import Visits
 from tpquant.parallel.plan.trace.pairs import Pair
 from tpquant.parallel.plan.trace.snapshots import are_alike, snapshot
 from tpquant.parallel.plan.trace.tape import sample_of
-from tpquant.parallel.styles.heads import HeadSplitter, take_own_heads
+from tpquant.parallel.styles.heads import HeadSplitter, take_local_heads
 from tpquant.parallel.styles.padded import padded
 from tpquant.sharding.layout import Layout, Range, length, take
 
@@ -83,7 +83,7 @@ class _LocalRun(DryRun):
                 torch_private.own_parameters(slot.module)[slot.attribute] = part
                 self._rewritten[modules.parent_of(name)].add(slot.attribute)
         for cut in local:
-            take_own_heads(self.model.get_submodule(cut.pair.block), cut.arguments, rank)
+            take_local_heads(self.model.get_submodule(cut.pair.block), cut.arguments, rank)
             for name in cut.pair.modules_between if cut.heads else ():
                 self._rewritten[name] |= cut.heads.localize(self.model.get_submodule(name), rank)  # type: ignore[union-attr]
         self.replayer.copy_attributes(self.model)
