@@ -179,12 +179,10 @@ def check_pickled_shards(mesh):
     return len(cases)
 
 
-def test_an_old_name_opens_a_pickle_but_serves_no_program():
+def test_an_old_name_opens_a_pickle_and_an_unknown_one_does_not():
     assert pickle.loads(b"ctpquant.config\nInt8Config\n.") is tpquant.Int8Config
-    with pytest.raises(ImportError):
-        from tpquant.config import Int8Config  # noqa: F401
-    with pytest.raises(ImportError):
-        from tpquant.training.linear import LowPrecisionProduct  # noqa: F401
+    with pytest.raises(AttributeError, match="Int7Config"):
+        pickle.loads(b"ctpquant.config\nInt7Config\n.")
 
 
 def test_no_old_module_hides_a_present_one():

@@ -4,9 +4,7 @@ Such a pickle names classes and functions by the modules that they were in, and 
 attributes. The names are looked up in a table here. The first such lookup also has modules upgraded as they are read.
 """
 
-import dis
 import functools
-import sys
 from typing import Any
 
 from torch import nn
@@ -136,10 +134,8 @@ def keep_old_pickles_working() -> None:
 
 
 def _look_up(module: str, name: str) -> Any:
-    """Returns what an old name stands for, but only to an unpickler: a program that asks for one is refused."""
-    caller = sys._getframe(1)
-    is_a_program = dis.opname[caller.f_code.co_code[caller.f_lasti]] in ("IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD")
-    if is_a_program or name not in OLD_NAMES[module]:
+    """Returns what an old name stands for."""
+    if name not in OLD_NAMES[module]:
         raise AttributeError(f"module 'tpquant.{module}' has no attribute {name!r}")
     _upgrade_modules_from_now_on()
     return OLD_NAMES[module][name]
