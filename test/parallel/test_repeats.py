@@ -234,7 +234,8 @@ def test_a_layer_that_only_looks_alike_gets_its_own_plan(name, spec):
             return str(error)
 
     traced = outcome(traces_every_layer=True)
-    assert traced != described(plan_of(Stack(), spec)), "the case changes nothing"
+    is_harmless = name == "a shared weight" and spec is WRITTEN  # both holders are told to split it alike
+    assert (traced == described(plan_of(Stack(), spec))) == is_harmless
     assert outcome() == traced
 
 

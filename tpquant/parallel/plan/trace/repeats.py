@@ -106,12 +106,12 @@ class _Finder:
 
     def _search_stack(self, layers: list[_Layer]) -> list[tuple[str, nn.Module]]:
         """Notes the repeats among these. Returns the layers that are like no other, which may hold stacks."""
-        indices, numbers = _index_attributes(layers), dict[int]()
+        indices, numbers = _index_attributes(layers), dict[Any, int]()
         descriptions = (tuple(item for item in layer.description.items() if item[0] not in indices) for layer in layers)
         kinds = [numbers.setdefault(description, len(numbers)) for description in descriptions]
         # The last of a kind is traced too, since a KV cache may be asked about that one.
         last, counts = {kind: place for place, kind in enumerate(kinds)}, Counter(kinds)
-        first: dict[_Layer] = {}
+        first: dict[Any, _Layer] = {}
         for place, context in enumerate(zip([None, *kinds], kinds, [*kinds[1:], None])):
             layer = layers[place]
             template = first.setdefault(context, layer)

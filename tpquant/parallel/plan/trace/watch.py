@@ -82,7 +82,7 @@ class Watch:
     def _objects_in(self, template: str) -> list[Any]:
         """Returns the attribute values that other code could change in place, such as a config."""
         values = (value for module in self._modules[template] for value in attributes_of(module).values())
-        return list({id(value): value for value in values if not isinstance(value, CONSTANTS)}.values())
+        return list({id(value): value for value in values if not _is_constant(value)}.values())
 
     def _check_state(self, template: str) -> None:
         if not self._state_of(template).is_same(self._states[template]):
@@ -92,6 +92,10 @@ class Watch:
         now, before = vars(self._stand_ins[name]), self._stand_in_attributes[name]
         if now.keys() != before.keys() or any(now[key] is not value for key, value in before.items()):
             raise LayersDiffer(f"an attribute of {name} changes as the model runs")
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, CONSTANTS) or (isinstance(value, tuple) and all(map(_is_constant, value)))
 
 
 def _is_text(constant: Any) -> bool:
