@@ -229,11 +229,11 @@ FAULTS = [
         "checkpoint/test_readers.py::test_gptq_v1_zero_points_of_0",
     ),
     Fault(
-        "saving over a checkpoint loses the user's files",
-        "checkpoint/io/staging.py",
-        "for name in set(_contents(target)) - stage.removed:",
-        "for name in set():",
-        "checkpoint/test_users_files.py::test_the_users_files_stay",
+        "saving deletes another writer's weights",
+        "checkpoint/writers/overwriting.py",
+        "set_aside = removed - self._owned",
+        "set_aside = set()",
+        "checkpoint/test_users_files.py::test_pickled_weights_keep_their_config",
     ),
     Fault(
         "saving loses a file that appears meanwhile",
@@ -280,7 +280,8 @@ class Outcomes:
         self.passed, self.failed = [], []
 
     def pytest_runtest_logreport(self, report):
-        if report.when == "call" and not report.skipped:  # an error in a fixture or an import notices nothing
+        # An error in a fixture notices nothing, and a NameError means that the fault itself is out of date.
+        if report.when == "call" and not report.skipped and "NameError" not in report.longreprtext:
             (self.passed if report.passed else self.failed).append(report.nodeid)
 
 

@@ -174,7 +174,7 @@ def check_sequence(mesh, plan, config, length, backend=None):
 
 @on_ranks(3, slow=[2, 4])
 @pytest.mark.parametrize("plan", SEQUENCE_PLANS)
-@pytest.mark.parametrize("config", quick_and_slow(["int8-exact"], [None, "mxfp8"]))
+@pytest.mark.parametrize("config", quick_and_slow([None, "int8-exact"], ["mxfp8"]))
 def test_sequence_parallel(mesh, plan, config):
     for length in (12, 7, 1):
         check_sequence(mesh, plan, config, length)
