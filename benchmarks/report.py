@@ -98,8 +98,8 @@ def main() -> None:
         "machine": machine_table(results),
         **{name: ratio_table(rows) for name, rows in ratios.items()},
         "planning": (
-            f'With `"auto"` and 16 example tokens, `parallelize` takes {planning["32"]} s to find a plan for SmolLM2-360M,\n'
-            f"check it on the real weights and split them. With 4 of its 32 layers it takes {planning['4']} s."
+            f'With `"auto"` and 16 example tokens, `parallelize` takes {planning["32"]} s to find a plan for '
+            f"SmolLM2-360M,\ncheck it and split the weights. With 4 of its 32 layers it takes {planning['4']} s."
         ),
         "planning_growth": table(
             ["Model", "Plan", "Seconds, 4 layers", "32 layers", "Times as long"],

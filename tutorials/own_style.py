@@ -24,7 +24,7 @@ class Score(nn.Module):
 
 class SplitScore(tpquant.styles.Style):
     def layouts(self, module, splitter):
-        # The splitter cuts where it cut the layer before, so each rank's weights meet its own features.
+        # The splitter cuts where it cut the layer before, so each rank's weights line up with its own features.
         return {"weight": splitter.layout(dim=0, size=len(module.weight), summed=True)}
 
     def forward(self, site, x):

@@ -1,16 +1,18 @@
 """transformers' `save_pretrained` on models that tpquant has quantized or sharded."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import peft
 import pytest
+import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from support.helpers import assert_same_state
 from support.models import tiny
 from support.ranks import on_ranks
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import tpquant
 
@@ -104,3 +106,35 @@ def test_an_injected_adapter_is_saved_whole_or_not_at_all(tmp_path):
     with pytest.raises(ValueError, match=r"saved with lm_head\.base_layer\.weight"):
         adapted("q_proj", "lm_head").save_pretrained(tmp_path)
     assert contents(tmp_path) == before
+
+
+@on_ranks(3)
+def test_every_rank_may_save_a_loaded_adapter(mesh, tmp_path):
+    if mesh.get_local_rank() == 0:
+        small().save_pretrained(tmp_path / "base")
+        config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+        base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        peft.get_peft_model(base, config).save_pretrained(tmp_path / "first")
+    dist.barrier(mesh.get_group())
+    tpquant.load(tmp_path / "first", mesh).save_pretrained(tmp_path / "second")
+    dist.barrier(mesh.get_group())
+    assert_same_state(*(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("first", "second")))
+
+
+def test_saving_patches_nothing_that_other_threads_use(tmp_path):
+    def settings():
+        return torch.get_default_dtype(), torch.nn.init.normal_, PreTrainedModel.tie_weights
+
+    model, before, seen = tpquant.quantize_(small().bfloat16()), settings(), set()
+    with torch.nn.modules.module.register_module_parameter_registration_hook(lambda *_: seen.add(settings())):
+        tpquant.save(model, tmp_path)
+    assert seen == {before}
+
+
+def test_threads_that_load_leave_transformers_as_it_was(tmp_path):
+    small().save_pretrained(tmp_path)
+    before = PreTrainedModel.tie_weights, torch.get_default_dtype()
+    with ThreadPoolExecutor(3) as threads:
+        models = list(threads.map(lambda _: tpquant.load(tmp_path, dtype=torch.bfloat16), range(6)))
+    assert (PreTrainedModel.tie_weights, torch.get_default_dtype()) == before
+    assert_same_state(models[-1].state_dict(), tpquant.load(tmp_path, dtype=torch.bfloat16).state_dict())

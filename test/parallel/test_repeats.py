@@ -1,15 +1,18 @@
 """Layers that are alike are traced once, those that only look alike are not, and no trace outlives planning."""
 
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import gc
 import logging
+import threading
 import types
 import warnings
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from support import zoo
@@ -167,7 +170,42 @@ def order_at(place):
     return torch.arange(24).roll(5 * (place == ODD))
 
 
+class Settings:
+    groups = 4
+
+
+VARIABLE, PER_THREAD, ARRAY, BY_LAYER = contextvars.ContextVar("groups"), threading.local(), np.array([4]), {}
+
+
+def setting(put):
+    def step(stack, place, layer, x, state):
+        put(groups_at(place))
+        return layer(x)[0]
+
+    return step
+
+
+def fills_a_table(stack, place, layer, x, state):
+    BY_LAYER.update({layer: groups_at(place) for place, layer in enumerate(stack.layers)})
+    return layer(x)[0]
+
+
 LOOK_ALIKE = {
+    "a class attribute": {
+        "body": lambda self, h, _: in_groups(h, Settings.groups),
+        "step": setting(lambda groups: setattr(Settings, "groups", groups)),
+    },
+    "a context variable": {"body": lambda self, h, _: in_groups(h, VARIABLE.get()), "step": setting(VARIABLE.set)},
+    "a thread's variable": {
+        "body": lambda self, h, _: in_groups(h, PER_THREAD.groups),
+        "step": setting(lambda groups: setattr(PER_THREAD, "groups", groups)),
+    },
+    "an array": {"body": lambda self, h, _: in_groups(h, int(ARRAY[0])), "step": setting(ARRAY.fill)},
+    "a table of layers": {"body": lambda self, h, _: in_groups(h, BY_LAYER[self]), "step": fills_a_table},
+    "a parameter's attribute": {
+        "body": lambda self, h, _: in_groups(h, getattr(self.up.weight, "groups", 4)),
+        "change": lambda stack, layer: setattr(layer.up.weight, "groups", 1),
+    },
     "an attribute": {"change": lambda stack, layer: setattr(layer, "num_heads", 1)},
     "a function": {"change": lambda stack, layer: setattr(layer, "body", lambda self, h, _: h.cumsum(-1))},
     "a class": {"change": lambda stack, layer: setattr(layer, "act", nn.Softmax(-1))},

@@ -87,14 +87,15 @@ def before_every_optimizer_step(hook: Callable[..., None]) -> None:
     register_optimizer_step_pre_hook(hook)
 
 
-def before_every_zero_grad(hook: Callable[[Optimizer], None]) -> None:
-    """Wraps `Optimizer.zero_grad`, which would clear the gradients of parameters that the model no longer has."""
+def before_using_an_optimizer(hook: Callable[[Optimizer], None]) -> None:
+    """Wraps `zero_grad` and copying, which would act on parameters that the model no longer has."""
 
-    def zero_grad(wrapped: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def wrapper(wrapped: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         hook(optimizer)
-        wrapped(*args, **kwargs)
+        return wrapped(*args, **kwargs)
 
-    wrapt.wrap_function_wrapper(Optimizer, "zero_grad", zero_grad)
+    for method in ("zero_grad", "__getstate__"):
+        wrapt.wrap_function_wrapper(Optimizer, method, wrapper)
 
 
 def wrap_gradient_unscaling(wrapper: Callable[..., Any]) -> None:
@@ -102,14 +103,17 @@ def wrap_gradient_unscaling(wrapper: Callable[..., Any]) -> None:
     wrapt.wrap_function_wrapper(torch.amp.GradScaler, "_unscale_grads_", wrapper)
 
 
-def wrap_clipping(*, total_norm: Callable[..., Any], scale_gradients: Callable[..., Any]) -> None:
-    """Wraps torch's `clip_grad_norm_`, which takes plain shards for whole weights and cannot mix them with DTensors.
+def wrap_clipping(
+    *, total_norm: Callable[..., Any], scale_gradients: Callable[..., Any], clip_values: Callable[..., Any]
+) -> None:
+    """Wraps torch's gradient clipping, which takes plain shards for whole weights and cannot mix them with DTensors.
 
     Each wrapper gets torch's function first. It goes inside that function's `no_grad` decorator, so that it also runs
     for a program that has imported the function by name.
     """
     utils = torch.nn.utils
-    for function, wrapper in ((utils.get_total_norm, total_norm), (utils.clip_grads_with_norm_, scale_gradients)):
+    functions = utils.get_total_norm, utils.clip_grads_with_norm_, utils.clip_grad_value_
+    for function, wrapper in zip(functions, (total_norm, scale_gradients, clip_values)):
         (cell,) = function.__closure__ or ()
         cell.cell_contents = functools.partial(wrapper, cell.cell_contents)
 
@@ -205,7 +209,7 @@ def register_with_torchao(config: type, quantize: Callable[..., nn.Module]) -> N
     register_quantize_module_handler(config)(quantize)
 
 
-def wrap_peft(*, inject_adapter: Any, copy_module: Any, adapter_state: Any, adapted_parameter: Any) -> None:
+def wrap_peft(*, inject_adapter: Any, copy_module: Any, adapter_state: Any, adapted_parameter: Any, merge: Any) -> None:
     """Puts these `wrapt` wrappers on peft, which has no hooks, and takes every weight for a whole tensor of floats."""
     # An adapter that is added to a sharded model has to follow the layer that it wraps.
     wrapt.wrap_function_wrapper("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", inject_adapter)
@@ -213,6 +217,8 @@ def wrap_peft(*, inject_adapter: Any, copy_module: Any, adapter_state: Any, adap
     wrapt.wrap_function_wrapper("peft.utils.other", "ModulesToSaveWrapper.update", copy_module)
     wrapt.wrap_function_wrapper("peft.peft_model", "get_peft_model_state_dict", adapter_state)
     wrapt.wrap_function_wrapper("peft.tuners.lora.layer", "ParamWrapper.forward", adapted_parameter)
+    # An adapter is whole, and so does not fit a shard.
+    wrapt.wrap_function_wrapper("peft.tuners.lora.layer", "Linear.merge", merge)
 
 
 # On one model, or on an object that serves it.

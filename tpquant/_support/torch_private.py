@@ -25,6 +25,8 @@ without_torch_functions = torch._C.DisableTorchFunction
 assume = torch._check
 assert_on_device = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
+DropoutBase = torch.nn.modules.dropout._DropoutNd
+
 # torch 2.13 renamed these two, and warns of the old names.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -245,6 +247,12 @@ def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
 
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
+    """Returns the hooks that run before and after a parameter's gradient is accumulated."""
+    tables = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
 
 
 def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:

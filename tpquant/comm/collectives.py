@@ -95,7 +95,7 @@ def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], group: G
     return oplib.call(_all_to_all, x, list(sent), list(received), group.name)
 
 
-def own_slice(whole: Tensor, dim: int, sizes: Sequence[int], rank: int) -> Tensor:
+def local_slice(whole: Tensor, dim: int, sizes: Sequence[int], rank: int) -> Tensor:
     # Not `narrow`, which cannot be compiled when other ranks' sizes are known only at run time.
     return whole.index_select(dim, torch.arange(sizes[rank], device=whole.device) + sum(sizes[:rank]))
 
@@ -120,7 +120,7 @@ def chunk_sizes(size: int, parts: int) -> list[int]:
     return [stops[part + 1] - stops[part] for part in range(parts)]
 
 
-def _spread_out(grad: Tensor, name: str) -> Tensor:
+def _fan_out_grad(grad: Tensor, name: str) -> Tensor:
     """Applies `fan_out` to a gradient that all ranks hold, which matters to second derivatives."""
     return with_summed_gradient(grad, name) if needs_grad(grad) else grad
 
@@ -133,7 +133,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _spread_out(grad, ctx.group_name), None, None
+        return _fan_out_grad(grad, ctx.group_name), None, None
 
 
 class _FanOut(torch.autograd.Function):
@@ -155,7 +155,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return own_slice(_spread_out(grad, ctx.group_name), *ctx.slice), None, None, None, None
+        return local_slice(_fan_out_grad(grad, ctx.group_name), *ctx.slice), None, None, None, None
 
 
 class _ReduceScatter(torch.autograd.Function):
@@ -167,7 +167,7 @@ class _ReduceScatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         dim, sizes, group = ctx.gather
-        return _spread_out(all_gather(grad, dim, sizes, group), group.name), None, None, None, None
+        return _fan_out_grad(all_gather(grad, dim, sizes, group), group.name), None, None, None, None
 
 
 class _AllToAll(torch.autograd.Function):

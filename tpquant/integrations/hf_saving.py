@@ -42,7 +42,9 @@ def _save_pretrained(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
         return original(*args, **kwargs)
     if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
         _check_adapter(model)
-        return original(*args, **kwargs)
+        if not model.should_save_on_this_rank(given["is_main_process"]):
+            given["state_dict"] = {}  # there transformers would go through all the weights, and write none
+        return original(*call.args, **call.kwargs)
     if state is not None and not _is_own_state(model, state):
         raise ValueError(
             "save_pretrained cannot write this state_dict of a quantized or sharded model; leave it out, and call "

@@ -10,6 +10,7 @@ from tpquant.nn import fused_heads
 from tpquant.parallel.hooks import calls
 from tpquant.parallel.state import adapters
 from tpquant.parallel.state.held_shard import HeldShard, gathered
+from tpquant.parallel.styles.base import site_of
 from tpquant.tensor import QuantizedTensor
 
 
@@ -62,9 +63,20 @@ def _forward_with_a_changed_parameter(forward: Any, wrapper: Any, args: Any, kwa
         table[name] = stack
 
 
+def _merge(merge: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    site = site_of(layer.get_base_layer())
+    if site is not None and site.layouts and site.group.size > 1:
+        raise NotImplementedError(
+            f"an adapter cannot be merged into {site.name}, which is sharded. Merge it before parallelize, or save "
+            "the adapter and merge it on one process"
+        )
+    return merge(*args, **kwargs)
+
+
 patches.wrap_peft(
     inject_adapter=_inject_adapter,
     copy_module=_copy_a_module_to_train,
     adapter_state=_adapter_state,
     adapted_parameter=_forward_with_a_changed_parameter,
+    merge=_merge,
 )

@@ -1,6 +1,6 @@
 """What a backend is given, and what it must provide.
 
-A layer is three stages, so that ranks can reduce between them: `activation_scales`, `accumulate`, `finish`.
+A backend has three of a layer's four stages: `activation_scales`, `accumulate` and `finish`. Ranks reduce in between.
 """
 
 import struct
@@ -207,7 +207,7 @@ def packed_parts_fit(
     return sizes_fit and types_fit
 
 
-# `linear` for one weight, of an input and a bias. It gives None for any that need a closer look.
+# `linear` for one weight, of an input and a bias. It returns None if the call needs the general path.
 Prepared = Callable[[Tensor, Tensor | None], Tensor | None]
 
 

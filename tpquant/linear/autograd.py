@@ -1,4 +1,4 @@
-"""The autograd Function of every linear layer. It undoes the reduction, and leaves the matmuls to an `Arithmetic`."""
+"""The autograd Function of every linear layer. It runs the reduction's backward, and an `Arithmetic` the matmuls."""
 
 import itertools
 from dataclasses import dataclass

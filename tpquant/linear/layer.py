@@ -19,7 +19,7 @@ from tpquant.tensor.quantized import TORCH_FUNCTIONS, QuantizedTensor, as_weight
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, tp: TPContext = NO_TP) -> Tensor:
     """Computes `F.linear`, and then the reduction across ranks that `tp` asks for.
 
-    `F.linear` on a quantized weight comes here whole, since torch would split it into ops that round before the bias.
+    `F.linear` on a quantized weight is intercepted before torch decomposes it into ops that round before the bias.
     """
     if tp.reduces:
         if isinstance(weight, QuantizedTensor):
@@ -45,21 +45,22 @@ def quantized_linear(
 ) -> Tensor:
     """Computes the layer for a quantized weight, or for a stack whose experts' runs of tokens stop at `ends`."""
     with torch_private.without_subclass_functions():
-        x = matched(x, weight.dtype)
+        x = to_compute_dtype(x, weight.dtype)
     # On one rank, a weight that wants a gradient has come through aten's `mm`, which provides it.
     return _matmul(x, weight, bias, tp, ends, is_trained=tp.reduces and needs_grad(weight))
 
 
 def experts_linear(x: Tensor, stack: QuantizedTensor, tp: TPContext, ends: Tensor) -> Tensor:
     """Computes a stack's layer, and the stack's gradient, for a caller that has not come through aten."""
-    return _matmul(matched(x, stack.dtype), stack, None, tp, ends, is_trained=needs_grad(stack))
+    return _matmul(to_compute_dtype(x, stack.dtype), stack, None, tp, ends, is_trained=needs_grad(stack))
 
 
 def _matmul(
     x: Tensor, weight: Any, bias: Tensor | None, tp: TPContext, ends: Tensor | None, is_trained: bool
 ) -> Tensor:
     if weight.places is not None and (is_trained or not weight.grid.axes[-1].is_input):
-        # The gradient, or the output, would come out sorted. This copy is in order, and autograd can follow it.
+        # `places` is GPTQ's act-order permutation, in which the gradient or the output would come out. This copy
+        # undoes it, and autograd can follow that.
         weight = weight.index_select(0, torch.arange(len(weight), device=x.device))
     x, operands = x if x.layout == torch.strided else x.to_dense(), as_weight(weight, ends)
     if weight.places is not None:
@@ -68,7 +69,7 @@ def _matmul(
     return differentiable(x, operands, bias, tp, weight if is_trained else None)
 
 
-def matched(x: Tensor, dtype: torch.dtype) -> Tensor:
+def to_compute_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns the input in the dtype that the layer computes in."""
     if x.dtype == dtype and not torch_private.is_any_autocast_enabled():
         return x

@@ -42,7 +42,7 @@ def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor
     if spec.group and maxima.cuts_blocks(tp.layout, spec.group):
         x_scales, sums = None, _accumulate_range_by_range(backend, x, weight, tp)
     else:
-        x_scales = _agreed(backend.activation_scales(x, spec), spec, tp) if spec.activations else None
+        x_scales = _all_reduce_scales(backend.activation_scales(x, spec), spec, tp) if spec.activations else None
         sums = backend.accumulate(x, weight, x_scales)
 
     if tp.scatter_dim is None and _finishes_in_parts(spec, sums.numel()):
@@ -94,7 +94,7 @@ def transfers_of(weight: Tensor, inputs: Layout, tokens: int) -> list[Transfer]:
     return [*transfers, Transfer("reduce_scatter", torch.int64, tokens * outputs), gathered]
 
 
-def _agreed(local_scales: Tensor, spec: LinearSpec, tp: TPContext) -> Tensor:
+def _all_reduce_scales(local_scales: Tensor, spec: LinearSpec, tp: TPContext) -> Tensor:
     return maxima.along_last_dim(local_scales, spec.group, tp.layout, tp.group)
 
 
@@ -112,7 +112,9 @@ def _accumulate_range_by_range(backend: Backend, x: Tensor, weight: Weight, tp: 
         columns = weight.columns(left, stop - start, group_offset=start % weight.spec.group)
         pieces.append((x.narrow(-1, left, stop - start), columns))
     local_scales = [backend.activation_scales(part, columns.spec) for part, columns in pieces]
-    agreed = _agreed(torch.cat(local_scales, -1), weight.spec, tp).split([s.shape[-1] for s in local_scales], -1)
+    agreed = _all_reduce_scales(torch.cat(local_scales, -1), weight.spec, tp).split(
+        [s.shape[-1] for s in local_scales], -1
+    )
     first, *others = (backend.accumulate(part, columns, x_scales) for (part, columns), x_scales in zip(pieces, agreed))
     return sum(others, first)
 

@@ -25,7 +25,7 @@ def note(parameter: Tensor, module: nn.Module, attribute: str, name: str) -> Non
 @functools.cache
 def _watch_optimizers() -> None:
     patches.before_every_optimizer_step(follow)
-    patches.before_every_zero_grad(follow)
+    patches.before_using_an_optimizer(follow)
 
 
 def follow(optimizer: Optimizer, *unused: Any) -> None:

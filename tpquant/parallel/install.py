@@ -1,7 +1,9 @@
 """Carries out a plan: splits the parameters, and puts each style in charge of its module's forward pass."""
 
+from collections.abc import Callable
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -36,8 +38,7 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
         layouts = resolved.layouts_of(name, module)
         has_whole_bias = "bias" in parameters and "bias" not in layouts and id(parameters["bias"]) not in tied
         if isinstance(parameters.get("weight"), DTensor) and layouts and has_whole_bias:
-            bias = nn.Parameter(shard(parameters["bias"], mesh, [Replicate()]), parameters["bias"].requires_grad)
-            modules.replace([Slot(module, "bias", modules.join(name, "bias"))], bias)
+            _replace([Slot(module, "bias", modules.join(name, "bias"))], lambda x: shard(x, mesh, [Replicate()]))
         site = Site(name, module, style, mesh, layouts, context)
         site.summed = frozenset(key for key in parameters if modules.join(name, key) in resolved.summed)
         install(site)
@@ -55,19 +56,30 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
 
 
 def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) -> None:
-    whole, layout = slots[0].get(), resolved.layouts[slots[0].fqn]
-    local = adopted(whole, slots[0].fqn).detach()
-    if slots[0].fqn not in resolved.presharded:
-        local = take(local, layout.dim, layout.ranges[mesh.get_local_rank()])
-    if not local.is_meta and local.device.type != mesh.device_type:
-        local = local.to(mesh.device_type)
+    name, layout = slots[0].fqn, resolved.layouts[slots[0].fqn]
     wrap = layout.is_chunked and not any(slot.fqn in resolved.plain for slot in slots)
-    if wrap:
+
+    def split(whole: Tensor) -> Tensor:
+        local = adopted(whole, name).detach()
+        if name not in resolved.presharded:
+            local = take(local, layout.dim, layout.ranges[mesh.get_local_rank()])
+        if not local.is_meta and local.device.type != mesh.device_type:
+            local = local.to(mesh.device_type)
         shape = [layout.size if dim == layout.dim else size for dim, size in enumerate(whole.shape)]
-        local = as_dtensor(local, mesh, [Shard(layout.dim)], shape)
-    modules.replace(slots, nn.Parameter(local, whole.requires_grad))
+        return as_dtensor(local, mesh, [Shard(layout.dim)], shape) if wrap else local
+
+    _replace(slots, split)
     for slot in () if wrap else slots:
         mark_shard(slot, layout, mesh)
+
+
+def _replace(slots: list[Slot], distribute: Callable[[Tensor], Tensor]) -> None:
+    """Distributes a parameter, and any gradient that it has accumulated."""
+    old = slots[0].get()
+    new = nn.Parameter(distribute(old), old.requires_grad)
+    if old.grad is not None:
+        new.grad = distribute(old.grad.to_dense())
+    modules.replace(slots, new)
 
 
 def _has_rowwise(model: nn.Module, resolved: Resolved) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpquant.comm.collectives import all_gather, own_slice
+from tpquant.comm.collectives import all_gather, local_slice
 from tpquant.comm.group import Group
 from tpquant.formats.configs import Float8Config, format_of
 from tpquant.formats.grid import SPANNING, Grid
@@ -31,4 +31,4 @@ class _CastAndGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return own_slice(grad, *ctx.split), None, None, None
+        return local_slice(grad, *ctx.split), None, None, None

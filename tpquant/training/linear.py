@@ -17,7 +17,7 @@ from tpquant.kernels.reference.linear import add_bias
 from tpquant.linear import NO_TP, TPContext
 from tpquant.linear.autograd import LinearFunction
 from tpquant.linear.context import decode_tp, encode_tp
-from tpquant.linear.layer import matched
+from tpquant.linear.layer import to_compute_dtype
 from tpquant.linear.stages import check_operands
 from tpquant.sharding.layout import Layout, end_to_end
 from tpquant.tensor import QuantizedTensor
@@ -74,7 +74,7 @@ class Float8Linear(TrainingLinearFn):
 
     def all_gather(self, x: Tensor, dim: int, sizes: Sequence[int], group: Group) -> Tensor:
         """Casts this rank's part of an input, and returns all of it as a `QuantizedTensor`."""
-        return cast_and_gather(matched(x, x.dtype), dim, list(sizes), group.rank, group.name)
+        return cast_and_gather(to_compute_dtype(x, x.dtype), dim, list(sizes), group.rank, group.name)
 
     def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
         return float8_linear(x, weight, bias, self.recipe, self.emulate, *encode_tp(tp))
@@ -91,7 +91,7 @@ def float8_linear(
     if isinstance(x, QuantizedTensor) and recipe != "tensorwise":
         raise RuntimeError(f"a {recipe} layer got an input that was already cast for a tensorwise one")
     with torch_private.without_subclass_functions():
-        x = matched(x, weight.dtype)
+        x = to_compute_dtype(x, weight.dtype)
     is_native = not emulate and scaled_mm.is_supported(x.device, mx=bool(RECIPES[recipe].block))
     arithmetic = Fp8Arithmetic(RECIPES[recipe], scaled_mm.on_device if is_native else scaled_mm.emulated)
     return LinearFunction.apply(x, weight, bias, None, None, None, None, arithmetic, decode_tp(*encoded_tp))

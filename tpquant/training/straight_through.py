@@ -17,7 +17,7 @@ from tpquant.kernels.interface import linear_spec
 from tpquant.linear import NO_TP, TPContext, linear
 from tpquant.linear.autograd import differentiable
 from tpquant.linear.context import decode_tp, encode_tp
-from tpquant.linear.layer import matched
+from tpquant.linear.layer import to_compute_dtype
 from tpquant.nn import dispatch
 from tpquant.nn.state import state_of
 from tpquant.sharding import maxima
@@ -74,7 +74,7 @@ def straight_through_linear(
     """Computes a layer from its rounded weight. Like `rounded_table`, it takes only what can stand in a graph."""
     tp = decode_tp(*encoded_tp)
     quantized = as_weight(_quantized(weight, block, _format(*kind), tp), ends)
-    x = matched(x, weight.dtype)
+    x = to_compute_dtype(x, weight.dtype)
     if (bits := quantized.spec.unit_bits) and weight.numel():
         # Integer sums would hide a weight that has diverged, and to raise we would have to wait for the device.
         inputs = tp.layout.size if tp.splits_inputs else quantized.inputs

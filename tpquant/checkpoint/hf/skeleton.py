@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import logging
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from tpquant.formats.elements import FLOAT_DTYPES
 from tpquant.nn import modules
 
 _LARGEST_COMPUTED_BUFFER = 8 << 30  # bytes
+# transformers patches torch and itself while it loads. Two threads would restore each other's patches, for good.
+_LOADING = threading.RLock()
 
 
 class Skeleton(NamedTuple):
@@ -50,7 +53,7 @@ def add_adapter(model: Any, sources: Mapping[str, Stored], config: Any, weights:
         old = slots[0].get()
         lazy = LazyTensor(next(sources[slot.fqn] for slot in slots if slot.fqn in sources), old.dtype)
         modules.replace(slots, nn.Parameter(lazy, old.requires_grad) if isinstance(old, nn.Parameter) else lazy)
-    with _quietly("transformers.integrations.peft"), torch.device("cpu"):
+    with _LOADING, _quietly("transformers.integrations.peft"), torch.device("cpu"):
         report = model.load_adapter(
             peft_config=config,
             adapter_state_dict={name: LazyTensor(entry, entry.dtype) for name, entry in weights.items()},
@@ -123,7 +126,12 @@ def _from_pretrained(
 ) -> tuple[Any, dict[str, Any]]:
     lazy = {name: LazyTensor(stored, getattr(stored, "dtype", dtype)) for name, stored in weights.items()}
     # Given another default device, transformers would reserve the whole model's memory there.
-    with _quietly("transformers.modeling_utils") as log, torch.device("cpu"), _AllocatingNoWeight(computes_parameters):
+    with (
+        _LOADING,
+        _quietly("transformers.modeling_utils") as log,
+        torch.device("cpu"),
+        _AllocatingNoWeight(computes_parameters),
+    ):
         try:
             return model_class.from_pretrained(
                 None,

@@ -136,7 +136,9 @@ def _transformers_opens(model: Any, holders: list[list[Slot]], groups: ConfigGro
             return False  # some models scale their logits only if they are tied
         config = type(config).from_dict(config.to_dict() | _untying(holders, groups))
     vars(config).pop("quantization_config", None)
-    reopened = skeleton.build(model_class, config, {}, model.dtype).model
+    # Not through `from_pretrained`, whose patches would reach the program's other threads during a background save.
+    with torch.device("meta"):
+        reopened = model_class(config)
     if any(name in groups for pair in reopened.all_tied_weights_keys.items() for name in pair):
         return False
     for name, group in groups.items():

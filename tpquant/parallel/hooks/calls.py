@@ -15,7 +15,7 @@ from tpquant.comm.transport import steps_of, transport_for
 from tpquant.nn import modules
 from tpquant.nn.state import state_of, update_state
 from tpquant.parallel.hooks import inputs
-from tpquant.parallel.state import optimizers
+from tpquant.parallel.state import clip, optimizers
 from tpquant.parallel.state.replicas import GradientCheck
 from tpquant.parallel.styles import dropout, randomness
 from tpquant.parallel.styles.base import Site, Style, site_of
@@ -28,6 +28,8 @@ _WATCHES: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 class Watch:
     """What the hooks of one module know about its plan."""
 
+    has_dropout = True  # unless it is known not to
+
     def __init__(self, module: nn.Module, inner: nn.Module, group: Group) -> None:
         """`inner` is the module that gets the arguments in the end, if this one only passes them on."""
         sites = _sites(module)
@@ -36,6 +38,7 @@ class Watch:
         self.replicated = inputs.replicated_inputs(module)
         self.communicates = not all(map(_is_silent, sites))
         self.device = sites[0].mesh.device_type if sites else "cpu"
+        self.has_dropout = any(map(_is_dropout, module.modules()))
         self.gradients = GradientCheck(module, group)
         _WATCHES.add(self)
 
@@ -78,6 +81,19 @@ def _is_silent(site: Site) -> bool:
     return type(site.style) is Style or (isinstance(site.style, Colwise) and site.style.is_default)
 
 
+def _is_dropout(module: nn.Module) -> bool:
+    return isinstance(module, torch_private.DropoutBase) and module.p > 0
+
+
+def _note_dropout(model: nn.Module) -> bool:
+    """Tells the sites of a model in evaluation mode whether any dropout is on, and returns that."""
+    is_on = any(module.training and _is_dropout(module) for module in model.modules())
+    for site in _sites(model):
+        if site.has_dropout_on != is_on:
+            site.has_dropout_on = is_on
+    return is_on
+
+
 def _positional_names(module: nn.Module) -> tuple[str, ...]:
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     return tuple(
@@ -88,7 +104,8 @@ def _positional_names(module: nn.Module) -> tuple[str, ...]:
 @patches.never_compiled_alone
 def begin_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     watch, has_grad = state_of(module).watch, torch.is_grad_enabled()
-    shares_seed = (module.training or has_grad) and watch.communicates
+    has_dropout_on = watch.has_dropout and not module.training and _note_dropout(module)
+    shares_seed = (module.training or has_dropout_on or has_grad) and watch.communicates
     if torch.compiler.is_compiling():
         replicated, split = _values(watch, args, kwargs)
         values = [_as_tensor(value) for value in (*replicated.values(), *split.values())]
@@ -100,7 +117,8 @@ def begin_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> No
 
 @patches.never_compiled_alone
 def end_call(module: Any, args: tuple[Any, ...], output: Any) -> Any:
-    watch, output = state_of(module).watch, dropout.without_marks(output) if module.training else output
+    watch = state_of(module).watch
+    output = dropout.without_marks(output) if module.training or watch.has_dropout else output
     if torch.compiler.is_compiling():
         results = [x.detach() for x in torch_private.tensors_in(output) if type(x) is Tensor]
         _end_op([*results, _anchor(watch)], watch.name, watch.group.name)
@@ -146,6 +164,8 @@ def _start(
         steps.at_end = randomness.take_first_ranks_state(watch.device, all_gather)
     for each in watches if has_grad and not is_capturing else ():
         each.gradients.await_backward()
+    if has_grad and not is_capturing:
+        clip.note_gradients_of_shards()
 
 
 def _all_gather(watch: Watch, x: Tensor) -> Tensor:

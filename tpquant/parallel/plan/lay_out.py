@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpquant._support import torch_private
+from tpquant._support.origin import package_of
 from tpquant.nn import modules
 from tpquant.nn.modules import parent_of
 from tpquant.nn.shards import mark_of
@@ -55,6 +56,8 @@ def lay_out(plan: Plan) -> Plan:
                 by_attribute = style.layouts_for(module, fitted[name])
             else:
                 by_attribute = style.layouts(module, chosen)
+            if unknown := by_attribute.keys() - dict(module.named_parameters(remove_duplicate=False)).keys():
+                raise ValueError(f"layouts names {min(unknown)!r}, which is not a parameter of {type(module).__name__}")
         found = {modules.join(name, key): layout for key, layout in by_attribute.items()}
         if adapters.is_wrapper(wrapper := plan.modules[parent_of(name)]) and name:
             adapters.check(parent_of(name), wrapper, style, found.get(modules.join(name, "weight")))
@@ -158,6 +161,7 @@ def _check_layouts(plan: Plan, resolved: Resolved) -> None:
             raise ValueError(f"{first.fqn} is already sharded; apply one plan, and apply it before fully_shard")
         if first.fqn not in resolved.presharded and parameter.shape[layout.dim] != layout.size:
             raise ValueError(f"{first.fqn} has shape {list(parameter.shape)}, which does not fit {layout}")
+        _refuse_gradient_hooks(first)
         adopted(parameter, first.fqn)  # raises for a tensor of torchao's that has no equivalent
         if layout not in complete:
             layout.sources()  # raises if some element is on no rank
@@ -167,6 +171,13 @@ def _check_layouts(plan: Plan, resolved: Resolved) -> None:
                 raise ValueError(
                     f"{first.fqn} and {other.fqn} are one tied tensor, but the plan splits them differently"
                 )
+
+
+def _refuse_gradient_hooks(split: modules.Slot) -> None:
+    """Raises for a hook on a split module's parameters. Sharding replaces them, and the hook expects a whole tensor."""
+    for name, parameter in split.module.named_parameters(parent_of(split.fqn), recurse=False):
+        if any(package_of(hook) != "tpquant" for hook in torch_private.gradient_hooks(parameter)):
+            raise ValueError(f"{name} has a gradient hook, which sharding would drop; register it after sharding")
 
 
 def _block(name: str) -> str:

@@ -1,12 +1,15 @@
 """The gradient norm of a sharded model, for tpquant's `clip_grad_norm_` and for torch's."""
 
+import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
+from torch.utils.hooks import unserializable_hook
 
 from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_max, all_sum
@@ -20,6 +23,8 @@ from tpquant.sharding.region import groups_holding, region_of
 # How a tensor is split, in values that can stand in a compiled graph: the groups that hold the rest of it, and if ranks
 # repeat a head, its dim and the number of ranks that hold each of this rank's indices.
 Split = tuple[tuple[tuple[Any, ...], ...], int, tuple[int, ...]]
+# By their memory, the gradients that autograd has computed for shards that are not DTensors: the module and attribute.
+_gradients: "weakref.WeakKeyDictionary[Any, tuple[weakref.ref[nn.Module], str]]" = weakref.WeakKeyDictionary()
 
 
 @torch.no_grad()
@@ -60,14 +65,7 @@ def scale_gradients(
     foreach: bool | None = None,
 ) -> None:
     """Runs in place of `torch.nn.utils.clip_grads_with_norm_`."""
-    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not torch.compiler.is_compiling() and any(
-        replaced.current(parameter) is not parameter for parameter in parameters
-    ):
-        raise RuntimeError(
-            "these parameters were listed before the model was sharded or quantized, which replaces them; "
-            "pass model.parameters() anew"
-        )
+    parameters = _current([parameters] if isinstance(parameters, Tensor) else list(parameters))
     grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
     if isinstance(total_norm, DTensor) or not any(isinstance(grad, DTensor) for grad in grads):
         original(parameters, max_norm, total_norm, foreach)
@@ -75,12 +73,56 @@ def scale_gradients(
         _scale(grads, max_norm, total_norm)
 
 
+def clip_values(
+    original: Callable[..., None], parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    """Runs in place of `torch.nn.utils.clip_grad_value_`, whose kernels cannot mix DTensors with other tensors."""
+    parameters = _current([parameters] if isinstance(parameters, Tensor) else list(parameters))
+    for kind in (True, False):
+        if alike := [parameter for parameter in parameters if isinstance(parameter, DTensor) == kind]:
+            original(alike, clip_value, foreach)
+
+
+def _current(parameters: list[Tensor]) -> list[Tensor]:
+    """Returns the parameters, unless the model has since replaced any."""
+    if not torch.compiler.is_compiling() and any(replaced.current(old) is not old for old in parameters):
+        raise RuntimeError(
+            "these parameters were listed before the model was sharded or quantized, which replaces them; "
+            "pass model.parameters() anew"
+        )
+    return parameters
+
+
+def note_gradients_of_shards() -> None:
+    """Has gradients be recognized as shards even if they never become a `.grad`, as `torch.autograd.grad`'s do not."""
+    for slot in held_shards().values():
+        parameter = slot.get()
+        hooks = (getattr(hook, "func", None) for hook in torch_private.gradient_hooks(parameter))
+        if parameter.requires_grad and parameter.is_leaf and _note_gradient not in hooks:
+            hook = functools.partial(_note_gradient, weakref.ref(slot.module), slot.attribute)
+            parameter.register_hook(unserializable_hook(hook))
+
+
+def _note_gradient(module: "weakref.ref[nn.Module]", attribute: str, grad: Tensor | None) -> None:
+    if type(grad) is Tensor and grad.layout == torch.strided and torch_private.is_plain_eager():
+        _gradients[grad.untyped_storage()] = module, attribute
+
+
+def _source_of(grad: Tensor) -> modules.Slot | None:
+    """Returns the shard that autograd computed this gradient for, if any."""
+    if type(grad) is not Tensor or grad.layout != torch.strided or grad.untyped_storage() not in _gradients:
+        return None
+    reference, attribute = _gradients[grad.untyped_storage()]
+    module = reference()
+    return None if module is None else modules.Slot(module, attribute, attribute)
+
+
 @patches.constant_in_graph
 def _splits_of(*tensors: Tensor) -> tuple[Split, ...]:
     """Returns how each of these parameters or gradients is split. Empty if torch knows that itself."""
     shards = held_shards().values()
     slots = {_place(x): slot for slot in shards for x in (slot.get(), slot.get().grad) if x is not None}
-    found = [slots.get(_place(tensor)) for tensor in tensors]
+    found = [slots.get(_place(tensor)) or _source_of(tensor) for tensor in tensors]
     meshes = {getattr(tensor, "device_mesh", None) for tensor in tensors}
     if not any(found) and (len(meshes) < 2 or not LIVE_SITES):
         return ()

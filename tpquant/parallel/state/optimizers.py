@@ -30,7 +30,9 @@ _NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
 def watch() -> None:
     patches.before_every_optimizer_step(_before_step)
     patches.wrap_gradient_unscaling(_unscale_together)
-    patches.wrap_clipping(total_norm=clip.total_norm, scale_gradients=clip.scale_gradients)
+    patches.wrap_clipping(
+        total_norm=clip.total_norm, scale_gradients=clip.scale_gradients, clip_values=clip.clip_values
+    )
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -147,7 +147,8 @@ class GradientCheck:
             raise RuntimeError(
                 f"the ranks have different gradients for {_listed(different)}, which each of them holds whole. A "
                 "module that sees only this rank's tokens needs the style sequence_parallel, and one that sees only "
-                "its features replicated_with_grad_allreduce. Also check that all ranks compute the same loss"
+                "its features replicated_with_grad_allreduce, or in a style of your own comm.fan_out(parameter, "
+                "site.mesh). Also check that all ranks compute the same loss"
             )
         self._agreed.update(name for name in finite if max(norms[name]) > 0)
 

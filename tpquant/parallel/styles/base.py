@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant._support import torch_private
 from tpquant.comm.collectives import fan_out, needs_grad
-from tpquant.comm.group import group_of
+from tpquant.comm.group import Group, group_of
 from tpquant.comm.transport import Transfer, resized
 from tpquant.linear import TPContext
 from tpquant.nn import dispatch, modules
@@ -64,6 +64,8 @@ class Site:
 
     # Whole parameters of which each rank sees a part of the gradient.
     summed: frozenset[str] = frozenset()
+    # Whether the model is in evaluation mode but a dropout module is not, as for Monte Carlo dropout.
+    has_dropout_on = False
 
     def __init__(
         self,
@@ -98,9 +100,13 @@ class Site:
         vars(site).update(vars(self), module=module)
         return site
 
+    @property
+    def may_drop_out(self) -> bool:
+        return self.module.training or self.has_dropout_on
+
     def as_shard(self, x: Tensor) -> Tensor:
         """Marks this rank's part of an activation while the module trains, so that dropout draws its own mask."""
-        return dropout.marked(x) if self.module.training and self.context.has_rowwise and self.group.size > 1 else x
+        return dropout.marked(x) if self.may_drop_out and self.context.has_rowwise and self.group.size > 1 else x
 
     def local(self, attribute: str) -> Any:
         """Returns this rank's part of a parameter, as a plain or quantized tensor. None stays None."""
@@ -124,10 +130,24 @@ class Site:
 
 
 def restore_site(fields: dict[str, Any]) -> Site:
+    _check_rank(fields["group"])
     site = object.__new__(Site)
     vars(site).update(fields)
     site._activate()
     return site
+
+
+def _check_rank(stored: Group) -> None:
+    """Raises if a pickled shard would run on another rank than the one that saved it."""
+    try:
+        group = torch_private.process_group(stored.name)
+    except (RuntimeError, ValueError):
+        return  # with no such group the model cannot run, but its tensors can be read
+    if (group.rank(), group.size()) != (stored.rank, stored.size):
+        raise RuntimeError(
+            f"this pickled model holds the shards of rank {stored.rank} of {stored.size}, but this is rank "
+            f"{group.rank()} of {group.size()}. Have each rank open its own file, or use tpquant.save and tpquant.load"
+        )
 
 
 def held_shards() -> dict[int, modules.Slot]:

@@ -115,7 +115,7 @@ class LayerStyle(Style):
         return out
 
     def table(self, site: Site, weight: Tensor) -> Tensor:
-        """Returns what an embedding looks its rows up in, which straight-through training rounds first."""
+        """Returns what an embedding looks its rows up in, which quantization-aware training rounds first."""
         if (linear_fn := linear_fn_of(site.module)) is linear:
             return weight
         return linear_fn.rounded(
@@ -146,11 +146,11 @@ class Colwise(LayerStyle):
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         linear_fn, tp = linear_fn_of(site.module), site.tp_contexts["weight"]
-        if site.module.training and self.output_dim == -1:
+        if site.may_drop_out and self.output_dim == -1:
             randomness.enter_split_region(site.sizes["weight"], dropout.unmarked(x))
         if type(x) is Tensor and self.is_default and not (torch.is_grad_enabled() and x.requires_grad):
             out = linear_fn(x, weight, bias, tp)
-            return site.as_shard(out) if site.module.training else out
+            return site.as_shard(out) if site.may_drop_out else out
         whole = fan_out(activations.replicated(site, x, self.input_dim), site.group)
         return self._output(site, linear_fn(whole, weight, bias, tp), self.wants_dtensor(x))
 
@@ -189,7 +189,7 @@ class Rowwise(LayerStyle):
     splits_outputs: ClassVar[bool] = False
 
     def linear(self, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if site.module.training:
+        if site.may_drop_out:
             randomness.leave_split_region()
         local, dim, linear_fn = self._input(site, dropout.unmarked(x)), self.output_dim, linear_fn_of(site.module)
         tp = TPContext(site.group, site.layouts["weight"], splits_inputs=True, reduces=site.group.size > 1)

@@ -142,7 +142,8 @@ class _Finder:
             return name  # a layer that shares a weight is like no other
         # A dry run never sees the values of a float parameter.
         seen = parameter.shape if parameter.is_floating_point() else _Values(parameter)
-        return self._style_number(name), isinstance(parameter, DTensor), seen
+        tags = {key: value for key, value in vars(parameter).items() if isinstance(value, CONSTANTS)}
+        return self._style_number(name), isinstance(parameter, DTensor), seen, _fingerprint(tags)
 
     def _style_number(self, name: str) -> int | None:
         """Returns a number that is the same for equal styles, which need not be hashable."""
@@ -196,7 +197,8 @@ def _fingerprint(value: Any, depth: int = _DEEPEST) -> Any:
     if depth and type(value) is functools.partial:
         return functools.partial, _fingerprint((value.func, value.args, value.keywords), depth - 1)
     if type(value) is FunctionType and not (value.__closure__ or value.__defaults__ or value.__kwdefaults__):
-        return FunctionType, id(value.__code__), id(value.__globals__)  # a lambda is made anew for each layer
+        # A lambda is made anew for each layer.
+        return FunctionType, id(value.__code__), id(value.__globals__), _fingerprint(vars(value), 1)
     if isinstance(value, nn.Module) and _is_mere_function(value):
         return type(value)  # the `kernels` library gives each attention such modules, in a dict
     return object, id(value)

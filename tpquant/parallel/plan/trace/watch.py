@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from tpquant.parallel.plan.trace import line_tracer
+from tpquant.parallel.plan.trace.outside_state import OutsideState
 from tpquant.parallel.plan.trace.repeats import LayersDiffer
 from tpquant.parallel.plan.trace.replay import Replayer
 from tpquant.parallel.plan.trace.snapshots import CONSTANTS, Contents, attributes_of
@@ -29,8 +30,7 @@ class Watch:
         self._stand_in_attributes = {name: dict(vars(layer)) for name, layer in self._stand_ins.items()}
         self._objects = {name: self._objects_in(name) for name in self._modules}
         self._object_states = {name: Contents(objects) for name, objects in self._objects.items()}
-        # By template and function: the function's globals, the names of those it uses, and their state.
-        self._globals: dict[str, dict[CodeType, tuple[dict[str, Any], list[str], Contents]]] = defaultdict(dict)
+        self._outside: dict[str, list[OutsideState]] = defaultdict(list)  # by template
         self._checked: dict[str, set[CodeType]] = defaultdict(set)
         self._template: str | None = None  # the one that is running
         self._arguments: tuple[Any, Contents] | None = None
@@ -59,18 +59,17 @@ class Watch:
             is_named = attribute in code.co_names or attribute in filter(_is_text, code.co_consts)
             if is_named and not (package == "transformers" and _only_picks_a_cache_entry(code, attribute)):
                 raise LayersDiffer(f"{code.co_name} in {template} reads {attribute}")
-        if not line_tracer.is_library(package):
-            names = [name for name in code.co_names if name in frame.f_globals]
-            self._globals[template][code] = frame.f_globals, names, Contents([frame.f_globals[key] for key in names])
+        if not line_tracer.is_library(package) and package != "kernels":  # which only wraps transformers' functions
+            self._outside[template].append(OutsideState(frame, self._modules[template]))
 
     def replayed(self, name: str) -> None:
         template = self._repeats.templates[name]
         self._check_stand_in(name)
         if not Contents(self._objects[template]).is_same(self._object_states[template]):
             raise LayersDiffer(f"an object that {template} holds has changed by the time of {name}")
-        for code, (table, names, before) in self._globals[template].items():
-            if not Contents([table.get(key) for key in names]).is_same(before):
-                raise LayersDiffer(f"a global that {code.co_name} uses has changed by the time of {name}")
+        for state in self._outside[template]:
+            if state.has_changed():
+                raise LayersDiffer(f"something that {state.name} uses has changed by the time of {name}")
 
     def finished(self) -> None:
         for name in self._stand_ins:
