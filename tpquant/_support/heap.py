@@ -1,7 +1,10 @@
-"""Gives freed memory back to the system."""
+"""Controls when memory is freed, and gives it back to the system."""
 
+import contextlib
 import ctypes
+import gc
 import sys
+from collections.abc import Iterator
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _ELEMENTS_BETWEEN_TRIMS = 1 << 24  # a trim walks the whole heap, so it cannot follow every weight
@@ -20,3 +23,14 @@ class Trimmer:
         self._elements = 0
         if _malloc_trim:
             _malloc_trim(0)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import warnings
 
+from tpquant._support import heap
 from tpquant._support.log import logger
 from tpquant.parallel.plan import cost, find, fit, lay_out, match, repeat, tracing, untraced
 from tpquant.parallel.plan.trace.local_run import Way
@@ -12,6 +13,7 @@ from tpquant.parallel.plan.values import Plan, Request
 from tpquant.parallel.state import adapters
 
 
+@heap.collector_paused()  # the finalizers that it runs would be traced as the model's code
 def _run_steps(request: Request) -> Plan:
     plan = match.match(Plan(request))  # give the modules that the spec names their styles
     plan = tracing.trace(plan)  # follow the data through one layer of each kind
