@@ -1,6 +1,7 @@
 """Notices any change to a model, other than new values in its tensors."""
 
 import operator
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from tpquant.nn.state import ATTRIBUTE, state_of
 from tpquant.tensor import QuantizedTensor
 
 _SCALARS = {type(None), bool, int, float, str}
+_TABLES = {dict, OrderedDict, set}
+_SKIPPED = {"training", "_modules", ATTRIBUTE}
 
 
 class Snapshot:
@@ -27,12 +30,15 @@ class Snapshot:
             # Looking up a wrapped `forward` on its class would make a new object each time.
             forward = next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
             self._objects += module, type(module), forward
-            if ATTRIBUTE in vars(module):
+            attributes = vars(module)
+            if ATTRIBUTE in attributes:
                 state = state_of(module)  # its other fields are caches and records, which no step depends on
                 self._objects += state.site, state.patched_forward, state.forward, state.linear_fn, state.watch
-            for name, value in vars(module).items():
-                is_empty = isinstance(value, (dict, set)) and not value  # as a dozen tables of hooks are
-                if not is_empty and name not in ("training", ATTRIBUTE):
+            children = attributes["_modules"]  # the loop comes to their attributes later
+            self._objects += *children, *children.values()
+            # Most of a module's attributes are empty tables of hooks.
+            for name, value in attributes.items():
+                if (type(value) not in _TABLES or value) and name not in _SKIPPED:
                     self._values.append(name)
                     self._add(value)
 
@@ -52,7 +58,8 @@ class Snapshot:
             if value and id(value) not in self._visited:
                 self._visited.add(id(value))
                 self._values.append(len(value))
-                for item in (*value, *value.values()) if isinstance(value, dict) else value:
+                self._objects += value if isinstance(value, dict) else ()  # its keys
+                for item in value.values() if isinstance(value, dict) else value:
                     self._add(item)
         elif isinstance(value, Tensor):
             self._add_tensor(torch_private.stored_local(value))

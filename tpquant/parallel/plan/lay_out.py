@@ -41,6 +41,7 @@ def lay_out(plan: Plan) -> Plan:
     for name, style in plan.styles.items():
         if isinstance(style, MultiheadAttention) and is_stock_attention(module := plan.modules[name]):
             splitters[name] = heads_of(module, splitter.world_size)
+    parameter_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     styles, layouts, plain, presharded = dict(plan.styles), dict[str, Layout](), set[str](), set[str]()
     for name, style in plan.styles.items():
         module = plan.modules[name] if name in plan.modules else model.get_submodule(name)  # under a second name
@@ -56,7 +57,7 @@ def lay_out(plan: Plan) -> Plan:
                 by_attribute = style.layouts_for(module, fitted[name])
             else:
                 by_attribute = style.layouts(module, chosen)
-            if unknown := by_attribute.keys() - dict(module.named_parameters(remove_duplicate=False)).keys():
+            if unknown := [key for key in by_attribute if modules.join(name, key) not in parameter_names]:
                 raise ValueError(f"layouts names {min(unknown)!r}, which is not a parameter of {type(module).__name__}")
         found = {modules.join(name, key): layout for key, layout in by_attribute.items()}
         if adapters.is_wrapper(wrapper := plan.modules[parent_of(name)]) and name:
@@ -175,8 +176,9 @@ def _check_layouts(plan: Plan, resolved: Resolved) -> None:
 
 def _refuse_gradient_hooks(split: modules.Slot) -> None:
     """Raises for a hook on a split module's parameters. Sharding replaces them, and the hook expects a whole tensor."""
-    for name, parameter in split.module.named_parameters(parent_of(split.fqn), recurse=False):
-        if any(package_of(hook) != "tpquant" for hook in torch_private.gradient_hooks(parameter)):
+    for attribute, parameter in torch_private.own_parameters(split.module).items():
+        if parameter is not None and {*map(package_of, torch_private.gradient_hooks(parameter))} - {"tpquant"}:
+            name = modules.join(parent_of(split.fqn), attribute)
             raise ValueError(f"{name} has a gradient hook, which sharding would drop; register it after sharding")
 
 

@@ -112,10 +112,11 @@ class _Finder:
         # The last of a kind is traced too, since a KV cache may be asked about that one.
         last, counts = {kind: place for place, kind in enumerate(kinds)}, Counter(kinds)
         first: dict[Any, _Layer] = {}
+        are_blocks = {kind: _is_block(layers[place].module) for kind, place in last.items()}
         for place, context in enumerate(zip([None, *kinds], kinds, [*kinds[1:], None])):
             layer = layers[place]
             template = first.setdefault(context, layer)
-            if template is not layer and place != last[kinds[place]] and _is_block(layer.module):
+            if template is not layer and place != last[kinds[place]] and are_blocks[kinds[place]]:
                 self.repeats.templates[layer.name] = template.name
                 self.repeats.index_attributes[template.name] = {attribute for _, attribute in indices}
                 self.repeats.skipped_ids.update(layer.inner_ids)
@@ -143,7 +144,7 @@ class _Finder:
         # A dry run never sees the values of a float parameter.
         seen = parameter.shape if parameter.is_floating_point() else _Values(parameter)
         tags = {key: value for key, value in vars(parameter).items() if isinstance(value, CONSTANTS)}
-        return self._style_number(name), isinstance(parameter, DTensor), seen, _fingerprint(tags)
+        return self._style_number(name), isinstance(parameter, DTensor), seen, repr(tags)
 
     def _style_number(self, name: str) -> int | None:
         """Returns a number that is the same for equal styles, which need not be hashable."""
