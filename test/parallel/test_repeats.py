@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import copy
 import dataclasses
 import gc
 import logging
@@ -282,10 +281,11 @@ def test_a_layer_that_only_looks_alike_gets_its_own_plan(name, spec):
 def test_look_alike_layers_compute_what_they_did(mesh):
     x = torch.randn(3, 8)
     for name, options in [("none", {}), *LOOK_ALIKE.items()]:
-        whole = Stack(**options)
+        whole, model = Stack(**options), Stack(**options)  # `deepcopy` would drop a parameter's attributes
+        model.load_state_dict(whole.state_dict())
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
-            model = parallelize(copy.deepcopy(whole), mesh, "auto")
+            parallelize(model, mesh, "auto")
             torch.testing.assert_close(model(x), whole(x), rtol=1e-4, atol=1e-4, msg=name)
 
 

@@ -46,6 +46,14 @@ def test_a_gradient_hook_is_not_dropped(mesh, register):
 
 
 @on_ranks(2)
+def test_a_parameter_keeps_its_attributes(mesh):
+    model = MLP(8, 40)
+    model.up.weight.no_weight_decay = model.down.bias.no_weight_decay = True
+    tagged = [name for name, p in parallelize(model, mesh, PLAN).named_parameters() if hasattr(p, "no_weight_decay")]
+    assert tagged == ["up.weight", "down.bias"]
+
+
+@on_ranks(2)
 def test_a_copy_of_an_early_optimizer_trains_the_copy_of_the_model(mesh):
     model, whole = MLP(8, 40), MLP(8, 40)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

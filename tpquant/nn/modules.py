@@ -41,6 +41,13 @@ def replace(slots: list[Slot], value: Tensor) -> None:
         setattr(slot.module, slot.attribute, value)
 
 
+def with_attributes_of(old: Tensor, new: Tensor) -> Tensor:
+    """Gives a new parameter what a user has set on the one that it stands for, such as `no_weight_decay`."""
+    if type(old) is nn.Parameter:
+        vars(new).update(vars(old))
+    return new
+
+
 def stored_slots(model: nn.Module) -> list[list[Slot]]:
     """Returns the parameters and buffers that belong in a checkpoint, under the names that they have there."""
     saved = set(map(plain_name, model.state_dict()))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tpquant._support import torch_private
-from tpquant.nn import state
+from tpquant.nn import modules, state
 
 
 def copy_with_stand_ins(
@@ -28,7 +28,8 @@ def copy_with_stand_ins(
             originals[id(module)] = module
             found += module.children()
     for module in originals.values():
-        copies |= {id(x): weight(x) for x in module.parameters(recurse=False) if id(x) not in copies}
+        fresh = (x for x in module.parameters(recurse=False) if id(x) not in copies)
+        copies |= {id(x): modules.with_attributes_of(x, weight(x)) for x in fresh}
     for module in originals.values():
         for value in (*torch_private.own_buffers(module).values(), *vars(module).values()):
             if isinstance(value, Tensor) and id(value) not in copies:

@@ -76,7 +76,7 @@ def _split_parameter(slots: list[Slot], mesh: DeviceMesh, resolved: Resolved) ->
 def _replace(slots: list[Slot], distribute: Callable[[Tensor], Tensor]) -> None:
     """Distributes a parameter, and any gradient that it has accumulated."""
     old = slots[0].get()
-    new = nn.Parameter(distribute(old), old.requires_grad)
+    new = modules.with_attributes_of(old, nn.Parameter(distribute(old), old.requires_grad))
     if old.grad is not None:
         new.grad = distribute(old.grad.to_dense())
     modules.replace(slots, new)

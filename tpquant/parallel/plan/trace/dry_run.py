@@ -187,9 +187,10 @@ def _untie_parameters(name: str, module: nn.Module) -> None:
         if parameter is None or not parameter.is_floating_point():
             continue
         if modules.is_linear(module) or (parameter.ndim > 1 and parameter.numel() > _LARGEST_RANDOM_TABLE):
-            table[attribute] = _one_number(parameter)
+            stand_in = _one_number(parameter)
         else:
-            table[attribute] = nn.Parameter(_random(modules.join(name, attribute), parameter.shape), False)
+            stand_in = nn.Parameter(_random(modules.join(name, attribute), parameter.shape), False)
+        table[attribute] = modules.with_attributes_of(parameter, stand_in)
 
 
 def _random(seed: str, shape: Any) -> Tensor:
