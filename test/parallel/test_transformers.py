@@ -128,8 +128,8 @@ def test_compiled_exact_logits_equal_one_ranks(mesh):
     assert_equal(*logits)
 
 
-@on_ranks(slow=[2])
-@pytest.mark.parametrize("family", ["gemma", "phi3", "mixtral", "gpt2"])
+@on_ranks(2)
+@pytest.mark.parametrize("family", quick_and_slow(["gpt2"], ["gemma", "phi3", "mixtral"]))
 def test_unusual_layers_compile(mesh, family):
     model = parallelize(quantize_(tiny(family, num_hidden_layers=1), "int8-exact"), mesh)
     with torch.no_grad():

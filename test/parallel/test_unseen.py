@@ -353,7 +353,7 @@ PARAMETRIZERS = [
 
 @on_ranks(2)
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", quick_and_slow(["2.linear1"], ["2.linear2", "2.self_attn.out_proj"]))
+@pytest.mark.parametrize("name", quick_and_slow(["2.linear2"], ["2.linear1", "2.self_attn.out_proj"]))
 def test_a_layer_with_computed_weights_is_left_whole(mesh, name):
     def made(parametrizer, name):
         torch.manual_seed(0)

@@ -73,7 +73,7 @@ def _hook(module: nn.Module, inner: nn.Module, group: Group) -> None:
 
 
 def _sites(model: nn.Module) -> list[Site]:
-    return [site for module in model.modules() if (site := site_of(module))]
+    return [site for site in map(site_of, model.modules()) if site is not None]
 
 
 def _is_silent(site: Site) -> bool:

@@ -58,7 +58,10 @@ def guesses(module: nn.Module) -> Iterator[list[Call]]:
 def _input_width(module: Any) -> int | None:
     if isinstance(module, nn.MultiheadAttention):
         return module.embed_dim
-    return module.weight.shape[0 if modules.is_conv1d(module) else 1] if modules.is_linear(module) else None
+    # Not from the weight: reading a parametrized one can change its state.
+    if not modules.is_linear(module):
+        return None
+    return getattr(module, "nx" if modules.is_conv1d(module) else "in_features")
 
 
 def _by_names(model: Any, signature: Mapping[str, Any]) -> list[dict[str, Any]]:
