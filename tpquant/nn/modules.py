@@ -43,8 +43,8 @@ def replace(slots: list[Slot], value: Tensor) -> None:
 
 def with_attributes_of(old: Tensor, new: Tensor) -> Tensor:
     """Gives a new parameter what a user has set on the one that it stands for, such as `no_weight_decay`."""
-    if type(old) is nn.Parameter:
-        vars(new).update(vars(old))
+    for name, value in vars(old).items() if type(old) is nn.Parameter else ():
+        setattr(new, name, value)
     return new
 
 
