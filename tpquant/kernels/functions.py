@@ -12,3 +12,18 @@ class Function(enum.IntEnum):
     SOFT_CAP = 3
     COS = 4
     SIN = 5
+    EXP = 6
+    LOG = 7
+    SIGMOID = 8
+    TANH = 9
+    SOFTPLUS = 10
+    SQRT = 11
+    RSQRT = 12
+
+
+class Action(enum.IntEnum):
+    """What a token does to the state of a recurrent layer."""
+
+    CONTINUE = 0
+    RESTART = 1  # it is the first of a sequence, so the state starts as zeros
+    SKIP = 2  # it is padding

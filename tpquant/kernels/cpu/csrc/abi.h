@@ -80,7 +80,7 @@ struct Rows {
 };
 
 // Function in kernels/functions.py.
-enum Function : i64 { kSilu, kGeluTanh, kGelu, kSoftCap, kCos, kSin };
+enum Function : i64 { kSilu, kGeluTanh, kGelu, kSoftCap, kCos, kSin, kExp, kLog, kSigmoid, kTanh, kSoftplus, kSqrt, kRsqrt };
 
 // The operands of the kernels in rows.cpp. reference/invariant.py says what each computes.
 struct RowsCall {
@@ -88,8 +88,21 @@ struct RowsCall {
   i64 rows, width, outputs;
   float parameter;  // an epsilon, a cap or a temperature
   Function function;
-  bool centers, adds_one, takes_log;
+  bool centers, adds_one, rounds_early, takes_log;
   i64 threads;
+};
+
+// A stack of matrices with any strides.
+struct Matrices {
+  const void* data;
+  i64 strides[3];
+};
+
+struct MatmulCall {
+  Matrices left, right;  // [batch, rows, depth] and [batch, depth, columns]
+  void* out;             // [batch, rows, columns]
+  Dtype dtype;
+  i64 batch, rows, depth, columns, threads;
 };
 
 // The operands of `search` in reference/search.py.
@@ -142,6 +155,38 @@ struct AttentionCall {
   i64 threads;
 };
 
+// Action in kernels/functions.py.
+enum Action : i64 { kContinue, kRestart, kSkip };
+
+// What a token does to a layer's states. The tokens of one slot are consecutive.
+struct Update {
+  i64 slot;
+  Action action;
+};
+
+// Up to four dims of floats, with any strides. `data` is null for an operand that is absent.
+struct View {
+  void* data;
+  Dtype dtype;
+  i64 strides[4];
+};
+
+// reference/recurrent.py says what these two compute.
+struct ConvolutionCall {
+  View x, weight, bias, states, out;
+  const Update* updates;
+  i64 tokens, channels, taps, dilation, slots, threads;
+};
+
+struct RecurrenceCall {
+  View query, key, value, log_decay, beta, out;
+  float* states;  // [slots, heads, key_size, value_size]
+  const Update* updates;
+  i64 tokens, key_heads, heads, key_size, value_size, slots, threads;
+  float scale;
+  bool normalizes;
+};
+
 enum Operation : i64 { kCopy, kNegate, kAdd, kMultiply };
 
 struct ArithmeticCall {
@@ -178,6 +223,10 @@ int tpq_normalize(const RowsCall* call);
 int tpq_elementwise(const RowsCall* call);
 int tpq_softmax(const RowsCall* call);
 int tpq_ordered_matmul(const RowsCall* call);
+int tpq_row_sum(const RowsCall* call);
+int tpq_matmul(const MatmulCall* call);
+int tpq_convolve(const ConvolutionCall* call);
+int tpq_recur(const RecurrenceCall* call);
 int tpq_store(const StoreCall* call);
 int tpq_arithmetic(const ArithmeticCall* call);
 int tpq_attend(const AttentionCall* call);
