@@ -40,6 +40,16 @@ def snapped(scale: Tensor, bits: int) -> Tensor:
     return (scale * 2.0**bits).ceil() * 2.0**-bits
 
 
+def nearest(scale: Tensor, bits: int) -> Tensor:
+    """Returns float32 scales, rounded to whole units as the kernels round them."""
+    return (scale * 2.0**bits).round() * 2.0**-bits
+
+
+def smallest_weight(bits: int, element: torch.dtype) -> float:
+    """Returns the size that a tensor's largest weight must reach, for the unit to be fine enough."""
+    return _FEWEST_UNITS * element_of(element).largest * 2.0**-bits
+
+
 def largest_weight(bits: int, inputs: int) -> float:
     """Returns the size below which weights cannot overflow the sum of a row this long."""
     return min(_LARGEST_WEIGHT, 2.0 ** (_SUM_BITS - bits) / max(inputs, 1))
@@ -54,7 +64,7 @@ def can_count(scale: Tensor, bits: int, element: torch.dtype, inputs: int) -> bo
     """Whether exact sums with these scales agree with the weight's values: each is whole units, and none too many."""
     scale = scale.float()
     limit = _SEARCH_MARGIN * largest_weight(bits, inputs) / element_of(element).largest
-    return bool((scale.abs() < limit).all()) and are_close((scale * 2.0**bits).round() * 2.0**-bits, scale)
+    return bool((scale.abs() < limit).all()) and are_close(nearest(scale, bits), scale)
 
 
 def check_scales(scale: Tensor, bits: int, element: torch.dtype, inputs: int) -> None:
@@ -74,7 +84,7 @@ def fitted(format: Format, peak: float, group_size: int, inputs: int, name: str)
     bits = unit_bits(format, group_size)
     if format.scale_dtype == torch.float16 and peak > torch.finfo(torch.float16).max:
         raise ValueError(f"{name} holds {peak:.3g}, which is too large for its float16 scales")
-    smallest, largest = _FEWEST_UNITS * element_of(format.element).largest * 2.0**-bits, largest_weight(bits, inputs)
+    smallest, largest = smallest_weight(bits, format.element), largest_weight(bits, inputs)
     if not bits or not peak or smallest <= peak < largest:
         return format
     problem = (

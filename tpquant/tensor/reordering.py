@@ -82,7 +82,7 @@ def warn_of_size(cause: str) -> None:
 
 
 def _can_be_sorted(x: QuantizedTensor) -> bool:
-    if x.format.element != INT4 or x.places is not None or x.format.activations or x.ndim < 2 or x.grid.folded_from:
+    if x.format.element != INT4 or x.places is not None or x.ndim < 2 or x.grid.folded_from:
         return False
     has_a_scale_each = all(axis.block == axis.home == 1 for axis in x.grid.axes)
     is_a_weight = any(axis.is_input for axis in x.grid.axes[-2:])
