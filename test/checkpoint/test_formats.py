@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.helpers import assert_close, assert_equal, assert_same_state
 from support.models import TOKENS
-from support.other_writers import source, write_compressed_tensors, write_fine_grained, write_torchao
+from support.other_writers import source, write_compressed_tensors, write_fine_grained, write_gptq, write_torchao
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
 from torch import nn
@@ -21,11 +21,13 @@ WRITERS = {
         name: (write_compressed_tensors, name) for name in ("W8A8", "W8A16", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8")
     },
     "fine-grained": (write_fine_grained,),
+    "gptq v1": (write_gptq, "gptq", 64, False, "llama", 8),
+    "gptq v2": (write_gptq, "gptq_v2", -1, False, "llama", 8),
     "torchao int8": (write_torchao, "Int8WeightOnlyConfig"),
     "torchao int8 dynamic": (write_torchao, "Int8DynamicActivationInt8WeightConfig"),
     "torchao fp8": (write_torchao, "Float8WeightOnlyConfig"),
 }
-WEIGHT_ONLY = ("W8A16", "torchao int8", "torchao fp8")
+WEIGHT_ONLY = ("W8A16", "gptq v1", "gptq v2", "torchao int8", "torchao fp8")
 
 
 @pytest.mark.parametrize("kind", WRITERS)
@@ -135,6 +137,12 @@ def test_reordered_groups_are_refused(tmp_path):
     save_file(
         tensors | {"model.layers.0.mlp.up_proj.weight_g_idx": torch.zeros(256).int()}, tmp_path / "model.safetensors"
     )
+    with pytest.raises(NotImplementedError, match="reordered groups"):
+        tpquant.load(tmp_path)
+
+
+def test_reordered_groups_of_8_bit_gptq_are_refused(tmp_path):
+    write_gptq(tmp_path, "gptq", desc_act=True, bits=8)
     with pytest.raises(NotImplementedError, match="reordered groups"):
         tpquant.load(tmp_path)
 

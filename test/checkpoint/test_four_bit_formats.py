@@ -169,10 +169,11 @@ def scheme_in(folder):
         ({"quant_algo": "W4A8_AWQ"}, {}, NotImplementedError, "W4A8_AWQ"),
         (
             {},
-            {"qzeros": torch.zeros(4, 64).int()},
+            {"qzeros": torch.zeros(4, 16).int()},
             NotImplementedError,
             r"up_proj.qweight in \S+ is not packed as eight",
         ),
+        ({}, {"qzeros": torch.zeros(4, 64).int()}, NotImplementedError, "has zero points; tpquant reads symmetric 8"),
         ({}, {"qzeros": None}, ValueError, r"has no \S+up_proj.qzeros"),
         ({}, {"g_idx": torch.full((256,), 4).int()}, ValueError, "must name one of 4 groups"),
         ({}, {"scales": torch.full((4, 256), torch.nan).half()}, ValueError, r"scales in \S+ holds NaN"),

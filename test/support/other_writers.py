@@ -131,21 +131,28 @@ def int4_problem(weight, group_size):
     return layer, scales, (-groups.amin(-1) / scales).round().clamp(1, 15)
 
 
-def write_gptq(folder, layout, group_size=64, desc_act=False, family="llama"):
+def int8_problem(weight, group_size):
+    """The same for symmetric 8-bit codes, whose scales can have only three bits."""
+    layer, _, zeros = int4_problem(weight, group_size)
+    mantissa, exponent = (weight.unflatten(1, (-1, group_size)).abs().amax(-1) / 127).frexp()
+    return layer, ((mantissa * 8).ceil() / 8).ldexp(exponent), torch.full_like(zeros, 128)
+
+
+def write_gptq(folder, layout, group_size=64, desc_act=False, family="llama", bits=4):
     module = "qlinear_torch_zp" if layout == "gptq" else "qlinear_torch"
     packer = importlib.import_module(f"auto_round_extension.torch.{module}").QuantLinear
 
     def pack(weight):
         (outputs, inputs), size = weight.shape, group_size if group_size > 0 else weight.shape[1]
-        packed = packer(4, group_size, inputs, outputs, bias=False, g_idx=outputs <= inputs)
+        packed = packer(bits, group_size, inputs, outputs, bias=False, g_idx=outputs <= inputs)
         packed.device = "cpu"
-        packed.pack(*int4_problem(weight, size), device="cpu")
+        packed.pack(*(int4_problem if bits == 4 else int8_problem)(weight, size), device="cpu")
         if desc_act:
             packed.g_idx = packed.g_idx[torch.randperm(inputs)]
         bias = {} if family == "gpt2" else {"bias": torch.zeros(outputs).half()}
         return packed.state_dict() | bias, packed(torch.eye(inputs)).T
 
-    scheme = {"quant_method": "gptq", "bits": 4, "group_size": group_size, "desc_act": desc_act, "sym": False}
+    scheme = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "desc_act": desc_act, "sym": bits == 8}
     # With g_idx, this decoder needs a layer to have no more outputs than inputs.
     return write_layer_by_layer(folder, pack, scheme | {"checkpoint_format": layout}, family, intermediate_size=256)
 

@@ -10,23 +10,25 @@ from torch import Tensor, nn
 
 from tpquant._support import torch_private
 from tpquant._support.heap import Trimmer
+from tpquant.checkpoint import exact as exactness
 from tpquant.checkpoint.hf import file_choice, matching
 from tpquant.checkpoint.hf.checkpoint import open_checkpoint
 from tpquant.checkpoint.hf.matching import Match
 from tpquant.checkpoint.io.hub import HubOptions, Repository, at_one_commit, open_repository
 from tpquant.checkpoint.io.progress import with_progress
 from tpquant.checkpoint.lazy import views
+from tpquant.checkpoint.readers import reordered
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, Ranks, as_mesh, group_of
 from tpquant.formats.configs import Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES
 from tpquant.formats.grid import weight_grid
-from tpquant.kernels.interface import linear_spec
+from tpquant.invariant.apply import invariant_
 from tpquant.linear.stages import EXACT_AND_COMPRESSED
 from tpquant.nn import modules
 from tpquant.nn.modules import Slot
 from tpquant.nn.rollback import restoring_on_error
-from tpquant.nn.shards import groups_of, slot_region
+from tpquant.nn.shards import groups_of, slot_groups, slot_region
 from tpquant.nn.shared_inputs import share_inputs_
 from tpquant.nn.weights import Filter, chosen_weights, converted_like
 from tpquant.parallel.api import parallelize
@@ -35,6 +37,7 @@ from tpquant.parallel.plan.values import AUTO, PlanSpec
 from tpquant.quantize import quantize_
 from tpquant.sharding.region import with_local
 from tpquant.tensor import QuantizedTensor
+from tpquant.tensor.quantized import quantize
 
 
 def load(
@@ -43,6 +46,7 @@ def load(
     config: str | Config | None = None,
     dtype: torch.dtype | None = None,
     *,
+    exact: bool = False,
     model: nn.Module | None = None,
     plan: PlanSpec | None = None,
     compress: bool = False,
@@ -64,6 +68,9 @@ def load(
         mesh: Shards the model over this 1-D mesh or process group, as `parallelize` would.
         config: Quantizes a float checkpoint, as `quantize_` would. A quantized one loads as it is.
         dtype: By default the checkpoint's, or that of `model`.
+        exact: Makes the logits the same at any world size, in any batch. An int8 or int4 checkpoint keeps its codes
+            and gets int16 activations, a float one needs an exact `config`, and any other raises. The model then gets
+            `invariant_`.
         model: A module of your own to fill, best built on the meta device. By default transformers builds one.
         plan, compress, expert_parallel: For `parallelize`. A model with no plan of its own gets "auto".
         filter_fn: For `quantize_`.
@@ -79,6 +86,8 @@ def load(
 
     def opened() -> Repository:
         _check_arguments(config, dtype, model, filter_fn)
+        if exact and config is not None:
+            exactness.check_config(config)
         if mesh is None and (plan is not None or compress or expert_parallel):
             raise ValueError("each of plan, compress and expert_parallel needs a mesh; pass one, or leave them out")
         if isinstance(path_or_hub_id, Repository):
@@ -90,20 +99,29 @@ def load(
     with contextlib.nullcontext() if model is None else restoring_on_error(model):
         with failing_together(*groups):
             checkpoint = open_checkpoint(repository, base, needs_config=model is None)
+            checkpoint = exactness.without_activations(checkpoint) if exact else checkpoint
             if model is None:
                 match = matching.build_model(checkpoint, dtype, trust_remote_code)
             else:
                 match = matching.match_model(checkpoint, model, dtype)
-            match = matching.add_adapter(match)
-            if compress and _refuses_compress(match):
+            match = matching.add_adapter(exactness.with_exact_weights(match) if exact else match)
+            if exact and config is None:
+                exactness.check_has_quantized_weights(match)
+            if compress and any(exactness.has_exact_sums(part.format, part.block) for part in match.quantized):
                 raise ValueError(EXACT_AND_COMPRESSED)
         loader = WeightLoader(match)
         loader.quantize_as_read(config, filter_fn)
         if mesh is not None:
+            loader.mark_exact_weights()
             is_planless = not modules.is_transformers_model(match.model) and not declared_plan(match.model)
             chosen_plan = AUTO if plan is None and is_planless else plan
             parallelize(match.model, mesh, chosen_plan, compress=compress, expert_parallel=expert_parallel)
-        return loader.fill(torch.device("cpu") if mesh is None else torch.device(mesh.device_type))
+        loaded = loader.fill(torch.device("cpu") if mesh is None else torch.device(mesh.device_type))
+        if exact:
+            with failing_together(*groups_of(loaded)):
+                exactness.check_layers(loaded)
+                invariant_(loaded)
+        return loaded
 
 
 class WeightLoader:
@@ -134,6 +152,22 @@ class WeightLoader:
                     "it; load it with no filter_fn"
                 )
 
+    def mark_exact_weights(self) -> None:
+        """Gives the weights of an exact checkpoint their formats before they are read, since a plan depends on that."""
+        if not all(exactness.has_exact_sums(part.format, part.block) for part in self._match.quantized):
+            return
+        for slots in modules.slots_by_parameter(self._model):
+            old, stored = slots[0].get(), views.quantization_of(self._match.source_of(slots))
+            if stored is None or type(old) is not nn.Parameter or slot_groups(slots[0]):
+                continue
+            block = stored.block
+            if (scale := reordered.by_group(stored.scale)) is not stored.scale:
+                block = 1, -(-stored.shape[-1] // scale.shape[-1])
+            is_transposed = modules.stores_transposed(slots[0].module)
+            floats = torch.empty_like(old.mT if is_transposed else old, device="meta").contiguous()
+            empty = quantize(floats, weight_grid(old.ndim, block), stored.format)
+            modules.replace(slots, nn.Parameter(empty.mT.detach() if is_transposed else empty, requires_grad=False))
+
     @torch.no_grad()
     def fill(self, device: torch.device) -> Any:
         """Reads every tensor into the model, and returns the model."""
@@ -163,10 +197,6 @@ class WeightLoader:
         if not isinstance(local, QuantizedTensor):
             local = local.contiguous()
         return converted_like(local, region, like, str(stored))
-
-
-def _refuses_compress(match: Match) -> bool:
-    return any(linear_spec(weight_grid(2, part.block), part.format).refuses_compress for part in match.quantized)
 
 
 def _check_arguments(config: Any, dtype: Any, model: Any, filter_fn: Any) -> None:

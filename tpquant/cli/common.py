@@ -9,6 +9,7 @@ import torch
 import typer
 from rich.console import Console
 
+from tpquant.checkpoint.exact import check_config
 from tpquant.checkpoint.hf import file_choice, model_config
 from tpquant.checkpoint.hf.model_config import import_transformers
 from tpquant.checkpoint.io.hub import HubOptions, Repository, open_repository
@@ -32,22 +33,38 @@ PRESET_NAMES = f"{', '.join(PRESETS)}, or none."
 Quant = Annotated[
     str | None, typer.Option(metavar="PRESET", help=PRESET_NAMES, show_default="the checkpoint's, or int8")
 ]
+Exact = Annotated[
+    bool,
+    typer.Option(
+        "--exact",
+        help="The same bits at any world size and in any batch. An int8 or int4 checkpoint keeps its codes, and a "
+        "float one gets int8-exact.",
+    ),
+]
 DtypeOption = Annotated[Dtype, typer.Option(help="The dtype of activations and unquantized weights.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads per rank.", show_default="its share of the cores")]
 DeviceOption = Annotated[Device, typer.Option(help="auto takes GPUs if every rank can have one.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub id.", show_default=False)]
+Subfolder = Annotated[str, typer.Option(help="The folder within the model's that holds it.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 
 
-def check_preset(name: str | None) -> None:
+def check_preset(name: str | None, exact: bool = False) -> None:
     if name not in (None, "none"):
         resolve(name)
+        if exact:
+            check_config(name)
 
 
-def preset_for(repository: Repository, name: str | None, default: str = "int8") -> str | None:
+def preset_for(repository: Repository, name: str | None, exact: bool = False) -> str | None:
     """Returns the preset to load with. None leaves the checkpoint as it is."""
-    if name is None and not is_quantized(repository):
-        return default
+    return None if name is None and is_quantized(repository) else preset_of(name, exact)
+
+
+def preset_of(name: str | None, exact: bool) -> str | None:
+    """Returns the preset that --quant and --exact ask for, for floats."""
+    if name is None:
+        return "int8-exact" if exact else "int8"
     return None if name == "none" else name
 
 
@@ -77,10 +94,10 @@ def _without_warnings() -> Any:
     return transformers
 
 
-def fetch(model: str, revision: str | None) -> Repository:
+def fetch(model: str, revision: str | None, subfolder: str = "") -> Repository:
     """Downloads a model once, before any rank starts. The ranks inherit transformers too."""
     _without_warnings()
-    repository = open_repository(model, HubOptions(revision))
+    repository = open_repository(model, HubOptions(revision, subfolder))
     base = file_choice.base_of(repository)
     file_choice.adapter_files(repository)
     file_choice.weights_file(base, file_choice.config_fields(base))
@@ -90,20 +107,21 @@ def fetch(model: str, revision: str | None) -> Repository:
     return repository
 
 
-def fetch_config(model: str, revision: str | None) -> tuple[Any, Any]:
-    """Returns a model's config and its class, and downloads no weights."""
+def find(model: str, revision: str | None, subfolder: str) -> Repository:
+    """Opens a model's repository, and downloads no weights."""
     quiet_transformers()
-    return _parse_config(file_choice.base_of(open_repository(model, HubOptions(revision))))
+    return open_repository(model, HubOptions(revision, subfolder))
 
 
-def _parse_config(base: Repository) -> tuple[Any, Any]:
+def parse_config(base: Repository) -> tuple[Any, Any]:
+    """Returns a model's config and its class."""
     return model_config.parse(base, file_choice.config_fields(base), trust_remote_code=False)
 
 
 def load_tokenizer(repository: Repository) -> Any:
     """Reads the files that `fetch` has left in the cache, which are of the weights' commit."""
     base = file_choice.base_of(repository)
-    holder, (config, _) = file_choice.tokenizer_repository(repository, base), _parse_config(base)
+    holder, (config, _) = file_choice.tokenizer_repository(repository, base), parse_config(base)
     config.name_or_path = holder.hub_id or str(holder)  # transformers corrects the class of some by their hub id
     lacking = f"{repository} has no tokenizer that works; save one there with save_pretrained"
     try:

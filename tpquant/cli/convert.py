@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tpquant.checkpoint import exact as exactness
 from tpquant.checkpoint.hf import matching
 from tpquant.checkpoint.hf.adapter import name_in_base
 from tpquant.checkpoint.hf.checkpoint import open_checkpoint
@@ -27,7 +28,7 @@ _MOST_CHARACTERS_IN_A_TOKEN = 32
 def convert(
     source: common.Model,
     destination: Annotated[Path, typer.Argument(help="The folder to write.", show_default=False)],
-    quant: Annotated[str, typer.Option(metavar="PRESET", help=common.PRESET_NAMES)] = "int8",
+    quant: Annotated[str | None, typer.Option(metavar="PRESET", help=common.PRESET_NAMES, show_default="int8")] = None,
     dtype: Annotated[
         common.Dtype | None, typer.Option(help="Of the unquantized weights.", show_default="the source's")
     ] = None,
@@ -41,36 +42,47 @@ def convert(
             show_default=False,
         ),
     ] = None,
+    exact: common.Exact = False,
+    subfolder: common.Subfolder = "",
 ) -> None:
-    """Quantize a float checkpoint and save it, one tensor at a time."""
-    common.check_preset(quant)
-    if calibration is not None and not isinstance(PRESETS.get(quant), Int4Config):
-        raise ValueError(f"--calibration needs --quant int4 or int4-exact; got {quant}")
+    """Quantize a float checkpoint and save it, one tensor at a time. With --exact, also make an integer one exact."""
+    common.check_preset(quant, exact)
+    config = PRESETS.get(quant or "int8")
+    if calibration is not None and not isinstance(config, Int4Config):
+        raise ValueError(f"--calibration needs --quant int4 or int4-exact; got {quant or 'int8'}")
     text = None if calibration is None else prompts.read_text(calibration).strip()
     if text == "":
         raise ValueError(f"{calibration} has no text to calibrate on")
-    repository = common.fetch(source, revision)
+    repository = common.fetch(source, revision, subfolder)
     checkpoint, torch_dtype = open_checkpoint(repository), dtype.torch if dtype else None
-    match = matching.build_model(checkpoint, torch_dtype)
-    if match.quantized:
+    match = matching.build_model(exactness.without_activations(checkpoint) if exact else checkpoint, torch_dtype)
+    if match.quantized and (text is not None or not exact):
         raise ValueError(f"{source} is already quantized; tpquant loads it as it is")
+    if exact and quant == "none" and not match.quantized:
+        raise exactness.floats_error(repository)
+    match = exactness.with_exact_weights(match) if exact else match
     folder = destination.expanduser().resolve()
     if any(holds_weights_of(folder, each) for each in (repository.folder, checkpoint.folder)):
         raise ValueError(f"converting {source} into {destination} would replace its own source; choose another folder")
     # Merging an adapter would lose it to rounding, so it stays beside the weights.
     adapter = {file.name: file.read_bytes() for file in checkpoint.adapter_files}
     model, loader, cpu = match.model, WeightLoader(match), torch.device("cpu")
-    if text is None:
+    if match.quantized:  # how its weights can be written shows only once they are read
         loader.quantize_as_read(common.preset_for(repository, quant))
+        exactness.check_layers(loader.fill(cpu))
+        write_checkpoint(model, folder, extra_files=adapter)
+    elif text is None:
+        loader.quantize_as_read(common.preset_of(quant, exact))
         write_checkpoint(model, folder, lambda slots: loader.read(slots, cpu), extra_files=adapter)
     else:
+        assert config is not None
         batches = _batches(text, common.load_tokenizer(repository), model.config)
         if adapter:  # it changes what the layers see, so it runs too; but the weights to round are the base's
             importance = _importance_by_base_name(load(repository, dtype=torch_dtype), batches)
-            quantize_weights_(loader.fill(cpu), chosen_weights(model, None), PRESETS[quant], importance)
+            quantize_weights_(loader.fill(cpu), chosen_weights(model, None), config, importance)
             warn_of_floats(model)
         else:
-            quantize_(loader.fill(cpu), quant, calibration=batches)
+            quantize_(loader.fill(cpu), config, calibration=batches)
         write_checkpoint(model, folder, extra_files=adapter)
     size = sum(file.stat().st_size for file in map(folder.joinpath, weight_files(folder) - {INDEX}))
     print(f"wrote {common.megabytes(size)} of weights to {destination}")

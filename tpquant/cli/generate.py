@@ -35,6 +35,7 @@ _QUESTION = "Why is the sky blue?"
 class Job:
     repository: Repository
     quant: str | None
+    exact: bool
     dtype: common.Dtype
     compress: bool
     sharding: Sharding
@@ -71,9 +72,11 @@ def generate(
     revision: common.Revision = None,
     plan: PlanOption = None,
     expert_parallel: ExpertParallel = False,
+    exact: common.Exact = False,
+    subfolder: common.Subfolder = "",
 ) -> None:
     """Answer a prompt or a file of them, and report the speed and the memory of each rank."""
-    common.check_preset(quant)
+    common.check_preset(quant, exact)
     if temperature is None:
         temperature = 1.0 if top_k or top_p != 1 else 0.0
     check_temperature(temperature)
@@ -83,9 +86,9 @@ def generate(
     typed = prompts.Prompt(common.as_typed(_QUESTION if prompt is None else prompt))
     texts = prompts.read(prompts_file) if prompts_file else [typed]
     call = Call(texts, max_new_tokens, temperature, top_k, top_p, range(seed, seed + len(texts)), None)
-    sharding, repository = sharding_of(plan, expert_parallel), common.fetch(model, revision)
-    preset = common.preset_for(repository, quant)
-    job = Job(repository, preset, dtype, compress, sharding, max_batch, call, bool(prompts_file), as_json)
+    sharding, repository = sharding_of(plan, expert_parallel), common.fetch(model, revision, subfolder)
+    preset = common.preset_for(repository, quant, exact)
+    job = Job(repository, preset, exact, dtype, compress, sharding, max_batch, call, bool(prompts_file), as_json)
     report = launcher.run(functools.partial(_answer, job), tp, threads, device)
     if report is None:
         return
@@ -103,7 +106,8 @@ def generate(
 
 def _answer(job: Job, mesh: DeviceMesh) -> dict[str, Any]:
     tokenizer = common.load_tokenizer(job.repository)
-    model = load(job.repository, mesh, job.quant, job.dtype.torch, compress=job.compress, **job.sharding._asdict())
+    sharding = job.sharding._asdict()
+    model = load(job.repository, mesh, job.quant, job.dtype.torch, exact=job.exact, compress=job.compress, **sharding)
     encoded = [prompts.encode(tokenizer, text, limits.context_length(model)) for text in job.call.prompts]
     call = job.call._replace(prompts=encoded, max_new_tokens=_new_tokens(job, model, encoded))
     held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up

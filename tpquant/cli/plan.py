@@ -4,11 +4,16 @@ import itertools
 import json
 from typing import Annotated, Any
 
+import torch
 import typer
 from rich import box
 from rich.table import Table
 
-from tpquant.checkpoint.hf import skeleton
+from tpquant.checkpoint.exact import floats_error, with_exact_weights, without_activations
+from tpquant.checkpoint.hf import file_choice, matching, skeleton
+from tpquant.checkpoint.hf.checkpoint import open_checkpoint
+from tpquant.checkpoint.io.hub import Repository
+from tpquant.checkpoint.load import WeightLoader
 from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, sharding_of
 from tpquant.comm.transport import Transfer
@@ -22,7 +27,7 @@ from tpquant.quantize import quantize_
 
 def plan(
     model: common.Model,
-    quant: Annotated[str, typer.Option(metavar="PRESET", help=common.PRESET_NAMES)] = "int8",
+    quant: Annotated[str | None, typer.Option(metavar="PRESET", help=common.PRESET_NAMES, show_default="int8")] = None,
     tp: Annotated[int, typer.Option(min=1, help="The number of ranks.")] = 2,
     dtype: common.DtypeOption = common.Dtype.float32,
     as_json: common.Json = False,
@@ -30,15 +35,16 @@ def plan(
     revision: common.Revision = None,
     plan: PlanOption = None,
     expert_parallel: ExpertParallel = False,
+    exact: common.Exact = False,
+    subfolder: common.Subfolder = "",
 ) -> None:
-    """Show the plan, and what each rank would hold and send. Only the model's config is read."""
-    common.check_preset(quant)
+    """Show the plan, and what each rank would hold and send. Only the model's config is read.
+
+    With --exact, a quantized checkpoint is downloaded, since its stored tensors say which layers are exact.
+    """
+    common.check_preset(quant, exact)
     sharding = sharding_of(plan, expert_parallel)
-    config, model_class = common.fetch_config(model, revision)
-    empty = skeleton.build(model_class, config, {}, dtype.torch).model
-    refuse_absurd_sizes(empty)
-    if quant != "none":
-        quantize_(empty, quant)
+    empty = _empty_model(common.find(model, revision, subfolder), quant, dtype.torch, exact)
     made = make_plan(Request(empty, sharding.plan, tp, expert_parallel=expert_parallel, token_counts=(1, tokens)))
     spec, costs = as_spec(made), made.costs
     assert costs is not None
@@ -68,6 +74,23 @@ def plan(
     for traffic in report["passes"]:
         what = "per token" if traffic["tokens"] == 1 else f"for {traffic['tokens']:,} tokens at once"
         print(f"Traffic {what}: {traffic['collectives']} collectives, {traffic['wire_bytes']:,} bytes from a rank.")
+
+
+def _empty_model(repository: Repository, quant: str | None, dtype: torch.dtype, exact: bool) -> Any:
+    """Returns the model on the meta device, with each weight in the format that it would be loaded in."""
+    if exact and common.is_quantized(repository):
+        match = with_exact_weights(matching.build_model(without_activations(open_checkpoint(repository)), dtype))
+        loader = WeightLoader(match)
+        loader.quantize_as_read(common.preset_for(repository, quant))
+        loader.mark_exact_weights()
+        return match.model
+    if exact and quant == "none":
+        raise floats_error(repository)
+    config, model_class = common.parse_config(file_choice.base_of(repository))
+    empty = skeleton.build(model_class, config, {}, dtype).model
+    refuse_absurd_sizes(empty)
+    preset = common.preset_of(quant, exact)
+    return quantize_(empty, preset) if preset else empty
 
 
 def _traffic(tokens: int, transfers: list[Transfer], ranks: int) -> dict[str, int]:

@@ -14,8 +14,11 @@ from rich.table import Table
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpquant.checkpoint.exact import without_activations
+from tpquant.checkpoint.hf import matching
+from tpquant.checkpoint.hf.checkpoint import open_checkpoint
 from tpquant.checkpoint.io.hub import Repository
-from tpquant.checkpoint.load import load
+from tpquant.checkpoint.load import WeightLoader, load
 from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, Sharding, sharding_of
 from tpquant.engine import limits
@@ -77,18 +80,20 @@ def verify(
     revision: common.Revision = None,
     plan: PlanOption = None,
     expert_parallel: ExpertParallel = False,
+    exact: common.Exact = False,
+    subfolder: common.Subfolder = "",
 ) -> None:
     """Check sharded runs against the unsharded model, in another batch and phase. Exits 1 on a broken promise."""
-    common.check_preset(quant)
+    common.check_preset(quant, exact)
     if not all(size.strip().isdigit() and int(size) for size in tp.split(",")):
         raise ValueError(f"--tp takes world sizes such as 1,2,3; got {tp!r}")
     given = torchrun.world_size()
     sizes = [given] if given else [int(size) for size in tp.split(",")]
     # Equal bits are promised on one kind of device, so every run gets the kind that the largest can have.
     device = Device(choose(device, torchrun.ranks_here(max(sizes))))
-    sharding, repository = sharding_of(plan, expert_parallel), common.fetch(model, revision)
-    preset = common.preset_for(repository, quant, "int8-exact")
-    observe = functools.partial(_observe, repository, prompt, dtype, preset, sharding)
+    sharding, repository = sharding_of(plan, expert_parallel), common.fetch(model, revision, subfolder)
+    preset = common.preset_for(repository, quant, exact=True)
+    observe = functools.partial(_observe, repository, prompt, dtype, preset, exact, sharding)
     if torchrun.gets_results():
         floats, unsharded = (
             launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("float", "whole")
@@ -169,6 +174,7 @@ def _observe(
     text: str,
     dtype: common.Dtype,
     quant: str | None,
+    exact: bool,
     sharding: Sharding,
     variant: str,
     mesh: DeviceMesh,
@@ -177,16 +183,14 @@ def _observe(
     if tokens.shape[1] <= _DECODED:
         raise ValueError(f"the prompt needs more than {_DECODED} tokens")
     if variant == "sharded":
-        model = load(repository, mesh, quant, dtype.torch, **sharding._asdict())
+        model = load(repository, mesh, quant, dtype.torch, exact=exact, **sharding._asdict())
+    elif variant == "whole":
+        model = load(repository, None, quant, dtype.torch, exact=exact).to(mesh.device_type)
     else:
-        model = load(repository, None, None if variant == "float" else quant, dtype.torch).to(mesh.device_type)
+        model = _float_model(repository, dtype.torch).to(mesh.device_type)
     if (context := limits.context_length(model)) and tokens.shape[1] > context:
         raise ValueError(f"the prompt has {tokens.shape[1]} tokens, but this model's context is {context}")
     tokens = tokens.to(mesh.device_type)
-    for slots in modules.slots_by_parameter(model) if variant == "float" else ():
-        # All that is left of a quantized checkpoint's floats is what its codes stand for.
-        if isinstance(weight := slots[0].get(), QuantizedTensor):
-            modules.replace(slots, nn.Parameter(weight.dequantize()))
     gather_logits_(model)
     outputs: dict[str, np.ndarray] = {}
     hooks = [
@@ -207,6 +211,16 @@ def _observe(
         any(map(is_exact, state.values())),
         _invariance(model, tokens) if variant == "sharded" and limits.language_model(model) else None,
     )
+
+
+def _float_model(repository: Repository, dtype: torch.dtype) -> Any:
+    """Returns the model in floats. All that is left of a quantized checkpoint's is what its codes stand for."""
+    match = matching.build_model(without_activations(open_checkpoint(repository)), dtype)
+    model = WeightLoader(matching.add_adapter(match)).fill(torch.device("cpu"))
+    for slots in modules.slots_by_parameter(model):
+        if isinstance(weight := slots[0].get(), QuantizedTensor):
+            modules.replace(slots, nn.Parameter(weight.dequantize()))
+    return model
 
 
 def _decoded(model: Any, prefill: Any, tokens: Tensor) -> Tensor:

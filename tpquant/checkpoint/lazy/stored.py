@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tpquant.checkpoint.io.safetensors_reader import Entry
-from tpquant.formats import casts, nibbles
+from tpquant.formats import casts, nibbles, units
 from tpquant.formats.elements import is_packed
 from tpquant.formats.format import DIVISOR, OUTER_SCALES, ZERO_POINT, Format
 from tpquant.formats.grid import Grid, weight_grid
@@ -86,6 +86,7 @@ class Quantized:
     extra: Stored | None = None  # an outer scale may be kept once for many blocks
     scale_divides: bool = False
     is_stored_as_linear: bool = False  # even if its module keeps its inputs first
+    unit_bits: int = 0  # if set, scales are rounded to these units as they are read, and are known to suit exact sums
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -126,6 +127,8 @@ class Quantized:
 
     @functools.cached_property
     def _fitted_format(self) -> Format:
+        if self.unit_bits:
+            return self.format
         all_scales = functools.partial(self._scales, tuple(((0, count),) for count in self._counts))
         return rounding.format_for_stored(all_scales, self.shape, self._grid, self.format, str(self))
 
@@ -148,6 +151,8 @@ class Quantized:
             scale = values = values.reciprocal()
             if not values.isfinite().all():
                 raise ValueError(f"{self.scale} divides the codes, so it should not hold zero")
+        if self.unit_bits:
+            scale = values = units.nearest(values, self.unit_bits)
         if scale.dtype != self.format.scale_dtype:
             scale = values.to(self.format.scale_dtype)
         if not torch.equal(casts.scale_values(scale), values):

@@ -29,6 +29,11 @@ def regrouped(weight: Quantized, groups_of_inputs: Entry | None) -> Quantized:
     return dataclasses.replace(weight, scale=scale, extra=extra, block=(1, 1))  # type: ignore[arg-type]
 
 
+def by_group(part: Stored) -> Stored:
+    """Returns a weight's scales as they are stored, with one for each group even if the groups are reordered."""
+    return part.by_group if isinstance(part, _ForEachInput) else part
+
+
 @dataclass(frozen=True, eq=False)
 class _ForEachInput:
     by_group: Stored
