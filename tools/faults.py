@@ -222,6 +222,13 @@ FAULTS = [
         "parallel/test_four_bits.py::test_the_same_bits_when_a_shard_cuts_a_group",
     ),
     Fault(
+        "an exact load lets tiny scales round to nothing",
+        "checkpoint/exact.py",
+        "if is_tiny or not units.are_close(largest.double() + error, largest.double()):",
+        "if is_tiny:",
+        "checkpoint/test_exact.py::test_scales_that_exact_sums_cannot_hold_are_refused_on_every_rank",
+    ),
+    Fault(
         "GPTQ v1's zero points are taken as stored",
         "checkpoint/readers/gptq_and_awq.py",
         "return words + _ONE_IN_EACH_NIBBLE",

@@ -1,6 +1,7 @@
 """`load(exact=True)` keeps other libraries' integer codes, and gives the same bits at any world size."""
 
 import copy
+import functools
 import io
 import json
 from unittest import mock
@@ -9,11 +10,12 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file, save_file
 from support import other_writers as other
 from support.helpers import MLP, assert_close, assert_equal, assert_same_state, varied
-from support.models import TOKENS, tiny
-from support.ranks import on_ranks
+from support.models import SMOLLM_135M, TOKENS, tiny
+from support.ranks import on_ranks, run_command
 from support.selection import quick_and_slow
 from torch import nn
 
@@ -116,9 +118,10 @@ def test_logits_do_not_depend_on_the_ranks_or_the_batch(mesh, published):
     assert_equal(first.logprobs, tpquant.logprobs(whole(tokens).logits[0, -5:-1], tokens[0, -4:]))
 
 
-@pytest.fixture
-def mixtral(tmp_path):
-    torch.save(other.write_awq(tmp_path, "mixtral")[0], tmp_path / "oracle.pt")
+@pytest.fixture(params=[False, True], ids=["in order", "desc_act"])
+def mixtral(request, tmp_path):
+    """Under desc_act, each expert's gate and up have orders of their own."""
+    torch.save(other.write_gptq(tmp_path, "gptq", 64, request.param, "mixtral")[0], tmp_path / "oracle.pt")
     return tmp_path
 
 
@@ -294,3 +297,48 @@ def partly_float(tmp_path):
 @torch.no_grad()
 def test_layers_left_in_float_are_invariant_too(mesh, partly_float):
     test_logits_do_not_depend_on_the_ranks_or_the_batch.__wrapped__(mesh, partly_float)
+
+
+def report(*arguments):
+    result = run_command(*arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture
+def in_a_subfolder(tmp_path):
+    """A GPTQ model with a tokenizer, as the arguments that name it."""
+    small = functools.partial(other.source, vocab_size=49152, max_position_embeddings=128)
+    with mock.patch.object(other, "source", small):
+        other.write_gptq(tmp_path / "gptq", "gptq")
+    transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path / "gptq")
+    return tmp_path, "--subfolder", "gptq"
+
+
+@pytest.mark.slow
+def test_the_commands(in_a_subfolder, tmp_path):
+    options = "--exact", "--max-new-tokens", 4, "--temperature", 1
+    alone, split = (report("generate", *in_a_subfolder, *options, "--tp", ranks) for ranks in (1, 3))
+    assert (alone["token_ids"], alone["logprobs"]) == (split["token_ids"], split["logprobs"])
+    assert report("plan", *in_a_subfolder, "--exact", "--tp", 3)["bytes_per_rank"] == split["bytes_per_rank"]
+    (run,) = report("verify", *in_a_subfolder, "--exact", "--tp", 2)["runs"]
+    assert all(run[against]["equal_bits"] for against in ("unsharded", "batch", "phase"))
+    assert 0 < run["float"]["largest_error"] < 0.01
+    assert run_command("convert", *in_a_subfolder, tmp_path / "out", "--exact").returncode == 0
+    assert report("generate", tmp_path / "out", *options)["logprobs"] == alone["logprobs"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["generate", "verify", "plan", "convert"])
+def test_the_commands_refuse_what_is_not_exact(command, tmp_path):
+    write_ours(tmp_path / "fp8", "fp8")
+    tpquant.save(other.source(), tmp_path / "floats")
+    for folder, options, message in [
+        ("fp8", [], "is FP8, which cannot be exact"),
+        ("floats", ["--quant", "none"], "holds floats"),
+        ("floats", ["--quant", "int8"], "sums in floats"),
+    ]:
+        transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path / folder)
+        destination = [tmp_path / "out"] if command == "convert" else []
+        result = run_command(command, tmp_path / folder, *destination, "--exact", *options)
+        assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr

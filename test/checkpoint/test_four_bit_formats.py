@@ -105,6 +105,15 @@ def test_experts_are_stacked_with_their_own_scales(mesh, experts):
             assert_equal(state[f"model.layers.0.mlp.experts.{stack}"].dequantize(), values)
 
 
+def test_experts_may_have_biases_of_zeros_and_no_others(tmp_path):
+    """GPTQ's packers give one to every layer, and transformers renames Mixtral's."""
+    other.write_gptq(tmp_path, "gptq", family="mixtral")
+    assert isinstance(tpquant.load(tmp_path).model.layers[0].mlp.experts.down_proj, QuantizedTensor)
+    edit_tensors(tmp_path, {"model.layers.0.block_sparse_moe.gate.bias": torch.ones(4)})
+    with pytest.raises(ValueError, match="holds weights that this MixtralForCausalLM does not use"):
+        tpquant.load(tmp_path)
+
+
 @pytest.fixture
 def gptq(tmp_path):
     other.write_gptq(tmp_path, "gptq")

@@ -95,8 +95,8 @@ def verify(
     preset = common.preset_for(repository, quant, exact=True)
     observe = functools.partial(_observe, repository, prompt, dtype, preset, exact, sharding)
     if torchrun.gets_results():
-        floats, unsharded = (
-            launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("float", "whole")
+        unsharded, floats = (
+            launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("whole", "float")
         )
     rows = []
     for size in sizes:

@@ -63,7 +63,12 @@ def check_all_used(
     unused = {name for name, stored in on_disk.items() if id(next(views.leaves(stored))) not in used}
     _check_quantized_layers(on_disk, unused)
     if unexpected is not None:
-        unused = {name for name in unexpected if name in unused or name not in on_disk} - {*names}
+        renamed = unexpected - on_disk.keys()
+        biases = [on_disk[name] for name in unused if name.endswith(".bias")]
+        # A new name does not say which tensor it was, so GPTQ's biases of zeros are let go only if all are such.
+        if renamed and biases and all(isinstance(bias, Entry) and _is_a_zero_bias(bias) for bias in biases):
+            renamed = {name for name in renamed if not name.endswith(".bias")}
+        unused = ((unexpected & unused) | renamed) - {*names}
     if dropped := sorted(name for name in unused if _shows_another_model(model, name, on_disk.get(name))):
         listed = ", ".join(dropped[:3]) + (f" and {len(dropped) - 3} more" if len(dropped) > 3 else "")
         raise ValueError(
