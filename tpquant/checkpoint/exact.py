@@ -116,7 +116,7 @@ def _quantized_parts(source: Stored) -> list[Quantized]:
 
 def _with_parts(source: Stored, converted: Mapping[int, Quantized]) -> Stored:
     if isinstance(source, views.View):
-        return dataclasses.replace(source, parts=[_with_parts(part, converted) for part in source.parts])  # type: ignore[return-value]
+        return dataclasses.replace(source, parts=[_with_parts(part, converted) for part in source.parts])
     return converted.get(id(source), source)
 
 
