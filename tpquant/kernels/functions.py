@@ -2,7 +2,14 @@
 
 import enum
 
+import torch
+
 PAGE = 16  # tokens in a page of the key-value cache
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype in which a kernel computes on this one."""
+    return dtype if dtype == torch.float64 else torch.float32
 
 
 class Function(enum.IntEnum):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from tpquant._support import oplib, torch_private
-from tpquant.kernels import cuda
+from tpquant.kernels import cuda, dense_attention
 from tpquant.kernels.cpu import invariant as cpu
-from tpquant.kernels.functions import PAGE
+from tpquant.kernels.functions import PAGE, at_least_float32
 from tpquant.kernels.memory import readable
 from tpquant.kernels.reference import invariant as reference
 
@@ -24,7 +24,11 @@ def _backend(x: Tensor, *others: Tensor | None) -> Any:
     operands = [x, *(other for other in others if other is not None)]
     if any(operand.device != x.device for operand in operands):
         raise RuntimeError(f"the input is on {x.device}, but a weight or another input is not")
-    return cpu if cpu.supports(*operands) else cuda.invariant_backend_for(*operands) or reference
+    if cpu.supports(*operands):
+        return cpu
+    if not x.is_floating_point():
+        raise TypeError(f"the invariant kernels take floats; got {x.dtype}")
+    return cuda.invariant_backend_for(*operands) or reference
 
 
 def _check_shape(what: str, tensor: Tensor | None, *shape: int) -> None:
@@ -32,9 +36,25 @@ def _check_shape(what: str, tensor: Tensor | None, *shape: int) -> None:
         raise RuntimeError(f"{what} has shape {list(tensor.shape)}, but the input needs {list(shape)}")
 
 
+def _row_sum(x: Tensor, divisor: int) -> Tensor:
+    return _backend(x).row_sum(x, divisor).contiguous()
+
+
+def _matmul(a: Tensor, b: Tensor, is_layer: bool) -> Tensor:
+    if a.ndim != 3 or b.ndim != 3 or (a.shape[0], a.shape[2]) != b.shape[:2]:
+        raise RuntimeError(f"stacks of matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    if a.dtype != b.dtype:
+        raise RuntimeError(f"a matmul's operands must have the same dtype; got {a.dtype} and {b.dtype}")
+    backend, (batch, rows, depth) = _backend(a, b), a.shape
+    if batch > 1 and not b.stride(0):  # as one matrix, it is read once
+        return backend.matmul(a.reshape(1, batch * rows, depth), b[:1], is_layer).view(batch, rows, b.shape[2])
+    return backend.matmul(a, b, is_layer)
+
+
 def _normalize(x: Tensor, gain: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
     _check_shape("a norm's weight", gain, x.shape[-1])
     _check_shape("a norm's bias", bias, x.shape[-1])
+    options = (*options, False)[:4]
     return _backend(x, gain, bias).normalize(x, gain, bias, *options).contiguous()
 
 
@@ -44,12 +64,14 @@ def _elementwise(x: Tensor, factor: Tensor | None, function: int, cap: float) ->
 
 
 def _softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
+    if not x.numel():
+        return _like_softmax(x)
     return _backend(x).softmax(x, temperature, takes_log).contiguous()
 
 
-def _ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    _check_shape("a router's weight", weight, len(weight), x.shape[-1])
-    return _backend(x, weight).ordered_matmul(x, weight)
+def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    rows = x.reshape(1, -1, x.shape[-1])
+    return matmul(rows, weight.to(x.dtype).T[None], True).view(*x.shape[:-1], len(weight))
 
 
 def new_cache(key: Tensor, value: Tensor, pages: int) -> tuple[Tensor, Tensor]:
@@ -109,6 +131,26 @@ def _attend_masked(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, *opt
     return _attend(query, keys, values, table, spans, *options).unflatten(0, (batch, queries))
 
 
+def _attend_dense(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor | None, *options: Any
+) -> Tensor:
+    if any(x.ndim != 4 for x in (query, key, value)) or not key.shape[1] or query.shape[1] % key.shape[1]:
+        raise RuntimeError(
+            "attention takes [batch, heads, tokens, size], with a whole number of query heads for each KV head; got "
+            f"a query of {list(query.shape)}, a key of {list(key.shape)} and a value of {list(value.shape)}"
+        )
+    _check_shape("a key", key, len(query), *key.shape[1:3], query.shape[3])
+    _check_shape("a value", value, *key.shape[:3], value.shape[3])
+    _check_shape("the sinks", sinks, query.shape[1])
+    if mask is not None:
+        scores = [*query.shape[:3], key.shape[2]]
+        if mask.ndim > 4 or any(size not in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1])):
+            raise RuntimeError(f"an attention mask of shape {list(mask.shape)} does not fit scores of shape {scores}")
+        if mask.dtype != torch.bool and not mask.is_floating_point():
+            raise TypeError(f"an attention mask must be bool or float; got {mask.dtype}")
+    return dense_attention.attend_dense(_backend(query, key, value), query, key, value, mask, sinks, *options)
+
+
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     def run_on_readable(*operands: Any) -> Any:
         return run(*(readable(x) if isinstance(x, Tensor) else x for x in operands))
@@ -120,24 +162,26 @@ def _like_input(x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
+def _like_softmax(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=at_least_float32(x.dtype))
+
+
+row_sum = _define("row_sum(Tensor x, SymInt divisor) -> Tensor", _row_sum, lambda x, _: x.new_empty(*x.shape[:-1], 1))
+matmul = _define(
+    "matmul(Tensor a, Tensor b, bool is_layer) -> Tensor",
+    _matmul,
+    lambda a, b, _: a.new_empty(*a.shape[:2], b.shape[2]),
+)
 normalize = _define(
-    "normalize(Tensor x, Tensor? gain, Tensor? bias, float eps, bool centers, bool adds_one) -> Tensor",
+    "normalize(Tensor x, Tensor? gain, Tensor? bias, float eps, bool centers, bool adds_one, "
+    "bool rounds_early=False) -> Tensor",
     _normalize,
     _like_input,
 )
 elementwise = _define(
     "elementwise(Tensor x, Tensor? factor, int function, float cap) -> Tensor", _elementwise, _like_input
 )
-softmax = _define(
-    "softmax(Tensor x, float temperature, bool takes_log) -> Tensor",
-    _softmax,
-    lambda x, *others: x.new_empty(x.shape, dtype=torch.float32),
-)
-ordered_matmul = _define(
-    "ordered_matmul(Tensor x, Tensor weight) -> Tensor",
-    _ordered_matmul,
-    lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[0]),
-)
+softmax = _define("softmax(Tensor x, float temperature, bool takes_log) -> Tensor", _softmax, _like_softmax)
 store = _define(
     "store(Tensor(a!) keys, Tensor(b!) values, Tensor key, Tensor value, Tensor slots) -> ()",
     _store,
@@ -148,6 +192,12 @@ attend = _define(
     "float cap) -> Tensor",
     _attend,
     lambda query, keys, values, *others: query.new_empty(*query.shape[:2], values.shape[-1]),
+)
+attend_dense = _define(
+    "attend_dense(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float scale, float cap, "
+    "bool is_causal) -> Tensor",
+    _attend_dense,
+    lambda query, key, value, *others: query.new_empty(*query.shape[:3], value.shape[3]),
 )
 attend_masked = _define(
     "attend_masked(Tensor query, Tensor key, Tensor value, Tensor seen, Tensor? sinks, float scale, "

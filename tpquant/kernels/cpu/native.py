@@ -52,6 +52,11 @@ def call(function: str, arguments: ctypes.Structure) -> None:
         raise error_for(status)
 
 
+def record(function: str, arguments: ctypes.Structure) -> None:
+    """Adds a call to the recording under way, without running it."""
+    recorded.steps.append(Call(getattr(library(), function), arguments))
+
+
 def error_for(status: int) -> Exception:
     errors = {
         abi.Status.OUT_OF_MEMORY: MemoryError("a tpquant kernel could not allocate its scratch memory"),

@@ -137,13 +137,24 @@ class _Recorder(torch_private.TorchDispatchMode):
         is_view = outputs and not torch_private.may_write(func) and all(_is_view(x, operands) for x in outputs)
         if is_view or not (operands or outputs):
             return result
-        if stand_in := arithmetic.stand_in(func, args, kwargs, result):
-            stand_in(result := self._arena.like(result))
-        elif _acts_unseen(func, operands, result, outputs):
+        if (out := self._add_stand_in(func, args, kwargs, result)) is not None:
+            return out
+        if _acts_unseen(func, operands, result, outputs):
             self.can_replay = False
-        else:
-            return self._add_torch_step(func, args, kwargs, result)
-        return result
+            return result
+        return self._add_torch_step(func, args, kwargs, result)
+
+    def _add_stand_in(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Tensor | None:
+        """Records native calls in place of an op that torch has just run, and returns their output. Or returns None."""
+        if not arithmetic.may_stand_in(func, result):
+            return None
+        is_in_place = torch_private.may_write(func)
+        out = result if is_in_place else self._arena.like(result)
+        if (calls := arithmetic.stand_in(func, args, kwargs, out)) is None:
+            return None
+        for call in calls:
+            (native.record if is_in_place else native.call)("tpq_arithmetic", call)
+        return out
 
     def _record_tpquant_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Records the op's native calls, or the whole op if it is not all native, as on the process group."""

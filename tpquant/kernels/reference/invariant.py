@@ -1,33 +1,91 @@
 """The kernels between the linear layers, whose result for a token depends on nothing around it.
 
 Torch's own sums change their order with the shape, so these add integers. Its float32 functions can round another way
-in a loop's tail, so these work in float64 and round once.
+in a loop's tail, so these work in float64 and round once. Where one says float32, a float64 input stays float64.
 """
+
+import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant.kernels.functions import PAGE, Function
+from tpquant.kernels.functions import PAGE, Function, at_least_float32
 
-_SUM_BITS = 40  # below the largest term, which leaves int64 room for 8 million terms
+_DIGIT = 2.0**20  # float64 adds billions of such integers exactly
+_MOST_SUMS = 1 << 22  # that a matmul keeps in float64
+# Written with the functions that torch computes in one way for every element, which its activations are not.
+_FUNCTIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    Function.SILU: lambda x: x / (1 + (-x).exp()),
+    Function.GELU_TANH: lambda x: x / (1 + (-math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)).exp()),
+    Function.GELU: lambda x: x / 2 * (-math.sqrt(0.5) * x).erfc(),
+    Function.COS: torch.cos,
+    Function.SIN: torch.sin,
+    Function.EXP: torch.exp,
+    Function.LOG: torch.log,
+    Function.SIGMOID: lambda x: 1 / (1 + (-x).exp()),
+    Function.TANH: torch.tanh,
+    Function.SOFTPLUS: lambda x: torch.where(x > 20, x, x.exp().log1p()),
+    Function.SQRT: torch.sqrt,
+}
 
 
-def normalize(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float, centers: bool, adds_one: bool) -> Tensor:
-    """An RMS norm over the last dim, or with `centers` a layer norm. `adds_one` multiplies by `1 + gain`."""
-    doubles, width = x.double(), x.shape[-1]
+def row_sum(x: Tensor, divisor: int) -> Tensor:
+    """Returns the sum of the last dim, which is kept, over `divisor`. Neither order nor zeros change a bit.
+
+    Every backend gives these bits.
+    """
+    return _rounded(_sum(x.double(), x.dtype) / divisor, x.dtype)
+
+
+def matmul(a: Tensor, b: Tensor, is_layer: bool) -> Tensor:
+    """Returns `a @ b` for stacks of matrices. Each output adds its terms in order, so zeros change no bit.
+
+    The other backends add by float32 FMAs. `is_layer` says that the sum is over features, which are never padded. A
+    backend may then add in another order, if that depends on their number alone.
+    """
+    out = a.new_empty(*a.shape[:2], b.shape[2])
+    rows = max(_MOST_SUMS // max(len(b) * b.shape[2], 1), 1)
+    for block, place in zip(a.split(rows, 1), out.split(rows, 1)):
+        sums = torch.zeros_like(place, dtype=torch.float64)
+        for column, row in zip(block.double()[..., None].unbind(2), b[:, None].unbind(2)):
+            sums += column * row
+        place.copy_(sums)
+    return out
+
+
+def normalize(
+    x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float, centers: bool, adds_one: bool, rounds_early: bool
+) -> Tensor:
+    """An RMS norm over the last dim, or with `centers` a layer norm. Every backend takes these float32 steps.
+
+    `adds_one` multiplies by `1 + gain`. `rounds_early` rounds to the input's dtype before the gain too, as Llama does.
+    """
+    wide, width = at_least_float32(x.dtype), x.shape[-1]
+    values = x.to(wide)
     if centers:
-        doubles = doubles - _sum(doubles) / width
-    doubles = doubles / (_sum(doubles * doubles) / width + eps).sqrt()
+        values = values - row_sum(values, width)
+    values = values * elementwise(row_sum(values * values, width) + eps, None, Function.RSQRT, 0.0)
+    if rounds_early:
+        values = values.to(x.dtype).to(wide)
     if gain is not None:
-        doubles = doubles * (gain.double() + adds_one)
-    return (doubles if bias is None else doubles + bias.double()).to(x.dtype)
+        values = values * (1 + gain.to(wide) if adds_one else gain.to(wide))
+    return (values if bias is None else values + bias.to(wide)).to(x.dtype)
 
 
 def elementwise(x: Tensor, factor: Tensor | None, function: int, cap: float) -> Tensor:
-    """`function(x) * factor`"""
-    values = plain_function(x.double(), function, cap)
-    return (values if factor is None else values * factor.double()).to(x.dtype)
+    """`function(x) * factor`, rounded to the input's dtype before the product as well as after it.
+
+    `RSQRT` is one over the float32 `SQRT`.
+    """
+    doubles, wide = x.double(), at_least_float32(x.dtype)
+    if function == Function.RSQRT:
+        values = 1 / doubles.sqrt().to(wide)
+    else:
+        values = _soft_cap(doubles, cap) if function == Function.SOFT_CAP else _FUNCTIONS[function](doubles)
+    values = _rounded(values, x.dtype)
+    return values if factor is None else (values.to(wide) * factor.to(wide)).to(x.dtype)
 
 
 def plain_function(x: Tensor, function: int, cap: float) -> Tensor:
@@ -41,17 +99,14 @@ def plain_function(x: Tensor, function: int, cap: float) -> Tensor:
 
 
 def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
-    """Returns the softmax of `x / temperature` over the last dim, or its logarithm, as float32."""
+    """Returns the softmax of `x / temperature` over the last dim, or its logarithm, as float32.
+
+    Masked logits change no bit of the others, wherever they are.
+    """
     doubles = x.double()
     shifted = (doubles - doubles.amax(-1, keepdim=True)) / temperature
-    total = _sum(shares := shifted.exp())
-    return (shifted - total.log() if takes_log else shares / total).float()
-
-
-def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` for a few float rows, such as a router's."""
-    doubles = x.double()
-    return torch.cat([_sum(doubles * row) for row in weight.double()], -1).to(x.dtype)
+    total = _sum(shares := shifted.exp(), x.dtype)
+    return (shifted - total.log() if takes_log else shares / total).to(at_least_float32(x.dtype))
 
 
 def new_pages(like: Tensor, count: int, for_keys: bool) -> Tensor:
@@ -88,19 +143,41 @@ def attend(
         pages, within = table[sequence, seen // PAGE], seen % PAGE
         seen_keys, seen_values = (cache[pages, :, within].double().transpose(0, 1)[:, None] for cache in (keys, values))
         grouped = query[token].double().unflatten(0, (keys.shape[1], -1))
-        scores = _sum(grouped[:, :, None] * seen_keys)[..., 0] * scale  # [KV heads, group, keys]
+        scores = _sum(grouped[:, :, None] * seen_keys, query.dtype)[..., 0] * scale  # [KV heads, group, keys]
         if cap:
-            scores = plain_function(scores, Function.SOFT_CAP, cap)
+            scores = _soft_cap(scores, cap)
         if sinks is not None:
             scores = torch.cat([scores, sinks.double().view(*scores.shape[:2], 1)], -1)
         weights = (scores - scores.amax(-1, keepdim=True)).exp()
-        mixed = _sum(weights[:, :, None, : stop - first] * seen_values.mT)[..., 0]
-        out[token] = (mixed / _sum(weights)).flatten(0, 1)
+        mixed = _sum(weights[:, :, None, : stop - first] * seen_values.mT, query.dtype)[..., 0]
+        out[token] = (mixed / _sum(weights, query.dtype)).flatten(0, 1)
     return out
 
 
-def _sum(terms: Tensor) -> Tensor:
-    """Sums the last dim, which is kept, to the same bits in any order."""
+def _soft_cap(x: Tensor, cap: float) -> Tensor:
+    return (x / cap).tanh() * cap
+
+
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(at_least_float32(dtype)).to(dtype)
+
+
+def _sum(terms: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Sums the last dim of doubles, which is kept, to the same bits in any order.
+
+    Terms are rounded to 2^-40 of the largest one's power of two, or to 2^-80 if the result's `dtype` is float64.
+    """
+    if not terms.shape[-1]:
+        return terms.sum(-1, keepdim=True)
     peak = terms.abs().amax(-1, keepdim=True)
-    unit = peak.clamp(min=2.0**-900) * 2.0**-_SUM_BITS  # a term that is not finite makes this and the sum so
-    return (terms / unit).nan_to_num(0).round().long().sum(-1, keepdim=True) * unit
+    power = (peak.view(torch.int64) & 0x7FF << 52).view(torch.float64).clamp(min=2.0**-1022)
+    rest, sums = terms / power, []
+    for _ in range(4 if dtype == torch.float64 else 2):
+        digits = rest.mul_(_DIGIT).round()
+        rest -= digits
+        sums.append(digits.sum(-1, keepdim=True))
+    total = torch.zeros_like(peak)
+    for digit_sum in reversed(sums):
+        total = (total + digit_sum) / _DIGIT
+    # Infinities and NaN decide alone. Scaled down, the other terms cannot overflow.
+    return torch.where(peak.isfinite(), total * power, (terms * 2.0**-64).sum(-1, keepdim=True))

@@ -85,7 +85,7 @@ enum Function : i64 { kSilu, kGeluTanh, kGelu, kSoftCap, kCos, kSin, kExp, kLog,
 // The operands of the kernels in rows.cpp. reference/invariant.py says what each computes.
 struct RowsCall {
   Rows x, factor, bias, out;
-  i64 rows, width, outputs;
+  i64 rows, width, divisor;
   float parameter;  // an epsilon, a cap or a temperature
   Function function;
   bool centers, adds_one, rounds_early, takes_log;
@@ -187,12 +187,21 @@ struct RecurrenceCall {
   bool normalizes;
 };
 
-enum Operation : i64 { kCopy, kNegate, kAdd, kMultiply };
+enum Operation : i64 { kCopy, kNegate, kAdd, kSubtract, kMultiply, kDivide };
+
+// Five dims of floats with any strides, or `number` if `data` is null.
+struct Operand {
+  void* data;
+  Dtype dtype;
+  i64 strides[5];
+  float number;
+  Dtype rounding;  // to which the values are rounded first, or kNone
+};
 
 struct ArithmeticCall {
   Operation operation;
-  Strided left, right, out;
-  i64 shape[4];
+  Operand left, right, out;
+  i64 shape[5], threads;
 };
 
 struct Step {
@@ -222,7 +231,6 @@ int tpq_search(const SearchCall* call);
 int tpq_normalize(const RowsCall* call);
 int tpq_elementwise(const RowsCall* call);
 int tpq_softmax(const RowsCall* call);
-int tpq_ordered_matmul(const RowsCall* call);
 int tpq_row_sum(const RowsCall* call);
 int tpq_matmul(const MatmulCall* call);
 int tpq_convolve(const ConvolutionCall* call);

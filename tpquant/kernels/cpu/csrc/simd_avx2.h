@@ -36,6 +36,30 @@ INLINE void totals(const Floats* v, float* out) {
   _mm_storeu_ps(out, _mm_add_ps(_mm256_castps256_ps128(quads), _mm256_extractf128_ps(quads, 1)));
 }
 
+// Transposes four 32-bit words of kLanes rows, which are `stride` bytes apart: lane i of out[j] is word j of row i.
+INLINE void load_columns(const char* p, i64 stride, Floats* out) {
+  Floats rows[4];
+  UNROLL for (int i = 0; i < 4; i++) rows[i] =
+      _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps((const float*)(p + i * stride))),
+                           _mm_loadu_ps((const float*)(p + (i + 4) * stride)), 1);
+  Floats low[2] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])};
+  Floats high[2] = {_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
+  out[0] = _mm256_shuffle_ps(low[0], low[1], 0x44), out[1] = _mm256_shuffle_ps(low[0], low[1], 0xee);
+  out[2] = _mm256_shuffle_ps(high[0], high[1], 0x44), out[3] = _mm256_shuffle_ps(high[0], high[1], 0xee);
+}
+
+// The first or the second of the two 16-bit floats that each lane holds.
+template <Dtype Type>
+INLINE Floats half_of(Floats pairs, int place) {
+  __m256i words = _mm256_castps_si256(pairs);
+  if constexpr (Type == kBF16)
+    return _mm256_castsi256_ps(place ? _mm256_and_si256(words, _mm256_set1_epi32(0xffff0000))
+                                     : _mm256_slli_epi32(words, 16));
+  __m128i apart = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(words, _mm256_set_m128i(apart, apart)), 0xd8);
+  return _mm256_cvtph_ps(place ? _mm256_extracti128_si256(sorted, 1) : _mm256_castsi256_si128(sorted));
+}
+
 INLINE Shorts load(const int16_t* p) { return in_register(_mm256_loadu_si256((const __m256i*)p)); }
 INLINE __m256i in_both_halves(const uint8_t* p) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)p));

@@ -48,6 +48,29 @@ INLINE void totals(const Floats* v, float* out) {
   _mm_storeu_ps(out, _mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1)));
 }
 
+INLINE void load_columns(const char* p, i64 stride, Floats* out) {
+  Floats rows[4];
+  UNROLL for (int i = 0; i < 4; i++) {
+    rows[i] = _mm512_broadcast_f32x4(_mm_loadu_ps((const float*)(p + i * stride)));
+    rows[i] = _mm512_insertf32x4(rows[i], _mm_loadu_ps((const float*)(p + (i + 4) * stride)), 1);
+    rows[i] = _mm512_insertf32x4(rows[i], _mm_loadu_ps((const float*)(p + (i + 8) * stride)), 2);
+    rows[i] = _mm512_insertf32x4(rows[i], _mm_loadu_ps((const float*)(p + (i + 12) * stride)), 3);
+  }
+  Floats low[2] = {_mm512_unpacklo_ps(rows[0], rows[1]), _mm512_unpacklo_ps(rows[2], rows[3])};
+  Floats high[2] = {_mm512_unpackhi_ps(rows[0], rows[1]), _mm512_unpackhi_ps(rows[2], rows[3])};
+  out[0] = _mm512_shuffle_ps(low[0], low[1], 0x44), out[1] = _mm512_shuffle_ps(low[0], low[1], 0xee);
+  out[2] = _mm512_shuffle_ps(high[0], high[1], 0x44), out[3] = _mm512_shuffle_ps(high[0], high[1], 0xee);
+}
+
+template <Dtype Type>
+INLINE Floats half_of(Floats pairs, int place) {
+  __m512i words = _mm512_castps_si512(pairs);
+  if constexpr (Type == kBF16)
+    return _mm512_castsi512_ps(place ? _mm512_and_si512(words, _mm512_set1_epi32(0xffff0000))
+                                     : _mm512_slli_epi32(words, 16));
+  return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(place ? _mm512_srli_epi32(words, 16) : words));
+}
+
 INLINE Shorts load(const int16_t* p) { return in_register(_mm512_loadu_si512(p)); }
 INLINE Shorts load_int8(const uint8_t* p) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)p)); }
 INLINE Ints zero_ints() { return _mm512_setzero_si512(); }

@@ -30,6 +30,29 @@ INLINE void totals(const Floats* v, float* out) {
   UNROLL for (int i = 0; i < 4; i++) out[i] = vaddvq_f32(vaddq_f32(v[i].low, v[i].high));
 }
 
+INLINE void load_columns(const char* p, i64 stride, Floats* out) {
+  UNROLL for (int half = 0; half < 2; half++) {
+    float32x4_t rows[4];
+    UNROLL for (int i = 0; i < 4; i++) rows[i] =
+        vreinterpretq_f32_u8(vld1q_u8((const uint8_t*)p + (4 * half + i) * stride));
+    float32x4x2_t even = vzipq_f32(rows[0], rows[2]), odd = vzipq_f32(rows[1], rows[3]);
+    UNROLL for (int j = 0; j < 4; j++)(half ? out[j].high : out[j].low) =
+        vzipq_f32(even.val[j / 2], odd.val[j / 2]).val[j % 2];
+  }
+}
+
+template <Dtype Type>
+INLINE float32x4_t half_of(float32x4_t pairs, int place) {
+  uint32x4_t words = vreinterpretq_u32_f32(pairs);
+  if constexpr (Type == kBF16)
+    return vreinterpretq_f32_u32(place ? vandq_u32(words, vdupq_n_u32(0xffff0000)) : vshlq_n_u32(words, 16));
+  return vcvt_f32_f16(vreinterpret_f16_u16(place ? vshrn_n_u32(words, 16) : vmovn_u32(words)));
+}
+template <Dtype Type>
+INLINE Floats half_of(Floats pairs, int place) {
+  return {half_of<Type>(pairs.low, place), half_of<Type>(pairs.high, place)};
+}
+
 INLINE Shorts load(const int16_t* p) { return {vld1q_s16(p), vld1q_s16(p + 8)}; }
 INLINE Shorts load_int8(const uint8_t* p) {
   int8x16_t bytes = vld1q_s8((const int8_t*)p);

@@ -47,6 +47,26 @@ inline void write_floats(const float* __restrict values, i64 count, void* data, 
     for (i64 i = 0; i < count; i++) halves[i] = simd::to_half(values[i]);
 }
 
+// As `read_floats`, for elements that are `stride` apart.
+inline void gather_floats(const void* data, Dtype dtype, i64 start, i64 stride, i64 count, float* __restrict out) {
+  if (stride == 1) return read_floats(data, dtype, start, count, out);
+  const uint16_t* halves = (const uint16_t*)data + start;
+  if (dtype == kF32)
+    for (i64 i = 0; i < count; i++) out[i] = ((const float*)data)[start + i * stride];
+  if (dtype == kBF16)
+    for (i64 i = 0; i < count; i++) out[i] = float_of(uint32_t(halves[i * stride]) << 16);
+  if (dtype == kF16)
+    for (i64 i = 0; i < count; i++) out[i] = simd::from_half(halves[i * stride]);
+}
+
+// Leaves the values that a tensor of this dtype would hold.
+inline void round_floats(float* values, i64 count, Dtype dtype) {
+  if (dtype == kBF16)
+    for (i64 i = 0; i < count; i++) values[i] = float_of(uint32_t(to_bfloat(values[i])) << 16);
+  if (dtype == kF16)
+    for (i64 i = 0; i < count; i++) values[i] = simd::from_half(simd::to_half(values[i]));
+}
+
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
