@@ -9,7 +9,7 @@ from typing import Any
 from tpquant._support import patches
 from tpquant.comm.group import Group
 from tpquant.formats import configs
-from tpquant.invariant import forwards
+from tpquant.invariant import forwards, recurrent
 from tpquant.kernels.functions import Function
 from tpquant.nn import dispatch, fused_heads, shared_inputs, state
 from tpquant.nn.experts import experts_forward
@@ -109,6 +109,7 @@ register(
     embedding_forward=straight_through.embedding_forward,
     experts_forward=experts_forward,
     Function=Function,
+    RecurrentForward=recurrent.RecurrentForward,
     torch_norm=forwards.torch_norm,
     rms_norm=forwards.rms_norm,
     gemma_norm=forwards.gemma_norm,

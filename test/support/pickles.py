@@ -19,7 +19,7 @@ _BY_MODULE = {
         GatherAttentions resize_static_cache zero_padding do_nothing no_shape generate generate_batch start_batching
         stopping_criteria HeadSplitter
         Float8Linear StraightThrough embedding_forward experts_forward Function torch_norm rms_norm gemma_norm
-        activation gated_mlp fused_gated_mlp router rotary positioned soft_capped
+        activation gated_mlp fused_gated_mlp router rotary positioned soft_capped RecurrentForward
     """,
 }
 # Users' files hold these. Add to them, and never remove one.

@@ -175,7 +175,7 @@ struct View {
 struct ConvolutionCall {
   View x, weight, bias, states, out;
   const Update* updates;
-  i64 tokens, channels, taps, dilation, slots, threads;
+  i64 tokens, channels, taps, dilation, slots, width, threads;
 };
 
 struct RecurrenceCall {
