@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from support.helpers import assert_close, assert_equal
+from support.helpers import INT4_IN_UNITS, assert_close, assert_equal
 from support.pickles import STABLE_NAMES, names_in, pickled
 from support.ranks import PROCESSES, TIMEOUT, on_ranks
 from support.released import public_surface
@@ -96,7 +96,7 @@ def test_a_pickled_model_that_trains_in_fp8():
 def blank_llama(preset):
     config = transformers.AutoConfig.from_pretrained(V2 / preset / "saved", tie_word_embeddings=True)
     del config.quantization_config
-    return tpquant.quantize_(transformers.LlamaForCausalLM(config), preset)
+    return tpquant.quantize_(transformers.LlamaForCausalLM(config), INT4_IN_UNITS if preset == "int4-exact" else preset)
 
 
 def assert_has_the_stored_values(model, preset):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.helpers import (
     EXACT_PRESETS,
+    INT4_IN_UNITS,
     assert_close,
     assert_equal,
     configs,
@@ -35,7 +36,7 @@ def test_the_native_library_is_in_use():
 def test_matches_the_reference(problem):
     x, weight, bias = problem
     spec = weight.spec
-    if (weight.packing or spec.unit_bits) and spec.col_block % 16:
+    if not weight.inputs if spec.is_nested else (weight.packing or spec.unit_bits) and spec.col_block % 16:
         assert not cpu.supports(x, weight, bias)
         return
     assert cpu.supports(x, weight, bias) or weight.codes.numel() == 0
@@ -70,7 +71,7 @@ def test_long_inputs_match_float64(preset):
     assert_close(out, x.double() @ weight.dequantize().double().T, 3e-4)  # int16 rounds the input
 
 
-@pytest.mark.parametrize("preset", EXACT_PRESETS)
+@pytest.mark.parametrize("preset", [*EXACT_PRESETS, INT4_IN_UNITS], ids=str)
 def test_exact_outputs_depend_on_neither_threads_nor_batch(preset):
     weight, x = quantized(300, 2500, config=preset), varied(9, 2500, seed=1)
     operands, before = (as_weight(weight), None), torch.get_num_threads()
@@ -104,7 +105,7 @@ def test_a_bad_token_spoils_only_itself(backend, bad, config, tokens):
 @pytest.mark.parametrize("multiples", [(1, 1), (1, 2184), (2185, 2185), (1 << 20, 15 << 20), (-5, 5), (0, 0)])
 def test_sums_over_groups_are_exact_over_the_full_range(backend, tokens, multiples):
     """Small and large scales take the short and the long pieces of a panel, and those too large take no panel."""
-    weight = quantized(37, 4480, config="int4-exact")
+    weight = quantized(37, 4480, config=INT4_IN_UNITS)
     codes, zeros = torch.randint(0, 16, (37, 4480)), torch.randint(0, 16, (37, 140))
     codes[0], zeros[0], codes[1], zeros[1] = 15, 0, 0, 15
     scales = torch.randint(multiples[0], multiples[1] + 1, (37, 140)).float()
@@ -126,6 +127,36 @@ def test_the_search_matches_the_reference(size, dtype, symmetric, is_weighted, m
     for smallest in (2.0**-24, 2.0**-120):
         arguments = matrix, importance, size, symmetric, smallest
         assert_equal(cpu_search.search(*arguments), reference_search.search(*arguments))
+
+
+@given(
+    st.sampled_from([1, 5, 32, 200]), dtypes, st.booleans(), st.sampled_from([1, 1e-6, 1e-38, 1e4]), st.integers(0, 7)
+)
+def test_the_nested_search_matches_the_reference(size, dtype, is_weighted, magnitude, ragged):
+    matrix = (varied(37, 4 * size + ragged) * magnitude).to(dtype)
+    matrix[0], matrix[1], matrix[2], matrix[3, 0], matrix[4, -1] = 0, matrix[1].abs(), -1, torch.nan, -torch.inf
+    importance = torch.rand(matrix.shape[1]).pow(8).clamp(min=2.0**-12) if is_weighted else None
+    arguments = matrix, (matrix.float().abs().amax(1) / 127).clamp(min=2.0**-126), importance, size
+    pairs = cpu_search.search_nested(*arguments)
+    assert_equal(pairs, reference_search.search_nested(*arguments))
+    assert (pairs & 255).min() >= 1 and ((pairs >> 8) + 15 * (pairs & 255)).max() <= 127
+
+
+@pytest.mark.parametrize("backend", [cpu, reference])
+@pytest.mark.parametrize(("tokens", "inputs"), [(1, 4480), (3, 65536), (7, 4480), (1, 200_000)])
+def test_nested_sums_are_exact_over_the_full_range(backend, tokens, inputs):
+    codes, steps = torch.randint(0, 16, (7, inputs)), torch.randint(0, 18, (7, inputs // 32))
+    bases = (torch.rand(steps.shape) * (256 - 15 * steps)).long() - 128
+    codes[0], steps[0], bases[0] = 15, 17, -128
+    codes[1], steps[1], bases[1] = 0, 1, -128
+    codes[2], steps[2], bases[2] = 15, 8, 7
+    operand = as_weight(quantized(7, inputs, config="int4-exact"))._replace(
+        codes=(codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8), scale=(256 * bases + steps).to(torch.int16)
+    )
+    x = torch.randint(-32767, 32768, (tokens, inputs))
+    x[0], x[2:3] = 32767, -32767
+    values = codes * steps.repeat_interleave(32, 1) + bases.repeat_interleave(32, 1)
+    assert_equal(backend.accumulate(x.float(), operand, torch.ones(tokens, 1)), x @ values.T)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

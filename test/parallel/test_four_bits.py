@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support import oracle
-from support.helpers import MLP, assert_close, assert_equal, assert_same_state, quantized, varied
+from support.helpers import INT4_IN_UNITS, MLP, assert_close, assert_equal, assert_same_state, quantized, varied
 from support.models import TOKENS, prefill_and_decode, tiny
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
@@ -25,11 +25,11 @@ def odd(family):
 
 
 @pytest.mark.parametrize(
-    "config", ["int4-exact", Int8Config(32, torch.int16), Int4Config("row", True, torch.int8)], ids=str
+    "config", ["int4-exact", INT4_IN_UNITS, Int8Config(32, torch.int16), Int4Config("row", True, torch.int8)], ids=str
 )
 @on_ranks(3, slow=[2, 4])
 def test_the_same_bits_when_a_shard_cuts_a_group(mesh, config):
-    for hidden in (101, 3):
+    for hidden in (101, 3, 2):
         reference = quantize_(MLP(70, hidden), config)
         before = parallelize(copy.deepcopy(reference), mesh, MLP_PLAN)
         after = quantize_(parallelize(MLP(70, hidden), mesh, MLP_PLAN), config)
@@ -111,9 +111,9 @@ def test_a_weight_too_large_for_exact_sums_is_refused_on_every_rank(mesh):
     model.down.weight.data[0, -1] = 300
     parallelize(model, mesh, MLP_PLAN)
     with pytest.raises(ValueError, match=r"largest weight of down.weight is 300.*int8-exact"):
-        quantize_(model, "int4-exact")
+        quantize_(model, INT4_IN_UNITS)
     assert not hasattr(model.up.weight.to_local(), "qdata")
-    assert quantize_for_training_(model, "int4-exact")(varied(2, 64)).isnan().all()
+    assert quantize_for_training_(model, INT4_IN_UNITS)(varied(2, 64)).isnan().all()
 
 
 @pytest.mark.parametrize("size", [1e9, 1e-9])

@@ -16,6 +16,7 @@ from tpquant.tensor.quantized import as_weight
 
 ALL_PRESETS = list(PRESETS)
 EXACT_PRESETS = ["int8-exact", "int8-dynamic", "int4-exact"]
+INT4_IN_UNITS = Int4Config(activations=torch.int16)  # exact, with a float scale for each group
 GRAD_MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 # Small blocks, so that small tensors have many.
 CONFIGS = [
@@ -34,6 +35,9 @@ CONFIGS = [
     Int4Config(5),
     Int4Config(48, symmetric=True, activations=torch.int8),
     Int4Config("row", activations=torch.int16),
+    INT4_IN_UNITS,
+    Int4Config(5, nested=True),
+    Int4Config(64, activations=torch.int8, nested=True),
 ]
 configs = st.sampled_from(CONFIGS)
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])

@@ -13,7 +13,7 @@ PRESETS = {  # codes, the block of (outputs, inputs) with 0 for all, the scale's
     "fp8-block": (torch.float8_e4m3fn, (128, 128), "float", torch.float8_e4m3fn),
     "mxfp8": (torch.float8_e4m3fn, (1, 32), "rceil", torch.float8_e4m3fn),
     "int4": ("int4", (1, 32), "zero points", None),
-    "int4-exact": ("int4", (1, 32), "zero points", torch.int16),
+    "int4-exact": ("int4", (1, 32), "nested", torch.int16),
     "mxfp4": (torch.float4_e2m1fn_x2, (1, 32), "floor", None),
     "nvfp4": (torch.float4_e2m1fn_x2, (1, 16), "two levels", None),
 }
@@ -27,6 +27,8 @@ def described(config):
         return config.dtype, (1, 32), config.scale_rounding, config.activations
     block = {"tensor": (0, 0), "row": (1, 0)}.get(config.granularity, config.granularity)
     block = (1, block) if isinstance(block, int) else block
+    if getattr(config, "nested", False):
+        return "int4", block, "nested", config.activations
     if hasattr(config, "symmetric"):
         return "int4", block, "symmetric" if config.symmetric else "zero points", config.activations
     return getattr(config, "dtype", torch.int8), block, "float", config.activations
@@ -45,6 +47,23 @@ def searched_block(values, is_symmetric, unit):
             tried.append(np.clip(np.rint(values / scale), -zero, 15 - zero).astype(np.float64) * scale)
     errors = [np.square(candidate - values).sum() for candidate in tried]
     return tried[np.argmin(errors)]
+
+
+def nested_block(values, row_peak):
+    """Returns the values of one group of a nested weight."""
+    row_scale = max(row_peak / F(127), F(2.0**-126))
+    exact = values / row_scale
+    units = np.rint(exact.astype(np.float64) * 1024) / 1024
+    low, high, tried = units.min(), units.max(), []
+    for narrowing in (0, 1, 2):
+        step = np.clip(np.ceil(F(high - low) * F(1 / 15)) - narrowing, 1, 17)
+        for shift in (0, -0.375, 0.375):
+            base = np.clip(np.rint((low + high) / 2 + (shift - 7.5) * step), -128, 127 - 15 * step)
+            codes = np.clip(np.rint((units - base) / step), 0, 15)
+            base = np.clip(base + np.rint((units - codes * step - base).mean()), -128, 127 - 15 * step)
+            tried.append((np.square(units - codes * step - base).sum(), step, base))
+    _, step, base = min(tried, key=lambda candidate: candidate[0])
+    return (np.clip(np.rint((exact - F(base)) / F(step)), 0, 15).astype(np.float64) * step + base) * row_scale
 
 
 def rounded_block(values, dtype, rule, unit, whole_peak):
@@ -70,9 +89,9 @@ def rounded_block(values, dtype, rule, unit, whole_peak):
 
 def unit_of(config):
     """Returns the unit of which all scales are multiples, if sums over groups are exact."""
-    dtype, (_, group), _, activations = described(config)
+    dtype, (_, group), rule, activations = described(config)
     if dtype == "int4":
-        return activations and 2.0**-24
+        return None if rule == "nested" else activations and 2.0**-24
     return 2.0**-28 if group and activations == torch.int16 else None
 
 
@@ -83,7 +102,10 @@ def rounded(matrix, dtype, block, rule, unit=None):
     for top in range(0, values.shape[0], height):
         for left in range(0, values.shape[1], width):
             place = np.s_[top : top + height, left : left + width]
-            out[place] = rounded_block(values[place], dtype, rule, unit, np.abs(values).max())
+            if rule == "nested":
+                out[place] = nested_block(values[place], np.abs(values[top]).max())
+            else:
+                out[place] = rounded_block(values[place], dtype, rule, unit, np.abs(values).max())
     return torch.from_numpy(out)
 
 
@@ -95,7 +117,7 @@ def weight(floats, config):
 def linear(x, floats, bias, config):
     """Returns the layer's output for a matrix of tokens, in float64."""
     _, (_, group), rule, activations = described(config)
-    if unit_of(config):
+    if unit_of(config) or rule == "nested":
         group, rule = 0, "float"
     x = x.double() if activations is None else rounded(x, activations, (1, group), rule)
     return x @ weight(floats, config).T + (0 if bias is None else bias.detach().double())

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import assert_close, assert_equal, linear_layer, quantized, varied
+from support.helpers import INT4_IN_UNITS, assert_close, assert_equal, linear_layer, quantized, varied
 
 from tpquant import Int8Config, QuantizedTensor, quantize_
 
-EXACT_GROUPS = pytest.mark.parametrize("config", ["int4-exact", Int8Config(32, torch.int16)], ids=str)
+EXACT_GROUPS = pytest.mark.parametrize("config", [INT4_IN_UNITS, Int8Config(32, torch.int16)], ids=str)
 X = varied(3, 64)
 
 
@@ -40,7 +40,9 @@ def test_a_write_in_place_is_found_by_the_next_call(config):
         layer(X)
 
 
-@pytest.mark.parametrize("config", ["int4-exact", Int8Config(32, torch.int16), "int8-exact", "mxfp8", "nvfp4"], ids=str)
+@pytest.mark.parametrize(
+    "config", ["int4-exact", INT4_IN_UNITS, Int8Config(32, torch.int16), "int8-exact", "mxfp8", "nvfp4"], ids=str
+)
 @pytest.mark.parametrize("factor", [8, 1 / 8])
 def test_a_moderate_factor_works(config, factor):
     weight = quantized(8, 64, config=config)

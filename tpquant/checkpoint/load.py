@@ -17,10 +17,11 @@ from tpquant.checkpoint.hf.matching import Match
 from tpquant.checkpoint.io.hub import HubOptions, Repository, at_one_commit, open_repository
 from tpquant.checkpoint.io.progress import with_progress
 from tpquant.checkpoint.lazy import views
+from tpquant.checkpoint.lazy.stored import Quantized
 from tpquant.checkpoint.readers import reordered
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group, Ranks, as_mesh, group_of
-from tpquant.formats.configs import Config, block_of, format_of, resolve
+from tpquant.formats.configs import EARLIER_INT4_EXACT, Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES
 from tpquant.formats.grid import weight_grid
 from tpquant.invariant.apply import invariant_
@@ -30,7 +31,7 @@ from tpquant.nn.modules import Slot
 from tpquant.nn.rollback import restoring_on_error
 from tpquant.nn.shards import groups_of, slot_groups, slot_region
 from tpquant.nn.shared_inputs import share_inputs_
-from tpquant.nn.weights import Filter, chosen_weights, converted_like
+from tpquant.nn.weights import Filter, chosen_weights, configs_for, converted_like
 from tpquant.parallel.api import parallelize
 from tpquant.parallel.plan.declared import declared_plan
 from tpquant.parallel.plan.values import AUTO, PlanSpec
@@ -138,10 +139,7 @@ class WeightLoader:
         if not self._match.quantized:
             quantize_(self._model, config, filter_fn)
             return
-        wanted = format_of(resolve(config)), block_of(resolve(config))
-        for stored in self._match.quantized:
-            if (stored.format, stored.block) != wanted:
-                raise ValueError(f"{stored} is already quantized, and not as {config!r}; load it with no config")
+        self._check_is_quantized_as(config)
         if filter_fn is None:
             return
         chosen = {slot.fqn for slots in chosen_weights(self._model, filter_fn) for slot in slots}
@@ -151,6 +149,15 @@ class WeightLoader:
                     f"{self._match.checkpoint.folder} is already quantized, and {slots[0].fqn} not as filter_fn has "
                     "it; load it with no filter_fn"
                 )
+
+    def _check_is_quantized_as(self, config: str | Config) -> None:
+        is_earlier = config == "int4-exact" and self._match.quantized[0].format == format_of(EARLIER_INT4_EXACT)
+        holders = modules.stored_slots(self._model)
+        configs = configs_for(self._model, holders, EARLIER_INT4_EXACT if is_earlier else resolve(config))
+        for slots, wanted in zip(holders, configs):
+            for part in views.leaves(self._match.source_of(slots)):
+                if isinstance(part, Quantized) and (part.format, part.block) != (format_of(wanted), block_of(wanted)):
+                    raise ValueError(f"{part} is already quantized, and not as {config!r}; load it with no config")
 
     def mark_exact_weights(self) -> None:
         """Gives the weights of an exact checkpoint their formats before they are read, since a plan depends on that."""

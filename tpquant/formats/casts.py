@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpquant.formats import nested
 from tpquant.formats.elements import FP4, INT4, MIDDLE_CODE, element_of
-from tpquant.formats.format import DIVISOR, FACTOR, OFFSET, ZERO_POINT
+from tpquant.formats.format import DIVISOR, FACTOR, OFFSET, ROW_SCALE, ZERO_POINT
 from tpquant.formats.grid import block_count
 
 # For each dim: the block size (0 spans the dim), and how far into its first block the tensor starts.
@@ -82,6 +83,10 @@ def encode(
     kind: str | None = None,
 ) -> Tensor:
     """Quantizes to codes, rounding to nearest with ties to even, and saturating. `kind` says what `extra` is."""
+    if extra is not None and kind == ROW_SCALE:
+        steps, bases = (spread(part, x.shape, blocking) for part in nested.steps_and_bases(scale))
+        scaled = x.to(torch.float32, copy=True).div_(spread(extra, x.shape, blocking)).sub_(bases).div_(steps)
+        return scaled.nan_to_num_(0.0).round_().clamp_(0, nested.LARGEST_CODE).to(torch.uint8)
     steps = spread(_with_outer_scale(scale, extra, kind), x.shape, blocking)
     scaled = x.to(torch.float32, copy=True).div_(steps)
     if element != INT4:
@@ -121,6 +126,8 @@ def decode(
     kind: str | None = None,
 ) -> Tensor:
     """Dequantizes to float32. `element` is needed for unpacked 4-bit codes, whose dtype does not say it."""
+    if extra is not None and kind == ROW_SCALE:
+        return expand_nested(codes, scale, blocking).float().mul_(spread(extra, codes.shape, blocking))
     values = code_values(codes, element or codes.dtype)
     if extra is not None and kind == ZERO_POINT:
         values.sub_(spread(extra.float() - MIDDLE_CODE, codes.shape, blocking))
@@ -128,6 +135,13 @@ def decode(
     if extra is not None and kind == OFFSET:
         values.add_(spread(extra, codes.shape, blocking))
     return values
+
+
+def expand_nested(codes: Tensor, pairs: Tensor, blocking: Blocking) -> Tensor:
+    """Returns the int8 codes that a nested weight's unpacked codes stand for."""
+    # Bytes wrap around, and the result fits one.
+    steps, bases = (repeated(part.to(torch.uint8), codes.shape, blocking) for part in nested.steps_and_bases(pairs))
+    return (codes * steps + bases).view(torch.int8)
 
 
 def _with_outer_scale(scale: Tensor, extra: Tensor | None, kind: str | None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from tpquant.formats import torchao_names
 from tpquant.formats.elements import FP4, INT4, fp8_dtypes, integer_dtypes
-from tpquant.formats.format import DIVISOR, ZERO_POINT, Format
+from tpquant.formats.format import DIVISOR, ROW_SCALE, ZERO_POINT, Format
 
 Granularity = Literal["tensor", "row"] | int | tuple[int, int]
 
@@ -41,11 +41,14 @@ class Int4Config:
         granularity: What shares a scale: a group size along the input dim, or "row".
         symmetric: Whether groups do without zero points.
         activations: None for float, or `torch.int8` or `torch.int16` to quantize each token on the fly.
+        nested: Whether each group's values are int8 codes of its row's one scale. That is smaller and faster, but
+            other libraries cannot open it. A model's output head is then kept at int8.
     """
 
     granularity: Literal["row"] | int = 32
     symmetric: bool = False
     activations: torch.dtype | None = None
+    nested: bool = False
 
     def __post_init__(self) -> None:
         _check_granularity(self)
@@ -53,6 +56,9 @@ class Int4Config:
             raise ValueError(f"Int4Config: granularity must be a group size or 'row'; got {self.granularity!r}")
         _check_choice(self, "symmetric", [False, True])
         _check_choice(self, "activations", [None, *integer_dtypes()])
+        _check_choice(self, "nested", [False, True])
+        if self.nested and (self.symmetric or self.granularity == "row"):
+            raise ValueError("Int4Config: nested weights have a base for each group, so not symmetric=True or 'row'")
 
 
 @dataclass(frozen=True)
@@ -138,10 +144,12 @@ PRESETS: dict[str, Config] = {
     "fp8-block": Float8Config((128, 128), activations=torch.float8_e4m3fn),
     "mxfp8": MXConfig(),
     "int4": Int4Config(),
-    "int4-exact": Int4Config(activations=torch.int16),
+    "int4-exact": Int4Config(activations=torch.int16, nested=True),
     "mxfp4": Float4Config(has_outer_scale=False),
     "nvfp4": Float4Config(has_outer_scale=True),
 }
+# What int4-exact meant before 0.2. Stored weights keep it.
+EARLIER_INT4_EXACT = Int4Config(activations=torch.int16)
 
 
 def resolve(config: str | Config) -> Config:
@@ -161,7 +169,14 @@ def resolve(config: str | Config) -> Config:
     return PRESETS[config]
 
 
+def config_for_head(config: Config) -> Config:
+    """Returns how a model's output head is quantized. At 4 bits it would add half again to the model's error."""
+    return Int8Config(activations=config.activations) if isinstance(config, Int4Config) and config.nested else config
+
+
 def format_of(config: Config) -> Format:
+    if isinstance(config, Int4Config) and config.nested:
+        return Format(INT4, "nested", config.activations, extra=ROW_SCALE)
     if isinstance(config, Int4Config):
         return Format(INT4, "bfloat16", config.activations, extra=None if config.symmetric else ZERO_POINT)
     if isinstance(config, Float4Config):

@@ -12,16 +12,19 @@ SCALE_DTYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
     "e4m3": torch.float8_e4m3fn,
+    "nested": torch.int16,  # a group's step and base: see nested.py
 }
 SCALE_RULES = tuple(SCALE_DTYPES)
 
-# What a 4-bit format can keep beside each scale. The last two are outer scales, which many blocks have in common.
+# What a 4-bit format can keep beside each scale. The last three are outer scales, which many blocks have in common.
 ZERO_POINT = "zero_point"  # value = (code - zero point) * scale
 OFFSET = "offset"  # value = (code - 8) * scale + offset
 FACTOR = "factor"  # value = code * (scale * factor)
 DIVISOR = "divisor"  # value = code * (scale / divisor)
-EXTRAS = (None, ZERO_POINT, OFFSET, FACTOR, DIVISOR)
-OUTER_SCALES = (FACTOR, DIVISOR)
+ROW_SCALE = "row_scale"  # value = (code * step + base) * row scale
+EXTRAS = (None, ZERO_POINT, OFFSET, FACTOR, DIVISOR, ROW_SCALE)
+MATRIX_SCALES = (FACTOR, DIVISOR)
+OUTER_SCALES = (*MATRIX_SCALES, ROW_SCALE)
 
 
 class Format(NamedTuple):
@@ -34,6 +37,10 @@ class Format(NamedTuple):
 
     def as_configured(self) -> "Format":
         return self._replace(sums_floats=False)
+
+    @property
+    def is_nested(self) -> bool:
+        return self.extra == ROW_SCALE
 
     @property
     def scale_dtype(self) -> torch.dtype:

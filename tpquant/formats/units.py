@@ -27,7 +27,7 @@ def unit_bits(format: Format, group_size: int) -> int:
     if format.activations is None or format.activations.is_floating_point or format.static_scale is not None:
         return 0
     if format.element == INT4:
-        return INT4_UNIT_BITS
+        return 0 if format.is_nested else INT4_UNIT_BITS
     return INT8_UNIT_BITS if group_size and format.activations == torch.int16 and not format.sums_floats else 0
 
 

@@ -26,6 +26,7 @@ from tpquant.nn.shared_inputs import share_inputs_
 from tpquant.nn.weights import (
     check_finite,
     chosen_weights,
+    configs_for,
     default_filter,
     quantize_weights_,
     quantized_part,
@@ -120,7 +121,10 @@ class Quantizer(HfQuantizer):
                 raise ValueError(f"modules_to_not_convert has {skipped!r}, which matches no module")
         # Tied weights wait until transformers has tied them.
         self._tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        self._names = {slots[0].fqn for slots in self._chosen_weights(model)} - self._tied
+        chosen = self._chosen_weights(model)
+        configs = configs_for(model, chosen, self.quantization_config.config)
+        self._configs = {slots[0].fqn: config for slots, config in zip(chosen, configs)}
+        self._names = set(self._configs) - self._tied
 
     def _is_skipped(self, fqn: str) -> bool:
         return any(f".{name}." in f".{fqn}." for name in self.quantization_config.modules_to_not_convert)
@@ -148,7 +152,7 @@ class Quantizer(HfQuantizer):
                     if local.shape != torch_private.stored_local(slot.get()).shape:
                         raise ValueError(f"{name} has shape {list(local.shape)}, which does not fit the model")
                     check_finite(local, name)
-                local = quantized_part(local, slot, region, self.quantization_config.config)
+                local = quantized_part(local, slot, region, self._configs[name])
             converted[name] = nn.Parameter(local, requires_grad=name not in self._names)
         return converted
 

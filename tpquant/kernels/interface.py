@@ -10,9 +10,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tpquant.formats import nibbles, units
+from tpquant.formats import casts, nested, nibbles, units
 from tpquant.formats.elements import ELEMENTS, Element, byte_weight_dtypes, element_of
-from tpquant.formats.format import EXTRAS, OUTER_SCALES, SCALE_DTYPES, SCALE_RULES, Format, extra_dtype
+from tpquant.formats.format import EXTRAS, OUTER_SCALES, ROW_SCALE, SCALE_DTYPES, SCALE_RULES, Format, extra_dtype
 from tpquant.formats.grid import Axis, Grid, block_count
 from tpquant.formats.nibbles import Packing
 from tpquant.kernels.memory import check_after_writes
@@ -52,9 +52,17 @@ class LinearSpec(NamedTuple):
         return struct.unpack("f", struct.pack("i", self.static_scale_bits))[0] if self.static_scale_bits else None
 
     @property
+    def is_nested(self) -> bool:
+        return EXTRAS[self.extra] == ROW_SCALE
+
+    @property
+    def blocking(self) -> casts.Blocking:
+        return [(self.row_block, self.row_offset), (self.col_block, self.col_offset)]
+
+    @property
     def exact(self) -> bool:
         """Whether each dot product is summed in integers: one scale covers it, or it is counted in units."""
-        has_one_scale = not self.col_block and not self.group
+        has_one_scale = (not self.col_block or self.is_nested) and not self.group
         return bool(self.unit_bits or (self.activations and has_one_scale and self.activation_element.is_integer))
 
     @property
@@ -79,6 +87,8 @@ def linear_spec(grid: Grid, format: Format) -> LinearSpec:
     if format.activations is None or not cols.is_input:
         return spec
     place = ELEMENTS.index(element_of(format.activations))
+    if format.is_nested:
+        return spec._replace(activations=place + 1)
     if bits := units.unit_bits(format, cols.home):
         return spec._replace(activations=place + 1, unit_bits=bits)
     spec = spec._replace(activations=place + 1, rule=SCALE_RULES.index(format.scale_rule))
@@ -125,8 +135,29 @@ class Weight(NamedTuple):
             return (0,) * self.scale.ndim
         return tuple(stride if size > 1 else 0 for size, stride in zip(self.extra.shape, self.extra.stride()))
 
+    @property
+    def has_row_scales(self) -> bool:
+        """Whether this is a nested weight with one scale for each row, and so equal to an int8 one."""
+        return self.spec.is_nested and self.extra is not None and self.extra.shape[-1] == 1
+
+    @property
+    def row_scales(self) -> Tensor:
+        """`[..., row blocks, 1]`: the scales that finish exact sums, unless those are counted in units."""
+        if not self.spec.is_nested:
+            return self.scale
+        assert self.extra is not None
+        shape = (*self.scale.shape[:-1], 1)
+        return self.extra.expand(shape) if self.extra.shape[-1] else self.extra.new_zeros(shape)
+
     def unpacked_codes(self) -> Tensor:
         return self.codes if self.packing is None else nibbles.read(self.codes, self.packing)
+
+    def expanded(self) -> "Weight":
+        """Returns the int8 weight that a nested one stands for."""
+        spec = self.spec
+        blocking = [(spec.stack_block, spec.stack_offset), *spec.blocking][-len(self.shape) :]
+        codes = casts.expand_nested(self.unpacked_codes(), self.scale, blocking)
+        return Weight(codes, self.row_scales, spec._replace(col_block=0, col_offset=0, extra=0), self.ends)
 
     def transposed(self) -> "Weight":
         """Returns the weight for the backward matmul, which leaves the gradient in float."""
@@ -151,7 +182,7 @@ class Weight(NamedTuple):
         block = Axis(self.spec.stack_block, self.spec.stack_block, self.spec.stack_offset).block_of(index)
         if self.packing is None:
             return Weight(self.codes[index], self.scale[block], self.spec)
-        extra = None if self.extra is None else self.extra.expand(self.scale.shape)[block]
+        extra = None if self.extra is None else self.extra[block if len(self.extra) > 1 else 0]
         return Weight(self.codes, self.scale[block], self.spec, None, extra, self.packing.selected(index))
 
     def check(self) -> None:
@@ -172,6 +203,8 @@ class Weight(NamedTuple):
             check_after_writes(
                 scale, lambda scale: units.check_scales(scale, spec.unit_bits, self.element, self.inputs)
             )
+        if spec.is_nested:
+            check_after_writes(scale, nested.check_pairs)
 
     def _narrowed(self, dim: int, block: int, offset: int, start: int, count: int) -> tuple["Weight", int]:
         blocks = Axis(block, block, offset)
@@ -180,7 +213,8 @@ class Weight(NamedTuple):
         scale = self.scale.narrow(*touched)
         if self.packing is None:
             return Weight(self.codes.narrow(dim, start, count), scale, self.spec, self.ends), axis.offset
-        extra = None if self.extra is None else self.extra.expand(self.scale.shape).narrow(*touched)
+        is_shared = EXTRAS[self.spec.extra] in OUTER_SCALES and self.extra is not None and self.extra.shape[dim] == 1
+        extra = self.extra if self.extra is None or is_shared else self.extra.narrow(*touched)
         return self._replace(scale=scale, extra=extra, packing=self.packing.narrowed(dim, start, count)), axis.offset
 
 
@@ -197,7 +231,7 @@ def packed_parts_fit(
         and min((packing.offset, *packing.shape, *packing.stride)) >= 0
         and (not packing.span or packing.offset + packing.span <= 2 * codes.numel())
     )
-    if not has_codes or scale.dtype not in SCALE_DTYPES.values():
+    if not has_codes or scale.dtype not in SCALE_DTYPES.values() or (scale.dtype == torch.int16) != (kind == ROW_SCALE):
         return False
     if extra is None:
         return kind is None

@@ -33,6 +33,8 @@ def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor
     x, bias = readable(x), readable(bias)
     weight = Weight(readable(codes), readable(scale), spec, readable(ends), readable(extra), packing)
     weight.check()
+    if tp.reduces and _shares_row_scales(spec, tp.layout):
+        weight = weight._replace(extra=collectives.all_max(weight.row_scales.contiguous(), tp.group))
     backend, group = kernels.backend_for(x, weight, bias), tp.group
     if not tp.reduces:
         return backend.linear(x, weight, bias)
@@ -86,12 +88,19 @@ def transfers_of(weight: Tensor, inputs: Layout, tokens: int) -> list[Transfer]:
     if not isinstance(weight, QuantizedTensor):
         return [Transfer("sum", weight.dtype, tokens * outputs)]
     spec, transfers = as_weight(weight).spec, []
+    if _shares_row_scales(spec, inputs):
+        transfers.append(Transfer("max", torch.float32, weight.shape[:-1].numel()))
     if spec.activations and maxima.cuts_blocks(inputs, spec.group):
         transfers.append(Transfer("max", torch.float32, tokens * block_count(inputs.size, spec.group, 0)))
     if not _finishes_in_parts(spec, tokens * outputs):
         return [*transfers, Transfer("sum", spec.sums_dtype, tokens * outputs)]
     gathered = Transfer("all_gather", weight.dtype, tokens * chunk_sizes(outputs, len(inputs.ranges))[0])
     return [*transfers, Transfer("reduce_scatter", torch.int64, tokens * outputs), gathered]
+
+
+def _shares_row_scales(spec: LinearSpec, inputs: Layout) -> bool:
+    """Whether some rank has no group of a nested weight, and so none of the row scales that finish the sums."""
+    return spec.is_nested and spec.exact and 0 in inputs.sizes
 
 
 def _all_reduce_scales(local_scales: Tensor, spec: LinearSpec, tp: TPContext) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tpquant._support import torch_private
 from tpquant._support.heap import Trimmer
 from tpquant.comm.agreement import failing_together
-from tpquant.formats.configs import Config, block_of, format_of
+from tpquant.formats.configs import Config, block_of, config_for_head, format_of
 from tpquant.formats.grid import Grid, weight_grid
 from tpquant.nn import modules
 from tpquant.nn.coverage import warn_if_much_is_left
@@ -32,15 +32,15 @@ def quantize_weights_(
 
     `importance` weighs the errors of each input, by the name of a weight's first holder.
     """
-    regions = [slot_region(slots[0]) for slots in chosen]
+    weights = list(zip(chosen, [slot_region(slots[0]) for slots in chosen], configs_for(model, chosen, config)))
     with failing_together(*groups_of(model)):
-        pending = [(slots, region) for slots, region in zip(chosen, regions) if _needs_quantizing(slots[0], config)]
+        pending = [(slots, region, config) for slots, region, config in weights if _needs_quantizing(slots[0], config)]
     formats = [
         fitted_format(_floats(first), region, _grid_for(first, config), format_of(config), first.fqn)
-        for (first, *_), region in pending
+        for (first, *_), region, config in pending
     ]
     trimmer = Trimmer()
-    for (slots, region), format in zip(pending, formats):
+    for (slots, region, config), format in zip(pending, formats):
         first, input_importance = slots[0], (importance or {}).get(slots[0].fqn)
         local = quantize_region(_floats(first), region, _grid_for(first, config), format, input_importance)
         modules.replace(slots, nn.Parameter(with_local(first.get(), local), requires_grad=False))
@@ -85,6 +85,20 @@ def chosen_weights(model: nn.Module, filter_fn: Filter | None) -> list[list[Slot
         raise ValueError(f"{min(computed)} is not a parameter; remove its parametrization or filter it out")
     holders = [sorted(slots, key=lambda slot: slot.fqn not in chosen) for slots in holders]
     return [slots for slots in holders if slots[0].fqn in chosen]
+
+
+def configs_for(model: nn.Module, chosen: list[list[Slot]], config: Config) -> list[Config]:
+    """Returns each chosen weight's config, which for an output head can be a wider one."""
+    if config_for_head(config) == config:
+        return [config] * len(chosen)
+    heads = [module.get_output_embeddings() for module in model.modules() if modules.is_transformers_model(module)]
+    in_heads = {module for head in heads if isinstance(head, nn.Module) for module in head.modules()}
+
+    def is_head(holders: list[nn.Module]) -> bool:
+        is_tied_to_embedding = any(isinstance(module, nn.Embedding) for module in holders)
+        return any(modules.is_linear(module) and (is_tied_to_embedding or module in in_heads) for module in holders)
+
+    return [config_for_head(config) if is_head([slot.module for slot in slots]) else config for slots in chosen]
 
 
 def _grid_for(slot: Slot, config: Config) -> Grid:

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpquant.formats.configs import EARLIER_INT4_EXACT, format_of
 from tpquant.formats.elements import FLOAT_DTYPES
-from tpquant.formats.format import OFFSET
+from tpquant.formats.format import MATRIX_SCALES, OFFSET, ROW_SCALE
 from tpquant.formats.grid import SEPARATE, SPANNING, Grid, Hold, may_reunite, picked
 from tpquant.tensor import regrid, reordering
 from tpquant.tensor.places import input_dim
@@ -51,8 +52,10 @@ def new_zeros(x: QuantizedTensor, shape: Sequence[int], *, dtype: torch.dtype | 
     grid = Grid(tuple(axes), Hold.CUT if splits_blocks else x.grid.hold.copied())
     scales = x.scales
     if scales.has_outer_scale and tuple(shape) != x.shape:
-        grid = grid._replace(hold=Hold.CUT)
-        if any(axis.is_input and old != new for axis, old, new in zip(axes, x.shape, shape)):
+        cuts_rows = any(axis.is_input and old != new for axis, old, new in zip(axes, x.shape, shape))
+        if cuts_rows or scales.kind in MATRIX_SCALES:
+            grid = grid._replace(hold=Hold.CUT)
+        if cuts_rows:
             scales = scales.spelled_out()  # or a chunk would share its outer scales with the padding
     codes = x.codes.repacked(aten.new_zeros(x.qdata, shape, dtype=torch.uint8, **where))
     scales = scales.copied(lambda blocks: aten.new_zeros(blocks, grid.counts(shape), **where), grid)
@@ -64,7 +67,7 @@ def pad(x: QuantizedTensor, padding: Sequence[int], value: float = 0) -> Tensor:
     if value != 0 or any(padding[::2]) or min(padding, default=0) < 0:
         raise unsupported("aten.constant_pad_nd with anything but zeros at the end of a dim")
     shape = F.pad(torch.empty(x.shape, device="meta"), padding).shape
-    if x.format.extra == OFFSET:  # no code stands for zero, so the padding needs blocks of its own
+    if x.format.extra in (OFFSET, ROW_SCALE):  # no code stands for zero, so the padding needs blocks of its own
         x = regrid.with_whole_blocks(x, [dim for dim, size in enumerate(shape) if size != x.shape[dim]])
     added = [new - old for new, old in zip(x.grid.counts(shape), x.scales.shape)]
     block_padding = [side for count in reversed(added) for side in (0, count)]
@@ -95,7 +98,9 @@ def index_select(x: QuantizedTensor, dim: int, index: Tensor) -> QuantizedTensor
     codes = x.codes.copied(lambda codes: codes.index_select(dim, index))
     dim %= x.ndim
     axis = x.grid.axes[dim]
-    takes_whole_blocks = axis.home == 1 and not x.scales.has_outer_scale
+    takes_whole_blocks = axis.home == 1 and not (
+        x.format.extra in MATRIX_SCALES or (x.format.is_nested and axis.is_input)
+    )
     grid = x.grid.copied().with_axis(dim, picked(axis), Hold.WHOLE if takes_whole_blocks else Hold.CUT)
     if not axis.block:
         return x.rebuilt(codes, x.scales.copied(Tensor.clone, grid))
@@ -135,7 +140,9 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         reordering.check_takes_floats(target, str(target))
         source = _requantized(source, target)
     if source.format != target.format:
-        raise ValueError(f"cannot copy {source} into {target}: the formats differ, so it would round twice")
+        raise ValueError(
+            f"cannot copy {source} into {target}: the formats differ, so it would round twice{_remedy(source)}"
+        )
     source = source.in_order()
     if target.places is not None:
         source = reordering.sorted_like(source, target)
@@ -170,6 +177,12 @@ def mul_(x: QuantizedTensor, factor: Any) -> QuantizedTensor:
 @implements(aten.div_.Tensor, aten.div_.Scalar, reordered=True)
 def div_(x: QuantizedTensor, divisor: Any) -> QuantizedTensor:
     return mul_(x, 1 / divisor if isinstance(divisor, int | float) and divisor else None)
+
+
+def _remedy(source: QuantizedTensor) -> str:
+    if source.format != format_of(EARLIER_INT4_EXACT):
+        return ""
+    return ". For what was stored as int4-exact before 0.2, quantize the model with Int4Config(activations=torch.int16)"
 
 
 def _requantized(values: Tensor, like: QuantizedTensor) -> QuantizedTensor:

@@ -12,8 +12,8 @@ from tpquant.tensor import rounding
 from tpquant.tensor.codes import Codes
 from tpquant.tensor.scales import Scales, as_bytes
 
-# 2 added packed codes, and 4 reordered groups. 3 is reserved. A tensor is written as the first that can hold it.
-PICKLE_VERSIONS = (1, 2, 4)
+# 2 added packed codes, 3 nested weights and 4 reordered groups. A tensor is written as the first that can hold it.
+PICKLE_VERSIONS = (1, 2, 3, 4)
 
 
 def to_plain_values(tensor: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
@@ -31,7 +31,11 @@ def to_plain_values(tensor: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
     if tensor.format.sums_floats:  # a shard's own scales might not show it
         description["sums_floats"] = True
     if tensor.packing is not None:
-        description |= {"version": 2, "format": tuple(tensor.format), "extra": tensor.extra}
+        description |= {
+            "version": 3 if tensor.format.is_nested else 2,
+            "format": tuple(tensor.format),
+            "extra": tensor.extra,
+        }
         description["packing"] = tuple(tensor.codes.local_packing)
     if tensor.places is not None:
         description |= {"version": 4, "places": tensor.places}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tpquant import kernels
 from tpquant._support import oplib, patches, torch_private
-from tpquant.formats import torchao_names, units
+from tpquant.formats import nested, torchao_names, units
 from tpquant.formats.configs import Config, block_of, format_of, resolve
 from tpquant.formats.elements import FLOAT_DTYPES, INT4, dtype_name
 from tpquant.formats.format import Format
@@ -51,8 +51,8 @@ class QuantizedTensor(WrapperSubclass):
 
     Attributes:
         qdata: The codes: int8 or FP8 in the tensor's own shape, or for a 4-bit format the packed bytes.
-        scale: One scale for each block that the tensor touches.
-        extra: A 4-bit format's zero points, offsets or outer scales, or None.
+        scale: One scale for each block that the tensor touches. For nested weights it is the block's step and base.
+        extra: A 4-bit format's zero points, offsets, outer scales or row scales, or None.
         places: None, unless groups are reordered (GPTQ's `desc_act`). The other parts, the grid and the packing are
             then those of a weight with its inputs sorted by group, and this says where in it each input is.
     """
@@ -104,6 +104,8 @@ class QuantizedTensor(WrapperSubclass):
     ) -> None:
         if not isinstance(qdata, QuantizedTensor):
             spec = linear_spec(grid, format) if len(grid.axes) >= 2 and not grid.folded_from else None
+            if spec and spec.is_nested and extra is not None and extra.shape[-1] > 1:
+                spec = spec.with_float_input()  # rows that were joined from several have no one scale for exact sums
             self.__dict__.update(qdata=qdata, scale=scale, extra=extra, grid=grid, format=format, packing=packing)
             self.__dict__.update(places=places, spec=spec, _prepared=None)
 
@@ -126,6 +128,8 @@ class QuantizedTensor(WrapperSubclass):
         if bits and is_readable(scale):
             inputs = rounding.input_count(self.grid.folded_from or self.shape, self.grid)
             units.check_scales(scale, bits, self.format.element, inputs)
+        if self.format.is_nested and is_readable(scale):
+            nested.check_pairs(scale)
 
     @property
     def codes(self) -> Codes:

@@ -24,7 +24,7 @@ def _spec_as_a_layer(tensor: Tensor) -> LinearSpec | None:
     if not isinstance(local, QuantizedTensor) or local.spec is None:
         return None
     *stack, rows, cols = local.grid.axes
-    return linear_spec(Grid((*stack, cols, rows)) if rows.is_input else local.grid, local.format)
+    return linear_spec(Grid((*stack, cols, rows)), local.format) if rows.is_input else local.spec
 
 
 def stored_bytes(tensor: Tensor) -> int:

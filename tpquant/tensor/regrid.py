@@ -106,5 +106,5 @@ def as_whole(tensor: Tensor, except_dims: Container[int] = ()) -> Tensor:
     """Marks a tensor that was just put together from all its shards as sharing no block with anything."""
     if not isinstance(tensor, QuantizedTensor):
         return tensor
-    scales = tensor.scales.on(tensor.grid._replace(hold=Hold.WHOLE))
+    scales = tensor.scales.with_shared_outer_scales().on(tensor.grid._replace(hold=Hold.WHOLE))
     return reordering.sorted_by_group(coarsened(tensor.rebuilt(tensor.codes, scales), except_dims))

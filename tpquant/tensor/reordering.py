@@ -84,7 +84,7 @@ def warn_of_size(cause: str) -> None:
 def _can_be_sorted(x: QuantizedTensor) -> bool:
     if x.format.element != INT4 or x.places is not None or x.ndim < 2 or x.grid.folded_from:
         return False
-    has_a_scale_each = all(axis.block == axis.home == 1 for axis in x.grid.axes)
+    has_a_scale_each = not x.format.is_nested and all(axis.block == axis.home == 1 for axis in x.grid.axes)
     is_a_weight = any(axis.is_input for axis in x.grid.axes[-2:])
     return has_a_scale_each and is_a_weight and x.numel() > 0 and torch_private.has_values(x.scale)
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tpquant.formats import casts, units
 from tpquant.formats.elements import FP4, INT4, MIDDLE_CODE, element_of
-from tpquant.formats.format import DIVISOR, OFFSET, OUTER_SCALES, Format
+from tpquant.formats.format import DIVISOR, MATRIX_SCALES, OFFSET, Format
 from tpquant.formats.grid import SPANNING, Grid, cut
-from tpquant.kernels.search import search_groups
+from tpquant.kernels.search import search_groups, search_nested
 from tpquant.tensor.codes import Codes
 from tpquant.tensor.scales import Scales, as_bytes
 
@@ -34,13 +34,23 @@ def scales_of_whole(floats: Tensor, grid: Grid, format: Format) -> Scales:
     if is_searched(format):
         return searched_scales(floats, grid, format)
     absmax = casts.block_absmax(floats, grid.blocking)
-    peaks = casts.block_absmax(absmax, by_matrix(grid).blocking) if format.extra in OUTER_SCALES else None
+    peaks = casts.block_absmax(absmax, by_matrix(grid).blocking) if format.extra in MATRIX_SCALES else None
     return scales_from_maxima(absmax, grid, format, peaks)
 
 
 def by_matrix(grid: Grid) -> Grid:
     """Returns the grid with a block for each matrix of a stack."""
     return Grid((*grid.axes[:-2], *[SPANNING] * len(grid.axes[-2:])))
+
+
+def by_row(grid: Grid) -> Grid:
+    """Returns the grid with a block for all the inputs of each row."""
+    return Grid(tuple(SPANNING._replace(is_input=True) if axis.is_input else axis for axis in grid.axes))
+
+
+def row_scales_for(absmax: Tensor) -> Tensor:
+    """Returns a nested weight's row scales, which are those of int8."""
+    return casts.scale_for(absmax, torch.int8, "float")
 
 
 def scales_from_maxima(absmax: Tensor, grid: Grid, format: Format, peaks: Tensor | None = None) -> Scales:
@@ -60,25 +70,28 @@ def scales_from_maxima(absmax: Tensor, grid: Grid, format: Format, peaks: Tensor
     return Scales(scale, grid, outer.expand(shape).contiguous(), format.extra)
 
 
-def searched_scales(floats: Tensor, grid: Grid, format: Format, importance: Tensor | None = None) -> Scales:
+def searched_scales(
+    floats: Tensor, grid: Grid, format: Format, importance: Tensor | None = None, row_scales: Tensor | None = None
+) -> Scales:
     """Searches the int4 scales of floats that start where a group does.
 
-    `importance` weighs each input's errors, and is `[..., inputs]` for each matrix.
+    `importance` weighs each input's errors, and is `[..., inputs]` for each matrix. A nested weight needs its
+    `row_scales`, unless the floats are whole rows.
     """
-    grouped = [dim for dim, axis in enumerate(grid.axes) if axis.block != 1 and floats.shape[dim] != 1]
-    if len(grouped) > 1 or any(axis.offset for axis in grid.axes):
-        raise ValueError(f"cannot choose int4 scales for a view of shape {list(floats.shape)} that rearranges groups")
-    dim = grouped[0] if grouped else floats.ndim - 1
+    dim = _grouped_dim(floats, grid)
     rows, size = floats.movedim(dim, -1), grid.axes[dim].block or max(1, floats.shape[dim])
+    if format.is_nested:
+        if row_scales is None:
+            row_scales = row_scales_for(casts.block_absmax(floats, [(int(d != dim), 0) for d in range(floats.ndim)]))
+        matrices, weights = _as_stack(rows, importance)
+        pairs = search_nested(matrices, row_scales.movedim(dim, -1).reshape(matrices.shape[:2]), weights, size)
+        return Scales(pairs.view(*rows.shape[:-1], pairs.shape[-1]).movedim(-1, dim), grid, row_scales, format.extra)
     if missing := -rows.shape[-1] % size:  # zero is in every range, and has no error
         rows, importance = F.pad(rows, (0, missing)), None if importance is None else F.pad(importance, (0, missing))
 
     is_coarse = units.unit_bits(format, size) or format.scale_dtype == torch.float16
     smallest = 2.0**-units.INT4_UNIT_BITS if is_coarse else _SMALLEST_SCALE
-    *stack, height, width = rows.shape if rows.ndim > 1 else (1, len(rows))
-    matrices = rows.reshape(math.prod(stack), height, width)
-    weights = None if importance is None else importance.reshape(math.prod(stack), width)
-    found = search_groups(matrices, weights, size, format.extra is None, smallest)
+    found, width = search_groups(*_as_stack(rows, importance), size, format.extra is None, smallest), rows.shape[-1]
     scale, zero = (part.view(*rows.shape[:-1], width // size).movedim(-1, dim) for part in found)
     if not width and not grid.axes[dim].block:
         scale, zero = (part.new_ones(grid.counts(floats.shape)) for part in (scale, zero))
@@ -87,6 +100,20 @@ def searched_scales(floats: Tensor, grid: Grid, format: Format, importance: Tens
     if format.extra == OFFSET:
         extra = ((MIDDLE_CODE - zero.float()) * scale).to(format.scale_dtype)
     return Scales(scale.to(format.scale_dtype), grid, extra, format.extra)
+
+
+def _grouped_dim(floats: Tensor, grid: Grid) -> int:
+    grouped = [dim for dim, axis in enumerate(grid.axes) if axis.block != 1 and floats.shape[dim] != 1]
+    if len(grouped) > 1 or any(axis.offset for axis in grid.axes):
+        raise ValueError(f"cannot choose int4 scales for a view of shape {list(floats.shape)} that rearranges groups")
+    inputs = [dim for dim, axis in enumerate(grid.axes) if axis.is_input]
+    return (grouped or inputs or [floats.ndim - 1])[0]
+
+
+def _as_stack(rows: Tensor, importance: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    *stack, height, width = rows.shape if rows.ndim > 1 else (1, len(rows))
+    count = math.prod(stack)
+    return rows.reshape(count, height, width), None if importance is None else importance.reshape(count, width)
 
 
 def group_size(grid: Grid) -> int:
@@ -141,7 +168,7 @@ def may_lose_rows(grid: Grid, format: Format) -> bool:
     """Returns whether rows share scales, so that rounding could turn the quiet half of a fused weight into zeros."""
     if len(grid.axes) < 2 or not grid.axes[-1].is_input:
         return False
-    return grid.axes[-2].home != 1 or format.extra in OUTER_SCALES
+    return grid.axes[-2].home != 1 or format.extra in MATRIX_SCALES
 
 
 def nonzero_rows(floats: Tensor, scales: Scales, element: torch.dtype) -> Tensor:

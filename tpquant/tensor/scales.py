@@ -9,7 +9,7 @@ from torch import Tensor
 from tpquant._support import torch_private
 from tpquant.formats import casts, units
 from tpquant.formats.elements import INT4, MIDDLE_CODE
-from tpquant.formats.format import DIVISOR, FACTOR, OFFSET, OUTER_SCALES, ZERO_POINT, Format
+from tpquant.formats.format import DIVISOR, MATRIX_SCALES, OFFSET, OUTER_SCALES, ROW_SCALE, ZERO_POINT, Format
 from tpquant.formats.grid import Grid, Hold, narrowest
 from tpquant.tensor.codes import Codes, TensorOp
 
@@ -48,6 +48,8 @@ class Scales(NamedTuple):
             extra = extra.narrow(dim, 0, 1) if stride == 0 and extra.shape[dim] else extra
         if self.has_outer_scale and stored.numel() < self.stored.numel():
             hold = Hold.SHARED if extra.numel() == self.extra.numel() else Hold.CUT
+            if self.kind == ROW_SCALE and _blocks_in_a_row(stored, grid) == _blocks_in_a_row(self.stored, self.grid):
+                hold = Hold.SHARED if hold is Hold.SHARED else Hold.WHOLE  # whole rows have their own
             grid = grid._replace(hold=narrowest(grid.hold, hold))
         return Scales(stored, grid, extra, self.kind)
 
@@ -69,16 +71,26 @@ class Scales(NamedTuple):
         if first.extra is None:
             return Scales(stored, grid)
         extra = torch.cat([piece.spelled_out().extra for piece in pieces], dim)  # type: ignore[misc]
-        for along, axis in enumerate(grid.axes):
-            if first.has_outer_scale and axis.is_input and extra.shape[along] > 1:
-                was_shared = along != dim and all(along in piece._shared_dims() for piece in pieces)
-                if was_shared or _is_constant(extra, along):
-                    extra = extra.narrow(along, 0, 1).clone()
-        return Scales(stored, grid, extra, first.kind)
+        for along in range(extra.ndim):
+            if along != dim and extra.shape[along] > 1 and all(along in piece._shared_dims() for piece in pieces):
+                extra = extra.narrow(along, 0, 1).clone()
+        return Scales(stored, grid, extra, first.kind).with_shared_outer_scales()
+
+    def with_shared_outer_scales(self) -> "Scales":
+        """Keeps an outer scale once for all inputs, if they all have the same."""
+        extra = self.extra
+        for dim, axis in enumerate(self.grid.axes):
+            if extra is not None and self.has_outer_scale and axis.is_input and extra.shape[dim] > 1:
+                if self.kind == ROW_SCALE:  # padding has the pair 0, and is zero under any row scale
+                    extra = torch.where(self.stored == 0, extra.amax(dim, keepdim=True), extra)
+                extra = extra.narrow(dim, 0, 1).clone() if _is_constant(extra, dim) else self.extra
+        return self._replace(extra=extra)
 
     def can_hold(self, source: "Scales") -> bool:
         """Returns whether scales on the same blocks can be written here, where blocks may share an outer scale."""
-        return source.extra is None or all(_is_constant(source.extra, dim) for dim in self._shared_dims())
+        if self.extra is None or source.extra is None:
+            return True
+        return all(_is_constant(source.extra, dim) for dim, size in enumerate(self.extra.shape) if size == 1)
 
     def write(self, source: "Scales") -> None:
         as_bytes(self.stored).copy_(as_bytes(source.stored))
@@ -91,7 +103,7 @@ class Scales(NamedTuple):
         extra = self.extra
         if not self.has_outer_scale:
             stored = _multiplied(self.stored, factor)
-        if self.extra is not None and self.kind in (OFFSET, FACTOR, DIVISOR):
+        if self.extra is not None and self.kind in (OFFSET, *OUTER_SCALES):
             extra = _multiplied(self.extra, 1 / factor if self.kind == DIVISOR else factor)
         if stored is None or (extra is None) != (self.extra is None):
             return None
@@ -111,7 +123,7 @@ class Scales(NamedTuple):
         return decoded.reshape(codes.shape)
 
     def zero_codes(self, element: torch.dtype, shape: Sequence[int]) -> Tensor | int:
-        """The codes that stand for zero, ready to broadcast against `shape`. Blocks with offsets may have none."""
+        """The codes that stand for zero, to broadcast against `shape`. With offsets or bases there may be none."""
         if self.extra is not None and self.kind == ZERO_POINT:
             return casts.repeated(self.extra, shape, self.grid.blocking)
         return MIDDLE_CODE if element == INT4 else 0
@@ -128,6 +140,10 @@ class Scales(NamedTuple):
 
 def _from_bytes(raw: Tensor, dtype: torch.dtype, *others: Any) -> Scales:
     return Scales(raw.view(dtype), *others)
+
+
+def _blocks_in_a_row(stored: Tensor, grid: Grid) -> int:
+    return next((count for count, axis in zip(stored.shape, grid.axes) if axis.is_input), 1)
 
 
 def _multiplied(scale: Tensor, factor: float) -> Tensor | None:
@@ -148,7 +164,8 @@ def grid_of_box(
 ) -> tuple[Grid, tuple[slice, ...]]:
     """Returns the grid of a copy of a part of a tensor, and the scales that it touches."""
     box_grid, touched = grid.cut_to(shape, box)
-    shares_outer_scale = format.extra in OUTER_SCALES and any(edges != (0, size) for edges, size in zip(box, shape))
+    cut_axes = [axis for axis, edges, size in zip(grid.axes, box, shape) if edges != (0, size)]
+    shares_outer_scale = any(format.extra in MATRIX_SCALES or (format.is_nested and axis.is_input) for axis in cut_axes)
     return box_grid._replace(hold=Hold.CUT) if shares_outer_scale else box_grid.copied(), touched
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tpquant.comm.collectives import all_max
 from tpquant.formats import casts, units
-from tpquant.formats.format import OUTER_SCALES, Format
+from tpquant.formats.format import MATRIX_SCALES, Format
 from tpquant.formats.grid import Grid
 from tpquant.sharding import maxima
 from tpquant.sharding.halos import with_whole_blocks
@@ -39,7 +39,8 @@ def quantize_region(
         return quantize_region(local.mT, region.transposed(), _transposed(grid), format, importance).mT.detach()
     if rounding.is_searched(format):
         cut_blocks = [] if local.is_meta else maxima.cut_blocks(region, grid, local.device)[-1]
-        all_scales = searched_scales(local, region, grid, format, cut_blocks, importance)
+        row_maxima = _maxima(local, region, rounding.by_row(grid)) if format.is_nested else None
+        all_scales = searched_scales(local, region, grid, format, cut_blocks, row_maxima, importance)
     else:
         all_scales = _scales_from_maxima(local, region, grid, format)
     return rounded_boxes(local, region, all_scales, format)
@@ -63,15 +64,23 @@ def rounded_boxes(local: Tensor, region: Region, all_scales: list[Scales], forma
 
 
 def searched_scales(
-    local: Tensor, region: Region, grid: Grid, format: Format, cut_blocks: list[int], importance: Tensor | None = None
+    local: Tensor,
+    region: Region,
+    grid: Grid,
+    format: Format,
+    cut_blocks: list[int],
+    row_maxima: list[Tensor] | None,
+    importance: Tensor | None = None,
 ) -> list[Scales]:
-    """Returns each box's int4 scales. Every rank that holds a part of a group searches all of it."""
-    found = []
-    for (box, _), (whole_box, piece) in zip(
-        region.boxes(local), with_whole_blocks(local, region, grid.axes[-1], cut_blocks)
-    ):
+    """Returns each box's int4 scales. Every rank that holds a part of a group searches all of it.
+
+    A nested weight needs `row_maxima`: for each box, the largest magnitude in each of its whole rows.
+    """
+    found, extended = [], with_whole_blocks(local, region, grid.axes[-1], cut_blocks)
+    for index, ((box, _), (whole_box, piece)) in enumerate(zip(region.boxes(local), extended)):
+        row_scales = None if row_maxima is None else rounding.row_scales_for(row_maxima[index])
         box_importance = None if importance is None else _part_of(importance, (*whole_box[:-2], whole_box[-1]))
-        scales = rounding.searched_scales(piece, grid, format, box_importance)
+        scales = rounding.searched_scales(piece, grid, format, box_importance, row_scales)
         found.append(scales.on(grid_of_box(grid, format, region.shape, box)[0]))
     return found
 
@@ -85,7 +94,7 @@ def _part_of(whole: Tensor, box: Ranges) -> Tensor:
 def _scales_from_maxima(local: Tensor, region: Region, grid: Grid, format: Format) -> list[Scales]:
     absmaxes: Any = _maxima(local, region, grid)
     peaks: Any = (
-        _maxima(local, region, rounding.by_matrix(grid)) if format.extra in OUTER_SCALES else [None] * len(absmaxes)
+        _maxima(local, region, rounding.by_matrix(grid)) if format.extra in MATRIX_SCALES else [None] * len(absmaxes)
     )
     return [
         rounding.scales_from_maxima(absmax, grid_of_box(grid, format, region.shape, box)[0], format, peak)

@@ -6,13 +6,13 @@ from torch import nn
 
 from tpquant._support import patches, torch_private
 from tpquant.comm import collectives
-from tpquant.formats.configs import Int4Config, block_of
 from tpquant.invariant.apply import warn_of_inexact_layers
 from tpquant.nn import dispatch, experts, fused_heads, modules
 from tpquant.nn.keep_in_float import modules_kept_in_float
-from tpquant.nn.weights import Filter, chosen_weights
+from tpquant.nn.weights import Filter, chosen_weights, configs_for
 from tpquant.tensor import QuantizedTensor
 from tpquant.training import gather, linear, recipes, straight_through
+from tpquant.training.straight_through import StraightThrough
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -39,21 +39,24 @@ def quantize_for_training_(
     recipe = recipe if config is None else config
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_for_training_ takes an nn.Module; got {type(model).__name__}")
-    linear_fn: linear.TrainingLinearFn
+    layers: dict[str, tuple[nn.Module, linear.TrainingLinearFn]]
     if integers := recipes.integer_config(recipe):
-        bits, symmetric = (4, integers.symmetric) if isinstance(integers, Int4Config) else (8, True)
-        linear_fn = straight_through.StraightThrough(block_of(integers), integers.activations, bits, symmetric)
-        slots = [slot for tied in chosen_weights(model, filter_fn) for slot in tied]
-        layers = {slot.fqn.rpartition(".")[0] or type(model).__name__: slot.module for slot in slots}
+        chosen = chosen_weights(model, filter_fn)
+        layers = {
+            modules.parent_of(slot.fqn) or type(model).__name__: (slot.module, StraightThrough.of(weight_config))
+            for tied, weight_config in zip(chosen, configs_for(model, chosen, integers))
+            for slot in tied
+        }
     else:
-        linear_fn, layers = linear.Float8Linear(*recipes.resolve(recipe)), _linear_layers(model, filter_fn)
-    for name, layer in layers.items():
+        in_fp8 = linear.Float8Linear(*recipes.resolve(recipe))
+        layers = {name: (layer, in_fp8) for name, layer in _linear_layers(model, filter_fn).items()}
+    for name, (layer, _) in layers.items():
         _check_trainable(name, layer)
     patches.keep_dynamo_out_of(
         *(linear.float8_linear, straight_through.straight_through_linear, straight_through.rounded_table),
         *(gather.cast_and_gather, collectives.with_summed_gradient),
     )
-    for layer in layers.values():
+    for layer, linear_fn in layers.values():
         dispatch.set_linear_fn(layer, linear_fn)
         if isinstance(layer, nn.Embedding):
             dispatch.set_forward(layer, straight_through.embedding_forward)

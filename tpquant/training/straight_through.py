@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tpquant._support.gradients import with_gradient_of
-from tpquant.comm.collectives import needs_grad
+from tpquant.comm.collectives import all_max, needs_grad
 from tpquant.formats import casts, units
-from tpquant.formats.configs import Int4Config, format_of
+from tpquant.formats.configs import Config, Int4Config, block_of, format_of
 from tpquant.formats.format import Format
 from tpquant.formats.grid import Grid, weight_grid
 from tpquant.kernels.interface import linear_spec
@@ -36,14 +36,21 @@ class StraightThrough(TrainingLinearFn):
     activations: torch.dtype | None
     bits: int = 8
     symmetric: bool = True
+    nested: bool = False
+
+    @classmethod
+    def of(cls, config: Config) -> "StraightThrough":
+        if isinstance(config, Int4Config):
+            return cls(block_of(config), config.activations, 4, config.symmetric, config.nested)
+        return cls(block_of(config), config.activations)
 
     @property
     def is_exact(self) -> bool:
         return linear_spec(weight_grid(2, self.block), _format(*self._kind)).exact
 
     @property
-    def _kind(self) -> tuple[torch.dtype | None, int, bool]:
-        return self.activations, self.bits, self.symmetric
+    def _kind(self) -> tuple[torch.dtype | None, int, bool, bool]:
+        return self.activations, self.bits, self.symmetric, self.nested
 
     def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
         return straight_through_linear(x, weight, bias, ends, self.block, self._kind, *encode_tp(tp))
@@ -87,9 +94,9 @@ def rounded_table(table: Tensor, block: tuple[int, int], kind: tuple[Any, ...], 
     return with_gradient_of(table, _quantized(table, block, _format(*kind), decode_tp(*encoded_tp)).dequantize())
 
 
-def _format(activations: torch.dtype | None, bits: int, symmetric: bool) -> Format:
+def _format(activations: torch.dtype | None, bits: int, symmetric: bool, nested: bool) -> Format:
     if bits == 4:
-        return format_of(Int4Config(symmetric=symmetric, activations=activations))
+        return format_of(Int4Config(symmetric=symmetric, activations=activations, nested=nested))
     return Format(torch.int8, "float", activations)
 
 
@@ -104,12 +111,20 @@ def _quantized(weight: Tensor, block: tuple[int, int], format: Format, tp: TPCon
     if cuts_matter:
         shape[dim], ranges[dim] = tp.layout.size, tp.layout.ranges[tp.group.rank]
     region = Region(tuple(shape), tuple(ranges), (tp.group,))
-    if rounding.is_searched(format):
-        cut_blocks = maxima.blocks_cut_by(tp.layout, axis) if cuts_matter else []
-        all_scales = shard_rounding.searched_scales(weight, region, grid, format, cut_blocks)
-    else:
+    if not rounding.is_searched(format):
         all_scales = _scales_from_maxima(weight, region, grid, format, dim, tp)
-    return shard_rounding.rounded_boxes(weight, region, all_scales, format)
+        return shard_rounding.rounded_boxes(weight, region, all_scales, format)
+
+    row_maxima = None
+    if format.is_nested:
+        absmax = casts.block_absmax(weight, rounding.by_row(grid).blocking)
+        row_maxima = [all_max(absmax, tp.group) if tp.splits_inputs else absmax] * len(ranges[dim])
+    cut_blocks = maxima.blocks_cut_by(tp.layout, axis) if cuts_matter else []
+    all_scales = shard_rounding.searched_scales(weight, region, grid, format, cut_blocks, row_maxima)
+    joined: Any = shard_rounding.rounded_boxes(weight, region, all_scales, format)
+    if format.is_nested:  # a compiler cannot see that all the boxes have the same row scales
+        joined.adopt(joined.scales._replace(extra=all_scales[0].extra))
+    return joined
 
 
 def _scales_from_maxima(

@@ -20,10 +20,10 @@ from tpquant.checkpoint.readers.reordered import regrouped
 from tpquant.formats.elements import is_packed
 from tpquant.formats.format import Format
 
-# 2 added 4-bit weights, and 4 reordered groups. 3 is reserved. A checkpoint is written as the first that can hold it.
-VERSIONS = ("1", "2", "4")
+# 2 added 4-bit weights, 3 nested ones and 4 reordered groups. A checkpoint has the highest that any weight needs.
+VERSIONS = ("1", "2", "3", "4")
 VERSION_KEY, WEIGHT_KEY, TIED_KEY = "tpquant_version", "tpquant:", "tpquant_tied"
-_FIELDS = any_of("element scale_rule activations static_scale block transposed extra inputs reordered")
+_FIELDS = any_of("element scale_rule activations static_scale block transposed extra inputs reordered nested")
 _SCHEME_KEYS = {"quant_method": ANY, "version": (1,)}
 
 

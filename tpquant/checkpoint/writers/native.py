@@ -32,7 +32,7 @@ def file_metadata(holders: list[list[Slot]]) -> dict[str, str]:
 def _version_for(weight: Tensor) -> str:
     if not isinstance(weight, QuantizedTensor) or weight.packing is None:
         return "1"
-    return "4" if layout_of(weight)[0] == (1, 1) else "2"
+    return "3" if weight.format.is_nested else "4" if layout_of(weight)[0] == (1, 1) else "2"
 
 
 def layout_of(weight: QuantizedTensor) -> tuple[tuple[int, int], bool]:
@@ -75,6 +75,8 @@ def write(name: str, weight: Tensor, group: Mapping[str, Any] | None) -> tuple[d
         "transposed": transposed,
     }
     fields |= {} if matrix.packing is None else {"extra": format.extra, "inputs": codes.shape[-1]}
+    if format.is_nested:  # a release that reads version 4 but not 3 refuses this field
+        fields["nested"] = True
     if matrix.places is not None:
         tensors[f"{name}_g_idx"], fields["reordered"] = matrix.places.squeeze(-2) // cols.block, True
     return tensors, {WEIGHT_KEY + name: json.dumps(fields)}

@@ -23,14 +23,18 @@ _CPU = torch.device("cpu")
 
 
 def supports(x: Tensor, weight: Weight, bias: Tensor | None = None) -> bool:
-    needs_whole_cells = weight.packing is not None or weight.spec.unit_bits
+    if weight.spec.is_nested:
+        has_known_blocks = weight.has_row_scales
+    else:
+        needs_whole_cells = weight.packing is not None or weight.spec.unit_bits
+        has_known_blocks = not (needs_whole_cells and weight.spec.col_block % _FINEST_GROUP)
     return (
         x.is_cpu
         and x.dtype in FLOATS
         and (bias is None or bias.dtype in FLOATS)
         and weight.element in _CODES
         and (weight.stride[-1] == 1 or weight.inputs <= 1)
-        and not (needs_whole_cells and weight.spec.col_block % _FINEST_GROUP)
+        and has_known_blocks
         and native.library() is not None
     )
 

@@ -23,3 +23,15 @@ def search(matrix: Tensor, importance: Tensor | None, size: int, symmetric: bool
     call.symmetric, call.smallest = symmetric, smallest
     native.call("tpq_search", call)
     return [scales, zeros]
+
+
+def search_nested(matrix: Tensor, row_scales: Tensor, importance: Tensor | None, size: int) -> Tensor:
+    matrix, row_scales = matrix if matrix.stride(1) == 1 else matrix.contiguous(), row_scales.contiguous()
+    rows, width = matrix.shape
+    pairs = matrix.new_empty((rows, -(-width // size)), dtype=torch.int16)
+    importance = matrix.new_ones(width, dtype=torch.float32) if importance is None else importance.contiguous()
+    call = abi.NestedSearchCall(abi.Rows(matrix.data_ptr(), DTYPE_IDS[matrix.dtype], matrix.stride(0)))
+    call.importance, call.row_scales, call.pairs = importance.data_ptr(), row_scales.data_ptr(), pairs.data_ptr()
+    call.rows, call.width, call.size, call.threads = rows, width, size, torch.get_num_threads()
+    native.call("tpq_search_nested", call)
+    return pairs

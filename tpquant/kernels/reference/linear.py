@@ -46,7 +46,7 @@ def finish(sums: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor |
         assert x_scales is not None
         row_scales: Tensor | float = 2.0**-spec.unit_bits
         if not spec.unit_bits:
-            row_scales = casts.spread(weight.scale[:, 0], [weight.outputs], [(spec.row_block, spec.row_offset)])
+            row_scales = casts.spread(weight.row_scales[:, 0], [weight.outputs], [(spec.row_block, spec.row_offset)])
         last = torch.ones_like(x_scales).masked_fill(x_scales > HUGE_SCALE, HUGE_SCALE)
         sums = sums.float() * (x_scales / last) * row_scales * last
     return add_bias(sums, bias).to(dtype)
@@ -78,8 +78,9 @@ def _panels(weight: Weight) -> Iterator[tuple[slice, Tensor]]:
 
 def _values(weight: Weight) -> Tensor:
     """What the input is multiplied by: whole units, bare codes, or floats."""
-    codes, spec = weight.unpacked_codes(), weight.spec
-    blocking = [(spec.row_block, spec.row_offset), (spec.col_block, spec.col_offset)]
+    if weight.spec.exact and weight.spec.is_nested:
+        weight = weight.expanded()
+    codes, spec, blocking = weight.unpacked_codes(), weight.spec, weight.spec.blocking
     if not spec.exact:
         return casts.decode(codes, weight.scale, blocking, weight.element, weight.extra, EXTRAS[spec.extra])
     if not spec.unit_bits:

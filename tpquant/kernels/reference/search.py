@@ -1,8 +1,11 @@
-"""The search for each int4 group's scale and zero point. csrc/search.cpp gives the same bits."""
+"""The searches for an int4 group's scale and zero point, or step and base. csrc/search.cpp gives the same bits."""
+
+import functools
 
 import torch
 from torch import Tensor
 
+from tpquant.formats import nested
 from tpquant.formats.elements import MIDDLE_CODE
 
 # Of the step that just covers a group. A smaller one clips the extremes, and rounds all the others less.
@@ -12,6 +15,10 @@ _ERROR_UNITS, _LARGEST_ERROR = 2.0**24, 64.0
 # A scale keeps four significant bits. A code times its scale then fits the int16 that fast exact kernels multiply.
 _DROPPED_BITS = 20
 _PANEL_ELEMENTS = 1 << 22
+
+# A nested group tries steps this much below the one that covers it, each with these shifts, in steps, from the centre.
+_NARROWINGS, _SHIFTS = (0, 1, 2), (0.0, -0.375, 0.375)
+_SNAP = 1.5 * 2.0**13  # adding and removing this rounds to 2^-10, so that no error is a subnormal number
 
 
 def search(matrix: Tensor, importance: Tensor | None, size: int, symmetric: bool, smallest: float) -> list[Tensor]:
@@ -52,3 +59,51 @@ def _storable(scale: Tensor, smallest: float) -> Tensor:
     bits = (scale.abs().view(torch.int32) + (1 << _DROPPED_BITS - 1)) & -(1 << _DROPPED_BITS)
     scale = bits.view(torch.float32)
     return torch.where(scale < 8 * smallest, (scale * (1 / smallest)).ceil() * smallest, scale)
+
+
+def search_nested(matrix: Tensor, row_scales: Tensor, importance: Tensor | None, size: int) -> Tensor:
+    """Returns the int16 pairs `[rows, groups]` of formats/nested.py. The last group may be short."""
+    width = matrix.shape[1]
+    weights = matrix.new_ones(width, dtype=torch.float32) if importance is None else importance
+    whole, height = width // size * size, max(1, _PANEL_ELEMENTS // len(_SHIFTS) // width)
+    parts = (slice(whole), size), (slice(whole, None), width - whole)
+    found = []
+    for panel, scales in zip(matrix.split(height), row_scales.split(height)):
+        values = ((panel.float() / scales[:, None]).nan_to_num_(0.0).clamp_(-127, 127) + _SNAP) - _SNAP
+        # A group's values go along the first dim, so that each term of a sum is contiguous.
+        pairs = [
+            _best_pair(
+                values[:, columns].unflatten(1, (-1, length)).permute(2, 0, 1).contiguous(),
+                weights[columns].view(-1, 1, length).permute(2, 1, 0),
+            )
+            for columns, length in parts
+            if range(width)[columns]
+        ]
+        found.append(torch.cat(pairs, 1))
+    return torch.cat(found)
+
+
+def _best_pair(values: Tensor, weights: Tensor) -> Tensor:
+    low, high, total_weight = values.amin(0), values.amax(0), _sum_in_order(weights)
+    covering, centre = ((high - low) * (1 / 15)).ceil(), (high + low) * 0.5
+    best, least = torch.zeros_like(low, dtype=torch.int16), torch.full_like(low, torch.inf)
+    for narrowing in _NARROWINGS:
+        step = (covering - narrowing).clamp(1, nested.LARGEST_STEP)
+        inverse, highest_base = step.reciprocal(), 127 - 15 * step
+        bases = torch.stack([centre + step * (shift - 7.5) for shift in _SHIFTS])
+        bases = bases.round_().clamp_(min=-128).minimum(highest_base)
+        steps = (values * inverse).unsqueeze(1) - bases * inverse
+        missed = steps - steps.round().clamp_(0, 15)
+        weighed = missed * weights.unsqueeze(1)
+        pull, error = _sum_in_order(weighed) * step, _sum_in_order(weighed * missed) * step * step
+        # With the codes as they are, moving the base by their mean error lowers the error by a known amount.
+        refitted = (bases + (pull / total_weight).round()).clamp_(min=-128).minimum(highest_base)
+        moved = refitted - bases
+        for base, loss in zip(refitted, error + moved * (moved * total_weight - 2 * pull)):
+            best, least = torch.where(loss < least, nested.pairs_of(step, base), best), torch.minimum(loss, least)
+    return best
+
+
+def _sum_in_order(terms: Tensor) -> Tensor:
+    """Sums the first dim one term at a time, which every device rounds alike."""
+    return functools.reduce(torch.add, terms)

@@ -9,7 +9,7 @@ enum Dtype : i64 { kNone, kF32, kBF16, kF16, kF64, kI8, kI16, kI32, kI64, kE4M3,
 // The order of SCALE_RULES in formats/format.py.
 enum ScaleRule : i64 { kFloatScale, kFloorScale, kCeilScale };
 // The order of EXTRAS in formats/format.py.
-enum Extra : i64 { kNoExtra, kZeroPoint, kOffset, kFactor, kDivisor };
+enum Extra : i64 { kNoExtra, kZeroPoint, kOffset, kFactor, kDivisor, kRowScale };
 
 // A row of the table in formats/elements.py. An integer type has no mantissa bits.
 struct Element {
@@ -40,6 +40,7 @@ struct Weight {
   i64 scale_row_stride, scale_col_stride;
   const void* extra;
   i64 extra_row_stride, extra_col_stride;
+  const void* upcoming;  // the memory to prefetch, if `codes` is a tile that no rows follow; else null
 };
 
 struct LinearCall {
@@ -114,6 +115,15 @@ struct SearchCall {
   i64 rows, width, size, threads;
   bool symmetric;
   float smallest;
+};
+
+// The operands of `search_nested` in reference/search.py.
+struct NestedSearchCall {
+  Rows x;
+  const float* importance;
+  const float* row_scales;
+  int16_t* pairs;
+  i64 rows, width, size, threads;
 };
 
 constexpr i64 kPage = 16;  // PAGE in kernels/functions.py
@@ -228,6 +238,7 @@ int tpq_activation_scales(const LinearCall* call);
 // x holds the sums, int64 or float. Scales them if need be, adds the bias and writes out.
 int tpq_finish(const LinearCall* call);
 int tpq_search(const SearchCall* call);
+int tpq_search_nested(const NestedSearchCall* call);
 int tpq_normalize(const RowsCall* call);
 int tpq_elementwise(const RowsCall* call);
 int tpq_softmax(const RowsCall* call);

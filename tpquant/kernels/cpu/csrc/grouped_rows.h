@@ -102,40 +102,13 @@ struct Row {
 };
 constexpr int32_t kZeroSplit = 16;
 
-// Hands out rows. It converts the scales of several at a time, so it is fastest when they are asked for in order.
-template <Dtype Code, typename Number>
-class Reader {
+// Hands out the codes of rows, from where their first group begins. A row is good until the next call.
+template <Dtype Code>
+class CodeReader {
  public:
-  Reader(const Weight& w, const Layout<Code>& layout)
-      : w(w),
-        layout(layout),
-        cells(layout.cells),
-        run(std::max<i64>(1, kRunCells / std::max<i64>(1, cells))),
-        capacity(round_up(run * cells + 2 * kLanes, kLanes)),
-        numbers(2 * capacity),
-        copy(layout.width) {
-    if (numbers.data) std::fill_n(numbers.data, 2 * capacity, Number());
-  }
+  CodeReader(const Weight& w, const Layout<Code>& layout) : w(w), layout(layout), copy(layout.width) {}
 
-  bool has_memory() const { return numbers.data && copy.data; }
-
-  // The row is good until the next call.
-  INLINE Row<Number> fetch(i64 row) {
-    if (uint64_t(row - first) >= uint64_t(count)) start_run(row);
-    const Number* scales = numbers.data + (row - first) * cells;
-    return {run_codes ? run_codes + (row - first) * row_bytes : codes_of(row), scales, scales + capacity};
-  }
-
- private:
-  static constexpr i64 kRunCells = 256;
-  const Weight& w;
-  const Layout<Code>& layout;
-  i64 cells, run, capacity, first = 0, count = 0, row_bytes = w.row_stride / kPerByte<Code>;
-  const uint8_t* run_codes = nullptr;  // null if some row of this run needs a copy
-  Scratch<Number> numbers;
-  Scratch<uint8_t> copy;
-
-  INLINE i64 start_of(i64 row) const { return w.first_code + row * w.row_stride - layout.left; }
+  bool has_memory() const { return copy.data; }
 
   // Null for a row that starts within a byte, or whose padding lies outside the weight's memory.
   INLINE const uint8_t* in_place(i64 row) const {
@@ -144,7 +117,7 @@ class Reader {
     return is_readable ? (const uint8_t*)w.codes + start / kPerByte<Code> : nullptr;
   }
 
-  __attribute__((noinline)) const uint8_t* codes_of(i64 row) {
+  __attribute__((noinline)) const uint8_t* fetch(i64 row) {
     if (const uint8_t* codes = in_place(row)) return codes;
     const uint8_t* codes = (const uint8_t*)w.codes;
     i64 start = start_of(row), left = layout.left, right = left + w.inputs;
@@ -163,9 +136,51 @@ class Reader {
     return copy.data;
   }
 
+ private:
+  const Weight& w;
+  const Layout<Code>& layout;
+  Scratch<uint8_t> copy;
+
+  INLINE i64 start_of(i64 row) const { return w.first_code + row * w.row_stride - layout.left; }
+};
+
+// Hands out rows. It converts the scales of several at a time, so it is fastest when they are asked for in order.
+template <Dtype Code, typename Number>
+class Reader {
+ public:
+  Reader(const Weight& w, const Layout<Code>& layout)
+      : w(w),
+        layout(layout),
+        cells(layout.cells),
+        run(std::max<i64>(1, kRunCells / std::max<i64>(1, cells))),
+        capacity(round_up(run * cells + 2 * kLanes, kLanes)),
+        numbers(2 * capacity),
+        codes(w, layout) {
+    if (numbers.data) std::fill_n(numbers.data, 2 * capacity, Number());
+  }
+
+  bool has_memory() const { return numbers.data && codes.has_memory(); }
+
+  // The row is good until the next call.
+  INLINE Row<Number> fetch(i64 row) {
+    if (uint64_t(row - first) >= uint64_t(count)) start_run(row);
+    const Number* scales = numbers.data + (row - first) * cells;
+    return {run_codes ? run_codes + (row - first) * row_bytes : codes.fetch(row), scales, scales + capacity};
+  }
+
+ private:
+  static constexpr i64 kRunCells = 256;
+  const Weight& w;
+  const Layout<Code>& layout;
+  i64 cells, run, capacity, first = 0, count = 0, row_bytes = w.row_stride / kPerByte<Code>;
+  const uint8_t* run_codes = nullptr;  // null if some row of this run needs a copy
+  Scratch<Number> numbers;
+  CodeReader<Code> codes;
+
   __attribute__((noinline)) void start_run(i64 row) {
     first = row, count = std::min(run, w.outputs - row);
-    run_codes = w.row_stride % kPerByte<Code> == 0 && in_place(first + count - 1) ? in_place(first) : nullptr;
+    bool is_in_place = w.row_stride % kPerByte<Code> == 0 && codes.in_place(first + count - 1);
+    run_codes = is_in_place ? codes.in_place(first) : nullptr;
     i64 groups = layout.groups;
     bool scales_adjoin = w.spec.row_block == 1 && w.scale_row_stride == groups * w.scale_col_stride;
     bool extras_adjoin = has_outer_scale() || w.extra_row_stride == groups * w.extra_col_stride;

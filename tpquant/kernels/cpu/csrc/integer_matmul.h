@@ -119,7 +119,7 @@ Status run(const LinearCall& call, const Tokens<Code>& x, i64 begin, i64 end) {
   if (call.tokens == 1) return one_token(call, x, begin, end), kOk;
   for (i64 first = begin; first < end && call.tokens; first += kPanel) {
     i64 count = std::min(kPanel, end - first), passes = ceil_div(call.tokens, kTokens);
-    Prefetcher ahead = {uintptr_t(row_codes(call.weight, first + kPanel)), ceil_div(64 * kRows, passes)};
+    Prefetcher ahead = {upcoming_codes(call.weight, first + kPanel), ceil_div(64 * kRows, passes)};
     for (i64 token = 0; token < call.tokens; token += kTokens)
       if (passes < kRows)
         panel<kTokens, kRows>(call, x, token, first, count, ahead);

@@ -4,6 +4,7 @@
 #include "grouped_floats.h"
 #include "grouped_integers.h"
 #include "integer_matmul.h"
+#include "nested.h"
 
 namespace {
 
@@ -41,9 +42,32 @@ Status share_rows(const LinearCall& call, Work work) {
   return in_parallel(w.outputs, 16, call.threads, w.outputs * w.inputs * call.tokens, work);
 }
 
+bool is_nested(const LinearCall& call) { return call.weight.spec.extra == kRowScale; }
+
+// Runs an 8-bit kernel, multiply(call, begin, end), on some rows. A nested weight reaches it as tiles of int8.
+template <typename Multiply>
+Status on_bytes(const LinearCall& call, i64 begin, i64 end, Multiply multiply) {
+  return is_nested(call) ? nested::in_tiles(call, begin, end, multiply) : multiply(call, begin, end);
+}
+
+Status nested_by_few_tokens(const LinearCall& call) {
+  nested::Layout layout(call.weight);
+  i64 width = layout.width, cells = nested::padded_cells(layout);
+  Scratch<uint8_t> bytes(call.tokens * 2 * width);
+  Scratch<int16_t> sums(call.tokens * 2 * cells);
+  if (!bytes.data || !sums.data) return kOutOfMemory;
+  nested::Token tokens[kFewTokens];
+  auto prepare = [&](i64 token, float* values) {
+    tokens[token] = {bytes.data + token * 2 * width, sums.data + token * 2 * cells, encode_group(call, token, 0, values)};
+    nested::arrange(values - layout.left, layout, tokens[token]);
+  };
+  if (Status status = for_each_token(call, prepare, layout.left, width - layout.left - call.width)) return status;
+  return share_rows(call, [&](i64 begin, i64 end) { return nested::few_tokens(call, layout, tokens, begin, end); });
+}
+
 template <typename Code>
 Status integer_linear(const LinearCall& call) {
-  if (call.weight.dtype != kI8) return kUnknownElement;
+  if (call.weight.dtype != kI8 && !is_nested(call)) return kUnknownElement;
   constexpr i64 kLine = 64 / sizeof(Code), kShift = integer_matmul::Products<Code>::kShift;
   i64 width = call.width, stride = round_up(width, kLine) + kLine;  // off a power of two, to spread over cache sets
   Scratch<Code> codes(call.tokens * stride);
@@ -61,7 +85,8 @@ Status integer_linear(const LinearCall& call) {
   });
   if (status) return status;
   integer_matmul::Tokens<Code> x = {codes.data, stride, scales.data, starts.data};
-  return share_rows(call, [&](i64 begin, i64 end) { return integer_matmul::run(call, x, begin, end); });
+  auto multiply = [&](const LinearCall& bytes, i64 begin, i64 end) { return integer_matmul::run(bytes, x, begin, end); };
+  return share_rows(call, [&](i64 begin, i64 end) { return on_bytes(call, begin, end, multiply); });
 }
 
 template <Dtype Code>
@@ -113,7 +138,11 @@ template <Dtype Code>
 Status bytes_by_floats(const LinearCall& call) {
   return float_linear(
       call, 0, call.width, [&](const float* token, float* out) { std::copy_n(token, call.width, out); },
-      [&](const auto& x, i64 begin, i64 end) { return float_matmul::run<Code>(call, x, begin, end); });
+      [&](const auto& x, i64 begin, i64 end) {
+        return on_bytes(call, begin, end, [&](const LinearCall& bytes, i64 first, i64 stop) {
+          return float_matmul::run<Code>(bytes, x, first, stop);
+        });
+      });
 }
 
 template <Dtype Code>
@@ -132,11 +161,12 @@ int tpq_linear(const LinearCall* call) {
   Dtype code = call->weight.dtype;
   if (spec.unit && code == kU4) return grouped_integer_linear<kU4>(*call);
   if (spec.unit && code == kI8) return grouped_integer_linear<kI8>(*call);
+  if (spec.exact && is_nested(*call) && nested::multiplies_directly(*call)) return nested_by_few_tokens(*call);
   if (spec.exact) {
     bool fits_bytes = spec.activations.largest <= 127;
     return fits_bytes ? integer_linear<integer_matmul::Narrowest>(*call) : integer_linear<int16_t>(*call);
   }
-  switch (code) {
+  switch (is_nested(*call) ? kI8 : code) {
     case kI8:
       return bytes_by_floats<kI8>(*call);
     case kE4M3:
@@ -162,6 +192,10 @@ int tpq_activation_scales(const LinearCall* call) {
 }
 
 int tpq_finish(const LinearCall* call) {
+  if (is_nested(*call)) {
+    LinearCall finishing = nested::as_int8(*call);
+    return tpq_finish(&finishing);
+  }
   i64 outputs = call->width;
   if (call->x_dtype != kI64)
     return for_each_token(*call, [&](i64 token, float* values) { emit(*call, token, 0, outputs, values); });

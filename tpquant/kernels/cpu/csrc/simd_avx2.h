@@ -182,6 +182,35 @@ INLINE Floats look_up(Table table, Ints v, int place) {
 }
 constexpr float kTableGain = 0x1p-24f;
 
+// A vector of nested codes has a pair for each 16 bytes. This gives each int16 the bytes of its pair that `pick` names.
+INLINE Shorts from_pairs(const int16_t* pairs, uint16_t pick) {
+  int32_t both;
+  memcpy(&both, pairs, 4);
+  return _mm256_shuffle_epi8(_mm256_set1_epi32(both),
+                             _mm256_set_m128i(_mm_set1_epi16(pick + 0x0202), _mm_set1_epi16(pick)));
+}
+constexpr uint16_t kStepAsShort = 0x8000, kBaseTwice = 0x0101;
+
+// Adds `code * step` times a token's high and low bytes, which are arranged as nested::Token says.
+INLINE void add_nested(const uint8_t* codes, const int16_t* pairs, const uint8_t* token, Ints& high, Ints& low) {
+  __m256i bytes = load_codes(codes), mask = _mm256_set1_epi8(15), steps = from_pairs(pairs, kStepAsShort);
+  __m256i even = _mm256_and_si256(bytes, mask), odd = _mm256_and_si256(_mm256_srli_epi16(bytes, 4), mask);
+  const __m256i* x = (const __m256i*)token;
+  high = mul_add(_mm256_add_epi16(_mm256_maddubs_epi16(even, x[0]), _mm256_maddubs_epi16(odd, x[1])), steps, high);
+  low = mul_add(_mm256_add_epi16(_mm256_maddubs_epi16(x[2], even), _mm256_maddubs_epi16(x[3], odd)), steps, low);
+}
+
+// Writes `code * step + base` for a vector of codes, in order. A code times its step does not carry out of its byte.
+INLINE void expand_nested(const uint8_t* codes, const int16_t* pairs, uint8_t* out) {
+  __m256i bytes = load_codes(codes), mask = _mm256_set1_epi8(15);
+  __m256i steps = from_pairs(pairs, kStepAsShort), bases = from_pairs(pairs, kBaseTwice);
+  __m256i even = _mm256_add_epi8(_mm256_mullo_epi16(_mm256_and_si256(bytes, mask), steps), bases);
+  __m256i odd = _mm256_add_epi8(_mm256_mullo_epi16(_mm256_and_si256(_mm256_srli_epi16(bytes, 4), mask), steps), bases);
+  __m256i fronts = _mm256_unpacklo_epi8(even, odd), backs = _mm256_unpackhi_epi8(even, odd);
+  _mm256_storeu_si256((__m256i*)out, _mm256_permute2x128_si256(fronts, backs, 0x20));
+  _mm256_storeu_si256((__m256i*)out + 1, _mm256_permute2x128_si256(fronts, backs, 0x31));
+}
+
 INLINE float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
 INLINE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 INLINE void pause() { _mm_pause(); }

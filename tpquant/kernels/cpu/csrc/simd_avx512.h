@@ -167,6 +167,33 @@ INLINE Floats look_up(Table table, Ints v, int place) {
 }
 constexpr float kTableGain = 1;
 
+INLINE Shorts from_pairs(const int16_t* pairs, uint16_t pick) {
+  i64 all;
+  memcpy(&all, pairs, 8);
+  constexpr i64 kNext = 0x0202020202020202;
+  __m512i places = _mm512_set_epi64(3 * kNext, 3 * kNext, 2 * kNext, 2 * kNext, kNext, kNext, 0, 0);
+  return _mm512_shuffle_epi8(_mm512_set1_epi64(all), _mm512_add_epi8(places, _mm512_set1_epi16(pick)));
+}
+constexpr uint16_t kStepAsShort = 0x8000, kBaseTwice = 0x0101;
+
+INLINE void add_nested(const uint8_t* codes, const int16_t* pairs, const uint8_t* token, Ints& high, Ints& low) {
+  __m512i bytes = load_codes(codes), mask = _mm512_set1_epi8(15), steps = from_pairs(pairs, kStepAsShort);
+  __m512i even = _mm512_and_si512(bytes, mask), odd = _mm512_and_si512(_mm512_srli_epi16(bytes, 4), mask);
+  const __m512i* x = (const __m512i*)token;
+  high = mul_add(_mm512_add_epi16(_mm512_maddubs_epi16(even, x[0]), _mm512_maddubs_epi16(odd, x[1])), steps, high);
+  low = mul_add(_mm512_add_epi16(_mm512_maddubs_epi16(x[2], even), _mm512_maddubs_epi16(x[3], odd)), steps, low);
+}
+
+INLINE void expand_nested(const uint8_t* codes, const int16_t* pairs, uint8_t* out) {
+  __m512i bytes = load_codes(codes), mask = _mm512_set1_epi8(15);
+  __m512i steps = from_pairs(pairs, kStepAsShort), bases = from_pairs(pairs, kBaseTwice);
+  __m512i even = _mm512_add_epi8(_mm512_mullo_epi16(_mm512_and_si512(bytes, mask), steps), bases);
+  __m512i odd = _mm512_add_epi8(_mm512_mullo_epi16(_mm512_and_si512(_mm512_srli_epi16(bytes, 4), mask), steps), bases);
+  __m512i fronts = _mm512_unpacklo_epi8(even, odd), backs = _mm512_unpackhi_epi8(even, odd);
+  _mm512_storeu_si512(out, _mm512_permutex2var_epi64(fronts, _mm512_set_epi64(11, 10, 3, 2, 9, 8, 1, 0), backs));
+  _mm512_storeu_si512(out + 64, _mm512_permutex2var_epi64(fronts, _mm512_set_epi64(15, 14, 7, 6, 13, 12, 5, 4), backs));
+}
+
 INLINE float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
 INLINE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 INLINE void pause() { _mm_pause(); }

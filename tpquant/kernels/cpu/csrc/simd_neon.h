@@ -166,6 +166,32 @@ INLINE Floats look_up(Table table, Ints v, int place) {
 }
 constexpr float kTableGain = 1;
 
+INLINE void add_nested(const uint8_t* codes, int16_t step, const uint8_t* token, int32x4_t& high, int32x4_t& low) {
+  uint8x16_t bytes = vld1q_u8(codes), halves[2] = {vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8(bytes, 4)};
+  int16x8_t highs = vdupq_n_s16(0);
+  uint16x8_t lows = vdupq_n_u16(0);
+  UNROLL for (int odd = 0; odd < 2; odd++) {
+    int8x16_t w = vreinterpretq_s8_u8(halves[odd]), x_high = vld1q_s8((const int8_t*)token + 32 * odd);
+    uint8x16_t x_low = vld1q_u8(token + 64 + 32 * odd);
+    highs = vmlal_high_s8(vmlal_s8(highs, vget_low_s8(w), vget_low_s8(x_high)), w, x_high);
+    lows = vmlal_high_u8(vmlal_u8(lows, vget_low_u8(halves[odd]), vget_low_u8(x_low)), halves[odd], x_low);
+  }
+  high = mul_add(highs, vdupq_n_s16(step), high);
+  low = mul_add(vreinterpretq_s16_u16(lows), vdupq_n_s16(step), low);
+}
+INLINE void add_nested(const uint8_t* codes, const int16_t* pairs, const uint8_t* token, Ints& high, Ints& low) {
+  add_nested(codes, pairs[0] & 255, token, high.low, low.low);
+  add_nested(codes + 16, pairs[1] & 255, token + 16, high.high, low.high);
+}
+
+INLINE void expand_nested(const uint8_t* codes, const int16_t* pairs, uint8_t* out) {
+  UNROLL for (int cell = 0; cell < 2; cell++) {
+    uint8x16_t bytes = vld1q_u8(codes + 16 * cell), step = vdupq_n_u8(pairs[cell]), base = vdupq_n_u8(pairs[cell] >> 8);
+    uint8x16_t even = vmlaq_u8(base, vandq_u8(bytes, vdupq_n_u8(15)), step);
+    vst2q_u8(out + 32 * cell, (uint8x16x2_t{{even, vmlaq_u8(base, vshrq_n_u8(bytes, 4), step)}}));
+  }
+}
+
 INLINE float from_half(uint16_t bits) {
   return vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(bits))), 0);
 }

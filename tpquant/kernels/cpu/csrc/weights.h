@@ -43,6 +43,11 @@ INLINE uintptr_t row_address(const Weight& w, i64 row) {
   return uintptr_t(w.codes) + (w.first_code + row * w.row_stride) / (w.dtype == kU4 || w.dtype == kE2M1 ? 2 : 1);
 }
 
+// Where the codes lie that are multiplied next, when `row` is the next row.
+INLINE uintptr_t upcoming_codes(const Weight& w, i64 row) {
+  return w.upcoming ? uintptr_t(w.upcoming) : row_address(w, row);
+}
+
 // Walks through the codes that are needed next, so that memory is read while the cores compute.
 struct Prefetcher {
   uintptr_t address;
