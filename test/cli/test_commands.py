@@ -18,7 +18,7 @@ from support.selection import quick_and_slow
 
 from tpquant import Generator, load, quantize_
 from tpquant.checkpoint.hf import skeleton
-from tpquant.cli import prompts, verify
+from tpquant.cli import common, prompts, verify
 from tpquant.cli.convert import convert
 from tpquant.cli.sharding import sharding_of
 from tpquant.launch import launcher
@@ -69,6 +69,12 @@ def test_joins_torchruns_ranks(folder):
     joined = report(*options, run=torchrun)
     assert len(joined["bytes_per_rank"]) == 2
     assert joined["token_ids"] == report(*options, "--tp", 3)["token_ids"]
+
+
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", "float32"), ("cuda", "bfloat16")])
+def test_the_default_dtype_follows_the_device(device, dtype):
+    assert common.dtype_on(device, None) == dtype
+    assert common.dtype_on(device, common.Dtype.float16) == "float16"
 
 
 def test_samples_for_a_file_of_prompts(folder, tmp_path):

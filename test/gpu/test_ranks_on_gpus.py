@@ -32,7 +32,8 @@ def folder(tmp_path):
 
 
 def generate(folder, *options):
-    return "-m", "tpquant", "generate", folder, "--quant", "int8-exact", "--max-new-tokens", 8, "--json", *options
+    command = "-m", "tpquant", "generate", folder, "--quant", "int8-exact", "--max-new-tokens", 8, "--json"
+    return *command, "--dtype", "float32", *options  # the CPU's default
 
 
 def tokens_of(output):

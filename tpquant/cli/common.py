@@ -41,12 +41,19 @@ Exact = Annotated[
         "float one gets int8-exact.",
     ),
 ]
-DtypeOption = Annotated[Dtype, typer.Option(help="The dtype of activations and unquantized weights.")]
+_DTYPE_HELP = "The dtype of activations and unquantized weights."
+DtypeOption = Annotated[Dtype, typer.Option(help=_DTYPE_HELP)]
+DtypeByDevice = Annotated[Dtype | None, typer.Option(help=_DTYPE_HELP, show_default="float32, or bfloat16 on a GPU")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads per rank.", show_default="its share of the cores")]
 DeviceOption = Annotated[Device, typer.Option(help="auto takes GPUs if every rank can have one.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub id.", show_default=False)]
 Subfolder = Annotated[str, typer.Option(help="The folder within the model's that holds it.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+
+
+def dtype_on(device_type: str, wanted: Dtype | None) -> Dtype:
+    """Returns the dtype to run in. A GPU's tensor cores are for half precision."""
+    return wanted or (Dtype.bfloat16 if device_type == "cuda" else Dtype.float32)
 
 
 def check_preset(name: str | None, exact: bool = False) -> None:

@@ -36,7 +36,7 @@ class Job:
     repository: Repository
     quant: str | None
     exact: bool
-    dtype: common.Dtype
+    dtype: common.Dtype | None
     compress: bool
     sharding: Sharding
     max_batch: int
@@ -64,7 +64,7 @@ def generate(
     top_p: Annotated[float, typer.Option(help="Then among the fewest that have this share of the probability.")] = 1.0,
     seed: Annotated[int, typer.Option(help="The first prompt's seed. Each later one adds 1.")] = 0,
     max_batch: Annotated[int, typer.Option(min=1, help="How many prompts run at a time.")] = 32,
-    dtype: common.DtypeOption = common.Dtype.float32,
+    dtype: common.DtypeByDevice = None,
     device: common.DeviceOption = Device.auto,
     threads: common.Threads = None,
     compress: Annotated[bool, typer.Option("--compress", help="Send sums as int8, for slow links.")] = False,
@@ -106,8 +106,8 @@ def generate(
 
 def _answer(job: Job, mesh: DeviceMesh) -> dict[str, Any]:
     tokenizer = common.load_tokenizer(job.repository)
-    sharding = job.sharding._asdict()
-    model = load(job.repository, mesh, job.quant, job.dtype.torch, exact=job.exact, compress=job.compress, **sharding)
+    sharding, dtype = job.sharding._asdict(), common.dtype_on(mesh.device_type, job.dtype)
+    model = load(job.repository, mesh, job.quant, dtype.torch, exact=job.exact, compress=job.compress, **sharding)
     encoded = [prompts.encode(tokenizer, text, limits.context_length(model)) for text in job.call.prompts]
     call = job.call._replace(prompts=encoded, max_new_tokens=_new_tokens(job, model, encoded))
     held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up

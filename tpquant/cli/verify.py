@@ -73,7 +73,7 @@ def verify(
     ] = None,
     tp: Annotated[str, typer.Option(metavar="N,N,...", help="The world sizes to try.")] = "1,2,3",
     prompt: Annotated[str, typer.Option(help="The text to compare on.", show_default="a short paragraph")] = _TEXT,
-    dtype: common.DtypeOption = common.Dtype.float32,
+    dtype: common.DtypeByDevice = None,
     device: common.DeviceOption = Device.auto,
     threads: common.Threads = None,
     as_json: common.Json = False,
@@ -91,6 +91,7 @@ def verify(
     sizes = [given] if given else [int(size) for size in tp.split(",")]
     # Equal bits are promised on one kind of device, so every run gets the kind that the largest can have.
     device = Device(choose(device, torchrun.ranks_here(max(sizes))))
+    dtype = common.dtype_on(device.value, dtype)
     sharding, repository = sharding_of(plan, expert_parallel), common.fetch(model, revision, subfolder)
     preset = common.preset_for(repository, quant, exact=True)
     observe = functools.partial(_observe, repository, prompt, dtype, preset, exact, sharding)
