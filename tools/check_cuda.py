@@ -101,7 +101,7 @@ def all_cases():
         cases += [Case(preset, SQUARE, tokens, use=use) for use in ("split", "backward")]
         cases += [Case(preset, STACK, tokens)]
     cases += [Case(name, SQUARE, tokens) for name, tokens in itertools.product(OTHER_FORMATS, BUCKETS)]
-    for preset, dtype, head_size in itertools.product(PRESETS, FLOATS, (64, 80, 128, 256)):
+    for preset, dtype, head_size in itertools.product(PRESETS, FLOATS, (64, 80, 128, 256, 512)):
         cases += [Case(preset, (14336, 4096, head_size), 1, dtype, "between")]
     return cases + [Case("int8-exact", (256, 140_000), tokens) for tokens in (1, 64)]
 
@@ -133,7 +133,8 @@ def launches_between_layers(case, arch):
         cache = invariant.new_pages(key, 4, True), invariant.new_pages(key, 4, False)
         invariant.store(*cache, key, key, ids[:, 0])
         for sinks, cap in [(None, 0.0), (gain[:8], 50.0)]:
-            invariant.attend(query, *cache, ids, ids, sinks, 0.1, cap)
+            for table in (ids, empty(tokens, 64, dtype=torch.int64)):  # the longer context is split
+                invariant.attend(query, *cache, table, ids, sinks, 0.1, cap)
     return [launch for launch in launches if launch.name not in MATMULS]
 
 
@@ -211,7 +212,7 @@ def faults_in(code, launch, arch, budget):
         faults.append(f"spills {code.spilled_bytes} bytes")
     if code.shared_kib > SHARED_KIB[arch]:
         faults.append(f"needs more than {SHARED_KIB[arch]} KiB of shared memory")
-    multiplies = launch.name in MATMULS or (launch.name == "attend" and launch.arguments[0].itemsize == 2)
+    multiplies = launch.name in MATMULS or (launch.name.startswith("attend") and launch.arguments[0].itemsize == 2)
     if multiplies and not code.loop:
         faults.append("has no loop on tensor cores")
     if code.has_shallow_dot:

@@ -8,7 +8,7 @@ if not torch.cuda.device_count():
     Needs.GPU.skip()
 
 from hypothesis import given, seed, settings
-from support import invariant_cases
+from support import cuda_cases, invariant_cases
 from support.helpers import assert_equal
 from support.models import tiny
 
@@ -28,6 +28,22 @@ def test_the_invariant_kernels(part):
 
     check()
     invariant_cases.check_values_that_are_not_finite("cuda")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "group"),
+    [
+        (torch.bfloat16, (128, 128), 4),
+        (torch.bfloat16, (192, 128), 1),
+        (torch.bfloat16, (512, 512), 17),
+        (torch.float16, (64, 64), 7),
+        (torch.float32, (80, 40), 2),
+        (torch.float32, (512, 512), 2),
+    ],
+    ids=str,
+)
+def test_attention_keeps_its_bits_when_a_context_is_split(dtype, sizes, group):
+    cuda_cases.check_long_attention("cuda", dtype, sizes, group, 37, 5000, has_sinks=group % 2 == 1)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from support.models import SMOLLM_135M
 
 from tpquant import Int4Config, Int8Config, quantize_
 from tpquant.kernels import experts, reference
-from tpquant.kernels.cuda import backend, routes
+from tpquant.kernels.cuda import attention, backend, routes
 from tpquant.kernels.cuda.choice import Gemm
 from tpquant.kernels.cuda.quantizer import Quantizer
 from tpquant.tensor.quantized import as_weight
@@ -135,6 +135,16 @@ def test_a_backward_matmul_decodes_a_shard_that_starts_mid_block(config):
         mock.patch.object(routes, "choose", lambda problem, gpu: choose(problem._replace(tokens=4096), gpu)),
     ):
         check_linear("cpu", varied(3, 40, dtype=torch.bfloat16), as_weight(weight), None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "group", "has_sinks"),
+    quick_and_slow([(torch.bfloat16, (24, 40), 2, True)], [(torch.float32, (64, 32), 17, False)]),
+    ids=str,
+)
+def test_attention_keeps_its_bits_when_a_context_is_split(dtype, sizes, group, has_sinks):
+    with interpreted_gpu(HOPPER), mock.patch.object(attention, "SEGMENT", 64):
+        cuda_cases.check_long_attention("cpu", dtype, sizes, group, 37, 175, has_sinks)
 
 
 def test_an_eager_layer_is_prepared_and_sees_updates():

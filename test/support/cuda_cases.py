@@ -1,14 +1,17 @@
 """Checks of the GPU's kernels against the reference, for a real GPU and for the interpreter alike."""
 
+from unittest import mock
+
 import torch
 from hypothesis import strategies as st
 
 from support.helpers import CONFIGS, assert_close, assert_equal, configs, dtypes, quantized, size_of_terms, varied
 from tpquant import Float8Config, Int4Config, Int8Config, QuantizedTensor
 from tpquant.kernels import reference
-from tpquant.kernels.cuda import backend
+from tpquant.kernels.cuda import attention, backend
 from tpquant.kernels.cuda.choice import choose
 from tpquant.kernels.cuda.problem import describe
+from tpquant.kernels.functions import PAGE
 from tpquant.kernels.interface import Weight
 from tpquant.linear.layer import quantized_linear
 from tpquant.tensor.quantized import as_weight
@@ -155,3 +158,31 @@ def check_experts(device, config, tokens, as_gpu):
         with as_gpu():
             actual = quantized_linear(x.to(device), there, ends=ends.to(device))
         assert_matches(actual, expected, stack.spec, x.dtype, device)
+
+
+def check_long_attention(device, dtype, sizes, group, first, length, has_sinks):
+    """The last tokens of a context of several segments, whose pages before the first key have been released."""
+    generator, pages, kv_heads = torch.Generator().manual_seed(0), -(-length // PAGE), 2
+    stops = torch.tensor([first, first + 1, first + attention.SEGMENT, length - 1, length])  # the first sees nothing
+    query = torch.randn(len(stops), kv_heads * group, sizes[0], generator=generator).to(dtype)
+    key, value = (torch.randn(length, kv_heads, size, generator=generator).to(dtype) for size in sizes)
+    sinks, scale = query[0, :, 0] if has_sinks else None, sizes[0] ** -0.5
+
+    at, table = torch.arange(length), torch.randperm(pages, generator=generator)[None]
+    scores = torch.einsum("qhd,khd->qhk", query.double(), key.double().repeat_interleave(group, 1)) * scale
+    weights = scores.exp() * ((at >= first) & (at < stops[:, None]))[:, None]
+    totals = weights.sum(-1, keepdim=True) + (sinks.double().exp()[:, None] if has_sinks else 1e-300)
+    expected = torch.einsum("qhk,khd->qhd", weights / totals, value.double().repeat_interleave(group, 1))
+
+    slots = table[0, at // PAGE] * PAGE + at % PAGE
+    table[0, : first // PAGE] = 1 << 40
+    spans = torch.stack([stops * 0, stops * 0 + first, stops], -1)
+    cache = [torch.full((pages, kv_heads, PAGE, size), torch.nan, dtype=dtype, device=device) for size in sizes]
+    attention.store(*cache, *moved(device, key[first:], value[first:], slots[first:]))
+    query, table, spans, sinks = moved(device, query, table, spans, sinks)
+    with mock.patch.object(attention, "_ENOUGH_PROGRAMS", 0):  # as in a prefill or a large batch
+        together = attention.attend(query, *cache, table, spans, sinks, scale, 0.0)
+    assert_close(together.cpu(), expected, scale=expected.abs().clamp(min=1))
+    assert_equal(attention.attend(query, *cache, table, spans, sinks, scale, 0.0), together)
+    with mock.patch.multiple(attention, _ENOUGH_PROGRAMS=4, _SPLIT_PROGRAMS=4):  # fewer programs than segments
+        assert_equal(attention.attend(query[-1:], *cache, table, spans[-1:], sinks, scale, 0.0), together[-1:])

@@ -133,6 +133,20 @@ def current_stream(tensor: Tensor) -> int:
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 
 
+def current_gpu() -> int:
+    """Returns `torch.cuda.current_device()` faster, once CUDA is in use."""
+    return torch._C._cuda_getDevice()
+
+
+def gpu_stream_getter() -> Callable[[int], int]:
+    """Returns the function from a GPU's index to the handle of its current stream."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+# Takes a shape, strides and a dtype. It skips the dispatcher, as Inductor's code does.
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+
+
 def is_known(condition: Any) -> bool:
     """Returns whether a condition on sizes is known to hold while tracing. Another rank may decide it at run time."""
     if isinstance(condition, bool):

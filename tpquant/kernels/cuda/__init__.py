@@ -1,8 +1,8 @@
 """The kernels for NVIDIA GPUs. Nothing here waits for the device, so CUDA graphs capture it.
 
 problem.py describes a call, choice.py picks its kernel and tiles, routes.py prepares the launches, and backend.py is
-the way in. invariant.py has what lies between the layers, and shared_inputs.py quantizes one input for
-several. The modules named `triton_*` hold what runs on the device.
+the way in. invariant.py and attention.py have what lies between the layers, and shared_inputs.py quantizes one input
+for several. The modules named `triton_*` hold what runs on the device.
 """
 
 import functools

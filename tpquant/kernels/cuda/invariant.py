@@ -1,14 +1,14 @@
 """The kernels of reference/invariant.py, on an NVIDIA GPU. Importing this needs Triton."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpquant.kernels.cuda import shared_inputs, triton_attention, triton_ordered, triton_rows
+from tpquant.kernels.cuda import shared_inputs, triton_ordered, triton_rows
+from tpquant.kernels.cuda.attention import attend, store
 from tpquant.kernels.cuda.choice import next_power_of_2
-from tpquant.kernels.cuda.launch import Grid, Launcher, packed, tiles_in
+from tpquant.kernels.cuda.launch import launch, packed, tiles_in
 from tpquant.kernels.cuda.problem import is_aligned
 from tpquant.kernels.reference.invariant import new_pages
 
@@ -24,7 +24,7 @@ def row_sum(x: Tensor, divisor: int) -> Tensor:
     out, width = x.new_empty(*x.shape[:-1], 1), x.shape[-1]
     part = min(next_power_of_2(width), 8 * _PART)
     arguments = packed(x), out, divisor
-    _launch(triton_rows.row_sum, (_tokens(x), 1, 1), arguments, _warps(part), (divisor >> 31,), width=width, PART=part)
+    launch(triton_rows.row_sum, (_tokens(x), 1, 1), arguments, _warps(part), (divisor >> 31,), width=width, PART=part)
     return out
 
 
@@ -41,7 +41,7 @@ def matmul(a: Tensor, b: Tensor, is_layer: bool) -> Tensor:
     sizes = depth, columns, *a.stride(), *b.stride()
     variant = is_aligned(a), is_aligned(b), *[(size == 1, size % 16 == 0, size >> 31) for size in sizes]
     arguments = a, b, out, rows, *sizes
-    _launch(triton_ordered.ordered_matmul, grid, arguments, 4, variant, USES_TENSOR_CORES=uses_tensor_cores, **tile)
+    launch(triton_ordered.ordered_matmul, grid, arguments, 4, variant, USES_TENSOR_CORES=uses_tensor_cores, **tile)
     return out
 
 
@@ -61,36 +61,7 @@ def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     out, width = x.new_empty(x.shape, dtype=torch.float32), x.shape[-1]
     part = min(next_power_of_2(width), 8 * _PART)
     bound = {"width": width, "TAKES_LOG": takes_log, "PART": part}
-    _launch(triton_rows.softmax, (_tokens(x), 1, 1), (packed(x), out, float(temperature)), _warps(part), **bound)
-    return out
-
-
-def store(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
-    arguments = keys, values, packed(key), packed(value), slots.contiguous()
-    _launch(triton_attention.store, (len(slots), keys.shape[1], 1), arguments, 1, **_head_sizes(keys, values))
-
-
-def attend(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    spans: Tensor,
-    sinks: Tensor | None,
-    scale: float,
-    cap: float,
-) -> Tensor:
-    (tokens, heads, _), kv_heads, sizes = query.shape, keys.shape[1], _head_sizes(keys, values)
-    out, group = query.new_empty(tokens, heads, values.shape[-1]), heads // kv_heads
-    # The tiles follow from the head's size alone. Only how many of their rows are used changes with the phase.
-    tile = 64 if query.itemsize == 2 and sizes["SIZE"] <= 128 else 16
-    key_tile = min(tile, 4096 // sizes["SIZE"]) if tile == 64 else tile  # more would spill registers
-    warps = 4 if tile == 64 else 8 if query.itemsize * sizes["SIZE"] <= 512 else 16
-    rows_each = min(tile, group) if tokens <= len(table) else tile
-    tensors = packed(query), keys, values, packed(table), packed(spans), None if sinks is None else packed(sinks), out
-    grid, counts = (tiles_in(tokens * group, rows_each), kv_heads, 1), (tokens, group, table.shape[1], rows_each)
-    bound = {"scale": scale, "cap": cap or None, "ROWS": tile, "KEYS": key_tile, **sizes}
-    _launch(triton_attention.attend, grid, (*tensors, *counts), warps, **bound)
+    launch(triton_rows.softmax, (_tokens(x), 1, 1), (packed(x), out, float(temperature)), _warps(part), **bound)
     return out
 
 
@@ -114,7 +85,7 @@ def _tokenwise(
     inputs = (None if operand is None else packed(operand) for operand in (x, *others))
     outputs = (out, quantized.scales, quantized.rows) if quantized else (out, None, None)
     bound |= quantizer.constants if quantizer else _NOT_QUANTIZING
-    _launch(
+    launch(
         kernel,
         (tokens * tiles_in(width, part), 1, 1),
         (*inputs, *outputs),
@@ -133,24 +104,3 @@ def _tokens(x: Tensor) -> int:
 
 def _warps(part: int) -> int:
     return min(max(part // 512, 1), 32)
-
-
-def _head_sizes(keys: Tensor, values: Tensor) -> dict[str, int]:
-    key_size, value_size = keys.shape[-1], values.shape[-1]
-    return {"key_size": key_size, "value_size": value_size, "SIZE": next_power_of_2(max(key_size, value_size, 16))}
-
-
-def _launch(
-    kernel: Any, grid: Grid, arguments: tuple[Any, ...], warps: int, variant: tuple[Any, ...] = (), **bound: Any
-) -> None:
-    """Launches a kernel. `variant` has what Triton specializes on, if that can change for arguments of these types."""
-    if all(grid):
-        types: Any = tuple(x.dtype if isinstance(x, Tensor) else type(x) for x in arguments) + variant
-        with torch.cuda.device_of(arguments[0]):
-            _launcher(kernel, arguments[0].device, types, warps, **bound)(grid, *arguments)
-
-
-@functools.lru_cache(maxsize=4096)
-def _launcher(kernel: Any, device: torch.device, types: tuple[Any, ...], warps: int, **bound: Any) -> Launcher:
-    """Returns the kernel's launcher for one device and these types, which its compiled code is tied to."""
-    return Launcher(kernel, warps=warps, **bound)

@@ -1,4 +1,12 @@
-"""Attention over a paged cache. Tiles of keys start at a token's first key, and have one shape in every phase."""
+"""Attention over a paged cache, with the same bits in prefill, in decode and in any batch.
+
+A token's keys are cut into segments at fixed distances from its first key. Each segment gets an online softmax of its
+own, and the segments are folded in order. So one program can take them all (`attend`), or several can share them out
+(`attend_split`) and leave the folding to `merge`, as in flash decoding.
+
+A softmax under way is a triple: the highest score, the sum of the weights, and the weighted sum of the values.
+KEY_SIZE and VALUE_SIZE are the powers of two that cover a head's sizes.
+"""
 
 import triton
 import triton.language as tl
@@ -6,8 +14,12 @@ import triton.language as tl
 from tpquant.kernels import functions
 from tpquant.kernels.cuda.triton_rows import soft_cap
 
+TAIL = 4  # floats after a segment's weighted sum in `partials`: its peak, its total, and padding to 16 bytes
+_TAIL = tl.constexpr(TAIL)
 _PAGE = tl.constexpr(functions.PAGE)
 _LAST = tl.constexpr(2**62)
+_LOWEST = tl.constexpr(-1e38)  # unlike minus infinity, it can be taken from itself
+_MERGED_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -19,15 +31,96 @@ def store(
     slots: tl.tensor,
     key_size: tl.tensor,
     value_size: tl.tensor,
-    SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
 ) -> None:
     """Writes each token's key and value to its slot. The grid is (tokens, KV heads)."""
-    token, head, heads, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1), tl.arange(0, SIZE)
-    slot = tl.load(slots + token)
-    source, target = token * heads + head, (slot // _PAGE * heads + head) * _PAGE + slot % _PAGE
-    tl.store(keys + target * key_size + d, tl.load(key + source * key_size + d, mask=d < key_size), mask=d < key_size)
-    new_value = tl.load(value + source * value_size + d, mask=d < value_size)
-    tl.store(values + target * value_size + d, new_value, mask=d < value_size)
+    token, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    k, v, slot, source = tl.arange(0, KEY_SIZE), tl.arange(0, VALUE_SIZE), tl.load(slots + token), token * heads + head
+    new_key = tl.load(key + source * key_size + k, mask=k < key_size)
+    new_value = tl.load(value + source * value_size + v, mask=v < value_size)
+    target = (slot // _PAGE * heads + head) * _PAGE + slot % _PAGE
+    tl.store(keys + target * key_size + k, new_key, mask=k < key_size)
+    tl.store(values + target * value_size + v, new_value, mask=v < value_size)
+
+
+@triton.jit
+def _no_keys(ROWS: tl.constexpr, VALUE_SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return (
+        tl.full((ROWS,), _LOWEST, tl.float32),
+        tl.zeros((ROWS,), tl.float32),
+        tl.zeros((ROWS, VALUE_SIZE), tl.float32),
+    )
+
+
+@triton.jit
+def _before_any_key(
+    sinks: tl.tensor | None, heads: tl.tensor, VALUE_SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    peak, total, mixed = _no_keys(heads.shape[0], VALUE_SIZE)
+    if sinks is not None:
+        peak, total = tl.load(sinks + heads).to(tl.float32), total + 1.0
+    return peak, total, mixed
+
+
+@triton.jit
+def _folded(
+    peak: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    next_peak: tl.tensor,
+    next_total: tl.tensor,
+    next_mixed: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Joins a softmax with the next segment's. All is elementwise, so every kernel gets the same bits."""
+    top = tl.maximum(peak, next_peak)
+    old, new = tl.exp(peak - top), tl.exp(next_peak - top)
+    return top, total * old + next_total * new, mixed * old[:, None] + next_mixed * new[:, None]
+
+
+@triton.jit
+def _result(total: tl.tensor, mixed: tl.tensor) -> tl.tensor:
+    # Masked keys can change the sign of a zero, and adding zero drops that sign.
+    return (mixed + 0.0) * tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None]
+
+
+@triton.jit
+def _segment(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    row_stops: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor | None,
+    key_size: tl.constexpr,
+    value_size: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The softmax over the segment that starts at `first`, for the KV head of the grid's second dim."""
+    k, v = tl.arange(0, queries.shape[1])[None, :], tl.arange(0, VALUE_SIZE)[None, :]
+    peak, total, mixed = _no_keys(queries.shape[0], VALUE_SIZE)
+    for tile in tl.range(first, tl.minimum(first + SEGMENT, stop), KEYS, num_stages=STAGES):
+        at = tile + tl.arange(0, KEYS)
+        place, is_stored = at.to(tl.uint32), (at < stop)[:, None]  # unsigned, it divides by a shift
+        page = tl.load(pages + place // _PAGE, mask=at < stop, other=0).to(tl.uint32)
+        slots = ((page * tl.num_programs(1) + tl.program_id(1)) * _PAGE + place % _PAGE).to(tl.int64)[:, None]
+        tile_keys = tl.load(keys + slots * key_size + k, mask=is_stored & (k < key_size), other=0.0)
+        tile_values = tl.load(values + slots * value_size + v, mask=is_stored & (v < value_size), other=0.0)
+        scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee") * scale
+        if cap is not None:
+            scores = soft_cap(scores, cap)
+        scores = tl.where(at[None, :] < row_stops, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, kept = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        mixed = tl.dot(weights.to(tile_values.dtype), tile_values, mixed * kept[:, None], input_precision="ieee")
+        total, peak = total * kept + tl.sum(weights, 1), new_peak
+    return peak, total, mixed
 
 
 @triton.jit(do_not_specialize=["tokens", "group", "table_width", "rows_each"])
@@ -45,51 +138,142 @@ def attend(
     rows_each: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor | None,
-    key_size: tl.tensor,
-    value_size: tl.tensor,
-    SIZE: tl.constexpr,
+    key_size: tl.constexpr,
+    value_size: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Computes attention. The grid is (runs of `rows_each` rows, KV heads), and a row is one token's query head.
 
     Rows whose keys start at the same place share a pass over them. A run makes as many passes as it needs.
     """
-    kv_head, kv_heads, d = tl.program_id(1), tl.num_programs(1), tl.arange(0, SIZE)[None, :]
+    k, v = tl.arange(0, KEY_SIZE)[None, :], tl.arange(0, VALUE_SIZE)[None, :]
     rows = tl.program_id(0) * rows_each + tl.arange(0, ROWS)
-    token, head = rows // group, kv_head * group + rows % group
+    token, head = rows // group, tl.program_id(1) * group + rows % group
     exists = (tl.arange(0, ROWS) < rows_each) & (token < tokens)
-    places = (token.to(tl.int64) * kv_heads * group + head)[:, None]
-    queries = tl.load(query + places * key_size + d, mask=exists[:, None] & (d < key_size), other=0.0)
+    places = (token.to(tl.int64) * tl.num_programs(1) * group + head)[:, None]
+    queries = tl.load(query + places * key_size + k, mask=exists[:, None] & (k < key_size), other=0.0)
     sequences = tl.load(spans + 3 * token, mask=exists, other=0)
     starts = tl.where(exists, (sequences << 32) + tl.load(spans + 3 * token + 1, mask=exists, other=0), _LAST)
     stops = tl.load(spans + 3 * token + 2, mask=exists, other=0).to(tl.int32)
 
-    peak, total = tl.full((ROWS,), -1e38, tl.float32), tl.zeros((ROWS,), tl.float32)
-    if sinks is not None:
-        peak = tl.load(sinks + head, mask=exists, other=0.0).to(tl.float32)
-        total += 1.0
-    mixed = tl.zeros((ROWS, SIZE), tl.float32)
+    peak, total, mixed = _before_any_key(sinks, head, VALUE_SIZE)
     start = tl.min(starts, 0)
     while start < _LAST:
         row_stops, pages = tl.where(starts == start, stops, 0), table + (start >> 32) * table_width
         stop = tl.max(row_stops, 0)
-        for tile in range(start.to(tl.int32), stop, KEYS):
-            at = tile + tl.arange(0, KEYS)
-            page = tl.load(pages + at // _PAGE, mask=at < stop, other=0)
-            slots, is_stored = ((page * kv_heads + kv_head) * _PAGE + at % _PAGE)[:, None], (at < stop)[:, None]
-            tile_keys = tl.load(keys + slots * key_size + d, mask=is_stored & (d < key_size), other=0.0)
-            tile_values = tl.load(values + slots * value_size + d, mask=is_stored & (d < value_size), other=0.0)
-            scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee") * scale
-            if cap is not None:
-                scores = soft_cap(scores, cap)
-            scores = tl.where(at[None, :] < row_stops[:, None], scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, kept = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-            added = tl.dot(weights.to(tile_values.dtype), tile_values, mixed * kept[:, None], input_precision="ieee")
-            # A tile that is there only for other rows must leave this one exactly as it was.
-            mixed = tl.where((tile < row_stops)[:, None], added, mixed)
-            total, peak = total * kept + tl.sum(weights, 1), new_peak
+        for first in range(start.to(tl.int32), stop, SEGMENT):
+            segment = _segment(
+                queries,
+                keys,
+                values,
+                pages,
+                first,
+                stop,
+                row_stops[:, None],
+                scale,
+                cap,
+                key_size,
+                value_size,
+                VALUE_SIZE,
+                SEGMENT,
+                KEYS,
+                STAGES,
+            )
+            joined = _folded(peak, total, mixed, segment[0], segment[1], segment[2])
+            # A segment that is there only for other rows must leave this one exactly as it was.
+            has_keys = first < row_stops
+            peak, total = tl.where(has_keys, joined[0], peak), tl.where(has_keys, joined[1], total)
+            mixed = tl.where(has_keys[:, None], joined[2], mixed)
         start = tl.min(tl.where(starts > start, starts, _LAST), 0)
-    result = tl.div_rn(mixed, tl.where(total == 0, 1.0, total)[:, None]).to(out.dtype.element_ty)
-    tl.store(out + places * value_size + d, result, mask=exists[:, None] & (d < value_size))
+    result = _result(total, mixed).to(out.dtype.element_ty)
+    tl.store(out + places * value_size + v, result, mask=exists[:, None] & (v < value_size))
+
+
+@triton.jit(do_not_specialize=["group", "table_width", "segments"])
+def attend_split(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    spans: tl.tensor,
+    partials: tl.tensor,
+    group: tl.tensor,
+    table_width: tl.tensor,
+    segments: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor | None,
+    key_size: tl.constexpr,
+    value_size: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Leaves each segment's softmax in `partials`, which is `[tokens, heads, segments, value width + TAIL]`.
+
+    The grid is (each token's runs of heads, KV heads, splits), and the splits take segments in turn.
+    """
+    k, v = tl.arange(0, KEY_SIZE)[None, :], tl.arange(0, VALUE_SIZE)[None, :]
+    runs = tl.cdiv(group, ROWS)
+    token, rows = tl.program_id(0) // runs, tl.program_id(0) % runs * ROWS + tl.arange(0, ROWS)
+    places, exists = (token * tl.num_programs(1) + tl.program_id(1)) * group + rows, rows < group
+    pages = table + tl.load(spans + 3 * token) * table_width
+    start, stop = tl.load(spans + 3 * token + 1).to(tl.int32), tl.load(spans + 3 * token + 2).to(tl.int32)
+    queries = tl.load(query + places[:, None] * key_size + k, mask=exists[:, None] & (k < key_size), other=0.0)
+    for segment in range(tl.program_id(2), tl.cdiv(stop - start, SEGMENT), tl.num_programs(2)):
+        first = start + segment * SEGMENT
+        peak, total, mixed = _segment(
+            queries,
+            keys,
+            values,
+            pages,
+            first,
+            stop,
+            stop,
+            scale,
+            cap,
+            key_size,
+            value_size,
+            VALUE_SIZE,
+            SEGMENT,
+            KEYS,
+            STAGES,
+        )
+        cells = partials + (places * segments + segment) * (VALUE_SIZE + _TAIL)
+        tl.store(cells[:, None] + v, mixed, mask=exists[:, None])
+        tl.store(cells + VALUE_SIZE, peak, mask=exists)
+        tl.store(cells + VALUE_SIZE + 1, total, mask=exists)
+
+
+@triton.jit(do_not_specialize=["segments"])
+def merge(
+    partials: tl.tensor,
+    spans: tl.tensor,
+    sinks: tl.tensor | None,
+    out: tl.tensor,
+    segments: tl.tensor,
+    value_size: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    SEGMENT: tl.constexpr,
+) -> None:
+    """Folds the segments that `attend_split` left in `partials`. The grid is (tokens, heads)."""
+    token, head, v = tl.program_id(0), tl.program_id(1) + tl.arange(0, 1), tl.arange(0, VALUE_SIZE)[None, :]
+    place = token * tl.num_programs(1) + head
+    count = tl.cdiv(tl.load(spans + 3 * token + 2) - tl.load(spans + 3 * token + 1), SEGMENT).to(tl.int32)
+    peak, total, mixed = _before_any_key(sinks, head, VALUE_SIZE)
+    for first in range(0, count, _MERGED_AT_ONCE):
+        for index in tl.static_range(_MERGED_AT_ONCE):  # unrolled, so that the loads are all under way at once
+            cell = partials + (place * segments + first + index) * (VALUE_SIZE + _TAIL)
+            exists = first + index + tl.arange(0, 1) < count
+            next_peak = tl.load(cell + VALUE_SIZE, mask=exists, other=_LOWEST)
+            next_total = tl.load(cell + VALUE_SIZE + 1, mask=exists, other=0.0)
+            next_mixed = tl.load(cell[:, None] + v, mask=exists[:, None], other=0.0)
+            peak, total, mixed = _folded(peak, total, mixed, next_peak, next_total, next_mixed)
+    tl.store(out + place[:, None] * value_size + v, _result(total, mixed).to(out.dtype.element_ty), mask=v < value_size)

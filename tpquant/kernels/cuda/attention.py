@@ -1,0 +1,87 @@
+"""The paged attention of reference/invariant.py, on an NVIDIA GPU. Importing this needs Triton."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tpquant.kernels import scaled_mm
+from tpquant.kernels.cuda import triton_attention
+from tpquant.kernels.cuda.choice import next_power_of_2
+from tpquant.kernels.cuda.launch import launch, packed, tiles_in
+from tpquant.kernels.functions import PAGE
+
+# Keys get a softmax of their own in segments of this many, counted from a token's first key. It decides the last bits.
+SEGMENT = 256
+# These only decide whether one program takes all of a token's segments, or several share them out.
+_ENOUGH_PROGRAMS = 128
+_SPLIT_PROGRAMS = 512
+_MOST_PARTIALS = 1 << 26  # floats
+
+
+class Tiles(NamedTuple):
+    """A program's tiles. They follow from the head's sizes and the GPU, and are the same in every phase."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int  # two for each tile that is loaded ahead, since its page is looked up first
+
+
+def store(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+    arguments = keys, values, packed(key), packed(value), slots.contiguous()
+    sizes = _head_sizes(keys.shape[-1], values.shape[-1])
+    launch(triton_attention.store, (slots.shape[0], keys.shape[1], 1), arguments, 1, **sizes)
+
+
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor,
+    spans: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    cap: float,
+) -> Tensor:
+    (tokens, heads, key_size), (_, kv_heads, _, value_size), (sequences, pages) = query.shape, values.shape, table.shape
+    sizes, group = _head_sizes(key_size, value_size), heads // kv_heads
+    tiles = _tiles_for(max(sizes["KEY_SIZE"], sizes["VALUE_SIZE"]), query.itemsize, query.device)
+    bound = {"scale": scale, "cap": cap or None, "SEGMENT": SEGMENT, **sizes}
+    bound |= {"ROWS": tiles.rows, "KEYS": tiles.keys, "STAGES": tiles.stages}
+    inputs = packed(query), keys, values, packed(table), (spans := packed(spans))
+    out, sinks = query.new_empty(tokens, heads, value_size), None if sinks is None else packed(sinks)
+
+    runs, segments = tokens * tiles_in(group, tiles.rows), tiles_in(pages * PAGE, SEGMENT)
+    width = sizes["VALUE_SIZE"]
+    shape = tokens * heads, segments, width + triton_attention.TAIL
+    if 0 < runs * kv_heads < _ENOUGH_PROGRAMS and segments > 1 and math.prod(shape) <= _MOST_PARTIALS:
+        partials = query.new_empty(shape, dtype=torch.float32)
+        grid = runs, kv_heads, min(segments, _SPLIT_PROGRAMS // (runs * kv_heads))
+        launch(triton_attention.attend_split, grid, (*inputs, partials, group, pages, segments), tiles.warps, **bound)
+        arguments, warps = (partials, spans, sinks, out, segments), min(tiles_in(width, 32), 8)
+        bound = {"value_size": value_size, "VALUE_SIZE": width, "SEGMENT": SEGMENT}
+        launch(triton_attention.merge, (tokens, heads, 1), arguments, warps, **bound)
+    else:
+        rows_each = min(tiles.rows, group) if tokens <= sequences else tiles.rows
+        grid, counts = (tiles_in(tokens * group, rows_each), kv_heads, 1), (tokens, group, pages, rows_each)
+        launch(triton_attention.attend, grid, (*inputs, sinks, out, *counts), tiles.warps, **bound)
+    return out
+
+
+@functools.cache
+def _head_sizes(key_size: int, value_size: int) -> dict[str, int]:
+    """Returns the sizes, and the widths of the tiles that hold them."""
+    key_width, value_width = (next_power_of_2(max(size, 16)) for size in (key_size, value_size))
+    return {"key_size": key_size, "value_size": value_size, "KEY_SIZE": key_width, "VALUE_SIZE": value_width}
+
+
+def _tiles_for(width: int, itemsize: int, device: torch.device) -> Tiles:
+    """Returns the largest tiles that spill no registers and fit 99 KiB of shared memory."""
+    if itemsize == 2 and width <= 128:
+        has_wgmma = scaled_mm.capability(device)[0] == 9  # without it, the queries take up registers
+        return Tiles(64 if has_wgmma or width <= 64 else 32, 32, warps=4, stages=7)
+    row_bytes = itemsize * width
+    return Tiles(16, 16, warps=8 if row_bytes <= 512 else 16, stages=3 if row_bytes <= 1024 else 1)
