@@ -23,7 +23,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpquant import Float8Config, Int4Config, Int8Config, MXConfig
 from tpquant.formats.configs import PRESETS
-from tpquant.kernels.cuda import backend, invariant, shared_inputs
+from tpquant.kernels.cuda import backend, invariant, recurrent, shared_inputs
 from tpquant.kernels.cuda.problem import LARGEST_BUCKET
 from tpquant.kernels.functions import Function
 from tpquant.tensor.quantized import as_weight
@@ -34,6 +34,8 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 MATMULS = ("few_tokens", "many_tokens", "grouped")
 BUCKETS = [1 << power for power in range(LARGEST_BUCKET.bit_length())]
 SQUARE, NARROW, RAGGED, STACK = (8192, 8192), (1024, 4096), (4099, 4779), (8, 4096, 4096)
+# The sizes of a key, a value and a decay.
+RECURRENCES = [(128, 128, 1, 1), (128, 128, 128, 1), (96, 192, 1, 1), (256, 64, 1, 1), (16, 4096, 16, 4096)]
 OTHER_FORMATS = {
     "int8, one scale": Int8Config("tensor"),
     "int8, groups of 8": Int8Config(8),
@@ -69,7 +71,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     tokens: int
     dtype: torch.dtype = torch.bfloat16
-    use: str = "whole"  # or "split" across ranks, or "backward", or for what lies "between" the layers
+    use: str = "whole"  # or "split" across ranks, or "backward", or "between" the layers, or "recurrent"
 
     def __str__(self):
         shape, dtype = "x".join(map(str, self.shape)), str(self.dtype).removeprefix("torch.")
@@ -103,6 +105,7 @@ def all_cases():
     cases += [Case(name, SQUARE, tokens) for name, tokens in itertools.product(OTHER_FORMATS, BUCKETS)]
     for preset, dtype, head_size in itertools.product(PRESETS, FLOATS, (64, 80, 128, 256, 512)):
         cases += [Case(preset, (14336, 4096, head_size), 1, dtype, "between")]
+    cases += [Case("float", sizes, 2, dtype, "recurrent") for sizes, dtype in itertools.product(RECURRENCES, FLOATS)]
     return cases + [Case("int8-exact", (256, 140_000), tokens) for tokens in (1, 64)]
 
 
@@ -138,7 +141,21 @@ def launches_between_layers(case, arch):
     return [launch for launch in launches if launch.name not in MATMULS]
 
 
+def launches_of_recurrent_layers(case, arch):
+    (key_size, value_size, *decays), tokens = case.shape, case.tokens
+    key, value = (empty(tokens, 16, size, dtype=case.dtype) for size in (key_size, value_size))
+    log_decay = empty(tokens, 16, *decays, dtype=torch.float32)
+    states, updates = empty(4, 16, key_size, value_size, dtype=torch.float32), empty(tokens, 2, dtype=torch.int64)
+    with fake_gpu(divmod(arch, 10)) as launches:
+        recurrent.convolve(key[..., 0], key[..., :4], key[0, :, 0], key[..., :3], updates, 1)
+        for beta in (None, key[..., 0]):
+            recurrent.recur(key, key, value, log_decay, beta, states, updates, 0.1, beta is not None)
+    return launches
+
+
 def launches_of(case, arch):
+    if case.use == "recurrent":
+        return launches_of_recurrent_layers(case, arch)
     if case.use == "between":
         return launches_between_layers(case, arch)
     weight = fake_weight({**PRESETS, **OTHER_FORMATS}[case.format], *case.shape)

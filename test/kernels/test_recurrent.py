@@ -73,6 +73,14 @@ def test_a_bad_update_is_an_error_and_changes_no_state(backend, updates):
     assert not states.any()
 
 
+def test_on_a_gpu_a_bad_slot_gives_nan_and_changes_no_state():
+    x, states, updates = torch.ones(2, 1, 2), torch.zeros(3, 1, 2, 2), torch.tensor([[1, 0], [-1, 0]])
+    with using("triton"):
+        assert kernels.recur(x, x, x, -x[..., None], None, states[1:2], updates, 1.0, False).isnan().all()
+        assert kernels.convolve(x[:, 0], torch.ones(2, 3), None, states[1:2, 0], updates, 1).isnan().all()
+    assert not states.any()
+
+
 def test_a_state_of_the_wrong_shape_is_an_error():
     x, updates = torch.ones(3, 1, 2), torch.zeros(3, 2, dtype=torch.int64)
     with pytest.raises(RuntimeError, match="state has shape"):

@@ -33,16 +33,8 @@ INLINE i64 offset(const View& x, i64 a, i64 b, i64 c = 0, i64 d = 0) {
 }
 
 // Reads `count` values along one dim.
-void gather(const View& x, i64 start, int dim, i64 count, float* __restrict out) {
-  i64 stride = x.strides[dim];
-  const uint16_t* halves = (const uint16_t*)x.data + start;
-  if (stride == 1) return read_floats(x.data, x.dtype, start, count, out);
-  if (x.dtype == kF32)
-    for (i64 i = 0; i < count; i++) out[i] = ((const float*)x.data)[start + i * stride];
-  if (x.dtype == kBF16)
-    for (i64 i = 0; i < count; i++) out[i] = float_of(uint32_t(halves[i * stride]) << 16);
-  if (x.dtype == kF16)
-    for (i64 i = 0; i < count; i++) out[i] = simd::from_half(halves[i * stride]);
+INLINE void gather(const View& x, i64 start, int dim, i64 count, float* out) {
+  gather_floats(x.data, x.dtype, start, x.strides[dim], count, out);
 }
 
 void scatter(const float* values, i64 count, const View& x, i64 start, int dim) {
@@ -181,11 +173,11 @@ INLINE void advance(float* tile, i64 stride, i64 rows, const Token& t, const flo
 
 // Takes one head's columns from `first` on through one run.
 __attribute__((noinline)) void recur(const RecurrenceCall& c, const Run& run, i64 head, i64 first, float* scratch) {
-  i64 rows = c.key_size, stop = std::min(first + kColumns, c.value_size);
-  float* state = c.states + (run.slot * c.heads + head) * rows * c.value_size;
+  i64 rows = c.key_size, width = c.value_size, stop = std::min(first + kColumns, width);
+  float *state = c.states + (run.slot * c.heads + head) * rows * width, *tokens = scratch + rows * kTile;
   for (i64 begin = run.first; begin < run.stop; begin += kChunk) {
     i64 end = std::min(begin + kChunk, run.stop);
-    auto floats_of = [&](i64 token) { return Token(scratch + rows * kTile + (token - begin) * Token::room(rows), rows); };
+    auto floats_of = [&](i64 token) { return Token(tokens + (token - begin) * Token::room(rows), rows); };
     for (i64 token = begin; token < end; token++)
       if (c.updates[token].action != kSkip) read_token(c, token, head, floats_of(token));
     for (i64 column = first; column < stop; column += kTile) {
@@ -193,10 +185,10 @@ __attribute__((noinline)) void recur(const RecurrenceCall& c, const Run& run, i6
       i64 count = std::min(kTile, stop - column);
       bool copies = end - begin > 1 || count < kTile;
       float* tile = copies ? scratch : state + column;
-      i64 stride = copies ? kTile : c.value_size;
+      i64 stride = copies ? kTile : width;
       if (count < kTile) std::fill_n(tile, rows * kTile, 0.f);
       if (copies && c.updates[begin].action != kRestart)
-        for (i64 row = 0; row < rows; row++) std::copy_n(state + row * c.value_size + column, count, tile + row * kTile);
+        for (i64 row = 0; row < rows; row++) std::copy_n(state + row * width + column, count, tile + row * kTile);
       for (i64 token = begin; token < end; token++) {
         if (c.updates[token].action == kSkip) continue;
         if (c.updates[token].action == kRestart)
@@ -209,7 +201,7 @@ __attribute__((noinline)) void recur(const RecurrenceCall& c, const Run& run, i6
         scatter(values, count, c.out, offset(c.out, token, head, column), 2);
       }
       if (copies)
-        for (i64 row = 0; row < rows; row++) std::copy_n(tile + row * kTile, count, state + row * c.value_size + column);
+        for (i64 row = 0; row < rows; row++) std::copy_n(tile + row * kTile, count, state + row * width + column);
     }
   }
 }
@@ -227,9 +219,10 @@ int tpq_recur(const RecurrenceCall* call) {
   const RecurrenceCall& c = *call;
   i64 width = c.heads * c.value_size, parts = ceil_div(c.value_size, kColumns);
   i64 room = c.key_size * kTile + std::min(kChunk, c.tokens) * Token::room(c.key_size);
-  return for_each_run(c, width, c.heads * parts, width * c.key_size, room, [&](const Run& run, i64 part, float* scratch) {
+  auto work = [&](const Run& run, i64 part, float* scratch) {
     recur(c, run, part / parts, part % parts * kColumns, scratch);
-  });
+  };
+  return for_each_run(c, width, c.heads * parts, width * c.key_size, room, work);
 }
 
 END_OF_KERNELS
