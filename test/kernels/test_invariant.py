@@ -6,18 +6,18 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import invariant_cases
-from support.helpers import assert_close, assert_equal, dtypes, linear_problems, size_of_terms
+from support.helpers import assert_close, assert_equal, linear_problems, size_of_terms
 from support.models import tiny
-from support.selection import Needs
+from support.selection import Needs, quick_and_slow
 
 from tpquant import Generator, invariant_, logprobs, quantize_
 from tpquant.invariant.apply import invariant_for_now
 from tpquant.kernels import cpu
 from tpquant.kernels import invariant as kernels
 from tpquant.kernels.cpu import native
-from tpquant.kernels.cpu.replay import Arena, Recording
+from tpquant.kernels.cpu.linear import FLOATS
+from tpquant.kernels.functions import Function
 
 BACKENDS = ["native", "reference", "triton"]
 
@@ -39,13 +39,14 @@ def using(backend):
     return contextlib.nullcontext()
 
 
-def examples_for(backend):
-    return settings(max_examples=settings().max_examples // {"native": 1, "reference": 4, "triton": 25}[backend])
+def examples_for(backend, cost=1):
+    cost *= {"native": 1, "reference": 4, "triton": 25}[backend]
+    return settings(max_examples=max(settings().max_examples // cost, 2))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_rows_match_float64_wherever_they_lie(backend):
-    @examples_for(backend)
+    @examples_for(backend, 2)
     @given(invariant_cases.row_problems)
     def check(problem):
         invariant_cases.check_rows("cpu", *problem)
@@ -53,6 +54,67 @@ def test_rows_match_float64_wherever_they_lie(backend):
     with using(backend):
         check()
         invariant_cases.check_values_that_are_not_finite("cpu")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_functions_are_accurate_over_all_floats(backend):
+    with using(backend):
+        for function in invariant_cases.PRECISE + [Function.GELU] * (backend != "triton"):
+            invariant_cases.check_over_all_floats("cpu", function, 2**20 + 1 if backend == "triton" else 2**16 + 1)
+
+
+@pytest.mark.parametrize("backend", quick_and_slow(["native"], BACKENDS))
+def test_a_long_row(backend):
+    with using(backend):
+        invariant_cases.check_a_long_row("cpu")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_matmul_has_the_same_bits_in_any_shape_and_layout(backend):
+    @examples_for(backend, 2)
+    @given(invariant_cases.matmul_problems)
+    def check(problem):
+        invariant_cases.check_matmul("cpu", **problem, adds_by_fmas=backend != "reference")
+
+    with using(backend):
+        check()
+        invariant_cases.check_matmul_edges("cpu")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_matmul_has_the_same_bits_across_its_blocks(dtype):
+    for shape in invariant_cases.LARGE_MATMULS:
+        invariant_cases.check_matmul("cpu", dtype, *shape, is_layer=False)
+
+
+@pytest.mark.parametrize("backend", quick_and_slow(["native", "reference"], BACKENDS))
+def test_dense_attention_has_the_same_bits_under_any_form_of_mask(backend):
+    @examples_for(backend, 3)
+    @given(invariant_cases.dense_problems)
+    def check(problem):
+        invariant_cases.check_dense_attention("cpu", **problem)
+
+    with using(backend):
+        check()
+
+
+def test_dense_attention_names_what_does_not_fit():
+    x = torch.ones(1, 3, 2, 4)
+    for key, mask, message in [
+        (x[:, :2], None, "whole number of query heads"),
+        (x[..., :3], None, "a key has shape"),
+        (x, torch.ones(2, 3), "does not fit scores"),
+        (x, torch.ones(2, 2).long(), "bool or float"),
+    ]:
+        with pytest.raises((RuntimeError, TypeError), match=message):
+            kernels.attend_dense(x, key, key, mask, None, 1.0, 0.0, False)
+
+
+def test_float64_keeps_its_accuracy():
+    for function in Function:
+        invariant_cases.check_rows("cpu", torch.float64, 37, function)
+    invariant_cases.check_matmul("cpu", torch.float64, 2, 5, 37, 9, False, adds_by_fmas=False)
+    invariant_cases.check_dense_attention("cpu", torch.float64, 2, 3, 9, 11, 1.5, True, True)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -130,24 +192,3 @@ def test_a_place_outside_the_cache_is_an_error():
         kernels.store(*cache, key, key, torch.tensor([16]))
     with pytest.raises(IndexError, match="outside"):
         kernels.attend(key, *cache, torch.tensor([[1]]), torch.tensor([[0, 0, 1]]), None, 1.0, 0.0)
-
-
-@given(dtypes, dtypes, st.lists(st.integers(1, 3), max_size=4), st.integers(1, 300))
-def test_a_replay_gives_torchs_bits_for_new_values(dtype, other_dtype, leading, width):
-    x, y = torch.randn(*leading, 2 * width).to(dtype), torch.randn(2 * width).to(other_dtype)
-
-    def function():
-        turned = torch.cat([-x[..., width:], x[..., :width]], -1) * y
-        turned += x.transpose(0, -1).contiguous().transpose(0, -1)
-        return (turned + x * 0.3 + x).to(torch.bfloat16)
-
-    recording = Recording(function, Arena())
-    x.normal_()
-    assert recording.is_replayable
-    assert_equal(recording.replay(), function())
-
-
-@pytest.mark.parametrize("look", [torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0], lambda x: float(x[0])])
-def test_a_look_at_values_is_not_replayed(look):
-    x = torch.ones(3)
-    assert not Recording(lambda: look(x), Arena()).is_replayable

@@ -32,6 +32,11 @@ def stored_as(values, dtype):
 
 
 def dot(builder, left, right, sums, *precision):
+    if left.dtype.scalar == tl.float32:  # a GPU adds these by one chain of FMAs
+        total, doubles = sums.data, left.data.astype(np.float64)
+        for k in range(doubles.shape[-1]):
+            total = (doubles[..., k, None] * right.data[..., None, k, :] + total).astype(np.float32)
+        return stored_as(total, tl.float32)
     # float64 holds every integer sum, and numpy multiplies it far faster. The cast wraps as an int32 sum would.
     total = upcast(left).astype(np.float64) @ upcast(right).astype(np.float64) + sums.data
     return stored_as(total.astype(np.int64) if sums.dtype.scalar.is_int() else total, sums.dtype.scalar)

@@ -34,12 +34,29 @@ _OPERATIONS = {
     for packet in packets
     for overload in (packet.Tensor, packet.Scalar)
 }
+_JOINS = {aten.cat.default, aten.stack.default}
+# Inside another op, or in inference mode, torch does not turn the later ones into the first two.
+_COPIES = {aten.clone.default, aten._to_copy.default, aten.contiguous.default, aten.type_as.default}
+_COPIES |= {aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.reshape.default, aten.flatten.using_ints}
+# For each op, its operation and operands from its arguments.
+_OTHERS: dict[Any, Callable[..., tuple[Any, ...] | None]] = {
+    aten.copy_.default: lambda x, source, non_blocking=False: (Operation.COPY, source),
+    aten.neg.default: lambda x: (Operation.NEGATE, x),
+    aten.neg_.default: lambda x: (Operation.NEGATE, x),
+    aten.reciprocal.default: lambda x: (Operation.DIVIDE, 1, x),
+    aten.rsub.Scalar: lambda x, other, alpha=1: (Operation.SUBTRACT, other, x) if alpha == 1 else None,
+    aten.square.default: lambda x: (Operation.MULTIPLY, x, x),
+    aten.pow.Tensor_Scalar: lambda x, exponent: (Operation.MULTIPLY, x, x) if exponent == 2 else None,
+}
+_KNOWN = {*_OPERATIONS, *_JOINS, *_COPIES, *_OTHERS}
 
 
 def stand_in(func: Any, args: Any, kwargs: dict[str, Any], out: Tensor) -> list[abi.ArithmeticCall] | None:
     """Returns native calls that write the op's result to `out`, or None if there are none for it."""
-    if func in (aten.cat.default, aten.stack.default):
+    if func in _JOINS:
         calls = _join(args[0], args[1] if len(args) > 1 else 0, func is aten.stack.default, out)
+    elif func in _COPIES:
+        calls = [_call(out.view(args[0].shape), Operation.COPY, args[0])]
     elif (described := _describe(func, args)) and kwargs.get("alpha", 1) == 1:
         calls = [_call(out, *described)]
     else:
@@ -49,21 +66,7 @@ def stand_in(func: Any, args: Any, kwargs: dict[str, Any], out: Tensor) -> list[
 
 def may_stand_in(func: Any, result: Any) -> bool:
     """Whether `stand_in` knows this op and its result's type. It can still refuse the operands."""
-    is_known = func in _OPERATIONS or func in _OTHERS or func in (aten.cat.default, aten.stack.default)
-    return is_known and _fits(result) and native.library() is not None
-
-
-# For each op, its operation and operands from its arguments.
-_OTHERS: dict[Any, Callable[..., tuple[Any, ...] | None]] = {
-    aten.clone.default: lambda x: (Operation.COPY, x),
-    aten._to_copy.default: lambda x: (Operation.COPY, x),
-    aten.copy_.default: lambda x, source, non_blocking=False: (Operation.COPY, source),
-    aten.neg.default: lambda x: (Operation.NEGATE, x),
-    aten.neg_.default: lambda x: (Operation.NEGATE, x),
-    aten.reciprocal.default: lambda x: (Operation.DIVIDE, 1, x),
-    aten.rsub.Scalar: lambda x, other, alpha=1: (Operation.SUBTRACT, other, x) if alpha == 1 else None,
-    aten.pow.Tensor_Scalar: lambda x, exponent: (Operation.MULTIPLY, x, x) if exponent == 2 else None,
-}
+    return func in _KNOWN and _fits(result) and native.library() is not None
 
 
 def _describe(func: Any, args: Any) -> tuple[Any, ...] | None:

@@ -85,6 +85,12 @@ def row_sum(x: tl.tensor, out: tl.tensor, divisor: tl.tensor, width: tl.tensor, 
 
 
 @triton.jit
+def _root(x: tl.tensor) -> tl.tensor:
+    """Returns the correctly rounded square root. The float32 instruction may take a subnormal for zero."""
+    return tl.sqrt(x.to(tl.float64)).to(tl.float32)
+
+
+@triton.jit
 def _in_float64(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     """Applies a function for which float32's approximate instructions would be too far off."""
     doubles = x.to(tl.float64)
@@ -134,7 +140,7 @@ def normalize(
     values = tl.load(x + token * width + columns, mask=exists, other=0.0).to(tl.float32)
     if CENTERS:
         values = tl.where(exists, values - _mean(values, width), 0.0)
-    values *= tl.div_rn(1.0, tl.sqrt_rn(_mean(values * values, width) + eps))
+    values *= tl.div_rn(1.0, _root(_mean(values * values, width) + eps))
     if ROUNDS_EARLY:
         values = values.to(out.dtype.element_ty).to(tl.float32)
     if gain is not None:
@@ -182,9 +188,9 @@ def elementwise(
     elif FUNCTION == _SIN:
         values = tl.sin(values)
     elif FUNCTION == _SQRT:
-        values = tl.sqrt_rn(values)
+        values = _root(values)
     elif FUNCTION == _RSQRT:
-        values = tl.div_rn(1.0, tl.sqrt_rn(values))
+        values = tl.div_rn(1.0, _root(values))
     else:
         values = _in_float64(values, FUNCTION)
     if factor is not None:
