@@ -173,5 +173,5 @@ def _upgraded_forward(value: Any) -> Any:
 
 def _upgraded_site(fields: dict[str, Any]) -> Site:
     layouts = {attribute: share.layout for attribute, share in fields.get("shares", {}).items()}
-    fields = {"layouts": layouts, "summed": frozenset(), **fields}
+    fields = {"layouts": layouts, "summed": frozenset(), "borrowed": None, **fields}
     return restore_site({name: fields[name] for name in STORED_FIELDS})

@@ -16,6 +16,8 @@ from tpquant.nn.experts import experts_forward
 from tpquant.parallel.hooks import calls, generation, whole_outputs
 from tpquant.parallel.state import adapters, held_shard, replicas, state_dict
 from tpquant.parallel.styles import attention, base, blocks, experts, float8_input, heads, layers, padded, stock
+from tpquant.parallel.styles.convolutions import Borrowed
+from tpquant.parallel.styles.gathering import GatheredInputs, GatheringRowwise
 from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import Layout
 from tpquant.training import linear, straight_through
@@ -61,6 +63,7 @@ register(
     dispatch_forward=dispatch.dispatch,
     restore_site=base.restore_site,
     Context=base.Context,
+    Borrowed=Borrowed,
     Group=Group,
     Watch=calls.Watch,
     GradientCheck=replicas.GradientCheck,
@@ -71,6 +74,8 @@ register(
     ColwiseSharded=layers.ColwiseSharded,
     PaddedColwise=padded.PaddedColwise,
     PaddedRowwise=padded.PaddedRowwise,
+    GatheringRowwise=GatheringRowwise,
+    GatheredInputs=GatheredInputs,
     Local=blocks.Local,
     Gather=blocks.Gather,
     SummedGradients=blocks.SummedGradients,

@@ -273,6 +273,20 @@ def set_head_counts(attention: nn.Module, counts: dict[str, Any]) -> None:
     attention.__dict__.update(counts)
 
 
+def with_attributes(module: nn.Module, values: dict[str, Any], forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls `forward` while a split module has these attributes, which hide any buffers of the same names."""
+    if not values:
+        return forward(*args, **kwargs)
+    originals = {name: module.__dict__[name] for name in values if name in module.__dict__}
+    module.__dict__.update(values)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name in values:
+            del module.__dict__[name]
+        module.__dict__.update(originals)
+
+
 def replace_config(module: nn.Module, config: Any) -> None:
     """Gives a module another config, so that a change to it reaches no other model."""
     module.__dict__["config"] = config

@@ -17,6 +17,8 @@ from tpquant.parallel.state import adapters, optimizers, state_dict
 from tpquant.parallel.styles import Colwise, PrepareInput, Rowwise
 from tpquant.parallel.styles.attention import leave_fast_paths
 from tpquant.parallel.styles.base import Context, Site, install, site_of
+from tpquant.parallel.styles.convolutions import set_counts
+from tpquant.parallel.styles.gathering import GatheredInputs
 from tpquant.parallel.styles.heads import take_local_heads
 from tpquant.parallel.styles.stock import PrepareAny
 from tpquant.sharding.layout import take
@@ -41,6 +43,7 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
             _replace([Slot(module, "bias", modules.join(name, "bias"))], lambda x: shard(x, mesh, [Replicate()]))
         site = Site(name, module, style, mesh, layouts, context)
         site.summed = frozenset(key for key in parameters if modules.join(name, key) in resolved.summed)
+        site.borrowed = resolved.borrowed.get(name)
         install(site)
         state_dict.install_hooks(module)
         if layouts:
@@ -48,6 +51,8 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
             patches.ask_for_whole_adapters(module)
     for name, splitter in resolved.attention.items():
         splitter.localize(model.get_submodule(name), mesh.get_local_rank())
+    for name, counts in resolved.counts.items():
+        set_counts(model.get_submodule(name), counts, mesh.get_local_rank())
     for name, arguments in resolved.arguments.items():
         take_local_heads(model.get_submodule(name), arguments, mesh.get_local_rank())
     leave_fast_paths(model, set(resolved.styles))
@@ -84,7 +89,7 @@ def _replace(slots: list[Slot], distribute: Callable[[Tensor], Tensor]) -> None:
 
 def _has_rowwise(model: nn.Module, resolved: Resolved) -> bool:
     styles = [*resolved.styles.values(), *(site.style for module in model.modules() if (site := site_of(module)))]
-    return any(isinstance(style, Rowwise) for style in styles)
+    return any(isinstance(style, Rowwise | GatheredInputs) for style in styles)
 
 
 def _lacks_sequence_gather(resolved: Resolved) -> bool:

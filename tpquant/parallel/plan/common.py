@@ -9,6 +9,7 @@ from typing import Any
 from torch.distributed.tensor import Replicate
 
 from tpquant.parallel.styles.base import Style
+from tpquant.parallel.styles.gathering import GatheringRowwise
 from tpquant.parallel.styles.layers import Colwise, Rowwise
 from tpquant.parallel.styles.padded import PaddedColwise, PaddedRowwise
 
@@ -17,7 +18,7 @@ GATHERED_COLWISE, WHOLE_ROWWISE = Colwise(output_layouts=Replicate()), Rowwise(i
 
 def is_plain_layer_style(style: Any) -> bool:
     """Whether it communicates by itself and gives plain tensors. The others say that the user has taken charge."""
-    is_ours = type(style) in (Colwise, Rowwise, PaddedColwise, PaddedRowwise)
+    is_ours = type(style) in (Colwise, Rowwise, PaddedColwise, PaddedRowwise, GatheringRowwise)
     return is_ours and not style.local and style.use_local_output is not False
 
 

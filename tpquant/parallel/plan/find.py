@@ -9,6 +9,8 @@ from torch import nn
 from tpquant.nn import modules
 from tpquant.parallel.plan.common import GATHERED_COLWISE, WHOLE_ROWWISE
 from tpquant.parallel.plan.trace.graph import Graph, has_computed_weights
+from tpquant.parallel.plan.trace.needs import is_depthwise
+from tpquant.parallel.plan.trace.pairs import Pair
 from tpquant.parallel.plan.values import Plan
 from tpquant.parallel.styles.attention import MultiheadAttention, is_stock_attention
 from tpquant.parallel.styles.layers import Colwise, LayerStyle, Rowwise
@@ -43,6 +45,7 @@ def find_single_layers(plan: Plan) -> Plan:
 class _Finder:
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self._graph, self._modules, self._slots, self.styles = graph, plan.modules, plan.slots, dict(plan.styles)
+        self._world_size = plan.request.world_size
         self._sharing = {slot.fqn: slots for slots in plan.slots if len(slots) > 1 for slot in slots}
 
     def drop_what_cannot_be_split(self) -> None:
@@ -54,6 +57,7 @@ class _Finder:
 
     def add_pairs(self) -> None:
         styles, graph = self.styles, self._graph
+        self._add_pairs_with_convolutions()
         candidates = []
         for consumer in graph.feeds:
             producers = [name for name in graph.private_producers(consumer) if self._is_free(name, alone=True)]
@@ -64,12 +68,26 @@ class _Finder:
             (consumer,) = pair.consumers
             if any(name in styles for name in pair.producers) or styles.get(consumer, Rowwise()) != Rowwise():
                 continue
-            is_alone = not any(name in graph.feeds for name in pair.others)
-            if consumer in styles or (is_alone and pair.shape.head < pair.shape.width):
+            if consumer in styles or self._can_stay_split(pair):
                 styles |= dict.fromkeys(pair.producers, Colwise()) | {consumer: Rowwise()}
         for name, module in self._modules.items():
             if is_stock_attention(module) and not any(map(has_computed_weights, module.modules())):
                 styles.setdefault(name, MultiheadAttention())
+
+    def _add_pairs_with_convolutions(self) -> None:
+        """Adds those first, since they keep a state for each head. transformers' plans gather all of their layers."""
+        graph = self._graph
+        for consumer in graph.feeds if any(map(is_depthwise, graph.tape.ops)) else ():
+            producers = graph.private_producers(consumer)
+            layers = [*producers, consumer]
+            is_open = all(self.styles.get(name) in (None, GATHERED_COLWISE) for name in layers)
+            if is_open and producers and all(self._can_take_a_style(name, alone=True) for name in layers):
+                pair = graph.pair(producers, [consumer], self._world_size)
+                if pair.convolves and self._can_stay_split(pair):
+                    self.styles |= dict.fromkeys(producers, Colwise()) | {consumer: Rowwise()}
+
+    def _can_stay_split(self, pair: Pair) -> bool:
+        return not any(name in self._graph.feeds for name in pair.others) and pair.shape.head < pair.shape.width
 
     def add_single_layers(self) -> None:
         sizes, kinds, left = self._sizes(), defaultdict[str, list[str]](list), 0
@@ -107,9 +125,12 @@ class _Finder:
         return is_part or any(holder in styles for holder in self._holders(name))
 
     def _is_free(self, name: str, alone: bool = False) -> bool:
-        """Whether the layer can still be given a style. `alone` rules out one that shares a parameter."""
+        return name not in self.styles and self._can_take_a_style(name, alone)
+
+    def _can_take_a_style(self, name: str, alone: bool) -> bool:
+        """`alone` rules out a layer that shares a parameter."""
         holders, bias = self._holders(name), self._sharing.get(modules.join(name, "bias"), ())
-        if name in self.styles or self._graph.is_router(name) or (alone and max(len(holders), len(bias)) > 1):
+        if self._graph.is_router(name) or (alone and max(len(holders), len(bias)) > 1):
             return False
         return self._graph.can_split(name) and all(map(self._may_split, holders))
 

@@ -11,7 +11,7 @@ import torch
 
 from tpquant.nn import modules
 from tpquant.nn.modules import parent_of
-from tpquant.parallel.plan.common import gather_warning, gathered, is_plain_layer_style
+from tpquant.parallel.plan.common import GATHERED_COLWISE, gather_warning, gathered, is_plain_layer_style
 from tpquant.parallel.plan.trace.graph import Graph
 from tpquant.parallel.plan.trace.local_run import Candidate, Way, first_misfits
 from tpquant.parallel.plan.trace.needs import mixes_last_dim
@@ -19,6 +19,7 @@ from tpquant.parallel.plan.trace.pairs import Pair, Shape
 from tpquant.parallel.plan.trace.tape import Op
 from tpquant.parallel.plan.values import Cut, Plan
 from tpquant.parallel.styles.blocks import LatentKeys, SummedGradients
+from tpquant.parallel.styles.convolutions import channel_counts, head_counts
 from tpquant.parallel.styles.heads import HeadSplitter, stated_heads
 from tpquant.parallel.styles.layers import Colwise, LayerStyle, Rowwise
 from tpquant.parallel.styles.splitter import Splitter
@@ -80,7 +81,7 @@ class _Fitter:
                 groups = [group for group in groups if group not in joined]
                 groups.append((producers, [*(layer for _, consumers in joined for layer in consumers), name]))
         for producers, consumers in groups:
-            yield self._graph.pair(self._tape.names_in(producers), consumers)
+            yield self._graph.pair(self._tape.names_in(producers), consumers, self._world_size)
         for name in self._tape.names_in(colwise & ~sum(mask for mask, _ in groups)):
             yield self._graph.pair([name], [])
 
@@ -169,7 +170,29 @@ class _Fitter:
         for given in self._tape.arguments[pair.block]:
             terms = {name: pair.term_layout(view, shares, repeats=True) for name, view in given.items()}
             cut.arguments |= {name: layout for name, layout in terms.items() if layout and heads}
+        if pair.convolves:
+            self._fit_convolution(cut)
         return cut
+
+    def _fit_convolution(self, cut: Candidate) -> None:
+        """Adds what the code around a convolution needs, and that of the recurrence which may follow it."""
+        pair, tape, module_at = cut.pair, self._tape, self._graph.model.get_submodule
+        cut.parameters = {name: layout for name, layout in cut.parameters.items() if min(layout.sizes) < layout.size}
+        owners = dict.fromkeys(parent_of(name) for name in pair.others if name in tape.parameters)
+        cut.borrowed = [
+            name for name in owners if modules.is_within(name, pair.block) and not self._graph.has_seen(name)
+        ]
+        for name, buffer in tape.model.get_submodule(pair.block).named_buffers(recurse=False):
+            if buffer.layout == torch.strided and (layout := pair.term_layout(tape.view_of(buffer), cut.shares)):
+                cut.buffers[name] = layout
+        if not pair.attends:
+            cut.heads = None
+            for name in pair.modules_between:
+                cut.counts[name] = head_counts(module_at(name), cut.shares, pair.shape.width, pair.shape.group)
+        for weight, channels in cut.parameters.items():
+            if weight.endswith(".weight") and hasattr(module_at(parent_of(weight)), "kernel_size"):
+                for name in (parent_of(weight), *pair.modules_between):
+                    cut.counts[name] = {**cut.counts.get(name, {}), **channel_counts(module_at(name), channels)}
 
     def _mixed(self, pair: Pair) -> None:
         needs, (producer, *_), (consumer, *_) = pair.shape.needs, pair.producers, pair.consumers
@@ -210,13 +233,15 @@ class _Fitter:
             return True
         elsewhere = self._graph.used_beyond({name for other in live for name in other.pair.consumers})
         readers = ((reader, parent_of(name)) for name in others for reader, _ in self._tape.readers.get(name, ()))
-        # A style stands in for a parameter only while its own module runs.
-        are_read_within = all(self._graph.has_seen(owner) and modules.is_within(at, owner) for at, owner in readers)
+        # A style stands in for a parameter only while its own module runs, or the block that borrows it.
+        scopes = ((at, cut.pair.block if owner in cut.borrowed else owner) for at, owner in readers)
+        are_read_within = all(self._graph.has_seen(scope) and modules.is_within(at, scope) for at, scope in scopes)
         return are_read_within and not self._tape.mask_of(others) & elsewhere
 
     def _demote(self, cut: Candidate, way: Way, live: list[Candidate]) -> None:
         """Moves a pair to a worse way, with the pairs that are like it or share a parameter with it."""
         if cut.way < way:
+            way = Way.GATHERED if cut.pair.convolves else way  # padded, it would still keep every head's state
             cut.way, shared = way, set(cut.pair.others) & self._tape.parameters.keys()
             for other in live:
                 if other.pair.shape is cut.pair.shape or not shared.isdisjoint(other.pair.others):
@@ -228,6 +253,8 @@ class _Fitter:
         if not self._repairs:
             self._warnings.append(gather_warning(reason))
         styles |= gathered(styles, pair.producers, pair.consumers)
+        if self._repairs and pair.convolves:
+            styles |= dict.fromkeys(pair.consumers, GATHERED_COLWISE)  # a gather is less to send than a sum
         # Nothing between the layers sees a mere share any more.
         within = [name for name in pair.others if modules.is_within(name, pair.block)]
         self._forget_styles_of(within)
@@ -249,9 +276,15 @@ class _Fitter:
                 modules_between=tuple(pair.modules_between),
                 parameters_between=tuple(name for name in pair.others if name in self._tape.parameters),
                 other_sources=tuple(pair.others),
+                counts={name: counts for name, counts in cut.counts.items() if counts},
+                borrowed=tuple(cut.borrowed),
+                buffers=cut.buffers,
+                gatherer=pair.gatherer,
             )
         )
         self._forget_styles_of(cut.pair.others)
+        if pair.gatherer:
+            self._forget_styles_of([name for name in self._tape.parameters if parent_of(name) == pair.gatherer])
         for name in cut.pair.producers:
             is_fused = max(map(len, cut.layers[name].ranges)) > 1
             if self._repairs and is_fused and self._styles[name] == Colwise():

@@ -12,12 +12,14 @@ from tpquant._support.origin import package_of
 from tpquant.nn import modules
 from tpquant.nn.modules import parent_of
 from tpquant.nn.shards import mark_of
-from tpquant.parallel.plan.common import blaming
+from tpquant.parallel.plan.common import GATHERED_COLWISE, blaming
 from tpquant.parallel.plan.trace.local_run import Way
 from tpquant.parallel.plan.values import Cut, Plan, Resolved, Shapes
 from tpquant.parallel.state import adapters
 from tpquant.parallel.styles.attention import MultiheadAttention, heads_of, is_stock_attention
 from tpquant.parallel.styles.base import Style, site_of
+from tpquant.parallel.styles.convolutions import Borrowed, Counts, has_fused_kernel
+from tpquant.parallel.styles.gathering import GatheredInputs
 from tpquant.parallel.styles.heads import HeadSplitter, head_splitter
 from tpquant.parallel.styles.layers import ColwiseSharded, LayerStyle
 from tpquant.parallel.styles.padded import PaddedColwise, PaddedRowwise
@@ -74,6 +76,7 @@ def lay_out(plan: Plan) -> Plan:
         styles, layouts, frozenset(plain), frozenset(presharded), attention=attention, compress=plan.request.compress
     )
     resolved = _with_what_is_between(resolved, plan.cuts)
+    resolved = _with_convolutions(resolved, plan, splitter)
     _check_layouts(plan, resolved)
     return dataclasses.replace(plan, resolved=resolved)
 
@@ -109,6 +112,30 @@ def _with_what_is_between(resolved: Resolved, cuts: Sequence[Cut]) -> Resolved:
     return dataclasses.replace(
         resolved, styles=styles, layouts=layouts, summed=frozenset(summed), attention=attention, arguments=arguments
     )
+
+
+def _with_convolutions(resolved: Resolved, plan: Plan, splitter: Splitter) -> Resolved:
+    """Adds what else a pair needs that has a convolution between its layers."""
+    styles, layouts = dict(resolved.styles), dict(resolved.layouts)
+    counts, borrowed = dict[str, Counts](), dict[str, Borrowed]()
+    for cut in plan.cuts:
+        counts |= {name: {**counts.get(name, {}), **values} for name, values in cut.counts.items()}
+        if cut.borrowed or cut.buffers:
+            children = (name.removeprefix(cut.block).lstrip(".") for name in cut.borrowed)
+            known = borrowed.get(cut.block, Borrowed((), {}, has_fused_kernel(plan.modules[cut.block])))
+            everyone = tuple(dict.fromkeys([*known.children, *children]))
+            borrowed[cut.block] = known._replace(children=everyone, buffers={**known.buffers, **cut.buffers})
+            styles.setdefault(cut.block, Style())
+        if cut.gatherer:
+            *_, (last, inputs) = cut.layers.items()
+            styles[cut.gatherer] = GatheredInputs(inputs)
+            style = styles[last]
+            assert isinstance(style, LayerStyle)
+            if style.output_dim is None:  # its input is whole by now, and a gather is less to send than a sum
+                styles[last] = dataclasses.replace(GATHERED_COLWISE, use_local_output=style.use_local_output)
+                by_attribute = styles[last].layouts(plan.modules[last], splitter)
+                layouts |= {modules.join(last, key): layout for key, layout in by_attribute.items()}
+    return dataclasses.replace(resolved, styles=styles, layouts=layouts, counts=counts, borrowed=borrowed)
 
 
 def _is_out_proj(model: nn.Module, name: str) -> bool:

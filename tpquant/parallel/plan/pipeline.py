@@ -6,7 +6,7 @@ import warnings
 
 from tpquant._support import heap
 from tpquant._support.log import logger
-from tpquant.parallel.plan import cost, find, fit, lay_out, match, repeat, tracing, untraced
+from tpquant.parallel.plan import cost, find, fit, floats, lay_out, match, repeat, tracing, untraced
 from tpquant.parallel.plan.trace.local_run import Way
 from tpquant.parallel.plan.trace.repeats import LayersDiffer
 from tpquant.parallel.plan.values import Plan, Request
@@ -24,6 +24,7 @@ def _run_steps(request: Request) -> Plan:
     plan = untraced.gather_untraced_blocks(plan)
     plan = match.style_dependent_layers(plan)  # such as tied ones
     plan = lay_out.lay_out(plan)  # give each parameter its layout, or refuse the plan
+    plan = floats.avoid_float_sums(plan)  # if all other layers are exact
     plan = untraced.refuse_uses_of_shards(plan)
     plan = cost.cost(plan)  # count what each rank would hold and send
     return dataclasses.replace(plan, graph=None)  # which frees the trace
@@ -33,7 +34,7 @@ def make_plan(request: Request) -> Plan:
     """Returns the finished plan, and warns of any gather that a written one turned out to need."""
     if request.spec is None and (added := list(adapters.pending(request.model))):
         for name, wrapper, site in added:  # the model is sharded, and only its new adapters are left to do
-            adapters.check(name, wrapper, site.style, site.layouts["weight"])
+            adapters.check(name, wrapper, site.style, adapters.split_width(site))
         return Plan(request)
     try:
         plan = _run_steps(request)

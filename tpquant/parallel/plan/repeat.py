@@ -46,4 +46,7 @@ def _moved(cut: Cut, repeats: Repeats, layer: str) -> Cut:
         modules_between=tuple(map(moved, cut.modules_between)),
         parameters_between=tuple(map(moved, cut.parameters_between)),
         other_sources=tuple(map(moved, cut.other_sources)),
+        counts={moved(name): counts for name, counts in cut.counts.items()},
+        borrowed=tuple(map(moved, cut.borrowed)),
+        gatherer=cut.gatherer and moved(cut.gatherer),
     )

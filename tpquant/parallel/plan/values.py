@@ -14,6 +14,7 @@ from tpquant.nn.modules import Slot, is_transformers_model, is_within, join
 from tpquant.parallel.plan.trace.graph import Graph
 from tpquant.parallel.plan.trace.local_run import Way
 from tpquant.parallel.styles.base import Style
+from tpquant.parallel.styles.convolutions import Borrowed, Counts
 from tpquant.parallel.styles.heads import HeadSplitter
 from tpquant.parallel.styles.layers import LayerStyle
 from tpquant.sharding.layout import Layout
@@ -61,6 +62,11 @@ class Cut(NamedTuple):
     modules_between: tuple[str, ...]  # those whose code sees the split width
     parameters_between: tuple[str, ...]
     other_sources: tuple[str, ...]  # all parameters, inputs and other layers that join the split width
+    # Only for a pair with a convolution in between.
+    counts: Mapping[str, Counts]  # by module
+    borrowed: tuple[str, ...]  # modules whose parameters the block reads, and which never run
+    buffers: Mapping[str, Layout]  # those of the block that have a part for each head
+    gatherer: str | None  # the module before the rowwise layer, if it needs the whole width
 
 
 class Costs(NamedTuple):
@@ -88,6 +94,8 @@ class Resolved(_ReadOnly):
     summed: frozenset[str] = frozenset()  # whole parameters that get a part of their gradient on each rank
     attention: Mapping[str, HeadSplitter] = field(default_factory=dict)  # by module
     arguments: Mapping[str, Mapping[str, Layout]] = field(default_factory=dict)  # by module: the per-head ones
+    counts: Mapping[str, Counts] = field(default_factory=dict)  # by module
+    borrowed: Mapping[str, Borrowed] = field(default_factory=dict)  # by block
     compress: bool = False
 
     def layouts_of(self, name: str, module: nn.Module) -> dict[str, Layout]:

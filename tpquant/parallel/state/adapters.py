@@ -20,6 +20,7 @@ from tpquant.nn.state import state_of, update_state
 from tpquant.parallel.styles import activations
 from tpquant.parallel.styles.base import Site, Style, install, site_of
 from tpquant.parallel.styles.blocks import SummedGradients
+from tpquant.parallel.styles.gathering import GatheringRowwise, computes_exactly, gathering
 from tpquant.parallel.styles.layers import LayerStyle
 from tpquant.sharding.layout import Layout
 
@@ -53,6 +54,11 @@ def check(name: str, wrapper: Any, style: Style, layout: Layout | None) -> None:
             raise ValueError(f"the adapter of {name} was sized for one shard; add it before the model is sharded")
 
 
+def split_width(base: Site) -> Layout:
+    """Returns the layout of a layer's split outputs, or of the inputs of a rowwise one."""
+    return base.style.inputs if isinstance(base.style, GatheringRowwise) else base.layouts["weight"]
+
+
 def pending(model: nn.Module) -> Iterator[tuple[str, Any, Site]]:
     """Yields the wrappers of split layers that have an adapter which does not follow yet."""
     for name, wrapper in model.named_modules():
@@ -84,7 +90,7 @@ def follow_now(name: str, wrapper: Any, inputs: Any) -> None:
         return
     for _, _, base in pending(wrapper):
         if hasattr(wrapper, "lora_A") or not _looks_whole(base.style):
-            check(name, wrapper, base.style, base.layouts["weight"])
+            check(name, wrapper, base.style, split_width(base))
             follow(name, wrapper, base)
     _stop_waiting(wrapper)
 
@@ -103,7 +109,10 @@ def _stop_waiting(wrapper: nn.Module) -> None:
 def follow(name: str, wrapper: Any, base: Site) -> None:
     _stop_waiting(wrapper)
     style: Any = base.style
-    layout = base.layouts["weight"]
+    layout = split_width(base)
+    # An adapter's floats are not added across the ranks where its layer's are not.
+    is_exact = isinstance(style, GatheringRowwise) or computes_exactly(base.module)
+    gathers = is_exact and not style.splits_outputs and not style.local
     # The unsplit matrix sees different data on each rank if tokens are split or sums are left partial.
     differs = style.input_dim is not None if style.splits_outputs else style.output_dim is not None or style.local
 
@@ -118,7 +127,10 @@ def follow(name: str, wrapper: Any, base: Site) -> None:
             _take_from_first_rank(parameter, base)
         split, unsplit = (up, down) if style.splits_outputs else (down, up)
         adapter_layout = layout._replace(dim=style.weight_dim(split))
-        apply(split, style, {attribute: adapter_layout for attribute, _ in split.named_parameters()})
+        if gathers:
+            apply(split, gathering(style, layout), {})
+        else:
+            apply(split, style, {attribute: adapter_layout for attribute, _ in split.named_parameters()})
         apply(unsplit, SummedGradients() if differs else Style(), {})
         if not style.splits_outputs and isinstance(dropout, nn.Dropout):
             apply(dropout, SplitDropout(layout), {})

@@ -1,5 +1,6 @@
 """What a style is, and what it is given when its module runs."""
 
+import functools
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from tpquant.nn import dispatch, modules
 from tpquant.nn.shards import marked_slots
 from tpquant.nn.state import state_of
 from tpquant.parallel.styles import dropout
+from tpquant.parallel.styles.convolutions import Borrowed
 from tpquant.parallel.styles.splitter import Splitter
 from tpquant.sharding.layout import Layout, indices
 
@@ -50,7 +52,8 @@ class Context:
 
 LIVE_SITES: "weakref.WeakSet[Site]" = weakref.WeakSet()
 # What a pickle holds of a site. The rest is derived from these.
-STORED_FIELDS = ("name", "module", "style", "mesh", "group", "context", "layouts", "whole", "summed", "first_argument")
+STORED_FIELDS: tuple[str, ...] = ("name", "module", "style", "mesh", "group", "context", "layouts", "whole", "summed")
+STORED_FIELDS += ("borrowed", "first_argument")
 
 
 class Site:
@@ -64,6 +67,7 @@ class Site:
 
     # Whole parameters of which each rank sees a part of the gradient.
     summed: frozenset[str] = frozenset()
+    borrowed: Borrowed | None = None
     # Whether the model is in evaluation mode but a dropout module is not, as for Monte Carlo dropout.
     has_dropout_on = False
 
@@ -126,7 +130,10 @@ class Site:
         stand_ins = (
             {name: self.local(name) for name in (*self.layouts, *self.summed)} if parameters is None else parameters
         )
-        return dispatch.with_parameters(self.module, stand_ins, dispatch.beneath_style(self.module), args, kwargs)
+        forward = dispatch.beneath_style(self.module)
+        if self.borrowed is not None:
+            forward = functools.partial(self.borrowed.run, self.module, self.group.rank, forward)
+        return dispatch.with_parameters(self.module, stand_ins, forward, args, kwargs)
 
 
 def restore_site(fields: dict[str, Any]) -> Site:

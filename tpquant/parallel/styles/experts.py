@@ -11,15 +11,15 @@ from tpquant.comm.collectives import all_gather, all_sum, all_to_all, fan_out
 from tpquant.comm.transport import Transfer
 from tpquant.linear import TPContext
 from tpquant.linear.stages import transfers_of
-from tpquant.nn import dispatch, modules
 from tpquant.nn import experts as routing
+from tpquant.nn import modules
 from tpquant.nn.experts import Routing, Stacks
 from tpquant.parallel.styles import dropout
 from tpquant.parallel.styles.base import Site, Style
 from tpquant.parallel.styles.blocks import Gather
+from tpquant.parallel.styles.gathering import computes_exactly
 from tpquant.parallel.styles.splitter import Splitter, balanced
 from tpquant.sharding.layout import Layout, end_to_end
-from tpquant.tensor.queries import is_exact
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,13 @@ class SplitExperts(Experts):
 
 @dataclass(frozen=True)
 class WholeExperts(Style):
-    """Expert parallelism with replicated tokens: each rank has a run of experts, and the outputs are all-reduced."""
+    """Expert parallelism with replicated tokens: each rank has a run of experts, and the outputs are all-reduced.
+
+    Args:
+        keeps_order: Adds up each token's experts in its own order, as exact ones always do.
+    """
+
+    keeps_order: bool = False
 
     def layouts(self, module: Any, splitter: Splitter) -> dict[str, Layout]:
         _check_is_stack(module)
@@ -84,14 +90,18 @@ class WholeExperts(Style):
             (routed.chosen < first) | (routed.chosen >= stop), layout.size
         )
         slots = routing.slot_outputs(module, fan_out(routed.tokens, group), local_chosen, stacks)
-        if routed.weights is None or _combines_in_order(module):
+        if routed.weights is None or self._combines_in_order(module):
             return routing.combined(module, all_sum(slots, group), routed)  # adding the others' zeros rounds nothing
         return all_sum(routing.combined(module, slots, routed._replace(weights=fan_out(routed.weights, group))), group)
 
     def _traffic(self, module: Any, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
         down = routing.stacks_of(module, module.__getattr__).down
-        sends_each_slot = modules.takes_every_token(module) or _combines_in_order(module)
+        sends_each_slot = modules.takes_every_token(module) or self._combines_in_order(module)
         return [Transfer("sum", down.dtype, tokens * (_slots(module, model) if sends_each_slot else 1) * down.shape[1])]
+
+    def _combines_in_order(self, module: Any) -> bool:
+        """Whether the ranks exchange each slot's output. Each token's sum is less to send, but rounds another way."""
+        return self.keeps_order or computes_exactly(module) or getattr(module, "has_post_expert_norm", False)
 
 
 @dataclass(frozen=True)
@@ -128,12 +138,6 @@ def _dispatched(site: Site, routed: Routing, stacks: Stacks) -> Tensor:
     results = routing.slot_outputs(site.module, arrived, chosen.unsqueeze(1), stacks)
     returned = all_to_all(results, received, sent, group)
     return returned.new_zeros((len(order), returned.shape[1])).index_copy(0, order[: sum(sent)], returned)
-
-
-def _combines_in_order(module: Any) -> bool:
-    """Whether the ranks exchange each slot's output. A sum for each token is less to send, but rounds another way."""
-    is_promised = getattr(dispatch.linear_fn_of(module), "is_exact", False) or is_exact(module.down_proj)
-    return is_promised or getattr(module, "has_post_expert_norm", False)
 
 
 def _reduces_in_down_proj(experts: Any, layouts: dict[str, Layout]) -> bool:

@@ -215,23 +215,35 @@ class Rowwise(LayerStyle):
         return transfers_of(weight.t() if modules.stores_transposed(module) else weight, layouts["weight"], tokens)
 
     def _input(self, site: Site, x: Tensor) -> Tensor:
-        layout, dim = site.layouts["weight"], self.input_dim
-        local_width, width = site.sizes["weight"][site.group.rank], x.shape[-1]
+        layout = site.layouts["weight"]
+        if x.shape[-1] == site.sizes["weight"][site.group.rank] and type(x) is Tensor and self.input_dim == -1:
+            return x  # the commonest case
+        if (local := self.local_input(site, x, layout)) is not None:
+            return local
+        return activations.local_features(site, self.replicated_input(site, x), layout)
+
+    def local_input(self, site: Site, x: Tensor, layout: Layout) -> Tensor | None:
+        """Returns this rank's features if that is what the input has, and None if it has all of them."""
+        sizes, width = layout.sizes, x.shape[-1]
+        local_width = sizes[site.group.rank]
         if isinstance(x, DTensor):
             if width == layout.size and layout.is_chunked and is_last(activations.dtensor_dim(site, x), x):
                 return x.to_local()
-        elif is_last(dim, x):
+        elif is_last(self.input_dim, x):
             if width == local_width:
                 return x
-            if local_width == 0 and width in layout.sizes:
+            if local_width == 0 and width in sizes:
                 return x[..., :0]  # this rank only repeated another's head
-            dim = None  # the whole width is unmistakable too, so take it
         if width != layout.size:
             raise RuntimeError(
                 f"{site.name} got an input of shape {list(x.shape)}, but its last dim must be this rank's "
                 f"{local_width} features or all {layout.size}. Is the layer before it sharded colwise in the same way?"
             )
-        return activations.local_features(site, activations.replicated(site, x, dim), layout)
+        return None
+
+    def replicated_input(self, site: Site, x: Tensor) -> Tensor:
+        """Returns all of an input that has the whole width, which is unmistakable even where a share was expected."""
+        return activations.replicated(site, x, None if is_last(self.input_dim, x) else self.input_dim)
 
     def embedding(self, site: Site, ids: Tensor, table: Tensor) -> Tensor:
         # Ids have no features to be split along, so they are replicated by default.

@@ -25,6 +25,7 @@ from tpquant.parallel.plan.trace.snapshots import attributes_of
 from tpquant.parallel.state import adapters
 
 _LARGEST_RANDOM_TABLE = 1 << 16  # elements
+_SCAN_CHUNK = 8  # tokens. Mamba-2 pads to a whole chunk, and the trace's time grows with the square of that.
 
 
 class DryRun(TorchFunctionMode):
@@ -79,7 +80,8 @@ class DryRun(TorchFunctionMode):
         self.observe((name, self.calls[name]), x)
         return _random(f"{name} {self.calls[name]}", (*x.shape[:-1], outputs)) - 0.5
 
-    def entered(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def entered(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Takes note of a module's call. It may return other arguments, as a forward pre-hook does."""
         self.replayer.entered(name, args, kwargs)
         self.running.append(name)
 
@@ -126,6 +128,8 @@ def _take_over(run: DryRun, name: str, module: Any) -> None:
         del attributes["forward"]  # our kernels would hide what they read
     if hasattr(attributes.get("config"), "_attn_implementation") and module.config._attn_implementation != "eager":
         module.config._attn_implementation = "sdpa"  # the others need a GPU, or hide what they read
+    if type(attributes.get("chunk_size")) is int and hasattr(module, "A_log") and name not in run.user_modules:
+        attributes["chunk_size"] = _SCAN_CHUNK
     if adapters.is_wrapper(module):
         attributes["forward"] = lambda x, *unused, **also_unused: module.base_layer(x)
     elif modules.is_experts(module):
@@ -186,7 +190,9 @@ def _untie_parameters(name: str, module: nn.Module) -> None:
     for attribute, parameter in table.items():
         if parameter is None or not parameter.is_floating_point():
             continue
-        if modules.is_linear(module) or (parameter.ndim > 1 and parameter.numel() > _LARGEST_RANDOM_TABLE):
+        is_large = parameter.ndim > 1 and parameter.numel() > _LARGEST_RANDOM_TABLE
+        is_depthwise = hasattr(module, "kernel_size") and parameter.shape[1:2] == (1,)
+        if modules.is_linear(module) or (is_large and not is_depthwise):
             stand_in = _one_number(parameter)
         else:
             stand_in = nn.Parameter(_random(modules.join(name, attribute), parameter.shape), False)

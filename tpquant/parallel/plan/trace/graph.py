@@ -82,8 +82,13 @@ class Graph:
         if is_crossing or len(set(map(self.repeats.template_around, names))) > 1:
             raise LayersDiffer(f"the split features of {pair.producers[0]} have to do with more than one layer")
 
-    def pair(self, producers: Sequence[str], consumers: Sequence[str]) -> Pair:
-        return Pair(self.tape, producers, consumers, self._shapes)
+    def pair(self, producers: Sequence[str], consumers: Sequence[str], world_size: int = 1) -> Pair:
+        """Returns the pair. With a convolution, it ends before a last norm that spans too many heads for the ranks."""
+        pair = Pair(self.tape, producers, consumers, self._shapes)
+        if pair.convolves and pair.shape.width // pair.shape.head < world_size and (norm := pair.last_module):
+            shorter = Pair(self.tape, producers, consumers, self._shapes, norm)
+            return shorter if shorter.convolves and shorter.shape.head < pair.shape.head else pair
+        return pair
 
     def has_seen(self, name: str) -> bool:
         return self.repeats.traced_name(name) in self.tape.arguments

@@ -20,6 +20,7 @@ from tpquant.parallel.plan.trace.line_tracer import Visits
 from tpquant.parallel.plan.trace.pairs import Pair
 from tpquant.parallel.plan.trace.snapshots import are_alike, snapshot
 from tpquant.parallel.plan.trace.tape import sample_of
+from tpquant.parallel.styles.convolutions import Counts, set_counts
 from tpquant.parallel.styles.heads import HeadSplitter, take_local_heads
 from tpquant.parallel.styles.padded import padded
 from tpquant.sharding.layout import Layout, Range, length, take
@@ -43,6 +44,9 @@ class Candidate:
     layers: dict[str, Layout]  # of each layer's split width
     parameters: dict[str, Layout] = field(default_factory=dict)  # those that have a part for each head
     arguments: dict[str, Layout] = field(default_factory=dict)  # the same for the block's arguments
+    buffers: dict[str, Layout] = field(default_factory=dict)  # and for its buffers
+    counts: dict[str, Counts] = field(default_factory=dict)  # by module, where `heads` does not say them
+    borrowed: list[str] = field(default_factory=list)  # modules whose parameters the block reads, and which never run
     way: Way = Way.LOCAL
     obstacle: str = ""  # to the last way that was tried
 
@@ -68,6 +72,7 @@ class _LocalRun(DryRun):
         self.begun: list[Candidate] = []  # the latest first
         self._tape, self._rank = graph.tape, rank
         self._cuts = {name: cut for cut in cuts for name in cut.layers}
+        self._gatherers = {cut.pair.gatherer: cut for cut in cuts if cut.pair.gatherer}
         self._rewritten: dict[str, set[str]] = defaultdict(set)  # attributes, by module
         self._scopes: dict[str, branches.Scope] = {}
         # With those of the repeats, which untaken code may name.
@@ -83,10 +88,32 @@ class _LocalRun(DryRun):
                 torch_private.own_parameters(slot.module)[slot.attribute] = part
                 self._rewritten[modules.parent_of(name)].add(slot.attribute)
         for cut in local:
+            self._take_local_channels(cut)
             take_local_heads(self.model.get_submodule(cut.pair.block), cut.arguments, rank)
             for name in cut.pair.modules_between if cut.heads else ():
                 self._rewritten[name] |= cut.heads.localize(self.model.get_submodule(name), rank)  # type: ignore[union-attr]
         self.replayer.copy_attributes(self.model)
+
+    def _take_local_channels(self, cut: Candidate) -> None:
+        for name, counts in cut.counts.items():
+            set_counts(self.model.get_submodule(name), counts, self._rank)
+            self._rewritten[name] |= counts.keys()
+        buffers = torch_private.own_buffers(self.model.get_submodule(cut.pair.block))
+        for name, layout in cut.buffers.items():
+            buffers[name] = take(buffers[name], layout.dim, layout.ranges[self._rank])
+            self._rewritten[cut.pair.block].add(name)
+
+    def entered(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        super().entered(name, module, args, kwargs)
+        if (cut := self._gatherers.get(name)) is None:
+            return None
+        self.calls[name] += 1
+        share, width = cut.shares[self._rank], cut.pair.shape.width
+        for x, whole in zip(
+            torch_private.tensors_in((args, kwargs)), self._tape.leaf_calls[name][self.calls[name] - 1]
+        ):
+            self._compare(sample_of(x), whole.sample[:, slice(*share)], cut)
+        return torch_private.map_tensors(Tensor, lambda x: padded(x, (share,), width), (args, kwargs))
 
     def blame(self, module: str | None, obstacle: str, cut: Candidate | None = None) -> None:
         """Notes a misfit: by default the cut around this module that began last, or attention inside it, or any."""
@@ -136,8 +163,9 @@ class _LocalRun(DryRun):
 
     def input_width(self, name: str, whole: int) -> int:
         cut = self._cuts.get(name)
-        is_local = cut is not None and cut.way is Way.LOCAL and name in cut.pair.consumers
-        return length((cut.shares[self._rank],)) if cut and is_local else whole
+        if cut is None or cut.way is not Way.LOCAL or cut.pair.gatherer or name not in cut.pair.consumers:
+            return whole
+        return length((cut.shares[self._rank],))
 
     def layer(self, name: str, x: Tensor, outputs: int) -> Tensor:
         out = super().layer(name, x, outputs)
@@ -148,12 +176,16 @@ class _LocalRun(DryRun):
             ranges = cut.layers[name].ranges[self._rank]
             local = take(out, out.ndim - 1, ranges)
             return local if cut.way is Way.LOCAL else padded(local, ranges, outputs)
+        if cut.pair.gatherer:
+            return out  # `entered` has checked what that module was given
         share = slice(*cut.shares[self._rank])
         expected = self._tape.layer_calls[name][self.calls[name] - 1].sample[:, share]
-        actual = sample_of(x) if cut.way is Way.LOCAL else sample_of(x)[:, share]
+        self._compare(sample_of(x) if cut.way is Way.LOCAL else sample_of(x)[:, share], expected, cut)
+        return out
+
+    def _compare(self, actual: Tensor, expected: Tensor, cut: Candidate) -> None:
         if expected.numel() and not _are_close(actual, expected):
             self.blame(None, "its code gives other values on one rank's share", cut)
-        return out
 
 
 def _are_close(actual: Tensor, expected: Tensor) -> bool:

@@ -79,6 +79,13 @@ def is_elementwise(func: Any) -> bool:
     return torch.Tag.pointwise in func.tags or func.overloadpacket.__name__.rstrip("_") in _ELEMENTWISE
 
 
+def is_depthwise(op: Op) -> bool:
+    """Whether it is a convolution that takes each of several channels by itself."""
+    if op.name != "convolution" or op.arguments["transposed"]:
+        return False
+    return 1 < op.arguments["groups"] == op.inputs[0].shape[1] == op.inputs[1].shape[0]
+
+
 def may_mix(op: Op) -> bool:
     """Whether one result can depend on several elements of an operand."""
     return not is_elementwise(op.func) and op.name not in _MOVES
@@ -102,6 +109,15 @@ def _by_rule(op: Op, need: Tensor) -> list[tuple[View, Tensor]] | None:
     if op.name in _MATMULS:
         *added, left, right = op.inputs
         return [(left, need.amin(-1, True)), (right, need.amin(-2, True)), *((view, need) for view in added)]
+    if op.name == "linalg_solve_triangular" and op.arguments.get("left", True):
+        matrix, right = op.inputs
+        return [(matrix, need.amin((-2, -1), True)), (right, need.amin(-2, True))]
+    if is_depthwise(op):
+        (x, weight, *bias), by_channel = op.inputs, need.flatten(3).amin(3)
+        places = [1] * (need.ndim - 3)
+        of_kernels = by_channel.amin(1)
+        found = [(x, by_channel.view(*by_channel.shape, *places)), (weight, of_kernels.view(2, -1, 1, *places))]
+        return found + [(view, of_kernels) for view in bias]
     if op.name == "_scaled_dot_product_flash_attention_for_cpu" and need.ndim == 5:
         query, key, value, *mask = op.inputs
         by_query, by_group = need.amin(-1, True), need.unflatten(2, (key.shape[1], -1)).amin(3).amin(-2, True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tpquant.nn import modules
-from tpquant.parallel.plan.trace.needs import UNNEEDED, Needs
+from tpquant.parallel.plan.trace.needs import UNNEEDED, Needs, is_depthwise
 from tpquant.parallel.plan.trace.tape import Op, Tape, View
 from tpquant.sharding.layout import Layout, Range, Ranges
 
@@ -88,16 +88,25 @@ class Pair:
     Attributes:
         block: The innermost module whose call holds all of it.
         others: What else the consumers' inputs are computed from: parameters, inputs, and other layers.
+        gatherer: A module that makes the consumer's input, and is given the whole width. The pair ends before it.
     """
 
     def __init__(
-        self, tape: Tape, producers: Sequence[str], consumers: Sequence[str], shapes: dict[Any, Shape]
+        self,
+        tape: Tape,
+        producers: Sequence[str],
+        consumers: Sequence[str],
+        shapes: dict[Any, Shape],
+        gatherer: str | None = None,
     ) -> None:
         self.tape, self.producers, self.consumers, self._shapes = tape, tuple(producers), tuple(consumers), shapes
         self.block = modules.common_ancestor(map(modules.parent_of, (*producers, *consumers)))
         while self.block and self.block not in tape.arguments:
             self.block = modules.parent_of(self.block)
         self._wanted = [call.input for name in consumers for call in tape.layer_calls[name]]
+        self.gatherer = gatherer
+        if gatherer:
+            self._wanted = [argument.view for call in tape.leaf_calls[gatherer] for argument in call]
         sources = functools.reduce(int.__or__, (tape.sources[view.storage] for view in self._wanted), 0)
         self.others = tape.names_in(sources & ~tape.mask_of(producers))
         self._numbers: dict[int, int] = {}
@@ -112,6 +121,27 @@ class Pair:
                 storages += (new := {view.storage for view in self.tape.ops[place].inputs} - seen)
                 seen |= new
         return [self.tape.ops[place] for place in sorted(places)]
+
+    @functools.cached_property
+    def convolves(self) -> bool:
+        """Whether the split width passes through a depthwise convolution."""
+        produced = self.tape.mask_of(self.producers)
+        return any(is_depthwise(op) and self.tape.sources[op.inputs[0].storage] & produced for op in self.ops)
+
+    @property
+    def attends(self) -> bool:
+        return any("softmax" in op.name or "attention" in op.name for op in self.ops)
+
+    @property
+    def last_module(self) -> str | None:
+        """The module that does nothing but make the one consumer's input from tensors of that width, if any does."""
+        tape = self.tape
+        writers = {tape.ops[place].module for view in self._wanted for place in tape.writers.get(view.storage, ())}
+        name = writers.pop() if len(writers) == len(self.consumers) == 1 else ""
+        calls = tape.leaf_calls.get(name, [])
+        widths = [call[0].view.shape[-1] if call else None for call in calls]
+        is_inside = bool(name) and modules.is_within(name, self.block)
+        return name if is_inside and widths == [view.shape[-1] for view in self._wanted] else None
 
     @property
     def modules_between(self) -> list[str]:

@@ -60,6 +60,11 @@ class LayerCall(NamedTuple):
     sample: Tensor  # some rows of the input
 
 
+class Argument(NamedTuple):
+    view: View
+    sample: Tensor
+
+
 class Untraceable(Exception):
     pass
 
@@ -105,6 +110,7 @@ class Tape(DryRun):
         self.writers: dict[int, list[int]] = defaultdict(list)  # of each storage, as places in `ops`
         self.layer_calls: dict[str, list[LayerCall]] = defaultdict(list)
         self.arguments: dict[str, list[dict[str, View]]] = defaultdict(list)  # of each call of a module
+        self.leaf_calls: dict[str, list[list[Argument]]] = defaultdict(list)  # of norms and the like
         self.readers: dict[str, set[tuple[str, str]]] = defaultdict(set)  # of each parameter: modules and their ops
         self.sources: dict[int, int] = defaultdict(int)  # of each storage
         self.escaped = 0  # the sources of what was returned, kept anywhere, or read by Python
@@ -193,6 +199,8 @@ class Tape(DryRun):
         named = dict(zip(argument_names(module), args)) | kwargs if any(module.children()) else {}
         views = {key: self.view_of(x) for key, x in named.items() if isinstance(x, Tensor)}
         self.arguments[name].append(views)
+        if not any(module.children()) and not modules.is_layer(module):
+            self._add_leaf_call(name, torch_private.tensors_in((args, kwargs)))
         if torch_private.has_backward_hooks(module):  # they see the gradients of its inputs and outputs
             self.escaped |= self._sources_in(args) | self.bit_of(name)
         if not self.running:
@@ -203,6 +211,11 @@ class Tape(DryRun):
         super().entered(name, module, args, kwargs)
         if name in self.repeats.by_template:
             self._watch.entered(name, (args, kwargs))
+
+    def _add_leaf_call(self, name: str, tensors: list[Tensor]) -> None:
+        with torch_private.without_modes():
+            are_features = all(x.is_floating_point() and x.ndim > 1 and x.shape == tensors[0].shape for x in tensors)
+            self.leaf_calls[name].append([Argument(self.view_of(x), sample_of(x)) for x in tensors if are_features])
 
     def template_returned(self, name: str, outputs: list[Tensor]) -> None:
         self._watch.left(name)
