@@ -179,21 +179,25 @@ def test_the_printed_plan_can_be_passed_back(case):
 
 
 class Convolved(nn.Module):
-    def __init__(self, groups, shifts):
+    def __init__(self, groups):
         super().__init__()
         torch.manual_seed(0)
         self.up, self.conv, self.down = nn.Linear(8, 50), nn.Conv1d(50, 50, 3, groups=groups), nn.Linear(50, 8)
-        self.shifts = shifts
 
     def forward(self, x):
+        return self.down(self.conv(self.up(x).transpose(1, 2)).transpose(1, 2))
+
+
+class Shifted(Convolved):
+    def forward(self, x):
         x = self.conv(self.up(x).transpose(1, 2)).transpose(1, 2)
-        return self.down(x + torch.arange(x.shape[-1]) if self.shifts else x)
+        return self.down(x + torch.arange(x.shape[-1]))
 
 
 @on_ranks(3)
 @pytest.mark.parametrize(("groups", "shifts", "is_split"), [(50, False, True), (2, False, False), (50, True, False)])
 def test_a_users_convolution_is_split_only_where_that_is_right(mesh, groups, shifts, is_split):
-    whole, x = Convolved(groups, shifts), varied(2, 6, 8)
+    whole, x = (Shifted if shifts else Convolved)(groups), varied(2, 6, 8)
     model = tpquant.parallelize(copy.deepcopy(whole), mesh, "auto", example_inputs=(x,))
     assert (model.conv.out_channels < 50) == is_split
     assert_close(model(x), whole(x))

@@ -82,5 +82,5 @@ class Borrowed(NamedTuple):
 
     def _sites(self, block: nn.Module) -> list[Any]:
         """Returns the children's sites, which may since have been put inside wrappers, as peft does."""
-        inner = (module for name in self.children for module in block.get_submodule(name).modules())
-        return [site for module in inner if (site := state_of(module).site) is not None]
+        sites = [state_of(module).site for name in self.children for module in block.get_submodule(name).modules()]
+        return [site for site in sites if site is not None]
