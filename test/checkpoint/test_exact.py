@@ -20,7 +20,7 @@ from support.selection import quick_and_slow
 from torch import nn
 
 import tpquant
-from tpquant import Int8Config, QuantizedTensor, full_state_dict
+from tpquant import Int4Config, Int8Config, QuantizedTensor, full_state_dict
 from tpquant.checkpoint.io.safetensors_reader import Entry
 from tpquant.cli.convert import convert
 from tpquant.tensor.queries import is_exact, stored_bytes
@@ -60,6 +60,7 @@ WRITERS = {
     "torchao int8": (other.write_torchao, "Int8DynamicActivationInt8WeightConfig"),
     "torchao int4": (other.write_torchao_int4, "unpacked"),
     "our int4": (write_ours, "int4"),
+    "our nested int4": (write_ours, Int4Config(nested=True)),
     "our grouped int8": (write_ours, Int8Config(32, torch.int8)),
 }
 # These have groups with float32 scales, which are no whole units.
