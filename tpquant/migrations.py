@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 
 from tpquant._support import patches
+from tpquant.invariant.apply import install
 from tpquant.nn.dispatch import Dispatcher, dispatch
-from tpquant.nn.state import update_state
+from tpquant.nn.state import state_of, update_state
 from tpquant.parallel.hooks.calls import Watch
 from tpquant.parallel.state import optimizers
 from tpquant.parallel.styles.base import STORED_FIELDS, Site, restore_site
@@ -60,6 +61,15 @@ def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return dispatch(module, False, *args, **kwargs)
 
 
+def _was_invariant(*unused: Any) -> None:
+    """Marks a module that had a `forward` from `invariant_`, which now replaces ops instead."""
+
+
+_INVARIANT_FORWARDS = (
+    "torch_norm rms_norm gemma_norm activation gated_mlp fused_gated_mlp router rotary positioned soft_capped"
+)
+
+
 def _same(names: str) -> dict[str, Any]:
     return {name: NAMES[name] for name in names.split()}
 
@@ -79,13 +89,12 @@ OLD_NAMES: dict[str, dict[str, Any]] = {
     "layout": _same("Layout") | {"Held": _PlainTuple},
     "sharding.layout": _same("Layout"),
     "comm.group": _same("Group"),
-    "kernels.functions": _same("Function"),
+    "kernels.functions": {"Function": int},
     "_support.patches": _private("no_shape"),
     "tensor.summed_linear": _unused("Split"),
     "tensor.linear.meeting": _unused("Meeting"),
     "tensor.linear.sibling_hooks": _same("before_block after_block"),
-    "invariant.forwards": _same("torch_norm rms_norm gemma_norm activation gated_mlp fused_gated_mlp router rotary")
-    | _same("positioned soft_capped"),
+    "invariant.forwards": dict.fromkeys(_INVARIANT_FORWARDS.split(), _was_invariant),
     "training.linear": {"LowPrecisionProduct": NAMES["Float8Linear"]},
     "training.straight_through": _same("StraightThrough embedding_forward"),
     "training.gather": _same("PrepareFloat8Input"),
@@ -162,6 +171,9 @@ def _upgrade(module: nn.Module) -> None:
         update_state(module, adapter_hooks=tuple(handles))
     if "_tpquant_group" in old and "_tpquant_watch" not in old:
         update_state(module, watch=Watch(module, module, old["_tpquant_group"]))
+    if getattr(forward := state_of(module).forward, "func", forward) is _was_invariant:
+        update_state(module, forward=None)
+        install(module)
 
 
 def _upgraded_forward(value: Any) -> Any:

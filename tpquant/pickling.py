@@ -9,8 +9,8 @@ from typing import Any
 from tpquant._support import patches
 from tpquant.comm.group import Group
 from tpquant.formats import configs
-from tpquant.invariant import forwards, recurrent
-from tpquant.kernels.functions import Function
+from tpquant.invariant import positions, recurrent, rotary
+from tpquant.invariant.mode import Invariant
 from tpquant.nn import dispatch, fused_heads, shared_inputs, state
 from tpquant.nn.experts import experts_forward
 from tpquant.parallel.hooks import calls, generation, whole_outputs
@@ -113,16 +113,11 @@ register(
     StraightThrough=straight_through.StraightThrough,
     embedding_forward=straight_through.embedding_forward,
     experts_forward=experts_forward,
-    Function=Function,
+    Invariant=Invariant,
+    InOpMode=dispatch.InOpMode,
     RecurrentForward=recurrent.RecurrentForward,
-    torch_norm=forwards.torch_norm,
-    rms_norm=forwards.rms_norm,
-    gemma_norm=forwards.gemma_norm,
-    activation=forwards.activation,
-    gated_mlp=forwards.gated_mlp,
-    fused_gated_mlp=forwards.fused_gated_mlp,
-    router=forwards.router,
-    rotary=forwards.rotary,
-    positioned=forwards.positioned,
-    soft_capped=forwards.soft_capped,
+    fixed_rotary=rotary.forward,
+    with_positions=positions.positioned,
+    with_actions=positions.with_actions,
+    scaled_by_position=positions.scaled_by_position,
 )

@@ -163,6 +163,8 @@ def test_a_users_code_runs_on_every_step(code):
     check(generator := Generator(model), model)
     handle = USERS_CODE[code](model)
     try:
+        KEPT.update(calls=0, factor=1)
+        generator._check()  # a new kind of module is checked first, and runs then too
         for factor in (0.5, 2.0):
             KEPT.update(calls=0, factor=factor)
             check(generator, model)
@@ -199,7 +201,9 @@ def test_attributes_pass_between_a_users_code_and_the_model():
         return type(self).forward(self, x)
 
     mlp.calls, mlp.forward = 0, types.MethodType(forward, mlp)
-    check(Generator(model), model)
+    (generator := Generator(model))._check()
+    mlp.calls = 0
+    check(generator, model)
     assert mlp.calls == STEPS + len(PROMPTS)
 
 

@@ -16,11 +16,11 @@ from support.models import FAMILIES_AND_DTYPES, INVARIANT_FAMILIES, tiny
 from support.ranks import on_ranks
 
 from tpquant import Generator, invariant_, logprobs, parallelize, quantize_, quantize_for_training_, update_weights_
+from tpquant.cli import models_loop
 from tpquant.comm import transport
 from tpquant.comm.group import group_of
 from tpquant.comm.process_group import ProcessGroupTransport
-from tpquant.engine import generator as engine
-from tpquant.engine import graphs, limits, unpaged
+from tpquant.engine import graphs, model_runner, sizing
 from tpquant.engine.agreement import Call
 from tpquant.engine.scheduler import Scheduler
 from tpquant.kernels.cpu import replay
@@ -81,14 +81,14 @@ def test_every_preset_and_floats_follow_transformers(family, preset):
 
 
 def test_neighbours_chunks_and_preemption_change_nothing():
-    model, options = exact("mistral"), SAMPLED | {"top_k": 30, "top_p": 0.9, "max_new_tokens": 20}
+    model, options = exact("gemma2"), SAMPLED | {"top_k": 30, "top_p": 0.9, "max_new_tokens": 20}
     together, alone = Generator(model).generate(PROMPTS, **options), Generator(model, max_batch=1)
     assert together[1].token_ids != together[3].token_ids
     assert_same(
         [alone.generate([prompt], **options | {"seeds": [at]})[0] for at, prompt in enumerate(PROMPTS)], together
     )
     with (
-        mock.patch.dict(engine.STEP_TOKENS, cpu=7),
+        mock.patch.dict(model_runner.STEP_TOKENS, cpu=7),
         mock.patch.object(Scheduler, "next_step", autospec=True, side_effect=Scheduler.next_step) as steps,
     ):
         assert_same(Generator(model, cache_tokens=80).generate(PROMPTS, **options), together)
@@ -163,8 +163,6 @@ def test_stops_failures_and_modes():
     with model.lm_head.register_forward_hook(lambda *call: call[2] * torch.nan), pytest.raises(ValueError, match="NaN"):
         generator.generate(PROMPTS, 4, temperature=1.0, top_p=0.5)
     assert_same(generator.generate(PROMPTS[2:3], 6, temperature=2.0, seeds=[1], stop_token_ids=[]), [free])
-    with pytest.raises(ValueError, match="cannot page this Olmo2ForCausalLM"):
-        Generator(tiny("olmo2", num_attention_heads=2))
 
 
 def test_new_weights_show_with_no_new_recording():
@@ -334,8 +332,8 @@ def test_rotary_scaling_stretches_the_context(kind):
 def test_a_config_that_asks_for_more_than_logits():
     generator = Generator(exact("mixtral", output_router_logits=True, output_hidden_states=True))
     assert_same(generator.generate(PROMPTS, **SAMPLED), Generator(exact("mixtral")).generate(PROMPTS, **SAMPLED))
-    with pytest.raises(ValueError, match="cannot page"):
-        Generator(tiny("llama", is_causal=False))
+    with pytest.raises(ValueError, match="not causal"):
+        Generator(tiny("llama", is_causal=False)).generate(PROMPTS, 2)
 
 
 def test_both_routes_take_only_the_stop_tokens_from_a_generation_config():
@@ -347,7 +345,7 @@ def test_both_routes_take_only_the_stop_tokens_from_a_generation_config():
     )
     for stops in (None, []):
         paged = Generator(model).generate(PROMPTS[:2], 6, stop_token_ids=stops)
-        requests = unpaged.complete(model, Call(PROMPTS[:2], 6, 0.0, 0, 1.0, None, stops), lambda requests: None)
+        requests = models_loop.complete(model, Call(PROMPTS[:2], 6, 0.0, 0, 1.0, None, stops), lambda requests: None)
         assert [out.new_tokens for out in requests] == [out.token_ids for out in paged]
     assert_same(paged, expected)
 
@@ -368,10 +366,10 @@ def test_recordings_share_the_memory_of_their_logits(preset):
 
 def test_the_cache_fits_a_containers_memory():
     model = tiny("llama")  # a token's keys and values take 768 bytes
-    with mock.patch.object(limits, "memory_limit", lambda: 2 * 768 * 48):
+    with mock.patch.object(sizing, "memory_limit", lambda: 2 * 768 * 48):
         generator = Generator(model)
         assert_follows_the_forward(generator.generate(PROMPTS, **SAMPLED), model)
-    assert generator._runner.cache.pages == 3
+    assert generator._runner.cache.size.pages == (3,)
 
 
 @on_ranks(2)

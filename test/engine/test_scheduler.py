@@ -2,45 +2,60 @@
 
 import zlib
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tpquant.engine.block_manager import BlockManager
+from tpquant.engine.block_manager import BlockManager, pages_in_a_window
 from tpquant.engine.requests import Request, Sampling
 from tpquant.engine.scheduler import Scheduler
+
+POSITIONS = np.arange(100)
+FIRSTS = {"full": POSITIONS * 0, "sliding": (POSITIONS - 4).clip(0), "chunked": POSITIONS // 6 * 6}
 
 
 def next_token(prefix, seed):
     return zlib.crc32(bytes([*prefix, seed])) % 3
 
 
-def run(prompts, new_tokens, size, spare, max_batch, step_tokens):
+def place(table, at, size):
+    assert at // size >= table.start
+    return table.pages[at // size - table.start], at % size
+
+
+def run(prompts, new_tokens, size, spare, max_batch, step_tokens, kinds=("full",), has_states=False):
     """Checks every step, and returns the scheduler and how many tokens were computed."""
-    sampling = Sampling(new_tokens, 0, 0, 1, ())
+    sampling, longest = Sampling(new_tokens, 0, 0, 1, ()), max(map(len, prompts)) + new_tokens
     requests = [Request(prompt, 0) for prompt in prompts]
-    pages = BlockManager(-(-(max(map(len, prompts)) + new_tokens) // size) + spare, size)
-    scheduler, slots, computed, most_held = Scheduler(requests, pages, max_batch, step_tokens), {}, 0, 0
+    pools = [
+        BlockManager(pages_in_a_window(FIRSTS[kind][:longest], size) + spare, size, FIRSTS[kind]) for kind in kinds
+    ]
+    scheduler, computed = Scheduler(requests, pools, max_batch, step_tokens, not has_states), 0
+    slots, states, most_held = [{} for _ in kinds], {}, [0] * len(kinds)
     while chunks := scheduler.next_step():
-        assert len(chunks) <= max_batch
+        assert len(chunks) <= max_batch and all(start < stop for _, start, stop in chunks)
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= max(step_tokens, max_batch)
-        held = {page for request in scheduler.running for page in request.pages}
-        assert len(held) == pages.count - pages.free and max(held) < pages.count
-        assert all(len(request.pages) * size < len(request.tokens) + size for request in scheduler.running)
-        most_held = max(most_held, len(held))
-        assert pages.touched == most_held or scheduler.preemptions
+        computed += sum(chunk.stop - chunk.start for chunk in chunks)
+        for index, (pool, kind, stored) in enumerate(zip(pools, kinds, slots)):
+            held = {page for request in scheduler.running for page in request.tables[index].pages}
+            assert len(held) == pool.count - pool.free and max(held) < pool.count
+            most_held[index] = max(most_held[index], len(held))
+            assert pool.touched == most_held[index] or scheduler.preemptions
+            for request, start, stop in chunks:
+                table = request.tables[index]
+                assert (table.start, table.stop) == (FIRSTS[kind][start] // size, -(-stop // size))
+                stored |= {place(table, at, size): request.tokens[: at + 1] for at in range(start, stop)}
+            for request, start, stop in chunks:
+                for at in range(FIRSTS[kind][start], stop):
+                    assert stored[place(request.tables[index], at, size)] == request.tokens[: at + 1]
         for request, start, stop in chunks:
-            assert start < stop
-            computed += stop - start
-            slots |= {(request.pages[at // size], at % size): request.tokens[: at + 1] for at in range(start, stop)}
-        for chunk in chunks:
-            request = chunk.request
-            assert all(
-                slots[request.pages[at // size], at % size] == request.tokens[: at + 1] for at in range(chunk.stop)
-            )
-            if chunk.reaches_the_end:
+            assert not (has_states and start) or states[request.slot] == request.tokens[:start]
+            states[request.slot] = request.tokens[:stop]
+            if stop == len(request.tokens):
                 request.append(next_token(request.tokens, requests.index(request) // 2), 0.0, sampling)
         assert computed < 100_000, "it does not finish"
-    assert all(len(request.new_tokens) == new_tokens for request in requests) and pages.free == pages.count
+    assert all(len(request.new_tokens) == new_tokens for request in requests)
+    assert all(pool.free == pool.count for pool in pools) and all(slot < max_batch for slot in states)
     return scheduler, computed
 
 
@@ -52,16 +67,18 @@ def run(prompts, new_tokens, size, spare, max_batch, step_tokens):
     spare=st.integers(0, 12),
     max_batch=st.integers(1, 6),
     step_tokens=st.integers(1, 20),
+    kinds=st.lists(st.sampled_from(list(FIRSTS)), unique=True),
+    has_states=st.booleans(),
 )
-def test_every_token_sees_its_own_prefix_and_all_finish(prompts, new_tokens, size, spare, max_batch, step_tokens):
-    scheduler, _ = run(prompts, new_tokens, size, spare, max_batch, step_tokens)
+def test_every_token_sees_its_own_prefix_and_all_finish(**problem):
+    scheduler, _ = run(**problem)
     assert not scheduler.waiting and not scheduler.running
 
 
 def test_equal_prompts_are_computed_once():
     for step_tokens in (10, 1000):
-        scheduler, computed = run([list(range(41))] * 8, 1, 4, 8, 8, step_tokens)
-        assert computed == 41 + 7 and scheduler.pages.touched <= 10 + 8
+        scheduler, computed = run([list(range(41))] * 8, 1, 4, 20, 8, step_tokens, ["full", "sliding"])
+        assert computed == 41 + 7 and scheduler.pools[0].touched <= 10 + 8
 
 
 def test_running_out_of_pages_preempts():

@@ -25,7 +25,6 @@ def exact(family, dtype=torch.float32, **overrides):
 
 
 @pytest.mark.parametrize("family", [*INVARIANT_FAMILIES, "gpt_oss"])
-@pytest.mark.filterwarnings("ignore:invariant_ does not support GptOss")
 def test_computes_what_transformers_does_with_its_gradients(family):
     plain = tiny(family)
     ours, mask = invariant_(copy.deepcopy(plain)), (torch.arange(37) < torch.tensor([[37], [20], [5]])).long()
@@ -101,17 +100,18 @@ def test_compiles_as_one_graph():
     assert_equal(packed.logits.view(2, 37, -1), model(SEQUENCES[:2]).logits)
 
 
-def test_names_the_modules_that_it_does_not_support():
-    with pytest.warns(UserWarning, match=r"ReLUSquaredActivation \(model.layers.0.mlp.act_fn and 1 more\)"):
-        invariant_(tiny("llama", hidden_act="relu2"))
-    with pytest.warns(UserWarning, match="Olmo2Attention.*Olmo2RMSNorm"):
-        invariant_(tiny("olmo2", num_attention_heads=2))
-    with pytest.warns(UserWarning, match=r"Linear \(lm_head\): only an exact preset"):
-        invariant_(quantize_(tiny("qwen2"), "int8-exact", lambda module, name: name.endswith("proj")))
-    with pytest.warns(UserWarning, match="only an exact preset"):
+def test_names_the_layers_whose_preset_is_not_exact():
+    with pytest.warns(UserWarning, match=r"Linear \(model.layers.0.self_attn.q_proj and 14 more\): only an exact"):
         quantize_(invariant_(tiny("qwen2")))
-    with pytest.warns(UserWarning, match=r"BatchNorm1d \(2\)"):
-        invariant_(nn.Sequential(nn.LayerNorm(4), nn.GELU(), nn.BatchNorm1d(4)))
+    with pytest.warns(UserWarning, match="only an exact preset"):
+        invariant_(quantize_(tiny("qwen2")))
+
+
+@torch.no_grad()
+def test_float_layers_are_invariant_too():
+    some = quantize_(tiny("mixtral"), "int8-exact", lambda module, name: name.endswith("q_proj"))
+    model = invariant_(some)
+    assert_equal(prefill_and_decode(model, SEQUENCES[1:2]), model(SEQUENCES).logits[1:2])
 
 
 def test_refuses_what_cannot_be_invariant():
@@ -188,8 +188,7 @@ def test_a_tuned_prefix_is_still_seen():
     plain = peft.get_peft_model(tiny("llama"), config).eval()
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     expected = plain.generate(input_ids=SEQUENCES, **options).logits
-    with pytest.warns(UserWarning, match="PrefixEncoder"):
-        actual = invariant_(plain).generate(input_ids=SEQUENCES, **options).logits
+    actual = invariant_(plain).generate(input_ids=SEQUENCES, **options).logits
     assert_close(torch.stack(actual), torch.stack(expected), 1e-4)
 
 
@@ -209,8 +208,7 @@ def test_a_forward_that_was_put_on_a_class_runs(monkeypatch):
     model = tiny("llama")
     monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x * self.weight / 2)
     expected = model(SEQUENCES).logits
-    with pytest.warns(UserWarning, match="LlamaRMSNorm"):
-        assert_close(invariant_(model)(SEQUENCES).logits, expected, 1e-4)
+    assert_close(invariant_(model)(SEQUENCES).logits, expected, 1e-4)
 
 
 def test_no_config_is_ever_changed():

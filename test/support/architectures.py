@@ -85,16 +85,24 @@ _ALSO = {
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "qwen4_exp_text": _HEADS,
 }
+# So that a sequence of a hundred tokens crosses windows and chunks.
+_SHORT_SPANS = {
+    r".*(max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions)": 128,
+    r".*(sliding_window.*|window_size|local_attention)": 12,
+    r"attention_chunk_size|floor_scale": 24,
+    r"(mamba_)?chunk_size|block_size": 16,
+    r"index_topk": 16,
+}
 _MOST_PARAMETERS = 30_000_000
 
 
-def _shrunk(config):
+def _shrunk(config, limits):
     """Returns arguments for a tiny config. They give only sizes, so that what follows from those is worked out anew."""
     arguments = {}
     for key, value in config.to_dict().items():
-        limit = next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key)), None)
+        limit = next((limit for pattern, limit in limits if re.fullmatch(pattern, key)), None)
         if isinstance(inner := vars(config).get(key), transformers.PreTrainedConfig):
-            arguments[key] = {"model_type": inner.model_type, **_shrunk(inner)}
+            arguments[key] = {"model_type": inner.model_type, **_shrunk(inner, limits)}
         elif type(value) is int and key.endswith(("token_id", "token_index")) and value >= 128:
             arguments[key] = 3
         elif type(value) is int and limit and value > limit:
@@ -104,10 +112,17 @@ def _shrunk(config):
     return arguments | _ALSO.get(config.model_type, {})
 
 
-def tiny_model(class_name, model_type):
+def tiny_model(class_name, model_type, for_long_sequences=False, **settings):
     torch.manual_seed(0)
     model_class, config_class = getattr(transformers, class_name), transformers.CONFIG_MAPPING[model_type]
-    config = config_class(**_shrunk(config_class()))
+    limits = [*(_SHORT_SPANS.items() if for_long_sequences else ()), *_LIMITS.items()]
+    if (
+        for_long_sequences
+        and getattr(config_class(), "is_decoder", None) is False
+        and not config_class().is_encoder_decoder
+    ):
+        settings["is_decoder"] = True  # BERT and its kind are causal only then
+    config = config_class(**_shrunk(config_class(), limits) | settings)
     if not isinstance(config, model_class.config_class):
         config = config.get_text_config()
     with torch.device("meta"):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tpquant._support import torch_private
+from tpquant._support import op_mode, torch_private
 
 _LIBRARY = torch.library.Library("tpquant", "FRAGMENT")
 # The Python function behind each op.
@@ -39,5 +39,6 @@ def needs_dispatcher(x: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or torch_private.is_observed() or not torch_private.address(x)
 
 
+@op_mode.outside
 def call(op: Any, x: torch.Tensor, *others: Any) -> Any:
     return op(x, *others) if needs_dispatcher(x) else IMPLEMENTATIONS[op](x, *others)

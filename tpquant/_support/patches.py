@@ -180,13 +180,13 @@ def before_adding_a_submodule(hook: Callable[[nn.Module, str, nn.Module | None],
     nn.modules.module.register_module_module_registration_hook(hook)
 
 
-def register_attention(name: str, attention: Callable[..., Any]) -> None:
+def register_attention(name: str, attention: Callable[..., Any], mask: Callable[..., Any]) -> None:
     """Registers an attention function and its kind of mask, which a model finds by the name in its config."""
-    from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+    from transformers.masking_utils import AttentionMaskInterface
     from transformers.modeling_utils import AttentionInterface
 
     AttentionInterface.register(name, attention)
-    AttentionMaskInterface.register(name, sdpa_mask)
+    AttentionMaskInterface.register(name, mask)
 
 
 def wrap_attention_lookup(wrapper: Callable[..., Any]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -66,11 +67,59 @@ def is_observed() -> bool:
     )
 
 
+def function_modes() -> list[Any]:
+    """Returns this thread's torch function modes, the outermost first."""
+    return [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def call_in_dispatch_mode(mode: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function in a mode. `with mode` would also set flags for the whole process, which threads garble."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """Returns the function with which torch defines an op in terms of others, if it does."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return functools.partial(op._op_dk, key) if op.has_kernel_for_dispatch_key(key) else None
+
+
+def op_name(op: Any) -> str:
+    """Returns an op's name without its namespace or overload."""
+    return op._opname
+
+
+def out_arguments(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+def namespace_of(function: Any) -> str | None:
+    """Returns the namespace of one of `torch.ops`, or None for any other function."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return function._qualified_op_name.partition("::")[0]
+    return function.namespace if isinstance(function, torch._ops.OperatorBase) else None
+
+
+def returns_tensors(name: str) -> bool:
+    """Returns whether aten has an op of this name that returns a tensor."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    return any("Tensor" in str(result.type) for schema in schemas for result in schema.returns)
+
+
 def has_custom_modes() -> bool:
     """Returns whether a torch function or dispatch mode is active, other than that of a default device."""
-    function_modes = torch.overrides._get_current_function_mode_stack()
     return bool(torch._C._len_torch_dispatch_stack()) or any(
-        type(mode).__module__ != "torch.utils._device" for mode in function_modes
+        type(mode).__module__ != "torch.utils._device" for mode in function_modes()
     )
 
 
@@ -227,6 +276,11 @@ def forward_hooks(module: nn.Module) -> list[Hook]:
         )
         for key, hook in (*shared._global_forward_hooks.items(), *module._forward_hooks.items())
     ]
+
+
+def module_called_in(frame: Any) -> nn.Module | None:
+    """Returns a module, if this is the frame in which its hooks and its `forward` are called."""
+    return frame.f_locals["self"] if frame.f_code is nn.Module._wrapped_call_impl.__code__ else None
 
 
 def has_hooks(module: nn.Module) -> bool:

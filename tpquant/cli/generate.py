@@ -4,7 +4,8 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,13 +17,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpquant.checkpoint.io.hub import Repository
 from tpquant.checkpoint.load import load
-from tpquant.cli import common, prompts
+from tpquant.cli import common, models_loop, prompts
 from tpquant.cli.sharding import ExpertParallel, PlanOption, Sharding, sharding_of
 from tpquant.comm.group import exchange, group_of
-from tpquant.engine import limits, unpaged
+from tpquant.engine import limits
 from tpquant.engine.agreement import Call
 from tpquant.engine.generator import Generator, OnStep
 from tpquant.engine.requests import Request, Sampling
+from tpquant.engine.routes import Refused
 from tpquant.invariant.functions import check_temperature
 from tpquant.launch import launcher
 from tpquant.launch.devices import Device
@@ -110,15 +112,18 @@ def _answer(job: Job, mesh: DeviceMesh) -> dict[str, Any]:
     model = load(job.repository, mesh, job.quant, dtype.torch, exact=job.exact, compress=job.compress, **sharding)
     encoded = [prompts.encode(tokenizer, text, limits.context_length(model)) for text in job.call.prompts]
     call = job.call._replace(prompts=encoded, max_new_tokens=_new_tokens(job, model, encoded))
-    held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up
-    times = [time.perf_counter()]
-    with _display(job, tokenizer, mesh.get_local_rank() == 0) as show:
+    with (
+        _completer(model, call, job.max_batch) as complete,
+        _display(job, tokenizer, mesh.get_local_rank() == 0) as show,
+    ):
+        held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up
+        times = [time.perf_counter()]
 
         def on_step(requests: list[Request]) -> None:
             times.append(time.perf_counter())
             show(requests)
 
-        requests = _complete(model, call, job.max_batch, on_step)
+        requests = complete(call, on_step)
     answers = [
         {
             "text": tokenizer.decode(request.new_tokens, skip_special_tokens=True),
@@ -155,12 +160,20 @@ def _new_tokens(job: Job, model: Any, encoded: list[list[int]]) -> int:
     return min(wanted, room)
 
 
-def _complete(model: Any, call: Call, max_batch: int, on_step: OnStep) -> list[Request]:
+@contextlib.contextmanager
+def _completer(model: Any, call: Call, max_batch: int) -> Iterator[Callable[[Call, OnStep], list[Request]]]:
+    """Yields a `Generator`'s way to run the call, once that has checked the model, or else transformers' own loop."""
     longest = max(map(len, call.prompts)) + call.max_new_tokens
-    if limits.language_model(model) is None or longest > (limits.invariant_length(model) or longest):
-        return unpaged.complete(model, call, on_step)
-    with contextlib.closing(Generator(model, max_batch)) as generator:
-        return generator._complete(call, on_step)
+    if limits.language_model(model) and longest <= (limits.invariant_length(model) or longest):
+        with contextlib.closing(Generator(model, max_batch)) as generator:
+            try:
+                generator._check()
+            except Refused as reason:
+                warnings.warn(f"using transformers' own loop, whose last bits may vary: {reason}", stacklevel=1)
+            else:
+                yield generator._complete
+                return
+    yield functools.partial(models_loop.complete, model)
 
 
 @contextlib.contextmanager

@@ -3,11 +3,11 @@
 import functools
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import typer
 from rich import box
 from rich.table import Table
@@ -21,9 +21,10 @@ from tpquant.checkpoint.io.hub import Repository
 from tpquant.checkpoint.load import WeightLoader, load
 from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, Sharding, sharding_of
+from tpquant.cli.variations import DECODED, VARIATIONS
 from tpquant.engine import limits
-from tpquant.invariant import recognition
-from tpquant.invariant.apply import install
+from tpquant.formats.configs import PRESETS, Int4Config, Int8Config
+from tpquant.invariant.apply import has_exact_preset, install, mode_for
 from tpquant.launch import launcher, torchrun
 from tpquant.launch.devices import Device, choose
 from tpquant.nn import modules
@@ -32,24 +33,15 @@ from tpquant.parallel.state.state_dict import full_state_dict
 from tpquant.parallel.styles import Colwise, activations
 from tpquant.parallel.styles.base import site_of
 from tpquant.tensor.quantized import QuantizedTensor
-from tpquant.tensor.queries import is_exact
+from tpquant.training.convert import quantize_for_training_
 
 _TEXT = (
     "The river left the mountains as a narrow, noisy stream. By the time it reached the plain it had gathered "
     "a dozen others, and it moved so slowly that the farmers could not always tell which way it ran. Every "
     "spring it rose over the low fields, and every summer it left them richer than before."
 )
-_DECODED = 4  # the last tokens go through the cache one at a time
-_PADDING = 3
-
-
-class Invariance(NamedTuple):
-    """A run's logits after `invariant_`."""
-
-    alone: np.ndarray  # in one pass, with no padding
-    batch: np.ndarray  # padded, beside another sequence
-    phase: np.ndarray  # a prefill, and then a token at a time
-    is_promised: bool
+Comparison = dict[str, Any]
+_AGAINST = ("unsharded", "float", *VARIATIONS, "trainer")
 
 
 class Run(NamedTuple):
@@ -59,10 +51,11 @@ class Run(NamedTuple):
     """
 
     logits: np.ndarray
-    outputs: dict[str, np.ndarray]  # of each layer at prefill, in the order they ran
+    outputs: dict[str, np.ndarray]  # of each layer, in the order they ran
     weights: dict[str, str]  # a digest of each
     is_exact: bool
-    invariance: Invariance | None = None
+    variations: Mapping[str, Comparison] = {}  # the same tokens in another batch or phase, against `logits`
+    trainer_logits: np.ndarray | None = None  # of the float model, once it has the preset's recipe
 
 
 def verify(
@@ -83,7 +76,7 @@ def verify(
     exact: common.Exact = False,
     subfolder: common.Subfolder = "",
 ) -> None:
-    """Check sharded runs against the unsharded model, in another batch and phase. Exits 1 on a broken promise."""
+    """Check a model's bits across ranks, batch, phase, Generator and trainer. Exits 1 on a broken promise."""
     common.check_preset(quant, exact)
     if not all(size.strip().isdigit() and int(size) for size in tp.split(",")):
         raise ValueError(f"--tp takes world sizes such as 1,2,3; got {tp!r}")
@@ -121,25 +114,25 @@ def judge(run: Run, unsharded: Run, floats: Run) -> dict[str, Any]:
         (name for name in comparable if not np.array_equal(run.outputs[name], unsharded.outputs[name])), None
     )
     changed = [name for name, digest in unsharded.weights.items() if run.weights.get(name) != digest]
-    checks = ("batch", "phase")
-    invariance = {
-        name: run.invariance and _compare(getattr(run.invariance, name), run.invariance.alone) for name in checks
-    }
-    varying = [name for name, result in invariance.items() if result and not result["equal_bits"]]
+    variations = dict(run.variations)
+    if floats.trainer_logits is not None:
+        variations["trainer"] = _compare(run.logits, floats.trainer_logits)
+    varying = [name for name, result in variations.items() if not result["equal_bits"]]
     broken = None
     if changed:
         broken = f"sharding changed {changed[0]}"
     elif unsharded.is_exact and not same["equal_bits"]:
         broken = "an exact preset gave different logits"
-    elif run.invariance and run.invariance.is_promised and varying:
-        broken = f"an invariant model's logits depend on the {varying[0]}"
+    elif unsharded.is_exact and varying:
+        broken = f"an invariant model's logits depend on the {_spelled(varying[0])}"
     # Float sums in another order may cost about as much as rounding does, and no more.
     elif not same["kl"] <= max(2 * _compare(unsharded.logits, floats.logits)["kl"], 0.01):
         broken = "sharding changed the answer more than quantizing did"
-    return {"unsharded": same, "float": against_floats, **invariance, "first_divergence": diverged, "broken": broken}
+    compared = dict.fromkeys(_AGAINST) | {"unsharded": same, "float": against_floats, **variations}
+    return {**compared, "first_divergence": diverged, "broken": broken}
 
 
-def _compare(logits: np.ndarray, expected: np.ndarray) -> dict[str, Any]:
+def _compare(logits: np.ndarray, expected: np.ndarray) -> Comparison:
     ours, theirs = (
         x - np.logaddexp.reduce(x, -1, keepdims=True) for x in (logits.astype(float), expected.astype(float))
     )
@@ -154,11 +147,11 @@ def _compare(logits: np.ndarray, expected: np.ndarray) -> dict[str, Any]:
 def _show(rows: list[dict[str, Any]]) -> None:
     table = Table("Ranks", "Against", "Equal bits", "Largest error", "KL", "Top-1", box=box.SIMPLE_HEAD)
     for row in rows:
-        for against in filter(row.get, ("unsharded", "float", "batch", "phase")):
+        for against in filter(row.get, _AGAINST):
             equal, error, kl, agreement = row[against].values()
             table.add_row(
                 str(row["tp"]),
-                against,
+                _spelled(against),
                 "yes" if equal else "no",
                 f"{error:.3g}",
                 f"{kl:.3g}",
@@ -181,8 +174,8 @@ def _observe(
     mesh: DeviceMesh,
 ) -> Run:
     tokens = common.load_tokenizer(repository)(common.as_typed(text), return_tensors="pt").input_ids
-    if tokens.shape[1] <= _DECODED:
-        raise ValueError(f"the prompt needs more than {_DECODED} tokens")
+    if tokens.shape[1] <= DECODED:
+        raise ValueError(f"the prompt needs more than {DECODED} tokens")
     if variant == "sharded":
         model = load(repository, mesh, quant, dtype.torch, exact=exact, **sharding._asdict())
     elif variant == "whole":
@@ -193,25 +186,25 @@ def _observe(
         raise ValueError(f"the prompt has {tokens.shape[1]} tokens, but this model's context is {context}")
     tokens = tokens.to(mesh.device_type)
     gather_logits_(model)
+    if variant != "float":
+        install(model, mode_for(model))
     outputs: dict[str, np.ndarray] = {}
     hooks = [
         module.register_forward_hook(functools.partial(_keep_output, outputs, name))
         for name, module in model.named_modules()
         if not any(module.children())
     ]
-    prefill = model(tokens[:, :-_DECODED], use_cache=True)
+    logits = model(tokens).logits[0]
     for hook in hooks:
         hook.remove()
-    logits = _decoded(model, prefill, tokens)
     common.check_logits(logits, dtype)
-    state = full_state_dict(model)
-    return Run(
-        logits.float().numpy(force=True),
-        outputs,
-        {name: _digest(value) for name, value in state.items()},
-        any(map(is_exact, state.values())),
-        _invariance(model, tokens) if variant == "sharded" and limits.language_model(model) else None,
-    )
+    digests = {name: _digest(value) for name, value in full_state_dict(model).items()}
+    run = Run(_array(logits), outputs, digests, has_exact_preset(model))
+    if variant == "sharded" and limits.language_model(model):
+        return run._replace(variations=_variations(model, tokens, run.logits))
+    if variant == "float" and quant is not None and isinstance(PRESETS[quant], Int8Config | Int4Config):
+        return run._replace(trainer_logits=_as_a_trainer(model, tokens, quant))
+    return run
 
 
 def _float_model(repository: Repository, dtype: torch.dtype) -> Any:
@@ -224,22 +217,20 @@ def _float_model(repository: Repository, dtype: torch.dtype) -> Any:
     return model
 
 
-def _decoded(model: Any, prefill: Any, tokens: Tensor) -> Tensor:
-    steps = [prefill]
-    for token in tokens[0, -_DECODED:]:
-        steps.append(model(token.view(1, 1), cache=steps[-1].cache, use_cache=True))
-    return torch.cat([step.logits[0] for step in steps])
+def _variations(model: Any, tokens: Tensor, plain: np.ndarray) -> dict[str, Comparison]:
+    results = {name: run(model, tokens) for name, run in VARIATIONS.items()}
+    return {name: _compare(_array(result[1]), plain[result[0]]) for name, result in results.items() if result}
 
 
-def _invariance(model: Any, tokens: Tensor) -> Invariance:
-    padded = F.pad(torch.cat([tokens.flip(1), tokens]), (_PADDING, 0))
-    mask = F.pad(torch.ones_like(tokens), (_PADDING, 0))
-    mask = torch.cat([mask.flip(1), mask])
-    install(model)
-    alone, batch = model(tokens).logits[0], model(padded, attention_mask=mask).logits[1, _PADDING:]
-    phase = _decoded(model, model(tokens[:, :-_DECODED], use_cache=True), tokens)
-    is_promised = recognition.is_invariant(model)
-    return Invariance._make([*(logits.float().numpy(force=True) for logits in (alone, batch, phase)), is_promised])
+@torch.enable_grad()
+def _as_a_trainer(model: Any, tokens: Tensor, preset: str) -> np.ndarray:
+    quantize_for_training_(model.requires_grad_(), preset)
+    install(model, mode_for(model))
+    return _array(model(tokens).logits[0])
+
+
+def _array(logits: Tensor) -> np.ndarray:
+    return logits.float().numpy(force=True)
 
 
 def _keep_output(outputs: dict[str, np.ndarray], name: str, module: nn.Module, inputs: Any, out: Any) -> None:
@@ -253,3 +244,7 @@ def _keep_output(outputs: dict[str, np.ndarray], name: str, module: nn.Module, i
 def _digest(weight: Tensor) -> str:
     values = weight.float().dequantize() if isinstance(weight, QuantizedTensor) else weight.float()
     return hashlib.sha256(values.contiguous().numpy(force=True).data).hexdigest()
+
+
+def _spelled(name: str) -> str:
+    return name.replace("_", " ")

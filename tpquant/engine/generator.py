@@ -3,26 +3,25 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group
-from tpquant.engine import limits, sampler
+from tpquant.engine import limits, routes, sampler
 from tpquant.engine.agreement import Call, agreed_requests, all_min, ranks_of
-from tpquant.engine.block_manager import BlockManager
+from tpquant.engine.kv_cache import Size
 from tpquant.engine.model_copy import ModelCopy, check_supported
 from tpquant.engine.model_runner import ModelRunner
 from tpquant.engine.requests import Request, check_count
-from tpquant.engine.scheduler import Scheduler
+from tpquant.engine.sequence_runner import SequenceRunner
+from tpquant.engine.sizing import Sizing
 from tpquant.engine.turns import Turns, turn_at
 from tpquant.kernels.functions import PAGE
 from tpquant.parallel.state import adapters
 
-# A longer prompt is split, which bounds a step's memory and how long others wait for their next token.
-STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 OnStep = Callable[[list[Request]], None]  # is told which requests have just got a token
 
 
@@ -41,9 +40,9 @@ class Completion(NamedTuple):
 
 
 class Generator:
-    """Generates for many prompts at once, with a transformers model in any format. Every rank makes the same calls.
+    """Generates for many prompts at once, with any causal model of transformers, in any format.
 
-    Under an exact preset, a request's tokens and log-probabilities depend only on its prompt and its seed. It never
+    Every rank makes the same calls. Under an exact preset, a request's tokens and log-probabilities depend only on its prompt and its seed. It never
     changes the model, and each call sees the model as it then is. Threads take turns.
 
     Args:
@@ -62,6 +61,9 @@ class Generator:
         self._model, self._max_batch, self._cache_tokens = model, max_batch, cache_tokens
         self._copy: ModelCopy | None = None
         self._runner: ModelRunner | None = None
+        self._route: routes.Route | None = None
+        self._route_key: Any = None
+        self._asked: Size | None = None  # the largest so far, of which memory may have allowed less
         self._groups: list[Group] = []
         self._turns = Turns()
 
@@ -92,14 +94,45 @@ class Generator:
         """Frees the cache and the graphs until the next call. On GPUs, do this before `destroy_process_group`."""
         with self._turns.take():
             self._drop_runner()
-            self._copy = None
+            self._copy = self._asked = None
 
     def _drop_runner(self) -> None:
         runner, self._runner = self._runner, None
         if runner is not None:
-            runner.graphs.close()
+            runner.close()
 
     def _complete(self, call: Call, on_step: OnStep | None = None) -> list[Request]:
+        with self._current_copy() as copy:
+            options = self._max_batch, self._cache_tokens
+            requests, sampling = agreed_requests(copy.language_model, self._groups, call, options)
+            if not requests:
+                return []
+            lengths = [len(request.tokens) + sampling.max_new_tokens for request in requests]
+            if (context := limits.invariant_length(copy.language_model)) and max(lengths) > context:
+                raise ValueError(f"{_longest(lengths)}, but this model's context is {context}. Lower max_new_tokens")
+            runner = self._runner_for(copy, lengths)
+            scheduler = runner.scheduler(requests)
+            while chunks := scheduler.next_step():
+                ready, logits = [chunk.request for chunk in chunks if chunk.reaches_the_end], runner.logits(chunks)
+                if ready:
+                    sampler.extend(ready, logits, sampling, self._groups)
+                    if on_step:
+                        on_step(ready)
+            return requests
+
+    def _check(self) -> routes.Route:
+        """Checks the model now, as the first call would."""
+        with self._current_copy() as copy:
+            return self._route_for(copy)
+
+    def _forced_logits(self, sequences: list[list[int]], steps: int) -> list[Tensor]:
+        """Returns each sequence's last logits, as if its last `steps` tokens had been generated."""
+        with self._current_copy() as copy:
+            return routes.forced_logits(self._runner_for(copy, [*map(len, sequences)]), sequences, steps)
+
+    @contextlib.contextmanager
+    def _current_copy(self) -> Iterator[ModelCopy]:
+        """Waits for this thread's turn, and yields a copy of the model as it now is."""
         with self._turns.take():
             # What a user's code depends on cannot be seen, so nothing is kept for it.
             if self._copy is None or not (self._copy.is_pure and self._copy.is_current()):
@@ -109,54 +142,42 @@ class Generator:
                 if self._copy is None:
                     adapters.follow_waiting(self._model)
                 with failing_together(*self._groups):
-                    copy = self._copy = self._copy or ModelCopy(self._model)
-                return self._run(copy, call, on_step)
+                    if self._copy is None:
+                        self._copy = ModelCopy(self._model)
+                        if self._route_key != (key := routes.key_of(self._copy)):
+                            self._route, self._route_key = None, key
+                with _inferring(self._copy.device):
+                    yield self._copy
 
-    def _run(self, copy: ModelCopy, call: Call, on_step: OnStep | None) -> list[Request]:
-        groups = self._groups
-        requests, sampling = agreed_requests(copy.language_model, groups, call, (self._max_batch, self._cache_tokens))
-        if not requests:
-            return []
-        runner = self._runner_for(copy, [len(request.tokens) + sampling.max_new_tokens for request in requests])
-        # No page outlives a call, so none can be stale after the weights change.
-        pages = BlockManager(runner.cache.pages, PAGE)
-        scheduler = Scheduler(requests, pages, self._max_batch, STEP_TOKENS.get(runner.device.type, STEP_TOKENS["cpu"]))
-        with _inferring(runner.device):
-            while chunks := scheduler.next_step():
-                ready, logits = [chunk.request for chunk in chunks if chunk.reaches_the_end], runner.logits(chunks)
-                if ready:
-                    sampler.extend(ready, logits, sampling, groups)
-                    if on_step:
-                        on_step(ready)
-        return requests
-
-    def _runner_for(self, copy: ModelCopy, lengths: list[int]) -> ModelRunner:
-        """Returns a runner with room for these lengths, reusing the last one if it fits on every rank."""
-        longest, context = max(lengths), limits.invariant_length(copy.language_model)
-        too_long = f"prompt {lengths.index(longest)} and its new tokens come to {longest}"
-        if context and longest > context:
-            raise ValueError(f"{too_long}, but this model's context is {context}. Lower max_new_tokens")
-        counts = sorted((math.ceil(length / PAGE) for length in lengths), reverse=True)[: self._max_batch]
-        pages = math.ceil(self._cache_tokens / PAGE) if self._cache_tokens else self._default_pages(copy, sum(counts))
-        if counts[0] > pages:
-            raise ValueError(f"{too_long}, but the cache holds {pages * PAGE}. Raise cache_tokens")
-        runner = self._runner
-        fits = runner is not None and runner.cache.pages >= pages
-        if not all_min(fits, self._groups):
+    def _route_for(self, copy: ModelCopy) -> routes.Route:
+        if not all_min(self._route is not None, self._groups):
             self._drop_runner()
-            most_of_one = min(pages, math.ceil(context / PAGE)) if context else pages
-            self._runner = ModelRunner(copy, self._groups, pages, most_of_one)
+            self._route, self._asked = routes.choose(self._model, self._groups), None
+        assert self._route is not None
+        return self._route
+
+    def _runner_for(self, copy: ModelCopy, lengths: list[int]) -> ModelRunner | SequenceRunner:
+        """Returns a runner with room for these lengths, reusing the last one if it fits on every rank."""
+        layout, uses_cache = self._route_for(copy)
+        if layout is None:
+            return SequenceRunner(copy, uses_cache)
+        sizing = Sizing(layout, lengths, self._max_batch, copy.device)
+        pages = math.ceil(self._cache_tokens / PAGE) if self._cache_tokens else None
+        fits = self._runner is not None and self._asked is not None and self._asked.holds(sizing.needed(pages))
+        if not all_min(fits, self._groups):
+            self._drop_runner()  # first, so that a GPU counts its memory as free
+            wanted = sizing.roomy(pages)
+            self._asked = wanted.joined(self._asked or wanted)
+            size = sizing.affordable(self._asked, pages is not None, self._groups)
+            self._runner = ModelRunner(copy, self._groups, layout, size)
         assert self._runner is not None
+        if not sizing.is_enough(size := self._runner.cache.size):
+            raise ValueError(f"{_longest(lengths)}, but the cache holds {max(size.pages) * PAGE}. Raise cache_tokens")
         return self._runner
 
-    def _default_pages(self, copy: ModelCopy, needed: int) -> int:
-        held = all_min(self._runner.cache.pages if self._runner else 0, self._groups)
-        if needed <= held:
-            return held
-        ranks = math.prod(group.size for group in self._groups)
-        affordable = all_min(limits.affordable_tokens(copy.language_model, ranks) // PAGE, self._groups)
-        # With room to spare, since a new cache needs new graphs.
-        return max(held, min(1 << needed.bit_length(), affordable))
+
+def _longest(lengths: list[int]) -> str:
+    return f"prompt {lengths.index(max(lengths))} and its new tokens come to {max(lengths)}"
 
 
 def _completion(request: Request) -> Completion:

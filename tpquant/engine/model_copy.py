@@ -1,11 +1,13 @@
 """The copy of a model that a `Generator` runs. It is invariant and has no dropout, and the model stays as it is."""
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from tpquant._support import patches, torch_private
 from tpquant._support.origin import package_of
@@ -14,9 +16,19 @@ from tpquant.engine.adapters import check_adapters
 from tpquant.engine.purity import is_pure
 from tpquant.engine.snapshot import Snapshot
 from tpquant.invariant import apply, attention
-from tpquant.invariant.recognition import FAMILIES
+from tpquant.invariant.fusion import fuse_
 from tpquant.nn.shallow_copy import shallow_copy, unlink_
+from tpquant.nn.shards import groups_of
 from tpquant.parallel.hooks.generation import gather_logits_
+
+# A config may ask for these. They would cost memory, and a router's loss would read the mask.
+_ONLY_LOGITS = {"output_attentions": False, "output_hidden_states": False, "output_router_logits": False}
+
+
+class Use(enum.Enum):
+    GENERATE = enum.auto()
+    CHECK = enum.auto()  # a user's hooks do not run, and nothing is replayed
+    PLAIN = enum.auto()  # nor is it made invariant
 
 
 class ModelCopy:
@@ -26,25 +38,47 @@ class ModelCopy:
         module: What to call.
         language_model: The transformers model inside it.
         is_pure: Whether it runs none of a user's code, so that its steps may be replayed.
+        is_exact: Whether its preset promises equal bits.
     """
 
-    def __init__(self, original: nn.Module) -> None:
+    def __init__(self, original: nn.Module, use: Use = Use.GENERATE) -> None:
         check_supported(original)
-        self._original, self._snapshot = original, Snapshot(original)
-        self.module = shallow_copy(original)
+        self._original, self._snapshot = original, Snapshot(original) if use is Use.GENERATE else None
+        self.module = shallow_copy(original, with_users_hooks=use is Use.GENERATE)
         self.language_model = limits.language_model(self.module)
-        self.is_pure = is_pure(self.module)
-        if self.is_pure:
+        self.device = next(self.language_model.parameters()).device
+        self.is_exact, self._is_sharded = apply.has_exact_preset(original), bool(groups_of(original))
+        if is_plain := is_pure(self.module):
             unlink_(self.module)
         else:
             _allow_calls_of_the_original(original, self.module)
+        self.is_pure = is_plain and use is Use.GENERATE
         for module in self.module.modules():
             module.training = False
         gather_logits_(self.language_model)
-        apply.install(self.module)
+        if use is not Use.PLAIN:
+            apply.install(self.module, apply.mode_for(original))
+            fuse_(self.module)
+
+    def run(self, **arguments: Any) -> Any:
+        """Returns the model's output, which has `logits` over the whole vocabulary."""
+        out = self.module(return_dict=True, **arguments, **_ONLY_LOGITS)
+        if not isinstance(logits := getattr(out, "logits", None), Tensor):
+            raise ValueError("a Generator needs the model's output to have .logits")
+        if self._is_sharded and logits.shape[-1] < (vocabulary := limits.vocabulary(self.language_model)):
+            raise ValueError(
+                f"this rank has {logits.shape[-1]} of the {vocabulary} logits. Shard the model with "
+                'tpquant.parallelize, or have the plan gather them, as "colwise_gather_output" does'
+            )
+        return out
+
+    def sample_tokens(self, count: int) -> Tensor:
+        """Returns `[1, count]` ids from the middle of the vocabulary, away from special tokens."""
+        third = limits.vocabulary(self.language_model) // 3
+        return (third + torch.arange(count, device=self.device) * 7 % (third + 1))[None]
 
     def is_current(self) -> bool:
-        return self._snapshot.matches(Snapshot(self._original))
+        return self._snapshot is None or self._snapshot.matches(Snapshot(self._original))
 
     def refreshed(self) -> "ModelCopy":
         """Returns the copy for the next step. A user's code may have changed the model during the last one."""
@@ -54,8 +88,8 @@ class ModelCopy:
 def check_supported(model: nn.Module) -> None:
     if (inner := limits.language_model(model)) is None:
         raise ValueError(
-            f"a Generator cannot page this {type(model).__name__}. It takes the causal language models of "
-            f"{', '.join(FAMILIES)}; for others, call the model's own generate"
+            f"a Generator takes a causal language model of transformers, and this {type(model).__name__} has none. "
+            "For an encoder-decoder, call the model's own generate"
         )
     for wrapper in model.modules():
         if wrapper is not inner and inner in wrapper.modules() and not _takes_any_argument(wrapper):

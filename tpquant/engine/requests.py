@@ -3,6 +3,7 @@
 import numbers
 import operator
 import random
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,17 @@ class Sampling:
             raise ValueError(f"top_p must be above 0 and at most 1; got {self.top_p}")
 
 
+class PageTable:
+    """The pages that a request holds in one pool. Those before index `start` have left its window."""
+
+    def __init__(self, start: int = 0) -> None:
+        self.start, self.pages = start, deque[int]()
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.pages)
+
+
 class Request:
     """One sequence on its way."""
 
@@ -35,8 +47,11 @@ class Request:
         self.finish_reason: str | None = None
         # One number is drawn for each new token, so neighbours and preemption change nothing.
         self.random = random.Random(str(seed))  # as an integer, a seed would lose its sign
-        self.pages: list[int] = []
-        self.cached = 0  # how many of its tokens have their keys and values in those pages
+        self.digests: list[bytes] = []  # of its tokens, up to the end of each full page
+        # While it runs:
+        self.tables: list[PageTable] = []  # for each pool
+        self.slot = 0  # of its recurrent states
+        self.cached = 0  # how many of its tokens those hold
 
     @property
     def new_tokens(self) -> list[int]:

@@ -33,7 +33,14 @@ class Snapshot:
             attributes = vars(module)
             if ATTRIBUTE in attributes:
                 state = state_of(module)  # its other fields are caches and records, which no step depends on
-                self._objects += state.site, state.patched_forward, state.forward, state.linear_fn, state.watch
+                self._objects += (
+                    state.op_mode,
+                    state.site,
+                    state.patched_forward,
+                    state.forward,
+                    state.linear_fn,
+                    state.watch,
+                )
             children = attributes["_modules"]  # the loop comes to their attributes later
             self._objects += *children, *children.values()
             # Most of a module's attributes are empty tables of hooks.

@@ -1,21 +1,23 @@
-"""Installs the invariant modules, for good or for a while."""
+"""Has a model run in the invariant mode, and gives transformers' modules what ops alone cannot."""
 
-import contextlib
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import nn
 
 from tpquant._support import patches, torch_private
-from tpquant.invariant import attention, forwards, recognition
+from tpquant.invariant import attention, positions, rotary
+from tpquant.invariant.mode import Invariant, InvariantWherePossible
 from tpquant.linear import linear
-from tpquant.nn import dispatch
+from tpquant.nn import dispatch, experts, modules
 from tpquant.nn.state import state_of
 from tpquant.tensor import QuantizedTensor
+from tpquant.tensor.queries import is_exact
 
 M = TypeVar("M", bound=nn.Module)
+Named = list[tuple[str, nn.Module]]
 
 
 def invariant_(model: M) -> M:
@@ -23,78 +25,100 @@ def invariant_(model: M) -> M:
 
     Each token's result is then independent of the batch, padding, chunking, threads and world size.
 
-    It replaces attention, norms, activations, rotary embeddings and routers, and warns of every module that it does not
-    support. Linear layers need an exact preset, from `quantize_` or `quantize_for_training_`, before or after this.
-    The model gets its own copy of its config, so that no other model is affected.
+    Inside the model's forward pass, and nowhere else, it replaces each op whose last bits depend on those. An op that
+    it cannot replace raises when it runs. Quantized layers need an exact preset, before or after this. The model gets
+    its own copy of its config, so that no other model is affected.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"invariant_ takes an nn.Module; got {type(model).__name__}")
     install(model)
-    if unsupported := [
-        (name, module) for name, module in model.named_modules() if not recognition.is_supported(module)
-    ]:
-        _warn("the last bits of their results may depend on the batch or the world size", unsupported, stacklevel=3)
+    if patched := [(name, module) for name, module in model.named_modules() if _misses_its_forward(module)]:
+        _warn("each has a forward of its own, so its last bits may depend on padding or the cache", patched, 3)
     warn_of_inexact_layers(model)
     return model
 
 
 def warn_of_inexact_layers(model: nn.Module) -> None:
-    """Names the layers whose last bits vary, if the model has had both `invariant_` and a preset."""
-    if not any(map(_has_invariant_forward, model.modules())):
-        return
-    layers = [(name, module) for name, module in model.named_modules() if recognition.is_matmul(module)]
-    inexact = [(name, module) for name, module in layers if not recognition.is_exact_matmul(module)]
-    if inexact and any(_has_format(module) for _, module in layers):
-        _warn("only an exact preset, such as int8-exact, fixes a layer's last bits", inexact, stacklevel=4)
+    """Names the invariant model's layers whose format lets their last bits vary."""
+    if inexact := [(name, layer) for name, layer in inexact_layers(model) if state_of(layer).op_mode is Invariant]:
+        _warn("only an exact preset, such as int8-exact, fixes a quantized layer's last bits", inexact, 4)
 
 
-@contextlib.contextmanager
-def invariant_for_now(model: nn.Module) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        _install(model, undo)
-        yield
+def inexact_layers(model: nn.Module) -> Named:
+    return [(name, layer) for name, layer in model.named_modules() if _is_exact(layer) is False]
 
 
-def install(model: nn.Module) -> None:
-    """Does what `invariant_` does, without its warnings."""
-    _install(model, contextlib.ExitStack())
+def has_exact_preset(model: nn.Module) -> bool:
+    """Whether some of its layers are quantized or have a recipe, and all of those are exact."""
+    return {_is_exact(module) for module in model.modules()} - {None} == {True}
 
 
-def _install(model: nn.Module, undo: contextlib.ExitStack) -> None:
+def mode_for(model: nn.Module) -> type[Invariant]:
+    """Returns the mode for a model whose user has not asked for one. Only an exact preset promises equal bits."""
+    return Invariant if has_exact_preset(model) else InvariantWherePossible
+
+
+def install(model: nn.Module, mode: type[Invariant] = Invariant) -> None:
+    """Does what `invariant_` does, without its warnings. A module that is invariant already keeps its mode."""
     for module in model.modules():
-        if not state_of(module).forward and (forward := recognition.replacement_for(module)):
+        state = state_of(module)
+        if not (state.forward or dispatch.patched_forward(module)) and (forward := _forward_for(module)):
             dispatch.set_forward(module, forward)
-            undo.callback(dispatch.set_forward, module, None)
-    attentions: list[Any] = [
-        inner for inner in model.modules() if "is_causal" in vars(inner) and recognition.family_of(inner)
-    ]
-    if any(module.config._attn_implementation != attention.NAME for module in attentions):
-        _copy_configs(model, undo)
+        is_container = type(module).forward is nn.Module.forward and "forward" not in vars(module)
+        if state.op_mode is not Invariant and not is_container and modules.unwrapped(module) is module:
+            dispatch.set_op_mode(module, mode)
+    if attentions := list(_attentions_to_replace(model)):
+        _copy_configs(model)
         for module in attentions:
             config = getattr(module.config, "whole", module.config)  # a rank's own head counts wrap the model's
             patches.select_attention(config, attention.NAME)
 
 
-def _copy_configs(model: nn.Module, undo: contextlib.ExitStack) -> None:
+def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
+    if modules.is_experts(module):
+        return experts.experts_forward
+    return rotary.forward if rotary.is_rotary(module) else positions.forward_for(module)
+
+
+def _misses_its_forward(module: nn.Module) -> bool:
+    return bool(dispatch.patched_forward(module) and not state_of(module).forward and _forward_for(module))
+
+
+def _attentions_to_replace(module: Any, takes_a_kernel: bool = False) -> Iterator[Any]:
+    """Yields those whose function is one of transformers' own, in a model that is not tied to its eager one."""
+    if modules.is_transformers_model(module):
+        takes_a_kernel = any(
+            getattr(module, f"_supports_{kind}", False) for kind in ("sdpa", "flash_attn", "flex_attn")
+        )
+    if takes_a_kernel and attention.uses_the_interface(module):
+        name = getattr(module.config, "_attn_implementation", "") or "eager"
+        if name in ("eager", "sdpa", "flex_attention") or "flash" in name:
+            yield module
+    for child in module.children():
+        yield from _attentions_to_replace(child, takes_a_kernel)
+
+
+def _copy_configs(model: nn.Module) -> None:
     """Gives the model copies of its configs, which other models may hold too. Modules that shared one still do."""
     copies: dict[int, Any] = {}
     for module in model.modules():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
-            undo.callback(patches.replace_config, module, config)
             patches.replace_config(module, copy.deepcopy(config, copies))
 
 
-def _has_invariant_forward(module: nn.Module) -> bool:
-    forward = state_of(module).forward
-    return getattr(getattr(forward, "func", forward), "__globals__", None) is vars(forwards)
+def _is_exact(module: nn.Module) -> bool | None:
+    """Whether a layer's format or recipe is exact. None for a float layer, or any other module."""
+    if not (modules.is_linear(module) or modules.is_experts(module)):
+        return None
+    if (linear_fn := dispatch.linear_fn_of(module)) is not linear:
+        return getattr(linear_fn, "is_exact", False)
+    weights = [
+        x for x in module.parameters(recurse=False) if isinstance(torch_private.stored_local(x), QuantizedTensor)
+    ]
+    return all(map(is_exact, weights)) if weights else None
 
 
-def _has_format(layer: nn.Module) -> bool:
-    weights = map(torch_private.stored_local, layer.parameters(recurse=False))
-    return dispatch.linear_fn_of(layer) is not linear or any(isinstance(x, QuantizedTensor) for x in weights)
-
-
-def _warn(reason: str, named: list[tuple[str, nn.Module]], stacklevel: int) -> None:
+def _warn(reason: str, named: Named, stacklevel: int) -> None:
     names: dict[str, list[str]] = {}
     for name, module in named:
         names.setdefault(type(module).__name__, []).append(name or "the model itself")

@@ -1,53 +1,91 @@
 """The function that tpquant registers with transformers' attention interface."""
 
+import functools
+import inspect
+import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant._support import torch_private
+from tpquant._support import patches, torch_private
 from tpquant._support.checks import require
+from tpquant.invariant import context
 from tpquant.invariant.functions import differentiable
-from tpquant.invariant.packing import Packing
+from tpquant.invariant.overridden import original_of
 from tpquant.kernels import invariant as kernels
 from tpquant.kernels.functions import Function
 from tpquant.kernels.reference.invariant import plain_function
+from tpquant.nn import modules
 
 NAME = "tpquant"
+# The sinks, and what flash attention needs to know of the batch.
+_KNOWN = {"s_aux", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 _HIDDEN = -1e4  # an additive mask hides a key with this or less
 _HAS_BIAS = "invariant attention takes a mask that only hides keys, not a bias"
 
 
+class CannotPage(ValueError):
+    """A model's attention is not a span of keys for each token. The argument says why."""
+
+
 def attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    tpquant_cache: Any = None,
-    tpquant_packing: Packing | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, Any]:
     """Takes `[batch, heads, tokens, size]`, and returns `[batch, tokens, heads, size]` and no weights."""
+    cache, keywords = context.current().cache, _keywords_of(type(original_of(module)))
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    unknown = [name for name, given in options.items() if isinstance(given, Tensor) and name in keywords]
+    if attention_mask is not None and attention_mask.ndim == 4 and attention_mask.shape[1] != 1:
+        unknown.append("a mask for each head")
+    if unknown and cache is not None:
+        raise CannotPage(f"its attention takes {unknown[0]}")
+    if unknown:
+        return _models_own(module, query, key, value, attention_mask, is_causal, options)
+    scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else float(options["scaling"])
+    scores = options.get("s_aux"), scale, float(options.get("softcap") or 0)
+    if cache is not None:
+        return cache.attend(query, key, value, attention_mask, is_causal, scores), None
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves what was rotated in float32
-    scores = s_aux, query.shape[-1] ** -0.5 if scaling is None else float(scaling), float(softcap or 0)
-    if tpquant_cache is not None:
-        if attention_mask is not None and attention_mask.numel():
-            raise ValueError("a Generator masks attention itself, so a hook or a forward must not give it a mask")
-        by_token = (x[0].transpose(0, 1) for x in (query, key, value))
-        return tpquant_cache.attend(module.layer_idx, options.get("sliding_window"), *by_token, *scores)[None], None
-    is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
     seen = _seen(attention_mask, query, key, is_causal)
-    if tpquant_packing is not None and not getattr(module, "is_cross_attention", False):
-        seen = tpquant_packing.restrict(seen)
-    if dropout:
+    if dropout := options.get("dropout"):
         return _plain(query, key, value, seen, *scores, dropout), None
     return differentiable(kernels.attend_masked, _plain, query, key, value, seen, *scores), None
+
+
+def _models_own(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool, options: dict[str, Any]
+) -> tuple[Tensor, Any]:
+    """Runs the model's eager attention, by ops, for what the kernel lacks: a position bias, or a sparse mask."""
+    if mask is None and is_causal and query.shape[2] > 1:
+        mask = _seen(None, query, key, is_causal)[:, None]
+    if mask is not None and not mask.is_floating_point():
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
+    eager = sys.modules[modules.author_of(module).__module__].eager_attention_forward
+    return eager(module, query, key, value, mask, **options)
+
+
+def uses_the_interface(module: Any) -> bool:
+    """Whether it looks its attention function up by the name in its config."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and "config" in vars(module)
+
+
+@patches.constant_in_graph
+def _keywords_of(cls: type) -> tuple[str, ...]:
+    return _unknown_keywords(cls.forward)  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=1024)
+def _unknown_keywords(forward: Any) -> tuple[str, ...]:
+    """Returns the keywords that a `forward` spells out, and that the kernel does not know.
+
+    Any others are a caller's, which every attention function ignores.
+    """
+    constants = getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_consts", ())
+    names = (name for constant in constants for name in (constant if isinstance(constant, tuple) else [constant]))
+    return tuple(name for name in names if isinstance(name, str) and name not in _KNOWN)
 
 
 def check_mask(mask: Tensor) -> None:

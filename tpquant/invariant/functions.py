@@ -1,5 +1,6 @@
-"""The invariant kernels, each with the gradient of the torch function that it stands for."""
+"""Kernels that stand for a whole torch function, each with that function's gradient."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -10,12 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from tpquant._support import op_mode
 from tpquant._support.checks import require
 from tpquant._support.gradients import with_gradient_of
 from tpquant.comm.collectives import needs_grad
 from tpquant.kernels import invariant as kernels
-from tpquant.kernels.functions import Function
-from tpquant.kernels.reference.invariant import plain_function
 
 _FLOAT32 = torch.finfo(torch.float32)
 _OUTSIDE_VOCABULARY = (
@@ -55,29 +55,52 @@ def check_temperature(temperature: float) -> None:
         raise ValueError(f"temperature must be 0, for greedy decoding, or positive and finite; got {temperature}")
 
 
-def normalize(
-    x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float, centers: bool = False, adds_one: bool = False
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
-    return differentiable(kernels.normalize, _plain_normalize, x, gain, bias, eps, centers, adds_one)
+    """Computes torch's function of this name."""
+    options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    plain = functools.partial(F.scaled_dot_product_attention, **options)
+    if dropout_p:
+        return plain(query, key, value, attn_mask)
+    kernel = functools.partial(_attend, is_causal, query.shape[-1] ** -0.5 if scale is None else scale, enable_gqa)
+    return differentiable(kernel, plain, query, key, value, attn_mask)
 
 
-def elementwise(x: Tensor, function: Function, factor: Tensor | None = None, cap: float = 0.0) -> Tensor:
-    return differentiable(kernels.elementwise, _plain_elementwise, x, factor, int(function), cap)
+def _attend(
+    is_causal: bool, scale: float, is_grouped: bool, query: Tensor, key: Tensor, value: Tensor, mask: Any
+) -> Tensor:
+    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
+        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    # The kernel takes one dim for the batch, and then the heads.
+    shared = 3 if is_grouped else 2
+    outer = torch.broadcast_shapes(*(x.shape[:-shared] for x in (query, key, value)))
+    query, key, value = (x.expand(*outer, *x.shape[-shared:]) for x in (query, key, value))
+    shape = [*query.shape[:-1], value.shape[-1]]
+    if mask is not None:
+        mask = _four_dims(mask.expand(*query.shape[:-1], key.shape[-2]))
+    return kernels.attend_dense(*map(_four_dims, (query, key, value)), mask, None, scale, 0.0, is_causal).view(shape)
 
 
-def softmax(x: Tensor) -> Tensor:
-    return differentiable(kernels.softmax, lambda x, *options: x.float().softmax(-1), x, 1.0, False)
+def _four_dims(x: Tensor) -> Tensor:
+    return x.flatten(0, -4) if x.ndim >= 4 else x[(None,) * (4 - x.ndim)]
 
 
-def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    return differentiable(kernels.ordered_matmul, lambda x, weight: F.linear(x, weight.to(x.dtype)), x, weight)
-
-
+@op_mode.outside
 def differentiable(kernel: Callable[..., Tensor], plain: Callable[..., Tensor], *operands: Any) -> Tensor:
     """Returns `kernel(*operands)`. If a gradient is wanted, `plain` runs too and provides it."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if any(isinstance(x, DTensor) for x in tensors):
-        raise TypeError("invariant modules and logprobs take plain tensors, not DTensors; keep use_local_output on")
+        raise TypeError(
+            "invariant attention, recurrences and logprobs take plain tensors, not DTensors; keep use_local_output on"
+        )
     if not any(needs_grad(x) for x in tensors):
         return kernel(*operands)
     value = kernel(*(x.detach() if isinstance(x, Tensor) else x for x in operands))
@@ -85,23 +108,8 @@ def differentiable(kernel: Callable[..., Tensor], plain: Callable[..., Tensor], 
 
 
 def _chosen(logits: Tensor, ids: Tensor, temperature: float) -> Tensor:
-    return kernels.softmax(logits, temperature, True).gather(-1, ids).squeeze(-1)
+    return kernels.softmax(logits, temperature, True).gather(-1, ids).squeeze(-1).float()
 
 
 def _plain_chosen(logits: Tensor, ids: Tensor, temperature: float) -> Tensor:
     return (logits.float() / temperature).log_softmax(-1).gather(-1, ids).squeeze(-1)
-
-
-def _plain_normalize(
-    x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float, centers: bool, adds_one: bool
-) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    out = (F.layer_norm if centers else F.rms_norm)(wide, x.shape[-1:], eps=eps)
-    if gain is not None:
-        out = out * (gain.to(out.dtype) + int(adds_one))
-    return out if bias is None else out + bias
-
-
-def _plain_elementwise(x: Tensor, factor: Tensor | None, function: int, cap: float) -> Tensor:
-    values = plain_function(x, function, cap)
-    return values if factor is None else values * factor

@@ -22,10 +22,21 @@ class Packing(NamedTuple):
     first: Tensor
     last: Tensor
 
-    def restrict(self, seen: Tensor) -> Tensor:
-        """Hides the keys of other sequences in a mask of `[batch, queries, keys]`."""
+    def restrict(self, seen: Tensor, chunk: int | None = None) -> Tensor:
+        """Hides the keys of other sequences in a causal mask of `[batch, queries, keys]`.
+
+        With a `chunk`, also those outside the query's own chunk, counting from the start of its sequence.
+        """
         places = _count_from_end(seen.any(1))[:, None]
-        return seen & (places <= self.first[..., None]) & (places >= self.last[..., None])
+        positions = self.first[..., None] - places
+        seen = seen & (positions >= 0) & (places >= self.last[..., None])
+        if chunk is None:
+            return seen
+        chunks = positions // chunk
+        return seen & (chunks == (chunks * seen).amax(-1, keepdim=True))
+
+    def is_one_sequence(self) -> Tensor:
+        return (self.last == 1).all()
 
 
 def packing_of(positions: Tensor, mask: Tensor | None, cached: Any) -> Packing | None:

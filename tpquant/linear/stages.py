@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tpquant import kernels
+from tpquant._support import op_mode
 from tpquant.comm import collectives
 from tpquant.comm.collectives import chunk_sizes
 from tpquant.comm.group import Group
@@ -26,6 +27,7 @@ EXACT_AND_COMPRESSED = "compress=True rounds the ranks' sums, which an exact for
 FEWEST_SCATTERED_SUMS = 1 << 17
 
 
+@op_mode.outside
 def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor:
     """Runs all four stages on plain tensors."""
     check_operands(x, weight.outputs, weight.inputs, bias, weight.codes, weight.scale)

@@ -5,8 +5,11 @@
 3. `forward`: a replacement for the class's, from `invariant_` or from training.
 4. `linear_fn`: a training recipe, in place of a linear layer's `F.linear`.
 5. The class's own `forward`.
+
+All of that happens inside its `op_mode`, if it has one.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -14,10 +17,10 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from tpquant._support import torch_private
+from tpquant._support import op_mode, torch_private
 from tpquant.linear import NO_TP, TPContext, linear
 from tpquant.nn import modules
-from tpquant.nn.state import state_of, update_state
+from tpquant.nn.state import ModuleState, state_of, update_state
 from tpquant.tensor import QuantizedTensor
 
 
@@ -29,6 +32,26 @@ class LinearFn(Protocol):
 def dispatch(module: Any, with_style: bool, /, *args: Any, **kwargs: Any) -> Any:
     """Runs the module from step 1, or without `with_style` from step 3."""
     state = state_of(module)
+    if state.op_mode is None:
+        return _run(module, state, with_style, args, kwargs)
+    if _runs_only_our_kernels(module, state):
+        return _run_outside_the_mode(module, state, with_style, args, kwargs)
+    if op_mode.is_on():
+        return _run(module, state, with_style, args, kwargs)
+    # Any module may be the outermost: gradient checkpointing runs a layer again by itself.
+    with state.op_mode():
+        return _run(module, state, with_style, args, kwargs)
+
+
+def _runs_only_our_kernels(module: Any, state: ModuleState) -> bool:
+    """Whether it is a plain layer that is quantized or has a recipe. Their own ops must stay as they are."""
+    if not modules.is_plain_linear(module) or state.patched_forward is not None:
+        return False
+    weight = torch_private.own_parameters(module).get("weight")
+    return state.linear_fn is not None or isinstance(torch_private.stored_local(weight), QuantizedTensor)  # type: ignore[arg-type]
+
+
+def _run(module: Any, state: ModuleState, with_style: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if with_style:
         return state.site.style.forward(state.site, *args, **kwargs)
     if state.forward is not None:
@@ -37,6 +60,19 @@ def dispatch(module: Any, with_style: bool, /, *args: Any, **kwargs: Any) -> Any
         return type(module).forward(module, *args, **kwargs)
     (x,) = (*args, *kwargs.values())
     return linear_fn(x, module.weight.t() if modules.is_conv1d(module) else module.weight, module.bias, NO_TP)
+
+
+_run_outside_the_mode = op_mode.outside(_run)
+
+
+class InOpMode(functools.partial):
+    """A `forward` that another library had set on a module, which now runs inside the module's `op_mode`."""
+
+    mode: Any
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if op_mode.is_on() else self.mode():
+            return self.func(*self.args, *args, **self.keywords, **kwargs)
 
 
 class Dispatcher(functools.partial):
@@ -69,6 +105,15 @@ def set_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:
     _attach_or_detach(module)
 
 
+def set_op_mode(module: nn.Module, mode: type[op_mode.OpMode]) -> None:
+    """Has the module run inside this mode."""
+    update_state(module, op_mode=mode)
+    if not isinstance(forward := module.__dict__.get("forward"), Dispatcher | InOpMode | nn.Module | None):
+        wrapped = module.__dict__["forward"] = InOpMode(forward)
+        wrapped.mode = mode
+    _attach_or_detach(module)
+
+
 def set_linear_fn(layer: nn.Module, linear_fn: LinearFn | None) -> None:
     """Has a layer or a stack of experts compute its matmuls with `linear_fn`. None undoes that."""
     update_state(layer, linear_fn=linear_fn)
@@ -78,7 +123,7 @@ def set_linear_fn(layer: nn.Module, linear_fn: LinearFn | None) -> None:
 def _attach_or_detach(module: nn.Module) -> None:
     """Leaves a `Dispatcher` on the module only if it has something to run. Another library's `forward` stays."""
     state = state_of(module)
-    if state.forward is not None or state.linear_fn is not None:
+    if state.forward is not None or state.linear_fn is not None or state.op_mode is not None:
         module.__dict__.setdefault("forward", Dispatcher(dispatch, module, False))
     elif state.site is None and isinstance(module.forward, Dispatcher):
         del module.__dict__["forward"]

@@ -1,5 +1,6 @@
 """Sends tokens through a stack of experts, whole or split. A slot is one token's visit to one expert."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpquant._support import op_mode
 from tpquant.comm.collectives import fan_out
 from tpquant.linear import NO_TP, TPContext, linear, stages
 from tpquant.linear.layer import experts_linear
@@ -78,15 +80,13 @@ def slot_outputs(
 
 
 def combined(module: Any, slots: Tensor, routing: Routing) -> Tensor:
-    """Returns each token's weighted sum, in the order of its own slots."""
+    """Returns each token's weighted sum."""
     if routing.weights is None:
         return slots
     if getattr(module, "has_post_expert_norm", False):
         slots = module._apply_post_expert_norm(slots, routing.chosen.flatten())
     weighted = slots.unflatten(0, routing.chosen.shape) * routing.weights.unsqueeze(-1)
-    if state_of(module).forward is None:
-        return weighted.sum(1).to(routing.tokens.dtype)  # as transformers does
-    return sum_in_order(weighted, 1).to(routing.tokens.dtype)
+    return weighted.sum(1).to(routing.tokens.dtype)
 
 
 def through_experts(
@@ -100,12 +100,6 @@ def through_experts(
     return combined(module, slot_outputs(module, tokens, routing.chosen, stacks, tp_contexts), routing)
 
 
-def sum_in_order(x: Tensor, dim: int) -> Tensor:
-    """Sums a short dim from first to last. The order of torch's `sum` depends on the other dims."""
-    first, *others = x.to(torch.promote_types(x.dtype, torch.float32)).unbind(dim)
-    return sum(others, first)
-
-
 def experts_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Runs in place of the `forward` of experts that are not split."""
     stacks = stacks_of(module, lambda name: getattr(module, name))
@@ -115,12 +109,19 @@ def experts_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def are_plain_floats(module: Any, stacks: Stacks) -> bool:
-    return dispatch.linear_fn_of(module) is linear and not isinstance(stacks.down, QuantizedTensor)
+    """Whether transformers' own code can run them: they have no format, no recipe and no `invariant_`."""
+    is_plain = dispatch.linear_fn_of(module) is linear and state_of(module).op_mode is None
+    return is_plain and not isinstance(stacks.down, QuantizedTensor)
 
 
 def _linear_fn_for(module: Any) -> Callable[..., Tensor]:
     linear_fn = dispatch.linear_fn_of(module)
-    return _float_or_quantized if linear_fn is linear else linear_fn
+    return _float_or_quantized if linear_fn is linear else functools.partial(_with_recipe, linear_fn)
+
+
+@op_mode.outside
+def _with_recipe(linear_fn: Callable[..., Tensor], *operands: Any) -> Tensor:
+    return linear_fn(*operands)
 
 
 def _float_or_quantized(x: Tensor, stack: Tensor, bias: None, tp: TPContext, ends: Tensor) -> Tensor:

@@ -117,6 +117,11 @@ def is_plain_linear(module: nn.Module) -> bool:
     return type(module).forward is nn.Linear.forward or type(module).__name__ in ("Conv1D", "FalconLinear")
 
 
+def author_of(module: nn.Module) -> type:
+    """Returns the class whose `forward` runs. FSDP and parametrizations make subclasses that have none."""
+    return next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+
+
 def forward_signature(module: nn.Module) -> inspect.Signature:
     """Returns the signature of its class's `forward`, without `self`, whatever has been set on the instance."""
     forward: Any = type(module).forward

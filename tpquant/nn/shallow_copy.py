@@ -11,9 +11,11 @@ from tpquant._support.origin import package_of
 from tpquant.nn.state import ATTRIBUTE, state_of, update_state
 
 _Copies = dict[int, nn.Module]  # by the id of the original
+# A model may not run at all without their hooks, which gather, move or prune its weights.
+_LIBRARIES = {"tpquant", "torch", "transformers", "peft", "accelerate", "deepspeed"}
 
 
-def shallow_copy(model: nn.Module) -> Any:
+def shallow_copy(model: nn.Module, with_users_hooks: bool = True) -> Any:
     """Returns new modules with the model's weights and hooks, without any compiling or data parallelism around them.
 
     A user's code notices no difference: a hook is given the model's own module, and an attribute that a hook or a
@@ -28,7 +30,7 @@ def shallow_copy(model: nn.Module) -> Any:
             patched_forward = _rebound(state.patched_forward, copies)
             update_state(copy, site=state.site.on_shallow_copy(copy), patched_forward=patched_forward)
         torch_private.set_children(copy, lambda child: copies[id(child)])
-        torch_private.set_call(copy, _LinkedCall(module, copy))
+        torch_private.set_call(copy, _LinkedCall(module, copy, with_users_hooks))
         if (inner := _wrapped_by(module)) is not None:
             vars(copy)["forward"] = copies[id(inner)]
     return copies[id(model)]
@@ -80,8 +82,9 @@ def _rebound_cell(cell: types.CellType, copies: _Copies) -> types.CellType:
 class _LinkedCall:
     """Runs a copy's `forward` between the original's hooks, and carries new attributes from one to the other."""
 
-    def __init__(self, module: nn.Module, copy: nn.Module) -> None:
+    def __init__(self, module: nn.Module, copy: nn.Module, with_users_hooks: bool) -> None:
         self._module, self._copy, self._seen = module, copy, dict(vars(module))
+        self._with_users_hooks = with_users_hooks
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, output, started = self._module, None, []
@@ -104,8 +107,11 @@ class _LinkedCall:
             raise
 
     def _run(self, hook: torch_private.Hook, args: Any, kwargs: Any, *output: Any) -> Any:
+        package = package_of(hook.function)
+        if not (self._with_users_hooks or package in _LIBRARIES):
+            return None
         # tpquant's own hooks ask whether the module that runs is training.
-        module = self._copy if package_of(hook.function) == "tpquant" else self._module
+        module = self._copy if package == "tpquant" else self._module
         return hook.function(module, args, *[kwargs] * hook.takes_kwargs, *output)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

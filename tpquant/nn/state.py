@@ -20,6 +20,7 @@ class ModuleState(NamedTuple):
     """
 
     # What the module runs, the outermost first. See dispatch.py.
+    op_mode: Any = None  # the class of the `OpMode` that it runs in, from `invariant_`
     site: Any = None  # the `Site` of its tensor-parallel style
     patched_forward: Callable[..., Any] | None = None  # what another library had set on it before the style came
     forward: Callable[..., Any] | None = None  # called with the module, in place of its class's `forward`

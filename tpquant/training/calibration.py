@@ -3,7 +3,6 @@
 The model runs as under int8-exact and `invariant_`, so that every layer sees the same bits however it is split.
 """
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,13 +13,14 @@ from torch import Tensor, nn
 from tpquant._support import torch_private
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.collectives import all_max
-from tpquant.invariant.apply import invariant_for_now
+from tpquant.invariant.apply import install
+from tpquant.invariant.mode import InvariantWherePossible
 from tpquant.linear import TPContext
 from tpquant.nn import dispatch, experts, modules
 from tpquant.nn.arguments import Arguments, arguments_of, copied
 from tpquant.nn.modules import Slot
+from tpquant.nn.shallow_copy import shallow_copy
 from tpquant.nn.shards import groups_of, mark_of, slot_region
-from tpquant.nn.state import state_of
 from tpquant.sharding.layout import indices
 from tpquant.tensor import QuantizedTensor
 from tpquant.training.linear import TrainingLinearFn
@@ -70,20 +70,15 @@ def _checked(model: nn.Module, batches: Iterable[Any]) -> list[Arguments]:
 
 def _run(model: nn.Module, batches: list[Arguments]) -> dict[nn.Module, "_Recorder"]:
     recorders = {module: _Recorder(module) for module in model.modules() if _can_record(module)}
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(invariant_for_now(model))
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = False
-        for module, recorder in recorders.items():
-            undo.callback(dispatch.set_linear_fn, module, state_of(module).linear_fn)
-            dispatch.set_linear_fn(module, recorder)
-            if modules.is_experts(module) and not state_of(module).forward:
-                dispatch.set_forward(module, experts.experts_forward)
-                undo.callback(dispatch.set_forward, module, None)
-        for batch in batches:
-            args, kwargs = copied(batch, Tensor.clone)
-            model(*args, **kwargs)
+    copy = shallow_copy(model)
+    install(copy, InvariantWherePossible)
+    for module, copied_module in zip(model.modules(), copy.modules()):
+        copied_module.training = False
+        if module in recorders:
+            dispatch.set_linear_fn(copied_module, recorders[module])
+    for batch in batches:
+        args, kwargs = copied(batch, Tensor.clone)
+        copy(*args, **kwargs)
     torch_private.reshard_fsdp(model)
     return recorders
 

@@ -1,0 +1,46 @@
+"""Runs one request at a time, for a model that a paged cache cannot serve."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant.engine.model_copy import ModelCopy
+from tpquant.engine.requests import Request
+from tpquant.engine.scheduler import Chunk, Scheduler
+from tpquant.nn import modules
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+
+
+class SequenceRunner:
+    """Runs steps with the model's own cache, or else over the whole sequence each time."""
+
+    def __init__(self, model: ModelCopy, uses_cache: bool) -> None:
+        self.model, self._uses_cache = model, uses_cache
+        self._cache: dict[str, Any] = {}
+        takes_a_count = "logits_to_keep" in modules.forward_signature(model.language_model).parameters
+        self._options = {"use_cache": uses_cache} | ({"logits_to_keep": 1} if takes_a_count else {})
+
+    def scheduler(self, requests: list[Request]) -> Scheduler:
+        return Scheduler(requests, [], 1, sys.maxsize, shares_prefixes=False)
+
+    def logits(self, chunks: list[Chunk]) -> Tensor:
+        ((request, start, _),) = chunks
+        self.model, cache = self.model.refreshed(), self._cache if start else {}
+        tokens = torch.tensor([request.tokens[start if cache else 0 :]], device=self.model.device)
+        out = self.model.run(input_ids=tokens, **cache, **self._options)
+        if self._uses_cache:
+            self._cache = cache_in(out)
+            if not self._cache:
+                raise ValueError("it returns no cache")
+        return out.logits[:, -1]
+
+    def close(self) -> None:
+        self._cache = {}
+
+
+def cache_in(output: Any) -> dict[str, Any]:
+    """Returns the cache in a model's output, if any, under the name by which the model takes it back."""
+    return next(({name: output[name]} for name in _CACHE_NAMES if output.get(name) is not None), {})

@@ -1,0 +1,176 @@
+"""Runs an RMS norm or an MLP's gate as one kernel. That is only faster: the bits are those of the ops that it replaces.
+
+A module qualifies if its `forward` runs the very ops of a template here, whatever it is called.
+"""
+
+import copy
+import functools
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tpquant._support import torch_private
+from tpquant._support.origin import package_of
+from tpquant.invariant.formulas import Formula, Formulas
+from tpquant.kernels import invariant as kernels
+from tpquant.kernels.functions import Function
+from tpquant.nn import dispatch
+from tpquant.nn.state import state_of
+
+_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_ACTIVATIONS = {
+    Function.SILU: F.silu,
+    Function.GELU: F.gelu,
+    Function.GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
+}
+_ACTIVATION_NAMES = "act_fn", "activation_fn"
+Forward = Callable[..., Any]
+
+
+def fuse_(model: nn.Module) -> None:
+    """Fuses what it can in an invariant model that needs no gradients, and whose modules will not change."""
+    found: dict[Any, Forward | None] = {}
+    for module in model.modules():
+        if _runs_known_code(module) and (kind := _kind_of(module)) is not None:
+            if kind not in found:
+                found[kind] = _norm_forward(module) if not any(module.children()) else _mlp_forward(module)
+            if found[kind] is not None:
+                dispatch.set_forward(module, found[kind])
+
+
+def _runs_known_code(module: nn.Module) -> bool:
+    is_known = package_of(type(module).forward) in ("torch", "transformers", "kernels")
+    return is_known and not (state_of(module).forward or dispatch.patched_forward(module))
+
+
+def _kind_of(module: Any) -> Any:
+    """Returns all that its ops could depend on, or None if it is neither of the two shapes of module."""
+    children = dict(module.named_children())
+    if children:
+        activation = next((children[name] for name in _ACTIVATION_NAMES if name in children), None)
+        if "down_proj" not in children or activation is None or torch_private.has_hooks(activation):
+            return None
+        return (
+            (type(module), *children, _settings(module), _kind_of_leaf(activation))
+            if _runs_known_code(activation)
+            else None
+        )
+    shapes = {name: parameter.ndim for name, parameter in module.named_parameters()}
+    return _kind_of_leaf(module) if shapes in ({}, {"weight": 1}) and _epsilons(module) else None
+
+
+def _kind_of_leaf(module: nn.Module) -> Any:
+    # transformers' activations hold their function, often as a new partial each.
+    functions = [
+        repr(value)
+        for value in vars(module).values()
+        if isinstance(value, functools.partial | types.BuiltinFunctionType)
+        and not isinstance(value, dispatch.Dispatcher)
+    ]
+    return type(module), _settings(module), *(x.shape for x in module.parameters()), *functions
+
+
+def _settings(module: nn.Module) -> tuple[Any, ...]:
+    return tuple((name, value) for name, value in vars(module).items() if isinstance(value, bool | float | str))
+
+
+def _epsilons(module: nn.Module) -> list[str]:
+    return [name for name, value in vars(module).items() if "eps" in name and isinstance(value, float)]
+
+
+def _formulas(function: Callable[[Formulas, torch.dtype], Tensor]) -> list[Formula] | None:
+    """Returns what a function computes in each dtype, or None if it cannot run on made-up inputs."""
+    try:
+        return [Formulas().of(function, dtype) for dtype in _DTYPES]
+    except Exception:
+        return None
+
+
+# Norms.
+
+
+def _norm_forward(module: Any) -> Forward | None:
+    has_gain = any(True for _ in module.parameters())
+    width = len(module.weight) if has_gain else 8
+
+    def run(norm: Callable[[Tensor, Any], Tensor], formulas: Formulas, dtype: torch.dtype) -> Tensor:
+        gain = formulas.input("gain", torch.ones(width, dtype=dtype)) if has_gain else None
+        return norm(formulas.input("x", torch.ones(1, 2, width, dtype=dtype)), gain)
+
+    actual = _formulas(functools.partial(run, lambda x, gain: type(module).forward(_with(module, weight=gain), x)))
+    for name, adds_one, rounds_early in itertools.product(_epsilons(module), (False, True), (True, False)):
+        template = functools.partial(_norm_by_ops, getattr(module, name), adds_one, rounds_early)
+        if actual is not None and actual == _formulas(functools.partial(run, template)):
+            return functools.partial(_norm, name, has_gain, adds_one, rounds_early)
+    return None
+
+
+def _norm_by_ops(eps: float, adds_one: bool, rounds_early: bool, x: Tensor, gain: Tensor | None) -> Tensor:
+    out = x.float()
+    out = out * torch.rsqrt(out.pow(2).mean(-1, keepdim=True) + eps)
+    if gain is None:
+        return out.to(x.dtype)
+    if rounds_early and not adds_one:
+        return out.to(x.dtype) * gain
+    return (out * (gain.float() + 1.0 if adds_one else gain.float())).to(x.dtype)
+
+
+def _norm(eps: str, has_gain: bool, adds_one: bool, rounds_early: bool, module: Any, *args: Any, **kwargs: Any) -> Any:
+    gain = module.weight if has_gain else None
+    if len(args) != 1 or kwargs or not _suits(args[0], gain):
+        return type(module).forward(module, *args, **kwargs)
+    return kernels.normalize(args[0], gain, None, getattr(module, eps), False, adds_one, rounds_early and not adds_one)
+
+
+# Gated MLPs.
+
+
+def _mlp_forward(module: Any) -> Forward | None:
+    def run(mlp: Callable[[Any, Tensor], Tensor], formulas: Formulas, dtype: torch.dtype) -> Tensor:
+        # Only the activation runs, and outside its own mode. Any other child shows in the formula by its name.
+        children = {
+            name: functools.partial(type(child).forward, child) if name in _ACTIVATION_NAMES else formulas.opaque(name)
+            for name, child in module.named_children()
+        }
+        return mlp(_with(module, **children), formulas.input("x", torch.ones(1, 2, 8, dtype=dtype)))
+
+    actual = _formulas(functools.partial(run, type(module).forward))
+    for function, activation in _ACTIVATIONS.items():
+        template = functools.partial(_mlp, lambda gate, up, activation=activation: activation(gate) * up)
+        if actual is not None and actual == _formulas(functools.partial(run, template)):
+            return functools.partial(_mlp, functools.partial(_gated, function))
+    return None
+
+
+def _mlp(gated: Callable[[Tensor, Tensor], Tensor], module: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or kwargs:
+        return type(module).forward(module, *args, **kwargs)
+    (x,) = args
+    gate, up = (
+        module.gate_up_proj(x).chunk(2, -1)
+        if hasattr(module, "gate_up_proj")
+        else (module.gate_proj(x), module.up_proj(x))
+    )
+    return module.down_proj(gated(gate, up))
+
+
+def _gated(function: Function, gate: Tensor, up: Tensor) -> Tensor:
+    return kernels.elementwise(gate, up, int(function), 0.0) if _suits(gate, up) else _ACTIVATIONS[function](gate) * up
+
+
+def _suits(x: Tensor, other: Tensor | None) -> bool:
+    if type(x) is not Tensor or x.dtype not in _DTYPES:
+        return False
+    return other is None or (type(other) in (Tensor, nn.Parameter) and other.dtype == x.dtype)
+
+
+def _with(module: nn.Module, **attributes: Any) -> Any:
+    """Returns a copy with these in place of its parameters or children, which its other methods see too."""
+    changed = copy.copy(module)
+    vars(changed).update(attributes)
+    return changed
