@@ -20,6 +20,7 @@ from tpquant.parallel.plan.trace.replay import Replayer
 from tpquant.parallel.plan.trace.snapshots import CONSTANTS, Contents, attributes_of
 
 _NOT_THE_MODELS = {"tpquant", *sys.stdlib_module_names}
+_TAKE_A_CACHE = {"causal_conv1d_forward"}  # transformers' functions that only hand the index on to it
 
 
 class Watch:
@@ -107,7 +108,7 @@ def _only_picks_a_cache_entry(code: CodeType, attribute: str) -> bool:
     nodes = [node for statement in line_tracer.body_of(code) or () for node in ast.walk(statement)]
     keys: list[ast.expr] = []
     for node in nodes:
-        if isinstance(node, ast.Call) and _is_on_a_cache(node.func):
+        if isinstance(node, ast.Call) and (_is_on_a_cache(node.func) or ast.unparse(node.func) in _TAKE_A_CACHE):
             keys += [*node.args, *(keyword.value for keyword in node.keywords)]
         elif isinstance(node, ast.Subscript) and _is_on_a_cache(node.value):
             keys.append(node.slice)
