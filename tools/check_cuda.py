@@ -44,6 +44,9 @@ OTHER_FORMATS = {
     "int8 by int8, groups of 128": Int8Config(128, torch.int8),
     "int8 by int16, groups of 128": Int8Config(128, torch.int16),
     "int4, groups of 128": Int4Config(128),
+    "int4 by int16": Int4Config(activations=torch.int16),
+    "nested int4": Int4Config(nested=True),
+    "nested int4 by int8, groups of 64": Int4Config(64, activations=torch.int8, nested=True),
     "int4 by int16, groups of 128": Int4Config(128, activations=torch.int16),
     "int4 by int8, symmetric rows": Int4Config("row", symmetric=True, activations=torch.int8),
     "e5m2": Float8Config(dtype=torch.float8_e5m2),
@@ -112,6 +115,7 @@ def all_cases():
 def quick_cases():
     between = Case("int8-exact", (14336, 4096, 128), 1, use="between")
     matmuls = [("int8", 1), ("fp8-block", 32), ("int8-exact", 512), ("int4-exact", 1), ("nvfp4", 1)]
+    matmuls += [("int4 by int16", 1)]
     return [*(Case(preset, SQUARE, tokens) for preset, tokens in matmuls), between]
 
 
@@ -126,13 +130,17 @@ def launches_between_layers(case, arch):
     up, down = (as_weight(fake_weight(case.format, 1024, inputs)) for inputs in (width, hidden))
     with fake_gpu(divmod(arch, 10)) as launches, shared_inputs.fusing({}):
         for _ in range(2):  # the second time, they quantize too
-            backend.linear(invariant.normalize(x, gain, None, 1e-6, False, False), up, None)
+            backend.linear(invariant.normalize(x, gain, None, 1e-6, False, False, True), up, None)
             backend.linear(invariant.elementwise(gate, gate, Function.SILU, 0.0), down, None)
-        invariant.normalize(x, gain, gain, 1e-6, True, False)
+        invariant.normalize(x, gain, gain, 1e-6, True, False, False)
         for function in Function:
             invariant.elementwise(x[:, :head_size], None, function, 30.0)
         invariant.softmax(empty(tokens, 128256, dtype=case.dtype), 1.0, True)
-        invariant.ordered_matmul(x, x)
+        invariant.row_sum(x, width)
+        weight = empty(1, 1024, width, dtype=case.dtype).mT
+        for left, is_layer in itertools.product((x[None], empty(1, 64, width, dtype=case.dtype)), (False, True)):
+            invariant.matmul(left, weight, is_layer)
+        invariant.matmul(x[None], weight.contiguous(), False)
         cache = invariant.new_pages(key, 4, True), invariant.new_pages(key, 4, False)
         invariant.store(*cache, key, key, ids[:, 0])
         for sinks, cap in [(None, 0.0), (gain[:8], 50.0)]:

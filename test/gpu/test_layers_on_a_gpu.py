@@ -16,10 +16,10 @@ import triton
 from hypothesis import given, seed, settings
 from support import cuda_cases
 from support.cuda_cases import FP8_SUMS, check_linear, check_stages, layer
-from support.helpers import ALL_PRESETS, GatedMLP, assert_close, assert_equal, quantized, varied
+from support.helpers import ALL_PRESETS, INT4_IN_UNITS, GatedMLP, assert_close, assert_equal, quantized, varied
 from support.models import TOKENS, tiny
 
-from tpquant import QuantizedTensor, quantize_, quantize_for_training_
+from tpquant import Int4Config, QuantizedTensor, quantize_, quantize_for_training_
 from tpquant.engine.graphs import CudaGraphs
 from tpquant.kernels import scaled_mm
 from tpquant.kernels.cuda import routes
@@ -73,7 +73,18 @@ def test_every_4_bit_code_keeps_its_value(preset):
         torch.testing.assert_close(out.float().cpu(), weight.dequantize().T[:tokens], rtol=2**-7, atol=0)
 
 
-@pytest.mark.parametrize("config", cuda_cases.MORE_CONFIGS, ids=str)
+@pytest.mark.parametrize(("start", "stop"), cuda_cases.NESTED_CUTS)
+def test_nested_weights_are_int8_ones_at_any_cut(start, stop):
+    for tokens in (1, 7, 30, 100, 600):
+        cuda_cases.check_nested("cuda", "int4-exact", tokens, start, stop)
+
+
+def test_nested_experts_with_aligned_rows():
+    for tokens in (11, 150):
+        cuda_cases.check_experts("cuda", "int4-exact", tokens, contextlib.nullcontext, inputs=544)
+
+
+@pytest.mark.parametrize("config", [*cuda_cases.MORE_CONFIGS, INT4_IN_UNITS, Int4Config(nested=True)], ids=str)
 def test_other_groups(config):
     for tokens in (3, 40):
         check_linear("cuda", *layer(config, tokens, 64, 1280))
@@ -84,7 +95,7 @@ def test_even_and_odd_inputs_in_dots_of_their_own(config):
     cuda_cases.check_halves("cuda", config)
 
 
-@pytest.mark.parametrize("preset", ["int8", "fp8", "int8-exact", "fp8-block"])
+@pytest.mark.parametrize("preset", ["int8", "fp8", "int8-exact", "int4-exact", "fp8-block"])
 def test_the_kernels_chosen_for_sm_80(preset):
     routes.route_for.cache_clear()
     with mock.patch.object(scaled_mm, "capability", lambda device: (8, 0)):

@@ -13,6 +13,7 @@ from support.helpers import assert_equal
 from support.models import tiny
 
 import tpquant
+from tpquant.kernels.functions import Function
 
 PROMPTS = [[7], list(range(1, 40)), list(range(1, 40)), [9, 2, 77], [3] * 17]
 
@@ -28,6 +29,32 @@ def test_the_invariant_kernels(part):
 
     check()
     invariant_cases.check_values_that_are_not_finite("cuda")
+
+
+@pytest.mark.parametrize("function", Function, ids=lambda function: function.name)
+def test_each_function(function):
+    invariant_cases.check_rows("cuda", torch.bfloat16, 960, function)
+    if function in invariant_cases.PRECISE:
+        invariant_cases.check_over_all_floats("cuda", function)
+
+
+@pytest.mark.parametrize("is_layer", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_large_matmuls(dtype, is_layer):
+    for shape in invariant_cases.LARGE_MATMULS:
+        invariant_cases.check_matmul("cuda", dtype, *shape, is_layer)
+
+
+def test_small_matmuls_and_long_sums():
+    @settings(max_examples=3)
+    @given(invariant_cases.matmul_problems, invariant_cases.dense_problems)
+    def check(matmul, attention):
+        invariant_cases.check_matmul("cuda", **matmul)
+        invariant_cases.check_dense_attention("cuda", **attention)
+
+    check()
+    invariant_cases.check_matmul_edges("cuda")
+    invariant_cases.check_a_long_row("cuda")
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,7 @@ def test_few_tokens_take_two_launches_at_most_and_no_copy(preset, capability):
         ("int8", ["decode_rows", "mm"]),
         ("mxfp8", ["quantize_tokens", "decode_rows", "mm"]),
         ("int8-exact", ["quantize_tokens", "sum_rows", "many_tokens"]),
+        ("int4-exact", ["quantize_tokens", "expand_rows", "many_tokens"]),
         ("int8-dynamic", ["quantize_tokens", "many_tokens"]),
         ("fp8-dynamic", ["quantize_tokens", "_scaled_mm"]),
         ("fp8-block", ["quantize_tokens", "_scaled_mm"]),
@@ -74,6 +75,12 @@ def test_few_tokens_take_two_launches_at_most_and_no_copy(preset, capability):
 )
 def test_many_tokens_take_torchs_matmuls_where_those_win(preset, expected):
     assert launched(HOPPER, fake_weight(preset, 1024, 2048), 2047) == expected
+
+
+def test_programs_that_split_the_inputs_sum_their_own_codes():
+    """Given the whole rows' sums, each would add them again."""
+    names = launched(HOPPER, fake_weight("int8-exact", 1024, 40_000), 2048)
+    assert names == ["quantize_tokens", "many_tokens", "finish_sums"]
 
 
 @pytest.mark.parametrize("preset", ["fp8-dynamic", "fp8-block"])
@@ -103,7 +110,7 @@ def test_older_gpus_get_the_reference():
 
 @pytest.mark.parametrize(
     ("arch", "cases"),
-    quick_and_slow([("90", "."), ("80", "(int8|int8-exact|int4-exact), 8192x8192")], [("80", ".")]),
+    quick_and_slow([("90", "."), ("80", "(int8|int8-exact|int4-exact|int4 by int16), 8192x8192")], [("80", ".")]),
     ids=["sm_90", "sm_80-integer-matmuls", "sm_80"],
 )
 def test_some_kernels_compile_to_good_code(arch, cases):

@@ -1,5 +1,6 @@
 """The GPU's arithmetic, in Triton's interpreter."""
 
+import contextlib
 import json
 import os
 import sys
@@ -16,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import cuda_cases
 from support.cuda_cases import ALL_CONFIGS, check_linear, check_stages, layer
-from support.helpers import ALL_PRESETS, GatedMLP, assert_equal, quantized, varied
+from support.helpers import ALL_PRESETS, INT4_IN_UNITS, GatedMLP, assert_equal, quantized, varied
 from support.hosts import run_python
 from support.interpreter import interpreted_gpu
 from support.models import SMOLLM_135M
@@ -32,7 +33,26 @@ pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason=N
 AMPERE, HOPPER = (8, 0), (9, 0)
 # Each kind of code and of scale, and blocks that fit no tile.
 QUICK_CONFIGS = ["int8", "int8-exact", "fp8-block", "mxfp8", "int4", "int4-exact", "mxfp4", "nvfp4"]
-QUICK_CONFIGS += [Int8Config((3, 5)), Int8Config(320, torch.int8), Int4Config(5)]
+QUICK_CONFIGS += [
+    Int8Config((3, 5)),
+    Int8Config(320, torch.int8),
+    Int4Config(5),
+    INT4_IN_UNITS,
+    Int4Config(5, nested=True),
+]
+
+
+@contextlib.contextmanager
+def choosing_for_many_tokens():
+    """The interpreter is too slow for the real sizes, so choices are made as if for those. Yields a list of them."""
+    choose, chosen = routes.choose, []
+
+    def as_if_large(problem, capability):
+        chosen.append(choose(problem._replace(tokens=4096, layout=problem.layout._replace(outputs=1024)), capability))
+        return chosen[-1]
+
+    with mock.patch.object(routes, "choose", as_if_large):
+        yield chosen
 
 
 @settings(max_examples=settings().max_examples // 5)
@@ -63,7 +83,30 @@ def test_unusual_inputs(preset, capability):
         cuda_cases.check_unusual_inputs("cpu", preset)
 
 
-@pytest.mark.parametrize("preset", ["int8-exact", "int4-exact"])
+@pytest.mark.parametrize(
+    ("tokens", "start", "stop"),
+    quick_and_slow(
+        [(3, 96, 1248), (20, 96, 1248), (3, 7, 300)],
+        [(tokens, *cut) for tokens in (3, 20) for cut in cuda_cases.NESTED_CUTS],
+    ),
+)
+def test_nested_weights_are_int8_ones_at_any_cut(tokens, start, stop):
+    with interpreted_gpu(HOPPER):
+        cuda_cases.check_nested("cpu", "int4-exact", tokens, start, stop)
+
+
+@pytest.mark.parametrize(("start", "stop"), quick_and_slow([(96, 1248)], cuda_cases.NESTED_CUTS))
+def test_a_nested_weight_is_expanded_for_many_tokens(start, stop):
+    with interpreted_gpu(HOPPER), choosing_for_many_tokens() as chosen:
+        cuda_cases.check_nested("cpu", "int4-exact", 3, start, stop)
+    assert chosen and all(choice.tiles.expands_first for choice in chosen)
+
+
+def test_nested_experts_with_aligned_rows():
+    cuda_cases.check_experts("cpu", "int4-exact", 11, lambda: interpreted_gpu(HOPPER), inputs=96)
+
+
+@pytest.mark.parametrize("preset", ["int8-exact", "int4-exact", INT4_IN_UNITS], ids=str)
 def test_a_huge_token_does_not_overflow(preset):
     x, weight = torch.tensor([[1.0], [3e38]]).repeat(1, 64), as_weight(quantized(16, 64, config=preset).div_(64))
     with interpreted_gpu(HOPPER):
@@ -110,20 +153,19 @@ def test_the_stages_of_split_experts():
 
 @pytest.mark.parametrize("preset", quick_and_slow(["int8", "int8-exact", "fp8-dynamic", "int4"], ALL_PRESETS))
 def test_what_is_chosen_for_many_tokens_also_serves_a_few(preset):
-    """The interpreter is too slow for the real sizes, so the choice is made as if for those."""
-    choose, chosen = routes.choose, set()
-
-    def as_if_large(problem, capability):
-        choice = choose(problem._replace(tokens=4096, layout=problem.layout._replace(outputs=1024)), capability)
-        chosen.add(choice.gemm)
-        return choice
-
-    with interpreted_gpu(HOPPER), mock.patch.object(routes, "choose", as_if_large):
+    with interpreted_gpu(HOPPER), choosing_for_many_tokens() as chosen:
         x, weight, bias = layer(preset, 5, 128, 512, bias=preset != "fp8-block")
         check_linear("cpu", x, weight, bias)
         check_stages("cpu", x, weight, None)
     torchs_matmul = Gemm.SCALED_MM if "fp8-" in preset else Gemm.DECODED_MM
-    assert (Gemm.GROUPED if weight.packing else Gemm.MANY_TOKENS if weight.spec.exact else torchs_matmul) in chosen
+    expected = Gemm.MANY_TOKENS if weight.spec.exact else Gemm.GROUPED if weight.packing else torchs_matmul
+    assert expected in [choice.gemm for choice in chosen]
+
+
+@pytest.mark.slow
+def test_sums_past_int32_are_exact_with_the_tiles_for_many_tokens():
+    with interpreted_gpu(HOPPER), choosing_for_many_tokens():
+        cuda_cases.check_sums_past_int32("cpu", 2, inputs=32_784)
 
 
 @pytest.mark.parametrize("config", ["int8", "fp8-block", "mxfp8", Int8Config(48)], ids=str)

@@ -21,6 +21,7 @@ MORE_CONFIGS = [
     *(Int8Config(48), Int8Config(320, torch.int8), Int8Config(64, torch.int16), Float8Config(1)),
     *(Int8Config(8, torch.int8), Int4Config(128), Int4Config(4), Int4Config(6, activations=torch.int16)),
     *(Int4Config(128, activations=torch.int16), Int4Config(192, activations=torch.int8), Int4Config(256)),
+    *(Int4Config(96, activations=torch.int16, nested=True), Int4Config(6, activations=torch.int16, nested=True)),
 ]
 ALL_CONFIGS = [*CONFIGS, *MORE_CONFIGS]
 FP8_SUMS = 2e-2  # FP8 tensor cores keep fewer bits in their sums than float32 has
@@ -133,25 +134,41 @@ def check_halves(device, config):
         check_linear(device, x, weight, None)
 
 
-def check_sums_past_int32(device, tokens):
-    weight = quantized(3, 70_000, config="int8-exact")
+NESTED_CUTS = [(0, 1280), (96, 1248), (48, 1000), (7, 300)]  # aligned twice, in a group, and in a byte
+
+
+def check_nested(device, config, tokens, start, stop):
+    """Against int64 arithmetic on the stored bytes, which shares nothing with the reference."""
+    whole = quantized(40, 1280, config=config)
+    packed, pairs = whole.qdata.long().view(40, -1), whole.scale.long().repeat_interleave(whole.block_size[1], 1)
+    values = torch.stack([packed & 15, packed >> 4], -1).flatten(1) * (pairs & 255) + (pairs >> 8)
+    weight = as_weight(whole[3:, start:stop])
+    largest = int(weight.spec.activation_element.largest)
+    x = torch.randint(-largest, largest + 1, (tokens, stop - start), generator=torch.Generator().manual_seed(0))
+    sums = backend.accumulate(*moved(device, x.float(), weight, torch.ones(tokens, 1)))
+    assert_equal(sums.cpu(), x @ values[3:, start:stop].T)
+    check_linear(device, x.bfloat16(), weight, varied(37, dtype=torch.bfloat16))
+
+
+def check_sums_past_int32(device, tokens, inputs=70_000, outputs=3):
+    weight = quantized(outputs, inputs, config="int8-exact")
     weight.qdata[0], weight.qdata[1] = -128, 127
-    x = torch.randint(-32767, 32768, (tokens, 70_000))
+    x = torch.randint(-32767, 32768, (tokens, inputs))
     x[0], x[1] = -32767, 32767
     operands = x.float(), as_weight(weight), torch.ones(tokens, 1)
     assert_equal(backend.accumulate(*moved(device, *operands)).cpu(), x @ weight.qdata.long().T)
-    check_linear(device, x.float(), as_weight(weight), varied(3))
+    check_linear(device, x.float(), as_weight(weight), varied(outputs))
 
 
-def expert_cases(config, tokens):
+def expert_cases(config, tokens, inputs=80):
     """Returns the operands of a stack of experts, for the forward matmul and the backward one."""
-    stack = quantized(6, 20, 80, config=config)[1:]
+    stack = quantized(6, 20, inputs, config=config)[1:]
     ends = torch.tensor([3, 3, tokens - 6, tokens - 1, tokens - 1], dtype=torch.int32)  # the last token has no expert
-    return [(varied(tokens, 80, seed=1), stack, ends), (varied(tokens, 20, seed=1), stack.mT, ends)]
+    return [(varied(tokens, inputs, seed=1), stack, ends), (varied(tokens, 20, seed=1), stack.mT, ends)]
 
 
-def check_experts(device, config, tokens, as_gpu):
-    for x, stack, ends in expert_cases(config, tokens):
+def check_experts(device, config, tokens, as_gpu, inputs=80):
+    for x, stack, ends in expert_cases(config, tokens, inputs):
         expected = quantized_linear(x, stack, ends=ends)
         codes, scale, extra = moved(device, stack.qdata, stack.scale, stack.extra)
         there = QuantizedTensor(codes, scale, stack.grid, stack.format, stack.dtype, extra, stack.packing)

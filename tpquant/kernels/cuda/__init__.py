@@ -24,7 +24,7 @@ _CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, INT4, FP4)  # that
 
 def backend_for(x: Tensor, weight: Weight) -> Backend | None:
     """Returns the module backend.py, if its kernels take these operands."""
-    return _kernels_for("backend", x) if weight.element in _CODES and not weight.spec.is_nested else None
+    return _kernels_for("backend", x) if weight.element in _CODES else None
 
 
 def invariant_backend_for(x: Tensor, *others: Tensor) -> Any:

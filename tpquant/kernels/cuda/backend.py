@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tpquant.kernels import reference
-from tpquant.kernels.cuda.launch import packed
-from tpquant.kernels.cuda.problem import Problem, bucket_of, describe
+from tpquant.kernels.cuda.launch import on_device_of, packed
+from tpquant.kernels.cuda.problem import Problem, bucket_of, describe, is_aligned
 from tpquant.kernels.cuda.quantizer import quantizer_for
-from tpquant.kernels.cuda.routes import Finisher, Route, route_for
+from tpquant.kernels.cuda.routes import Finisher, Parts, Route, route_for
 from tpquant.kernels.interface import LinearSpec, Weight
 from tpquant.kernels.memory import PLAIN, is_readable
 
@@ -18,7 +18,7 @@ from tpquant.kernels.memory import PLAIN, is_readable
 def activation_scales(x: Tensor, spec: LinearSpec) -> Tensor:
     if not x.numel():
         return reference.activation_scales(x, spec)
-    with torch.cuda.device_of(x):
+    with on_device_of(x):
         return quantizer_for(spec, x.shape[-1], x.dtype, None, x.device).scales(x)
 
 
@@ -33,9 +33,12 @@ def finish(sums: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor |
     x_scales = packed(x_scales) if x_scales is not None and weight.spec.exact else None
     bias = None if bias is None else packed(bias)
     ends = None if weight.ends is None else packed(weight.ends)
-    problem = describe(1, sums.dtype, dtype, weight, bias)
-    with torch.cuda.device_of(sums):
-        _finisher_for(problem, sums.device)(packed(sums), x_scales, weight.scale, bias, ends, out)
+    problem, scale = describe(1, sums.dtype, dtype, weight, bias), weight.scale
+    if problem.expands_to_int8:
+        scale = weight.row_scales  # for a shard with no inputs, this is a new tensor
+        problem = problem._replace(extra_strides=scale.stride(), extra_aligned=is_aligned(scale)).as_int8()
+    with on_device_of(sums):
+        _finisher_for(problem, sums.device)(packed(sums), x_scales, scale, bias, ends, out)
     return out
 
 
@@ -51,9 +54,10 @@ def _matmul(x: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | N
     if not (x.numel() and math.prod(weight.shape)):
         zeros = x.new_zeros((*x.shape[:-1], weight.outputs), dtype=out_dtype)
         return zeros if bias is None else zeros.copy_(bias)
-    problem = describe(x.numel() // weight.inputs, x.dtype, out_dtype, weight, bias)
-    with torch.cuda.device_of(x):
-        return route_for(problem, x.device)(x, weight, bias, x_scales)
+    tokens = x.numel() // weight.inputs
+    route = route_for(describe(tokens, x.dtype, out_dtype, weight, bias), x.device)
+    with on_device_of(x):
+        return route(x, tokens, route.parts_of(weight), bias, x_scales)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,11 +71,13 @@ class PreparedLinear:
     def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
         self._weight, self._dtype, self._device = weight, dtype, weight.codes.device
         self._outputs, self._inputs = weight.outputs, weight.inputs
-        self._routes: dict[tuple[int, bool], Route] = {}
+        self._routes: dict[tuple[int, bool], tuple[Route, Parts]] = {}
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
         dtype, device = self._dtype, self._device
-        if not (type(x) is Tensor and x.dtype is dtype and x.device == device and x.shape[-1:] == (self._inputs,)):
+        if not (
+            type(x) is Tensor and x.dtype is dtype and x.device == device and x.ndim and x.shape[-1] == self._inputs
+        ):
             return None
         if bias is not None and not (
             type(bias) in PLAIN and bias.dtype is dtype and bias.device == device and bias.shape == (self._outputs,)
@@ -81,8 +87,9 @@ class PreparedLinear:
         if not (tokens and is_readable(x) and (bias is None or is_readable(bias))):
             return None
         key = bucket_of(tokens), bias is None
-        if key not in self._routes:
-            problem = describe(tokens, dtype, dtype, self._weight, bias)
-            self._routes[key] = route_for(problem, device)
-        with torch.cuda.device_of(x):
-            return self._routes[key](x, self._weight, bias)
+        if (kept := self._routes.get(key)) is None:
+            route = route_for(describe(tokens, dtype, dtype, self._weight, bias), device)
+            kept = self._routes[key] = route, route.parts_of(self._weight)
+        route, parts = kept
+        with on_device_of(x):
+            return route(x, tokens, parts, bias)

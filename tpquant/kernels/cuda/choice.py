@@ -14,7 +14,8 @@ Capability = tuple[int, int]
 FIRST_WITH_FP8 = (8, 9)
 _WITH_TMA_AND_227_KIB = (9, 10)  # major versions; every other GPU has at least 99 KiB of shared memory
 _MOST_INT32_TERMS = 1 << 15  # a term is at most 2^15, and a program's share can pass this by a tile
-_LARGEST_DECODED_WEIGHT = 1 << 28  # elements; its float copy lives for one call
+_LARGEST_DECODED_WEIGHT = 1 << 28  # elements; its float or int8 copy lives for one call
+_FEWEST_EXPANDED_ROWS = 512
 _SHALLOWEST_DOT = 32  # for int8; and Triton compiles a float dot of 16 interleaved codes to wrong sums
 
 
@@ -48,6 +49,7 @@ class Tiles(NamedTuple):
     scales_elements: bool = False  # block scales multiply the codes, and not each chunk's sum
     in_halves: bool = False  # the low and the high halves of packed bytes each get a dot
     sums_rows_first: bool = False  # an earlier launch adds up each row of codes, which two limbs need
+    expands_first: bool = False  # an earlier launch expands a nested weight to int8, and adds up its rows
 
 
 class Choice(NamedTuple):
@@ -61,6 +63,8 @@ def choose(problem: Problem, capability: Capability) -> Choice:
     rows = next_power_of_2(max(1, problem.tokens // problem.layout.experts)) * operand.limbs
     if problem.is_grouped:
         return Choice(Gemm.GROUPED, operand, _grouped_tiles(problem, operand, rows))
+    if problem.expands_to_int8:
+        return _nested_choice(problem, operand, rows, capability)
     if _suits_scaled_mm(problem, operand, capability):
         return Choice(Gemm.SCALED_MM, operand)
     if _suits_decoding(problem, operand):
@@ -146,6 +150,25 @@ def _many_token_tiles(problem: Problem, operand: Operand, rows: int, capability:
     return Tiles(64, height, chunk, warps=4, stages=4 if is_large_gpu else 3, tma=tma)
 
 
+def _nested_choice(problem: Problem, operand: Operand, rows: int, capability: Capability) -> Choice:
+    """Each program expands the codes that it reads, until so many would repeat it that an int8 copy costs less."""
+    as_int8, layout = problem.as_int8(), problem.layout
+    if (
+        rows >= _FEWEST_EXPANDED_ROWS
+        and not problem.is_stack
+        and layout.outputs * layout.inputs <= _LARGEST_DECODED_WEIGHT
+    ):
+        tiles = _many_token_tiles(as_int8, operand, rows, capability)._replace(expands_first=True)
+        gemm, tiles = Gemm.MANY_TOKENS, tiles._replace(sums_rows_first=operand.limbs == 2)
+    elif problem.nested_run == 1:
+        gemm, tiles = Gemm.MANY_TOKENS, Tiles(64, 16 if rows <= 16 else 64, 32, warps=4, stages=3)
+    elif rows <= 16:
+        gemm, tiles = Gemm.FEW_TOKENS, Tiles(32, 8 if rows <= 8 else 16, 128, warps=8, stages=3, chunks=8)
+    else:
+        gemm, tiles = Gemm.MANY_TOKENS, Tiles(64, min(rows, 128), 256 if rows <= 64 else 128, warps=4, stages=3)
+    return Choice(gemm, operand, _fitted(tiles, as_int8, operand))
+
+
 def _grouped_tiles(problem: Problem, operand: Operand, rows: int) -> Tiles:
     block, is_exact = problem.spec.col_block, problem.spec.exact
     is_plain = problem.has_aligned_rows and operand.dtype != torch.float32  # others need many more registers
@@ -181,5 +204,7 @@ def _fitted(tiles: Tiles, problem: Problem, operand: Operand) -> Tiles:
         chunk = min(tiles.chunk, max(next_power_of_2(block), _SHALLOWEST_DOT))
         tiles = tiles._replace(chunk=chunk, tma=tiles.tma and block % chunk == 0)
     if problem.spec.exact:
-        tiles = tiles._replace(splits=-(-problem.layout.inputs // _MOST_INT32_TERMS))
+        splits = -(-problem.layout.inputs // _MOST_INT32_TERMS)
+        # Each split needs the sums of its own part of the rows.
+        tiles = tiles._replace(splits=splits, sums_rows_first=tiles.sums_rows_first and splits == 1)
     return tiles

@@ -1,6 +1,8 @@
 """Launches Triton kernels and allocates their outputs, in as little of the host's time as possible."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -70,11 +72,16 @@ def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device_of(x) if x.is_cuda and x.get_device() != torch_private.current_gpu() else _NO_CONTEXT
 
 
-def allocator_for(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
-    """Returns a quick `torch.empty_strided` of a shape, strides and a dtype, to call while `device` is current."""
-    if device.type == "cuda":
-        return torch_private.empty_on_current_gpu
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+def allocator_for(device: torch.device) -> Callable[[tuple[int, ...], torch.dtype], Tensor]:
+    """Returns a quick `torch.empty` of a plain tuple and a dtype, to call while `device` is the current one."""
+    if device.type != "cuda":
+        return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
+    return lambda shape, dtype: torch_private.empty_on_current_gpu(shape, _contiguous_strides(shape), dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def packed(tensor: Tensor) -> Tensor:

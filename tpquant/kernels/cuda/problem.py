@@ -74,7 +74,27 @@ class Problem(NamedTuple):
     @property
     def is_grouped(self) -> bool:
         """Whether it is for triton_grouped.py."""
-        return is_packed(self.element) or bool(self.spec.unit_bits)
+        return (is_packed(self.element) and not self.expands_to_int8) or bool(self.spec.unit_bits)
+
+    @property
+    def expands_to_int8(self) -> bool:
+        """Whether it is a nested weight that the int8 GEMMs multiply. With a float input it is a grouped one."""
+        return self.spec.is_nested and self.spec.exact
+
+    @property
+    def nested_run(self) -> int:
+        """The codes of a nested weight that are read together: see triton_nested.py."""
+        run = 2 * ALIGNMENT
+        return run if self.has_aligned_rows and self.spec.col_block % run == 0 else 1
+
+    def as_int8(self) -> "Problem":
+        """Returns the problem of the int8 weight that a nested one expands to, with aligned rows."""
+        layout, spec = self.layout, self.spec._replace(col_block=0, col_offset=0, extra=0)
+        pitch = -(-layout.inputs // ALIGNMENT) * ALIGNMENT
+        layout = layout._replace(expert_stride=layout.outputs * pitch, row_stride=pitch, col_stride=1, col_offset=0)
+        layout = layout.with_scale_strides(self.extra_strides)
+        weight = torch.int8, torch.float32, True, self.extra_aligned, layout, spec
+        return Problem(*self[: self._fields.index("element")], *weight)
 
     @property
     def codes_in_a_load(self) -> int:

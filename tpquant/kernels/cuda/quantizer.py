@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tpquant.formats.grid import block_count
 from tpquant.kernels.cuda.choice import Operand, next_power_of_2
-from tpquant.kernels.cuda.launch import Launcher, packed, tiles_in
+from tpquant.kernels.cuda.launch import Launcher, allocator_for, packed, tiles_in
 from tpquant.kernels.cuda.triton_quantize import quantize_tokens
 from tpquant.kernels.interface import LinearSpec
 
@@ -33,7 +33,7 @@ class Quantizer:
     def __init__(
         self, spec: LinearSpec, width: int, dtype: torch.dtype, operand: Operand | None, device: torch.device
     ) -> None:
-        self._width, self._operand, self._device = width, operand, device
+        self._width, self._operand, self._empty = width, operand, allocator_for(device)
         self._groups = block_count(width, spec.group, spec.group_offset)
         group_size = spec.group if self._groups > 1 else width
         span = min(next_power_of_2(group_size), _WIDEST_SPAN)
@@ -74,10 +74,8 @@ class Quantizer:
         operand = self._operand
         assert operand is not None
         pitch = tiles_in(tokens, _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
-        rows = torch.empty(pitch * operand.limbs, self._width, dtype=operand.dtype, device=self._device)
-        scales = None
-        if operand.has_scales:
-            scales = torch.empty(self._groups, pitch, dtype=torch.float32, device=self._device)
+        rows = self._empty((pitch * operand.limbs, self._width), operand.dtype)
+        scales = self._empty((self._groups, pitch), torch.float32) if operand.has_scales else None
         return Input(rows, scales, tokens, pitch)
 
     def __call__(self, x: Tensor, tokens: int, x_scales: Tensor | None = None) -> Input:

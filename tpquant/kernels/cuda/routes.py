@@ -10,9 +10,16 @@ from tpquant._support import torch_private
 from tpquant.formats.elements import FP4, is_packed
 from tpquant.formats.format import EXTRAS, OUTER_SCALES, ZERO_POINT
 from tpquant.kernels import scaled_mm
-from tpquant.kernels.cuda import shared_inputs, triton_elements, triton_grouped, triton_matmul, triton_results
+from tpquant.kernels.cuda import (
+    shared_inputs,
+    triton_elements,
+    triton_grouped,
+    triton_matmul,
+    triton_nested,
+    triton_results,
+)
 from tpquant.kernels.cuda.choice import FIRST_WITH_FP8, Choice, Gemm, Tiles, choose, next_power_of_2
-from tpquant.kernels.cuda.launch import Descriptor, Launcher, packed, tiles_in
+from tpquant.kernels.cuda.launch import Descriptor, Launcher, allocator_for, packed, tiles_in
 from tpquant.kernels.cuda.problem import Layout, Problem
 from tpquant.kernels.cuda.quantizer import Input, quantizer_for
 from tpquant.kernels.interface import Weight
@@ -21,13 +28,12 @@ _DECODED_AT_ONCE = 4096
 _FINISHED_AT_ONCE = 1024
 
 
-class _Parts(NamedTuple):
-    """A layer's tensors, as the kernels read them."""
+class Parts(NamedTuple):
+    """A weight's tensors, as a route's kernels read them."""
 
     codes: Tensor
     scale: Tensor
     extra: Tensor | None
-    bias: Tensor | None
     ends: Tensor | None
 
 
@@ -48,29 +54,35 @@ class Route:
 
     def __init__(self, problem: Problem, choice: Choice, device: torch.device) -> None:
         self.problem, self.choice, self.device = problem, choice, device
-        self._quantizer = None
+        self._quantizer, self._empty, self._outputs = None, allocator_for(device), problem.layout.outputs
         if problem.spec.activations:
             self._quantizer = quantizer_for(problem.spec, problem.layout.inputs, problem.dtype, choice.operand, device)
         self._lacks_e4m3 = problem.element == torch.float8_e4m3fn and scaled_mm.capability(device) < FIRST_WITH_FP8
 
-    def __call__(self, x: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor | None = None) -> Tensor:
+    def parts_of(self, weight: Weight) -> Parts:
         codes, scale, _, ends, extra, _ = weight
-        *leading, inputs = x.shape
-        tokens = x.numel() // inputs
+        codes = codes.view(torch.uint8) if self._lacks_e4m3 else codes
+        return Parts(codes, _readable(scale), extra, None if ends is None else packed(ends))
+
+    def __call__(
+        self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, x_scales: Tensor | None = None
+    ) -> Tensor:
         if self._quantizer is None:
             prepared = Input(packed(x), None, tokens, tokens)
         elif x_scales is None:
             prepared = shared_inputs.quantize(x, self._quantizer, tokens)
         else:
             prepared = self._quantizer(x, tokens, x_scales)
-        codes = codes.view(torch.uint8) if self._lacks_e4m3 else codes
-        bias = None if bias is None else packed(bias)
-        ends = None if ends is None else packed(ends)
-        parts = _Parts(codes, _readable(scale), extra, bias, ends)
-        return self._multiply(prepared, parts, (*leading, self.problem.layout.outputs))
+        *leading, _ = x.shape
+        return self._multiply(prepared, parts, None if bias is None else packed(bias), (*leading, self._outputs))
 
-    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
+    def _multiply(self, x: Input, parts: Parts, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor:
         raise NotImplementedError
+
+    def _new_output(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self.problem.ends_dtype is None:
+            return self._empty(shape, dtype)
+        return torch.zeros(shape, dtype=dtype, device=self.device)  # tokens past the last expert's get zeros
 
 
 class _TritonGemm(Route):
@@ -78,14 +90,32 @@ class _TritonGemm(Route):
         super().__init__(problem, choice, device)
         assert choice.tiles is not None
         self._tiles = tiles = choice.tiles
-        layout, spec = problem.layout, problem.spec
-        self._is_for_few = choice.gemm is Gemm.FEW_TOKENS
+        self._is_for_few, self._is_nested = choice.gemm is Gemm.FEW_TOKENS, problem.expands_to_int8
+        nesting = {"first_run": None, "nested_layout": None, "NESTED_BLOCK": 0, "RUN": 0}
+        if self._is_nested:
+            run, block = problem.nested_run, problem.spec.col_block
+            first_run, nested_layout = problem.first_code // run, problem.layout.in_loads_of(run)
+            problem = problem.as_int8()
+            self._expand = Launcher(
+                triton_nested.expand_rows,
+                pitch=problem.layout.row_stride,
+                first_run=first_run,
+                layout=nested_layout,
+                BLOCK=block,
+                RUN=run,
+                CHUNK=_DECODED_AT_ONCE if run > 1 else _DECODED_AT_ONCE // 4,
+            )
+            if not tiles.expands_first:
+                nesting = {"first_run": first_run, "nested_layout": nested_layout, "NESTED_BLOCK": block, "RUN": run}
+        self._layout = layout = problem.layout
+        spec = problem.spec
         self._gemm = Launcher(
             triton_matmul.few_tokens if self._is_for_few else triton_matmul.many_tokens,
             warps=tiles.warps,
             fuses_multiply_add=not spec.exact,  # the CPU rounds the scaled sum before it adds the bias
             steps=_step_count(problem, tiles),
             layout=layout,
+            **nesting,
             LIMBS=choice.operand.limbs,
             BLOCK=spec.col_block,
             GROUP=spec.group,
@@ -101,32 +131,40 @@ class _TritonGemm(Route):
         self._finisher = Finisher(problem, tiles.splits)
         self._sum_rows = Launcher(triton_elements.sum_rows, layout=layout, CHUNK=4096)
 
-    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
-        codes, scale, _, bias, ends = parts
-        allocate = torch.empty if ends is None else torch.zeros  # tokens past the last expert's get zeros
+    def parts_of(self, weight: Weight) -> Parts:
+        """A nested weight's `scale` is that of its rows here, and its `extra` the pairs."""
+        parts = super().parts_of(weight)
+        return parts._replace(scale=weight.row_scales, extra=weight.scale) if self._is_nested else parts
+
+    def _multiply(self, x: Input, parts: Parts, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        codes, scale, pairs, ends = parts
         if self._tiles.splits == 1:
-            out = allocate(shape, dtype=self.problem.out_dtype, device=self.device)
-            self._launch(x, codes, scale, bias, ends, out)
+            out = self._new_output(shape, self.problem.out_dtype)
+            self._launch(x, codes, pairs, scale, bias, ends, out)
             return out
-        sums = allocate((self._tiles.splits, *shape), dtype=self.problem.spec.sums_dtype, device=self.device)
-        self._launch(x, codes, scale, None, ends, sums)
-        out = torch.empty(shape, dtype=self.problem.out_dtype, device=self.device)
+        sums = self._new_output((self._tiles.splits, *shape), self.problem.spec.sums_dtype)
+        self._launch(x, codes, pairs, scale, None, ends, sums)
+        out = self._empty(shape, self.problem.out_dtype)
         self._finisher(sums, x.scales, scale, bias, ends, out)
         return out
 
-    def _launch(
-        self, x: Input, codes: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None, out: Tensor
-    ) -> None:
-        tiles, layout = self._tiles, self.problem.layout
+    def _launch(self, x: Input, codes: Tensor, pairs: Tensor | None, *others: Tensor | None) -> None:
+        tiles, layout = self._tiles, self._layout
         rows = x.tokens * self.choice.operand.limbs
         output_tiles, token_tiles = tiles_in(layout.outputs, tiles.outputs), _token_tiles(x.tokens, rows, tiles, layout)
-        others = scale, bias, ends, out, x.tokens, x.pitch
         if self._is_for_few:
-            self._gemm((output_tiles, token_tiles, tiles.splits), x.rows, x.scales, codes, *others)
+            self._gemm(
+                (output_tiles, token_tiles, tiles.splits), x.rows, x.scales, codes, pairs, *others, x.tokens, x.pitch
+            )
             return
         row_sums = None
-        if tiles.sums_rows_first:
-            row_sums = torch.empty(layout.outputs, dtype=torch.int32, device=self.device)
+        if tiles.expands_first or tiles.sums_rows_first:
+            row_sums = self._empty((layout.outputs,), torch.int32)
+        if tiles.expands_first:
+            expanded = self._empty((layout.outputs, layout.row_stride), torch.int8)
+            self._expand((layout.outputs, 1, 1), codes, pairs, expanded, row_sums)
+            codes, pairs, row_sums = expanded, None, row_sums if tiles.sums_rows_first else None
+        elif tiles.sums_rows_first:
             self._sum_rows((layout.outputs, 1, 1), codes, row_sums)
         operand = x.rows
         if tiles.tma:
@@ -134,7 +172,17 @@ class _TritonGemm(Route):
             codes = Descriptor(
                 codes, [layout.outputs, layout.inputs], [layout.row_stride, 1], [tiles.outputs, tiles.chunk]
             )
-        self._gemm((token_tiles, output_tiles, tiles.splits), operand, x.scales, codes, *others, row_sums)
+        self._gemm(
+            (token_tiles, output_tiles, tiles.splits),
+            operand,
+            x.scales,
+            codes,
+            pairs,
+            *others,
+            x.tokens,
+            x.pitch,
+            row_sums,
+        )
 
 
 class _Grouped(Route):
@@ -144,7 +192,7 @@ class _Grouped(Route):
         self._tiles = tiles = choice.tiles
         layout, spec, per_load = problem.layout, problem.spec, problem.codes_in_a_load
         extra, extra_layout = EXTRAS[spec.extra], layout.with_scale_strides(problem.extra_strides)
-        outer_by_row = extra in OUTER_SCALES and not extra_layout.scale_col_stride
+        outer_by_row = extra in OUTER_SCALES and not (extra_layout.scale_col_stride or spec.is_nested)
         has_short_scales = problem.scale_dtype not in (torch.float32, torch.float16)
         has_only_scales = extra in (None, ZERO_POINT) or outer_by_row
         self._gemm = Launcher(
@@ -175,20 +223,22 @@ class _Grouped(Route):
             STAGES=tiles.stages,
         )
 
-    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
-        codes, *others = parts
+    def parts_of(self, weight: Weight) -> Parts:
+        return super().parts_of(weight)._replace(codes=weight.codes.view(torch.int8))
+
+    def _multiply(self, x: Input, parts: Parts, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        codes, scale, extra, ends = parts
         tiles, layout = self._tiles, self.problem.layout
-        allocate = torch.empty if parts.ends is None else torch.zeros  # tokens past the last expert's get zeros
-        out = allocate(shape, dtype=self.problem.out_dtype, device=self.device)
+        out = self._new_output(shape, self.problem.out_dtype)
         token_tiles = _token_tiles(x.tokens, x.tokens * self.choice.operand.limbs, tiles, layout)
         grid = token_tiles * tiles_in(layout.outputs, tiles.outputs), 1, 1
-        self._gemm(grid, x.rows, x.scales, codes.view(torch.int8), *others, out, x.tokens, token_tiles)
+        self._gemm(grid, x.rows, x.scales, codes, scale, extra, bias, ends, out, x.tokens, token_tiles)
         return out
 
 
 class _ScaledMM(Route):
-    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
-        codes, scale, _, bias, _ = parts
+    def _multiply(self, x: Input, parts: Parts, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        codes, scale, _, _ = parts
         assert x.scales is not None
         has_blocks = self.problem.spec.col_block > 0
         scales = (x.scales.t(), scale.t()) if has_blocks else (x.scales.view(-1, 1), scale.view(1, -1))
@@ -214,14 +264,14 @@ class _DecodedMM(Route):
         )
         self._decode = Launcher(triton_elements.decode_rows, layout=layout, BLOCK=block, CHUNK=chunk, CHUNKS=chunks)
 
-    def _multiply(self, x: Input, parts: _Parts, shape: tuple[int, ...]) -> Tensor:
-        codes, scale, _, bias, _ = parts
-        decoded = torch.empty(self._shape, dtype=x.rows.dtype, device=self.device)
+    def _multiply(self, x: Input, parts: Parts, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        codes, scale, _, _ = parts
+        decoded = self._empty(self._shape, x.rows.dtype)
         self._decode(self._grid, codes, scale, decoded)
         left = x.rows.view(-1, self.problem.layout.inputs)[: x.tokens]
         right = decoded if self._is_transposed else decoded.t()
         # With `out`, autocast leaves the matmul alone.
-        out = torch.empty(x.tokens, shape[-1], dtype=self.problem.out_dtype, device=self.device)
+        out = self._empty((x.tokens, shape[-1]), self.problem.out_dtype)
         if bias is not None:
             torch.addmm(bias, left, right, out=out)
         elif out.dtype == left.dtype:

@@ -114,6 +114,23 @@ def block_exists(block: tl.tensor, layout: Layout, BLOCK: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def over_elements(by_block: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """Repeats `[..., blocks of a chunk]` so that it broadcasts against `[..., CHUNK]`."""
+    if by_block.shape[-1] > 1 and by_block.shape[-1] < CHUNK:
+        repeated, _ = tl.broadcast(tl.expand_dims(by_block, -1), tl.arange(0, CHUNK // by_block.shape[-1]))
+        by_block = tl.reshape(repeated, by_block.shape[:-1] + (CHUNK,))  # noqa: RUF005  (Triton has no starred items)
+    return by_block
+
+
+@triton.jit
+def dealt_in_runs(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Reorders the last dim, which a dot deals to four threads in WIDTHs, so that each one's share was one run."""
+    CHUNKS: tl.constexpr = tile.shape[0]
+    runs = tl.reshape(tile, (CHUNKS, tile.shape[1], 4, tile.shape[2] // (4 * WIDTH), WIDTH))
+    return tl.reshape(tl.permute(runs, 0, 1, 3, 2, 4), tile.shape)
+
+
+@triton.jit
 def scaled_codes(
     codes: tl.tensor, scale_rows: tl.tensor, chunk: tl.tensor, layout: Layout, TO: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:

@@ -14,6 +14,8 @@ from tpquant.kernels.cuda.triton_elements import (
     INTERPRETED,
     block_exists,
     chunk_columns,
+    dealt_in_runs,
+    over_elements,
     row_starts,
     scale_row_starts,
     scale_values,
@@ -23,9 +25,9 @@ from tpquant.kernels.cuda.triton_matmul import dot, token_tile
 from tpquant.kernels.cuda.triton_results import scaled_sums, store_tile
 
 _MIDDLE_CODE = tl.constexpr(elements.MIDDLE_CODE)
-_ZERO_POINT, _OFFSET, _FACTOR, _DIVISOR = (
+_ZERO_POINT, _OFFSET, _FACTOR, _DIVISOR, _ROW_SCALE = (
     tl.constexpr(format.EXTRAS.index(kind))
-    for kind in (format.ZERO_POINT, format.OFFSET, format.FACTOR, format.DIVISOR)
+    for kind in (format.ZERO_POINT, format.OFFSET, format.FACTOR, format.DIVISOR, format.ROW_SCALE)
 )
 _WHOLE_NUMBERS = tl.constexpr(2.0**23)  # from here up a float32 has no fraction, so adding it rounds
 
@@ -150,14 +152,6 @@ def _as_floats(codes: tl.tensor, TO: tl.constexpr, IS_FP4: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _dealt_in_runs(tile: tl.tensor) -> tl.tensor:
-    """Reorders the last dim. A dot deals it to four threads in fours, and now each thread's share was one run."""
-    CHUNKS: tl.constexpr = tile.shape[0]
-    runs = tl.reshape(tile, (CHUNKS, tile.shape[1], 4, tile.shape[2] // 16, 4))
-    return tl.reshape(tl.permute(runs, 0, 1, 3, 2, 4), tile.shape)
-
-
-@triton.jit
 def _load_blocks(
     scale_rows: tl.tensor,
     extra_rows: tl.tensor | None,
@@ -181,6 +175,9 @@ def _load_blocks(
             zeros = extras.to(tl.int32)
         elif EXTRA == _OFFSET:
             offsets = extras.to(tl.float32)
+        elif EXTRA == _ROW_SCALE:  # the stored pair has a nested group's step and base
+            scales, offsets = (stored & 255).to(tl.float32) * extras, (stored >> 8).to(tl.float32) * extras
+            zeros *= 0
         else:
             scales *= _outer_factor(extras, EXTRA)
     return scales, zeros, offsets
@@ -203,15 +200,6 @@ def _scales_in_a_chunk(chunk: int, block: int, in_halves: bool) -> int:
     whole_blocks = chunk // block if block and chunk % block == 0 else 1
     # For a lone scale Triton would send all the codes through shared memory, so it is read four times.
     return max(whole_blocks, 4) if in_halves else whole_blocks
-
-
-@triton.jit
-def _over_elements(by_block: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """Repeats `[..., blocks of a chunk]` so that it broadcasts against `[..., CHUNK]`."""
-    if by_block.shape[-1] > 1 and by_block.shape[-1] < CHUNK:
-        repeated, _ = tl.broadcast(tl.expand_dims(by_block, -1), tl.arange(0, CHUNK // by_block.shape[-1]))
-        by_block = tl.reshape(repeated, by_block.shape[:-1] + (CHUNK,))  # noqa: RUF005  (Triton has no starred items)
-    return by_block
 
 
 @triton.jit
@@ -294,7 +282,7 @@ def grouped(
             columns, exists = chunk_columns(chunks, tl.arange(0, CHUNK)[None, :], layout, CHUNK, BLOCK, BY_ELEMENT)
             right = tl.load(x_rows + columns, mask=exists & has_row, other=0.0)
             if CHUNKS > 1:
-                lefts, rights = (_dealt_in_runs(lefts[0]),), (tl.trans(_dealt_in_runs(right), 0, 2, 1),)
+                lefts, rights = (dealt_in_runs(lefts[0], 4),), (tl.trans(dealt_in_runs(right, 4), 0, 2, 1),)
             else:
                 rights = (tl.trans(right),)
         if SCALES > 1:
@@ -317,11 +305,11 @@ def grouped(
             for index in tl.static_range(len(lefts)):
                 values = _as_floats(lefts[index], OPERAND, IS_FP4)
                 if not IS_FP4:
-                    values -= _over_elements((zeros + _lift(OPERAND)).to(OPERAND), WIDTH)
+                    values -= over_elements((zeros + _lift(OPERAND)).to(OPERAND), WIDTH)
                 if SCALES_FIT_OPERAND:
-                    values *= _over_elements(scales.to(OPERAND), WIDTH)
+                    values *= over_elements(scales.to(OPERAND), WIDTH)
                 else:
-                    values = values.to(tl.float32) * _over_elements(scales, WIDTH) + _over_elements(offsets, WIDTH)
+                    values = values.to(tl.float32) * over_elements(scales, WIDTH) + over_elements(offsets, WIDTH)
                 sums = dot(values.to(OPERAND), rights[index], sums)
         else:
             # Taken from the codes, the zero points would send the whole tile through shared memory.
@@ -330,7 +318,7 @@ def grouped(
             if not IS_FP4:
                 x_sums = _dots(_ones_like(lefts), rights)
                 part -= (zeros + _lift(OPERAND)).to(tl.float32) * x_sums
-                if EXTRA == _OFFSET:
+                if EXTRA == _OFFSET or EXTRA == _ROW_SCALE:  # noqa: SIM109  (Triton has no `in`)
                     sums += offsets * x_sums
             sums += part * scales
 

@@ -3,6 +3,7 @@
 `x` is the operand that choice.py names, with LIMBS rows for each token. Its scales are `[groups, scale_pitch]`.
 BLOCK and GROUP are the inputs that share a scale of the weight and of `x`, where 0 is all of them. With SPLITS above
 one, `out` is `[SPLITS, tokens, outputs]`. With `ends` the weight is a stack, and EXPERTS a power of two that covers it.
+With `pairs` the weight is nested, and `first_run`, `nested_layout`, NESTED_BLOCK and RUN are for triton_nested.py.
 """
 
 import triton
@@ -12,12 +13,14 @@ from tpquant.kernels.cuda.problem import Layout
 from tpquant.kernels.cuda.triton_elements import (
     block_exists,
     chunk_columns,
+    dealt_in_runs,
     row_starts,
     scale_row_starts,
     scale_values,
     scaled_codes,
     upcast,
 )
+from tpquant.kernels.cuda.triton_nested import nested_tile
 from tpquant.kernels.cuda.triton_results import store_tile
 
 _UNSPECIALIZED = ["tokens", "scale_pitch", "steps"]
@@ -80,6 +83,7 @@ def few_tokens(
     x: tl.tensor,
     x_scales: tl.tensor | None,
     codes: tl.tensor,
+    pairs: tl.tensor | None,
     scale: tl.tensor,
     bias: tl.tensor | None,
     ends: tl.tensor | None,
@@ -88,6 +92,10 @@ def few_tokens(
     scale_pitch: tl.tensor,
     steps: tl.tensor,
     layout: Layout,
+    first_run: tl.tensor | None,
+    nested_layout: Layout | None,
+    NESTED_BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
     LIMBS: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
@@ -121,8 +129,17 @@ def few_tokens(
     for step in tl.range(tl.program_id(2) if SPLITS > 1 else 0, steps, SPLITS, num_stages=STAGES):
         chunks = step * CHUNKS + tl.arange(0, CHUNKS)[:, None, None]
         columns, exists = chunk_columns(chunks, lanes, layout, CHUNK, BLOCK, SCALES_ELEMENTS)
-        left = tl.load(code_rows + columns.to(tl.int64) * layout.col_stride, mask=exists, other=0.0)
-        right = tl.trans(tl.load(x_rows + columns, mask=exists & has_row, other=0.0), 0, 2, 1)
+        if pairs is None:
+            left = tl.load(code_rows + columns.to(tl.int64) * layout.col_stride, mask=exists, other=0.0)
+        else:
+            weight_rows = safe_outputs[None, :, None]
+            left = nested_tile(
+                codes, pairs, first_run, nested_layout, expert, weight_rows, chunks, CHUNK, NESTED_BLOCK, RUN
+            )
+        right = tl.load(x_rows + columns, mask=exists & has_row, other=0.0)
+        if RUN > 1:  # each thread then expands one group, in the registers from which it multiplies
+            left, right = dealt_in_runs(left, 8), dealt_in_runs(right, 8)
+        right = tl.trans(right, 0, 2, 1)
         if SCALES_ELEMENTS:
             sums = dot(scaled_codes(left, scale_rows[None, :, None], chunks, layout, OPERAND, BLOCK), right, sums)
         elif BLOCK:
@@ -153,6 +170,7 @@ def many_tokens(
     x: tl.tensor,
     x_scales: tl.tensor | None,
     codes: tl.tensor,
+    pairs: tl.tensor | None,
     scale: tl.tensor,
     bias: tl.tensor | None,
     ends: tl.tensor | None,
@@ -162,6 +180,10 @@ def many_tokens(
     known_row_sums: tl.tensor | None,
     steps: tl.tensor,
     layout: Layout,
+    first_run: tl.tensor | None,
+    nested_layout: Layout | None,
+    NESTED_BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
     LIMBS: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
@@ -197,8 +219,14 @@ def many_tokens(
             left, right = codes.load([first_output, first_column]), x.load([first_token * LIMBS, first_column])
         else:
             columns, exists = chunk_columns(chunk, tl.arange(0, CHUNK)[None, :], layout, CHUNK, BLOCK, SCALES_ELEMENTS)
-            code_rows = row_starts(codes, layout, expert, safe_outputs)[:, None]
-            left = tl.load(code_rows + columns.to(tl.int64) * layout.col_stride, mask=exists, other=0.0)
+            weight_rows = safe_outputs[:, None]
+            if pairs is None:
+                code_rows = row_starts(codes, layout, expert, weight_rows)
+                left = tl.load(code_rows + columns.to(tl.int64) * layout.col_stride, mask=exists, other=0.0)
+            else:
+                left = nested_tile(
+                    codes, pairs, first_run, nested_layout, expert, weight_rows, chunk, CHUNK, NESTED_BLOCK, RUN
+                )
             x_rows = x + rows.to(tl.int64)[:, None] * layout.inputs
             right = tl.load(x_rows + columns, mask=exists & has_row[:, None], other=0.0)
         if SCALES_ELEMENTS:
