@@ -6,20 +6,26 @@ from typing import Any
 
 
 def with_globals(function: Callable[..., Any], replacements: Mapping[str, Any]) -> Callable[..., Any]:
-    """Returns a copy of a function that finds `replacements` under those global names.
+    """Returns a copy of a function that finds `replacements` under those global names, with its decorators."""
 
-    Decorators made with `functools.wraps` are copied too, so that they call the copy.
-    """
-    if not isinstance(function, types.FunctionType):
-        raise TypeError(f"cannot replace the globals of {function!r}, which is not a Python function")
-    if (wrapped := getattr(function, "__wrapped__", None)) is None:
+    def rebound(inner: types.FunctionType) -> types.FunctionType:
         # Given a module's name, dynamo would look the globals up in that module.
-        names = {name: value for name, value in function.__globals__.items() if name != "__name__"}
-        return _copy(function, names | dict(replacements), function.__closure__)
+        names = {name: value for name, value in inner.__globals__.items() if name != "__name__"}
+        return _copy(inner, names | dict(replacements), inner.__closure__)
+
+    return beneath_decorators(function, rebound)
+
+
+def beneath_decorators(function: Callable[..., Any], change: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
+    """Returns `change` of the undecorated function, under copies of the decorators that `functools.wraps` marks."""
+    if not isinstance(function, types.FunctionType):
+        raise TypeError(f"cannot copy {function!r}, which is not a Python function")
+    if (wrapped := getattr(function, "__wrapped__", None)) is None:
+        return change(function)
     cells = function.__closure__ or ()
     if not any(_holds(cell, wrapped) for cell in cells):
         raise TypeError(f"cannot see how the decorator of {function.__qualname__} calls it")
-    inner = with_globals(wrapped, replacements)
+    inner = beneath_decorators(wrapped, change)
     closure = tuple(types.CellType(inner) if _holds(cell, wrapped) else cell for cell in cells)
     outer = _copy(function, function.__globals__, closure)
     vars(outer)["__wrapped__"] = inner

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 
 from tpquant._support import torch_private
 from tpquant._support.log import logger
-from tpquant._support.rebinding import with_globals
+from tpquant._support.rebinding import beneath_decorators, with_globals
 from tpquant.invariant.recurrent_states import CachedStates, GeneratorStates, States
+from tpquant.linear import NO_TP
+from tpquant.nn.dispatch import linear_fn_of
 
 _OLD_NAMES_OF_CACHE = ("cache_params", "past_key_values")
 _ABOUT_PACKING = ("seq_idx", "cu_seq_lens_q")  # the actions say the same
@@ -45,7 +47,7 @@ class RecurrentForward:
         if (forward := _with_stand_ins(owner.forward)) is None:
             raise RuntimeError(f"{owner.__name__} has changed, and tpquant can no longer make it invariant")
         self._owner, self._forward = owner, forward
-        self._cache_index = list(inspect.signature(inspect.unwrap(forward)).parameters).index("cache") - 1
+        self._cache_index = list(inspect.signature(inspect.unwrap(owner.forward)).parameters).index("cache") - 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RecurrentForward, (self._owner,)
@@ -137,12 +139,44 @@ def _mamba_scan(
     **kwargs: Any,
 ) -> Tensor:
     """Mamba-1 is one head, with a decay for each element of its state."""
-    x, steps, bias = hidden_states.mT.float(), time_step.mT.float().contiguous(), module.dt_proj.bias
-    steps = F.softplus(steps if bias is None else steps + bias.float())
+    x, steps, dt_proj = hidden_states.mT.float(), time_step.mT.contiguous(), module.dt_proj
+    if isinstance(dt_proj, _Deferred):
+        dt_proj = dt_proj.layer
+        steps = linear_fn_of(dt_proj)(steps, dt_proj.weight, None, NO_TP)
+    steps = F.softplus(steps.float() if dt_proj.bias is None else steps.float() + dt_proj.bias.float())
     log_decay = steps[:, :, None, None] * -module.A_log.float().exp().T.contiguous()
     states = cache.get_recurrent_state(module.layer_idx)
     out = states.recur(C[:, :, None], B[:, :, None], (x * steps)[:, :, None], log_decay, None, layout="vk")
     return ((out[:, :, 0] + x * module.D) * F.silu(gate.mT.float())).mT
+
+
+class _Deferred:
+    """An identity layer in the place of Mamba-1's `dt_proj`, which the scan then applies as a linear layer.
+
+    The model multiplies by that layer's weight itself, and so would skip its training recipe.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+        self.weight = torch.eye(layer.weight.shape[1], dtype=layer.weight.dtype, device=layer.weight.device)
+        self.bias = self.weight.new_zeros(1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x
+
+
+class _WithDeferredProjection:
+    """A view of a Mamba-1 layer whose `dt_proj` is `_Deferred`. The layer itself does not change."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self.dt_proj = module, _Deferred(module.dt_proj)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _deferring_projection(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda module, *args, **kwargs: forward(_WithDeferredProjection(module), *args, **kwargs)
 
 
 def _no_fused_kernel(*args: Any, **kwargs: Any) -> None:
@@ -216,7 +250,8 @@ def _with_stand_ins(forward: Any) -> Callable[..., Any] | None:
     try:
         for name in stand_ins:
             _compare(inner.__globals__[name], *_STAND_INS[name])
-        return with_globals(forward, stand_ins | _FUSED_KERNELS)
+        forward = with_globals(forward, stand_ins | _FUSED_KERNELS)
+        return beneath_decorators(forward, _deferring_projection) if "mamba_scan_forward" in names else forward
     except (AssertionError, AttributeError, TypeError, ValueError, RuntimeError) as error:
         logger.info("%s is not a recurrent layer that tpquant knows: %s", inner.__qualname__, error)
         return None
