@@ -209,6 +209,15 @@ def test_scales_that_exact_sums_cannot_hold_are_refused_on_every_rank(mesh, tmp_
                 load_mlp(folder, mesh)
 
 
+@on_ranks(2)
+def test_a_plan_that_adds_floats_is_refused(mesh, tmp_path):
+    written_mlp(folder := tmp_path / str(mesh.get_local_rank()), 4, awkward_scales(torch.float16))
+    model, plan = MLP(WIDTH, HIDDEN, False), {"up": "local_colwise", "down": "local_rowwise", "": "gather"}
+    with pytest.raises(ValueError, match="adds floats across the ranks"):
+        tpquant.load(folder, mesh, model=model, plan=plan, exact=True)
+    assert type(model.up.weight) is nn.Parameter and not model.up.weight.is_meta
+
+
 INEXACT = {
     "FP8": (write_ours, "fp8"),
     "MXFP8": (write_ours, "mxfp8"),
@@ -284,13 +293,16 @@ def test_it_pickles_converts_and_takes_updates_and_adapters(kind, tmp_path):
     assert_is_the_product(F.linear(x := varied(3, weight.shape[1]), weight), x, weight.dequantize())
 
 
-@pytest.fixture
-def partly_float(tmp_path):
-    """GPTQ with a float head, as published, and with a float layer that would be rowwise."""
-    other.write_gptq(tmp_path, "gptq")
-    down = "model.layers.0.mlp.down_proj."
-    changes = {name: None for name in load_file(tmp_path / "model.safetensors") if name.startswith(down)}
-    other.edit_tensors(tmp_path, changes | {down + "weight": torch.randn(256, 256) / 10})
+@pytest.fixture(params=quick_and_slow(["down_proj"], ["down_proj", "experts", "adapter"]))
+def partly_float(request, tmp_path):
+    """GPTQ with a float head, as published, and with more floats that the ranks would have to add."""
+    expected, _ = other.write_gptq(tmp_path, "gptq", family="mixtral" if request.param == "experts" else "llama")
+    floats = {name: values.contiguous() for name, values in expected.items() if request.param in name}
+    stored = load_file(tmp_path / "model.safetensors")
+    other.edit_tensors(tmp_path, {name: None for name in stored if request.param in name} | floats)
+    if request.param == "adapter":
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        peft.get_peft_model(tpquant.load(tmp_path), config).save_pretrained(tmp_path, save_embedding_layers=False)
     return tmp_path
 
 

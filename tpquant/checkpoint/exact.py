@@ -26,6 +26,9 @@ from tpquant.formats.format import OFFSET, Format
 from tpquant.formats.grid import weight_grid
 from tpquant.kernels.interface import linear_spec
 from tpquant.nn import modules
+from tpquant.parallel.styles import Rowwise, name_of
+from tpquant.parallel.styles.base import site_of
+from tpquant.parallel.styles.blocks import Gather
 from tpquant.tensor.quantized import QuantizedTensor
 from tpquant.tensor.queries import is_exact
 
@@ -92,6 +95,16 @@ def floats_error(repository: Repository) -> ValueError:
         f"{repository} holds floats, and only quantized layers are exact. Name an exact preset, such as int8-exact. "
         "For floats that are only batch-invariant, call tpquant.invariant_"
     )
+
+
+def check_styles(model: nn.Module) -> None:
+    """Raises if a sharded model's plan has the ranks round their parts of a sum before they add them."""
+    for site in filter(None, map(site_of, model.modules())):
+        if type(site.style) is Gather or (isinstance(site.style, Rowwise) and site.style.local):
+            raise ValueError(
+                f"the plan gives {site.name or 'the model'} the style {name_of(site.style)}, which adds floats across "
+                "the ranks, so it cannot be exact. Use colwise and rowwise"
+            )
 
 
 def check_layers(model: nn.Module) -> None:

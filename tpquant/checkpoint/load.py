@@ -117,6 +117,8 @@ def load(
             is_planless = not modules.is_transformers_model(match.model) and not declared_plan(match.model)
             chosen_plan = AUTO if plan is None and is_planless else plan
             parallelize(match.model, mesh, chosen_plan, compress=compress, expert_parallel=expert_parallel)
+        if exact:
+            exactness.check_styles(match.model)
         loaded = loader.fill(torch.device("cpu") if mesh is None else torch.device(mesh.device_type))
         if exact:
             with failing_together(*groups_of(loaded)):
