@@ -152,7 +152,7 @@ def test_a_layer_survives_pickling_checkpointing_and_autocast(family):
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 def test_a_layer_compiles_as_one_graph(family):
     layer, x, _ = layer_of(family)
-    layer, x, actions = with_kernels(layer), x[:, :6], torch.tensor([[2, 0, 0, 1, 0, 0], [0, 0, 2, 0, 0, 2]])
+    layer, x, actions = invariant_(layer), x[:, :6], torch.tensor([[2, 0, 0, 1, 0, 0], [0, 0, 2, 0, 0, 2]])
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     expected, found = (run(x, tpquant_actions=actions) for run in (layer, compiled))
     assert_equal(found, expected)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpquant._support import torch_private
 from tpquant.comm.collectives import needs_grad
 from tpquant.invariant.functions import differentiable
 from tpquant.kernels import recurrent as kernels
@@ -65,7 +66,8 @@ def _differentiable(
 
 def _joined(function: Callable[..., Results], *operands: Any) -> Tensor:
     """Returns both of the function's results as one tensor, which is what `differentiable` takes."""
-    with torch.autocast(operands[0].device.type, enabled=False):
+    # The compiler would otherwise trace the formulas in the invariant mode.
+    with torch.autocast(operands[0].device.type, enabled=False), torch_private.without_torch_functions():
         return torch.cat([_wide(x).flatten() for x in function(*operands)])
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from tpquant._support import torch_private
 from tpquant._support.log import logger
 from tpquant._support.rebinding import beneath_decorators, with_globals
+from tpquant.invariant.overridden import Overridden
 from tpquant.invariant.recurrent_states import CachedStates, GeneratorStates, States
 from tpquant.linear import NO_TP
 from tpquant.nn.dispatch import linear_fn_of
@@ -119,8 +120,8 @@ def _delta_rule(
 def _mamba2_scan(
     module: Any, hidden_states: Tensor, B: Tensor, C: Tensor, dt: Tensor, cache: States, **kwargs: Any
 ) -> Tensor:
-    x = hidden_states.unflatten(-1, (module.num_heads, module.head_dim)).float()
-    query, key = (part.unflatten(-1, (module.n_groups, module.ssm_state_size)) for part in (C, B))
+    x = torch.unflatten(hidden_states, -1, (module.num_heads, module.head_dim)).float()
+    query, key = (torch.unflatten(part, -1, (module.n_groups, module.ssm_state_size)) for part in (C, B))
     steps = F.softplus(dt.float() + module.dt_bias.float()).clamp(*module.time_step_limit)
     log_decay = (steps * -module.A_log.float().exp())[..., None, None]
     states = cache.get_recurrent_state(module.layer_idx)
@@ -165,18 +166,11 @@ class _Deferred:
         return x
 
 
-class _WithDeferredProjection:
-    """A view of a Mamba-1 layer whose `dt_proj` is `_Deferred`. The layer itself does not change."""
-
-    def __init__(self, module: Any) -> None:
-        self._module, self.dt_proj = module, _Deferred(module.dt_proj)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
 def _deferring_projection(forward: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda module, *args, **kwargs: forward(_WithDeferredProjection(module), *args, **kwargs)
+    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+        return forward(Overridden(module, dt_proj=_Deferred(module.dt_proj)), *args, **kwargs)
+
+    return run
 
 
 def _no_fused_kernel(*args: Any, **kwargs: Any) -> None:
