@@ -203,9 +203,16 @@ FAULTS = [
     Fault(
         "a window is one token too wide",
         "engine/kv_cache.py",
-        "(stops - window)",
-        "(stops - window - 1)",
-        "engine/test_generator.py::test_every_preset_and_floats_follow_transformers[mistral-None]",
+        "self.firsts[pool][start:stop]",
+        "(self.firsts[pool][start:stop] - 1).clip(0)",
+        "engine/test_architectures.py::test_is_paged_and_exact_in_every_way[Gemma4ForCausalLM]",
+    ),
+    Fault(
+        "a sum is left to torch",
+        "invariant/ops.py",
+        '"sum": _sum,',
+        '"sum": aten.sum,',
+        "invariant/test_ops.py::test_zeros_and_masked_keys_change_no_bit_wherever_they_are[torch.float32]",
     ),
     Fault(
         "a reused page keeps its old name",

@@ -3,8 +3,10 @@
     python -m tools.sweep [MODEL_TYPE ...]
 
 Each goes through `parallelize` and `load` on two ranks, in float and under int8-exact, against the unsharded model.
+Then each that generates from a decoder is checked for equal bits, on 1 to 3 ranks.
 """
 
+import collections
 import copy
 import json
 import sys
@@ -16,21 +18,20 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from support.architectures import CAUSAL, IMAGE_TEXT, tiny_model
+from support import invariance
+from support.architectures import EVERY, tiny_model
 from support.ranks import Pool, on_ranks
 
 import tpquant
 from tpquant._support import torch_private
 from tpquant.cli import generate
+from tpquant.engine import limits
 from tpquant.engine.agreement import Call
 from tpquant.nn.coverage import coverage
 from tpquant.nn.modules import slot_named
 from tpquant.nn.shards import slot_groups
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-_TYPES = [(name, kind) for table in (CAUSAL, IMAGE_TEXT) for kind, name in table.items()]
-# Where several model types share a class, the one that it is named after holds.
-EVERY = sorted(dict(sorted(_TYPES, key=lambda pair: pair[0].lower().startswith(pair[1].replace("_", "")))).items())
 TOKENS = torch.tensor([[5, 17, 9, 44, 23, 61, 12], [31, 8, 52, 27, 19, 40, 6]])
 CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
@@ -139,7 +140,10 @@ def _row(mesh, class_name, model_type, folder):
     assert_same(sharded, tpquant.quantize_(whole, "int8-exact"), calls, "load", 2e-3)
     generates = _generates(sharded, whole)
     tested = [*calls, *["`load`"] * (reopened is not None), *["`generate`"] * generates]
-    return _shares(sharded, whole) | {"tested": tested}
+    row = _shares(sharded, whole) | {"tested": tested}
+    if "prefill" in calls and limits.language_model(whole):
+        row["is_equal_on_two"] = torch.equal(text(tpquant.invariant_(sharded)), text(tpquant.invariant_(whole)))
+    return row
 
 
 def _planned_only(mesh, class_name):
@@ -167,7 +171,9 @@ def _generates(sharded, whole):
         expected = whole.generate(prompt, max_new_tokens=2, return_dict_in_generate=True, **options).logits[0]
     except Exception:
         return False
-    (request,) = generate._complete(sharded, Call(prompt.tolist(), 3, 0.0, 0, 1.0, None, ()), 1, lambda requests: None)
+    call = Call(prompt.tolist(), 3, 0.0, 0, 1.0, None, ())
+    with generate._completer(sharded, call, 1) as complete:
+        (request,) = complete(call, lambda requests: None)
     assert len(request.new_tokens) == 3
     assert abs(request.logprobs[0] - expected.log_softmax(-1).max()) < 0.02
     return True
@@ -178,16 +184,37 @@ def _is_split(model, name):
     return bool(slot_groups(slot))
 
 
+@on_ranks(3)
+def check_bits(mesh, class_name, model_type, folder):
+    """Adds to row.json in which ways the bits are equal."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    floats, quantized = invariance.models(class_name, model_type)
+    # Every rank gets the same logits, so the first can speak for all.
+    is_equal = invariance.is_equal_on(mesh, quantized)
+    if mesh.get_local_rank() == 0:
+        row = json.loads((folder / "row.json").read_text())
+        row["bits"] = invariance.findings(floats, quantized) | {"ranks": is_equal and row["is_equal_on_two"]}
+        (folder / "row.json").write_text(json.dumps(row))
+
+
 def sweep(architectures):
     pool, rows = Pool(), {}
     for class_name, model_type in architectures:
         with tempfile.TemporaryDirectory() as name:
-            arguments = {"class_name": class_name, "model_type": model_type, "folder": Path(name)}
+            arguments, row = (
+                {"class_name": class_name, "model_type": model_type, "folder": Path(name)},
+                Path(name, "row.json"),
+            )
             try:
                 pool.run(__file__, check_architecture.__name__, 2, arguments)
-                rows[class_name] = json.loads(Path(name, "row.json").read_text())
+                if "is_equal_on_two" in json.loads(row.read_text()):
+                    pool.run(__file__, check_bits.__name__, 3, arguments)
+                rows[class_name] = json.loads(row.read_text())
             except pytest.fail.Exception as error:
                 rows[class_name] = {"failed": str(error)}
+        if (error := rows[class_name].get("bits", {}).get("error", 0)) > invariance.ROUNDING:
+            rows[class_name] = {"failed": f"under invariant_ it is {error:.2g} from transformers' own result"}
         print(class_name, model_type, json.dumps(rows[class_name]), flush=True)
     pool.stop()
     return rows
@@ -202,10 +229,13 @@ def write_page(rows):
         f"{len(tested) - right} were only sharded, {len(untested)} were not built, "
         f"and {len(rows) - len(tested) - len(untested)} fail.",
         "",
-        "| Architecture | Quantized | Split | Tested |",
-        "|---|---|---|---|",
+        _summary_of_bits([row["bits"] for row in tested.values() if "bits" in row]),
+        "",
+        "| Architecture | Quantized | Split | Tested | Generator | Equal bits |",
+        "|---|---|---|---|---|---|",
         *(
-            f"| {name} | {row['quantized']:.0%} | {row['split']:.0%} | {', '.join(row['tested']) or 'not run'} |"
+            f"| {name} | {row['quantized']:.0%} | {row['split']:.0%} | {', '.join(row['tested']) or 'not run'} | "
+            f"{_cells_of_bits(row.get('bits'))} |"
             for name, row in tested.items()
         ),
         "",
@@ -215,8 +245,26 @@ def write_page(rows):
     PAGE.write_text(introduction + mark + "\n" + "\n".join(lines) + "\n")
 
 
+def _summary_of_bits(found):
+    routes = collections.Counter(bits["route"] for bits in found)
+    exact = sum(bits["generator"] and bits["trainer"] and bits["ranks"] for bits in found)
+    return (
+        f"Of the {len(found)} that generate from a decoder, {exact} have equal bits in a `Generator`, in their trainer "
+        f"and on 1 to 3 ranks. A `Generator` pages {routes['paged']}, runs {routes['own cache']} with their own cache "
+        f"and {routes['no cache']} with none, and refuses {routes['refused']}. The largest distance from transformers' "
+        f"float result is {max(bits['error'] for bits in found):.1g}."
+    )
+
+
+def _cells_of_bits(bits):
+    if bits is None:
+        return " | "
+    unequal = [way.replace("_", " ") for way in (*invariance.WAYS, "ranks") if not bits[way]]
+    return f"{bits['route']} | {'not: ' + ', '.join(unequal) if unequal else 'all'}"
+
+
 if __name__ == "__main__":
-    found = sweep([pair for pair in EVERY if pair[1] in sys.argv[1:] or not sys.argv[1:]])
+    found = sweep([pair for pair in sorted(EVERY.items()) if pair[1] in sys.argv[1:] or not sys.argv[1:]])
     if not sys.argv[1:]:
         write_page(found)
     sys.exit(", ".join(name for name, row in found.items() if "failed" in row) or 0)

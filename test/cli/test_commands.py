@@ -139,7 +139,8 @@ def test_verify(folder, ranks):
         (1, True, None),
         (ranks, True, None),
     ]
-    assert all(run["batch"]["equal_bits"] and run["phase"]["equal_bits"] for run in runs)
+    ways = "batch", "left_padding", "prefix", "phase", "generator", "trainer"
+    assert all(run[way]["equal_bits"] for run in runs for way in ways)
     assert 0 < runs[1]["float"]["kl"] < 0.01
 
 
@@ -156,7 +157,8 @@ def test_verify_names_a_broken_promise():
     drifted = verify.judge(good._replace(logits=logits + 1e-6, outputs={"a": logits, "b": logits + 1}), good, good)
     assert (drifted["first_divergence"], drifted["broken"]) == ("b", "an exact preset gave different logits")
     assert verify.judge(good._replace(weights={"w": "2"}), good, good)["broken"] == "sharding changed w"
-    varying = good._replace(invariance=verify.Invariance(logits, logits, logits + 1e-6, is_promised=True))
+    varying = good._replace(variations={"batch": {"equal_bits": True}, "phase": {"equal_bits": False}})
+    assert verify.judge(good, good, good._replace(trainer_logits=-logits))["broken"].endswith("on the trainer")
     assert verify.judge(varying, good, good)["broken"].endswith("depend on the phase")
     inexact = good._replace(is_exact=False)
     assert "more than quantizing" in verify.judge(good._replace(logits=-logits), inexact, inexact)["broken"]

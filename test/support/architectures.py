@@ -39,6 +39,9 @@ NO_TINY_MODEL = {
 # They build, but need more than token ids, or their tiny config does not run in transformers.
 NO_TEXT_FORWARD = {"BailingHybridForCausalLM", "Gemma4UnifiedAssistantForCausalLM", "WhisperForConditionalGeneration"}
 MODEL_TYPES = {name: kind for table in (CAUSAL, OTHERS) for kind, name in table.items()}
+_TYPES = [(name, kind) for table in (CAUSAL, IMAGE_TEXT) for kind, name in table.items()]
+# Each language and image-text class. Where several model types share one, the type that it is named after holds.
+EVERY = dict(sorted(_TYPES, key=lambda pair: pair[0].lower().startswith(pair[1].replace("_", ""))))
 _LIMITS = {
     r"(.*_)?(layers|layer|depth)": 4,
     r".*vocab_size.*": 128,

@@ -83,3 +83,10 @@ def findings(floats, quantized):
         return found | {"route": "refused", "reason": str(reason), "generator": False}
     _, generated = generator._forced_logits([sequence[::-3], sequence], 20 if found["route"] != "no cache" else 4)
     return found | {"generator": torch.equal(generated, logits[-len(generated) :])}
+
+
+@torch.no_grad()
+def is_equal_on(mesh, quantized):
+    """Returns whether sharding changes no bit."""
+    whole, sharded = (tpquant.invariant_(copy.deepcopy(quantized)) for _ in range(2))
+    return torch.equal(tpquant.parallelize(sharded, mesh)(TOKENS).logits, whole(TOKENS).logits)

@@ -172,6 +172,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def viewed(tensor: Tensor) -> Tensor:
+    """Returns the tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts in-place writes, except to a tensor made under inference mode."""
     return 0 if tensor.is_inference() else tensor._version

@@ -1,4 +1,4 @@
-"""Generates with transformers' own loop, a request at a time, for encoder-decoders and others that a `Generator` refuses."""
+"""Generates with transformers' own loop, for encoder-decoders and the other models that a `Generator` refuses."""
 
 import functools
 from typing import Any

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tpquant._support import op_mode
+from tpquant._support import op_mode, torch_private
 from tpquant.engine import limits
 from tpquant.engine.model_copy import ModelCopy
 from tpquant.engine.windows import MaskFunction, Window, causal
@@ -74,7 +74,8 @@ class _Probe:
         return mask
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool, scores: Any) -> Tensor:
-        function = next((function for made, function in self._masks if made is mask), None)
+        whole = mask if mask is None else torch_private.viewed(mask)  # Gemma 4 slices out the queries that it needs
+        function = next((function for made, function in self._masks if made is whole), None)
         if function is None or (mask is None and not is_causal) or key.shape[2] != query.shape[2]:
             raise CannotPage("its attention changes the mask, or the number of keys")
         if function not in self._pools:

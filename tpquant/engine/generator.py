@@ -42,8 +42,8 @@ class Completion(NamedTuple):
 class Generator:
     """Generates for many prompts at once, with any causal model of transformers, in any format.
 
-    Every rank makes the same calls. Under an exact preset, a request's tokens and log-probabilities depend only on its prompt and its seed. It never
-    changes the model, and each call sees the model as it then is. Threads take turns.
+    Under an exact preset, a request's tokens and log-probabilities depend only on its prompt and its seed. It never
+    changes the model, and each call sees the model as it then is. Every rank makes the same calls. Threads take turns.
 
     Args:
         max_batch: How many requests run at a time. The others wait their turn.

@@ -23,7 +23,10 @@ def context_length(model: Any) -> int | None:
     Rotary scaling stretches the number of positions that the config states.
     """
     config = model.config.get_text_config()
-    if (positions := getattr(config, "max_position_embeddings", None) or 0) <= 0:
+    stated = (
+        getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    )
+    if (positions := next(filter(None, stated), 0)) <= 0:
         return None
     rope = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [parameters for parameters in rope.values() if isinstance(parameters, dict)] or [rope]

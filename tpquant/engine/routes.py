@@ -1,4 +1,4 @@
-"""Chooses how a `Generator` runs a model, by checking each way against the model's own forward pass on a short input."""
+"""Chooses how a `Generator` runs a model, by checking each way against the model's own forward pass."""
 
 import math
 import warnings
@@ -100,7 +100,7 @@ class _Check:
         )
 
     def is_causal(self) -> bool:
-        *start, last = self._sequences[0]
+        start = self._sequences[0][:-1]
         other = _last_logits(self.model, [*start, start[0]])[:-1]
         return self.is_within(_error(other, self._expected[: len(other)]))
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from tpquant._support import patches, torch_private
@@ -31,6 +32,8 @@ def invariant_(model: M) -> M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"invariant_ takes an nn.Module; got {type(model).__name__}")
+    if scripted := [name for name, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)]:
+        raise TypeError(f"{scripted[0] or 'the model'} is TorchScript, whose ops invariant_ cannot replace")
     install(model)
     if patched := [(name, module) for name, module in model.named_modules() if _misses_its_forward(module)]:
         _warn("each has a forward of its own, so its last bits may depend on padding or the cache", patched, 3)
@@ -61,6 +64,8 @@ def mode_for(model: nn.Module) -> type[Invariant]:
 def install(model: nn.Module, mode: type[Invariant] = Invariant) -> None:
     """Does what `invariant_` does, without its warnings. A module that is invariant already keeps its mode."""
     for module in model.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
         state = state_of(module)
         if not (state.forward or dispatch.patched_forward(module)) and (forward := _forward_for(module)):
             dispatch.set_forward(module, forward)

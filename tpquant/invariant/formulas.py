@@ -36,6 +36,8 @@ class Formulas(torch_private.TorchDispatchMode):
         out = op(*args, **(kwargs or {}))
         name, named = torch_private.op_name(op), torch_private.named_arguments(op, args, kwargs or {})
         operands = [self._formula(value) for value in named.values()]
+        if name == "_to_copy" and out.dtype == torch.float32:  # it changes no value, and the next op's dtype shows it
+            return self.input(operands[0], out)
         if name == "_to_copy":
             operands = operands[:1]
         elif name == "pow" and operands[1] == -0.5:

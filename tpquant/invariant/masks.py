@@ -9,7 +9,7 @@ from tpquant.invariant.packing import Packing
 
 
 def mask(**options: Any) -> Tensor | None:
-    """Returns `[batch, 1, queries, keys]`, true where a query sees a key, or None if that goes without saying."""
+    """Returns `[batch, 1, queries, keys]`, true where a query sees a key, or None if all see all."""
     return (context.current().make_mask or _boolean_mask)(**options)
 
 
@@ -18,7 +18,6 @@ def packed_mask(packing: Packing, **options: Any) -> Tensor | None:
     is_causal = "allow_is_bidirectional_skip" not in options
     if not is_causal or options["q_length"] != packing.first.shape[-1]:
         return _boolean_mask(**options)
-    options["allow_is_causal_skip"] = False
     chunk = getattr(options.get("config"), "attention_chunk_size", None)
     if chunk is None or chunk != options.get("local_size"):
         chunk = None
@@ -30,4 +29,5 @@ def packed_mask(packing: Packing, **options: Any) -> Tensor | None:
 def _boolean_mask(**options: Any) -> Any:
     from transformers.masking_utils import sdpa_mask
 
-    return sdpa_mask(**options)
+    # With no mask, attention would have to guess where its queries are. Gemma 4 may keep only the last ones.
+    return sdpa_mask(**options | {"allow_is_causal_skip": False})

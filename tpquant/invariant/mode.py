@@ -35,7 +35,7 @@ _IN_GRAPHS: dict[str, Callable[..., Any]] = {}
 
 
 class Invariant(OpMode):
-    """Replaces every op whose last bits could depend on shapes, strides or threads, and raises on one that it cannot."""
+    """Replaces each op whose last bits could depend on shapes, strides or threads, or else raises."""
 
     is_strict = True
 
@@ -43,10 +43,7 @@ class Invariant(OpMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
-            key = _key_in_graphs(func)
-            if key is None or (key.endswith(" arithmetic") and _is_one_rounding(args, kwargs)):
-                return func(*args, **kwargs)
-            return _run_in_graph(key, self.is_strict, *args, **kwargs)
+            return _traced(type(self), func, args, kwargs)
         name = getattr(func, "__name__", "")
         if name in _EXACT or (name in _ARITHMETIC and _is_one_rounding(args, kwargs)):
             return func(*args, **kwargs)
@@ -70,8 +67,7 @@ def _run(func: Any, is_strict: bool, args: tuple[Any, ...], kwargs: dict[str, An
     if func is F.scaled_dot_product_attention:  # torch picks among several ops for it, by the operands' shapes
         return functions.scaled_dot_product_attention(*args, **kwargs)
     if func is F.multi_head_attention_forward:
-        with Invariant() if is_strict else InvariantWherePossible():
-            return _multi_head_attention()(*args, **kwargs)
+        return _in_mode(Invariant if is_strict else InvariantWherePossible, _multi_head_attention(), *args, **kwargs)
     if func is F.linear and len(args) > 1 and type(args[1]) is QuantizedTensor:
         return func(*args, **kwargs)
     kind = "layer" if func is F.linear else "norm" if func is F.layer_norm and not torch.is_grad_enabled() else "other"
@@ -90,24 +86,40 @@ def _aten_mode(kind: str, is_strict: bool) -> ReplacingOps:
     return ReplacingOps(replacements, _refuse if is_strict else lambda op, reason: None)
 
 
+def _traced(mode: type[Invariant], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Does the mode's work while dynamo traces it."""
+    how, key = _how_to_trace(func)
+    if how == "as a node" or (how == "arithmetic" and not _is_one_rounding(args, kwargs)):
+        return _run_in_graph(key, mode.is_strict, *args, **kwargs)
+    if how == "as a method":  # dynamo cannot trace into the methods that torch writes in Python
+        return getattr(args[0], key)(*args[1:], **kwargs)
+    if how == "with functions":  # such as a checkpoint, whose function would otherwise run outside the mode
+        args = tuple([functools.partial(_in_mode, mode, x) if callable(x) else x for x in args])
+    return func(*args, **kwargs)
+
+
+def _in_mode(mode: type[Invariant], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with mode():
+        return function(*args, **kwargs)
+
+
 @patches.constant_in_graph
-def _key_in_graphs(func: Any) -> str | None:
-    """Returns the key under which a graph calls this function, or None if the compiler should trace it as usual."""
+def _how_to_trace(func: Any) -> tuple[str, str]:
+    """Returns how to trace a call of this function, and the key or the name by which to make it."""
     name, namespace = getattr(func, "__name__", ""), torch_private.namespace_of(func)
-    if namespace is not None:
-        computes = namespace not in known_ops.NAMESPACES and namespace != "higher_order"
-    else:
-        computes = name not in _EXACT and (
-            name in _OPERATORS or hasattr(F, name) or torch_private.returns_tensors(name)
-        )
-    if not computes:
-        return None
+    if namespace == "higher_order":
+        return "with functions", ""
+    if namespace is None:
+        is_an_op = name in _OPERATORS or hasattr(F, name) or torch_private.returns_tensors(name)
+        if name in _EXACT or not is_an_op:
+            is_method = inspect.isfunction(func) and getattr(torch.Tensor, name, None) is func
+            return "as a method" if is_method else "as it is", name
+    elif namespace in known_ops.NAMESPACES:
+        return "as it is", ""
     patches.keep_dynamo_out_of(_run_in_graph)
-    key = f"{getattr(func, '__module__', None)}.{getattr(func, '__qualname__', func)}" + " arithmetic" * (
-        name in _ARITHMETIC
-    )
+    key = f"{getattr(func, '__module__', None)}.{getattr(func, '__qualname__', func)}"
     _IN_GRAPHS[key] = func
-    return key
+    return "arithmetic" if name in _ARITHMETIC else "as a node", key
 
 
 def _run_in_graph(key: str, is_strict: bool, /, *args: Any, **kwargs: Any) -> Any:
