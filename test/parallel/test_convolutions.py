@@ -128,6 +128,23 @@ def test_loading_saving_updating_and_pickling(mesh, case, tmp_path):
     assert_close(prefill_and_decode(reopened), prefill_and_decode(reference), 1e-4)
 
 
+@on_ranks(3, slow=[2])
+@pytest.mark.parametrize("case", quick_and_slow(["bamba"], [*KINDS, *OTHER_KINDS]))
+def test_the_same_bits_in_a_forward_pass_a_generator_and_a_trainer(mesh, case):
+    whole = tpquant.invariant_(tpquant.quantize_(hybrid(case), "int8-exact"))
+    model = tpquant.invariant_(tpquant.parallelize(tpquant.quantize_(hybrid(case), "int8-exact"), mesh))
+    with torch.no_grad():
+        expected = whole(TOKENS).logits
+        assert_equal(model(TOKENS).logits, expected)
+    assert_equal(prefill_and_decode(model), expected)
+    _, generated = tpquant.Generator(model)._forced_logits(TOKENS.tolist(), 4)
+    assert_equal(generated, expected[1, -len(generated) :])
+    trainer = tpquant.parallelize(tpquant.invariant_(tpquant.quantize_for_training_(hybrid(case), "int8-exact")), mesh)
+    logits = trainer.train()(TOKENS, use_cache=False).logits
+    assert_equal(logits.detach(), expected)
+    logits.square().mean().backward()
+
+
 @on_ranks(3)
 @pytest.mark.parametrize("case", quick_and_slow([], KINDS))
 def test_lora_and_activation_checkpointing(mesh, case):

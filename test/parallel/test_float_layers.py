@@ -7,9 +7,11 @@ import peft
 import pytest
 import torch
 from support.helpers import MLP, assert_close, assert_close_gradients, assert_equal, varied
+from support.models import TOKENS, tiny
 from support.pickles import STABLE_NAMES, names_in, pickled
 from support.plans import plan_of
 from support.ranks import on_ranks
+from support.selection import quick_and_slow
 from torch import nn
 from torch.distributed.tensor import Shard
 
@@ -80,3 +82,28 @@ def test_one_that_is_tied_to_an_embedding_stays_whole(mesh):
     for out in outputs:
         out.square().sum().backward()
     assert_close_gradients(model, whole)
+
+
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "num_attention_heads": 6}
+_EXPERTS |= {"shared_expert_intermediate_size": 72, "num_key_value_heads": 2}
+MODELS = {"qwen2_moe": _EXPERTS, "gemma": {}}  # the second has fewer heads than ranks
+
+
+@on_ranks(3, slow=[2])
+@pytest.mark.parametrize(
+    ("family", "dtype"), quick_and_slow([("qwen2_moe", torch.float32)], [("gemma", torch.bfloat16)])
+)
+def test_a_model_with_them_has_the_unsharded_bits(mesh, family, dtype):
+    def made():
+        model = tiny(family, **MODELS[family]).to(dtype)
+        return quantize_(model, "int8-exact", lambda module, name: name.endswith(("q_proj", "gate_proj")))
+
+    whole, model = tpquant.invariant_(made()), tpquant.invariant_(parallelize(made(), mesh))
+    outputs = [each(TOKENS, labels=TOKENS) for each in (model, whole)]
+    assert_equal(outputs[0].logits, outputs[1].logits)
+    _, generated = tpquant.Generator(model)._forced_logits(TOKENS.tolist(), 4)
+    assert_equal(generated, outputs[1].logits.detach()[1, -len(generated) :].to(generated.dtype))
+    if dtype == torch.float32:
+        for out in outputs:
+            out.loss.backward()
+        assert_close_gradients(model, whole)
