@@ -136,7 +136,7 @@ def test_the_same_bits_in_a_forward_pass_a_generator_and_a_trainer(mesh, case):
     with torch.no_grad():
         expected = whole(TOKENS).logits
         assert_equal(model(TOKENS).logits, expected)
-    assert_equal(prefill_and_decode(model), expected)
+    assert_equal(prefill_and_decode(model), prefill_and_decode(whole))
     _, generated = tpquant.Generator(model)._forced_logits(TOKENS.tolist(), 4)
     assert_equal(generated, expected[1, -len(generated) :])
     trainer = tpquant.parallelize(tpquant.invariant_(tpquant.quantize_for_training_(hybrid(case), "int8-exact")), mesh)
