@@ -14,24 +14,36 @@ constexpr int kFewRows = 4;  // up to here, a transposed panel is used as it is 
 // A block's rows stay in the L2 cache, and one panel of it in L1.
 constexpr i64 kBlockRows = 264, kBlockDepth = 256, kBlockPanels = 512 / kPanel;
 
-// Calls use(k, v, vector) for k in order: vector v of a panel whose columns are contiguous, and `stride` bytes apart.
-// `depth` is a multiple of 16 bytes. The panel at `next` is fetched meanwhile.
+// Calls use(k, v, vector) for the k in 16 bytes, in order: vector v of a panel whose columns are contiguous.
+template <Dtype Type, typename Use>
+INLINE void transpose_step(const char* panel, i64 stride, size_t offset, int v, Use use) {
+  Floats words[4];
+  simd::load_columns(panel + v * kLanes * stride + offset, stride, words);
+  if constexpr (Type == kF32) {
+    UNROLL for (int i = 0; i < 4; i++) use(offset / 4 + i, v, words[i]);
+  } else {
+    UNROLL for (int i = 0; i < 8; i++) use(offset / 2 + i, v, simd::half_of<Type>(words[i / 2], i % 2));
+  }
+}
+
+// The same for all of a `depth` that is whole steps. The columns are `stride` bytes apart.
 template <Dtype Type, typename Use>
 INLINE void transpose(const char* panel, i64 stride, i64 depth, const char* next, Use use) {
-  constexpr int kInWord = Type == kF32 ? 1 : 2;
-  for (i64 k = 0, step = 0; k < depth; k += 4 * kInWord, step++) {
-    const char* lines = next + step % 4 * (kPanel / 4) * stride + step / 4 * 64;
-    UNROLL for (int i = 0; i < kPanel / 4; i++) __builtin_prefetch(lines + i * stride, 0, 2);
+  size_t bytes = depth * (Type == kF32 ? 4 : 2), offset = 0, fetched = 0;
+  for (; offset + 64 <= bytes; offset += 64) {
+    // One vector's cache lines are used up first: a stride that is a power of two puts them all in one set.
     UNROLL for (int v = 0; v < 2; v++) {
-      Floats words[4];
-      simd::load_columns(panel + v * kLanes * stride + step * 16, stride, words);
-      UNROLL for (int i = 0; i < 4 * kInWord; i++) {
-        if constexpr (Type == kF32)
-          use(k + i, v, words[i]);
-        else
-          use(k + i, v, simd::half_of<Type>(words[i / 2], i % 2));
+#pragma GCC unroll 1
+      for (int step = 0; step < 64; step += 16) {
+        transpose_step<Type>(panel, stride, offset + step, v, use);
+        // The panel at `next` is fetched at the same pace, but in the order in which it lies.
+        UNROLL for (int i = 0; i < kLanes / 4; i++) __builtin_prefetch(next + fetched + 64 * i, 0, 2);
+        if ((fetched += 16 * kLanes) >= bytes) fetched = 0, next += stride;
       }
     }
+  }
+  for (; offset < bytes; offset += 16) {
+    UNROLL for (int v = 0; v < 2; v++) transpose_step<Type>(panel, stride, offset, v, use);
   }
 }
 
