@@ -47,6 +47,20 @@ FAULTS = [
         "tensor/test_algebra.py::test_a_slice_holds_only_the_scales_it_touches",
     ),
     Fault(
+        "a masked key's NaN reaches the output",
+        "kernels/dense_attention.py",
+        "value = value.masked_fill(hidden.all(2).all(1)[:, None, :, None], 0)",
+        "pass",
+        "kernels/test_invariant.py::test_dense_attention_has_the_same_bits_under_any_form_of_mask[native]",
+    ),
+    Fault(
+        "a replay keeps a scalar that torch rounds",
+        "kernels/cpu/arithmetic.py",
+        "return torch.equal(*results)",
+        "return False",
+        "kernels/test_replay.py::test_arithmetic_with_any_kind_of_operand",
+    ),
+    Fault(
         "codes are truncated",
         "formats/casts.py",
         "scaled.round_()",

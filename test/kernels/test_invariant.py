@@ -1,12 +1,10 @@
-import contextlib
-import os
-import sys
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from support import invariant_cases
+from support.backends import BACKENDS, using
 from support.helpers import assert_close, assert_equal, linear_problems, size_of_terms
 from support.models import tiny
 from support.selection import Needs, quick_and_slow
@@ -18,25 +16,6 @@ from tpquant.kernels import invariant as kernels
 from tpquant.kernels.cpu import native
 from tpquant.kernels.cpu.linear import FLOATS
 from tpquant.kernels.functions import Function
-
-BACKENDS = ["native", "reference", "triton"]
-
-
-def using(backend):
-    if backend == "reference":
-        return mock.patch.object(native, "library", lambda: None)
-    if backend == "avx2":
-        with mock.patch.dict(os.environ, TPQUANT_NATIVE="avx2"):
-            return mock.patch.object(native, "library", mock.Mock(return_value=native._load()))
-    if backend == "triton":
-        if sys.platform != "linux":
-            Needs.TRITON.skip()
-        if not os.environ.get("TRITON_INTERPRET"):
-            Needs.NO_GPU.skip()
-        from support.interpreter import interpreted_gpu
-
-        return interpreted_gpu((9, 0))
-    return contextlib.nullcontext()
 
 
 def examples_for(backend, cost=1):

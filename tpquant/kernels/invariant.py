@@ -54,7 +54,6 @@ def _matmul(a: Tensor, b: Tensor, is_layer: bool) -> Tensor:
 def _normalize(x: Tensor, gain: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
     _check_shape("a norm's weight", gain, x.shape[-1])
     _check_shape("a norm's bias", bias, x.shape[-1])
-    options = (*options, False)[:4]
     return _backend(x, gain, bias).normalize(x, gain, bias, *options).contiguous()
 
 
@@ -67,11 +66,6 @@ def _softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     if not x.numel():
         return _like_softmax(x)
     return _backend(x).softmax(x, temperature, takes_log).contiguous()
-
-
-def ordered_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    rows = x.reshape(1, -1, x.shape[-1])
-    return matmul(rows, weight.to(x.dtype).T[None], True).view(*x.shape[:-1], len(weight))
 
 
 def new_cache(key: Tensor, value: Tensor, pages: int) -> tuple[Tensor, Tensor]:
@@ -174,7 +168,7 @@ matmul = _define(
 )
 normalize = _define(
     "normalize(Tensor x, Tensor? gain, Tensor? bias, float eps, bool centers, bool adds_one, "
-    "bool rounds_early=False) -> Tensor",
+    "bool rounds_early) -> Tensor",
     _normalize,
     _like_input,
 )

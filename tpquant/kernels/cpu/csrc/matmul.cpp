@@ -28,17 +28,18 @@ INLINE void transpose_step(const char* panel, i64 stride, size_t offset, int v, 
 
 // The same for all of a `depth` that is whole steps. The columns are `stride` bytes apart.
 template <Dtype Type, typename Use>
-INLINE void transpose(const char* panel, i64 stride, i64 depth, const char* next, Use use) {
-  size_t bytes = depth * (Type == kF32 ? 4 : 2), offset = 0, fetched = 0;
+INLINE void transpose(const char* panel, i64 stride, i64 depth, Use use) {
+  size_t bytes = depth * (Type == kF32 ? 4 : 2), offset = 0;
   for (; offset + 64 <= bytes; offset += 64) {
+    // Each column is fetched ahead, and past its end, the same column of the next panel.
+    size_t later = offset + std::min<size_t>(512, bytes);
+    const char* ahead = later < bytes ? panel + later : panel + kPanel * stride + (later - bytes);
     // One vector's cache lines are used up first: a stride that is a power of two puts them all in one set.
     UNROLL for (int v = 0; v < 2; v++) {
 #pragma GCC unroll 1
       for (int step = 0; step < 64; step += 16) {
         transpose_step<Type>(panel, stride, offset + step, v, use);
-        // The panel at `next` is fetched at the same pace, but in the order in which it lies.
-        UNROLL for (int i = 0; i < kLanes / 4; i++) __builtin_prefetch(next + fetched + 64 * i, 0, 2);
-        if ((fetched += 16 * kLanes) >= bytes) fetched = 0, next += stride;
+        UNROLL for (int i = 0; i < kLanes / 4; i++, ahead += stride) __builtin_prefetch(ahead, 0, 2);
       }
     }
   }
@@ -64,7 +65,9 @@ struct Tile {
     UNROLL for (int i = 0; i < 2 * R; i++) simd::store(sums + i / 2 * sums_pitch + i % 2 * kLanes, acc[i / 2][i % 2]);
   }
 
-  Tile from(i64 row, i64 k) const { return {left + row * left_pitch + k, left_pitch, sums + row * sums_pitch, sums_pitch}; }
+  Tile from(i64 row, i64 k) const {
+    return {left + row * left_pitch + k, left_pitch, sums + row * sums_pitch, sums_pitch};
+  }
 };
 
 // Adds to R rows, or as many as are left, from a packed panel: `[depth, kPanel]` floats.
@@ -92,7 +95,7 @@ void add_transposed(const Tile tile, i64 rows, const char* panel, i64 stride, i6
     if (rows < R) return add_transposed<Type, R - 1>(tile, rows, panel, stride, depth);
   Floats acc[R][2];
   tile.load(acc);
-  transpose<Type>(panel, stride, depth, panel + kPanel * stride, [&](i64 k, int v, Floats right) {
+  transpose<Type>(panel, stride, depth, [&](i64 k, int v, Floats right) {
     UNROLL for (int r = 0; r < R; r++) acc[r][v] =
         simd::mul_add(simd::splat(tile.left[r * tile.left_pitch + k]), right, acc[r][v]);
   });
@@ -100,8 +103,8 @@ void add_transposed(const Tile tile, i64 rows, const char* panel, i64 stride, i6
 }
 
 template <Dtype Type>
-void pack_transposed(const char* panel, i64 stride, i64 depth, const char* next, float* packed) {
-  transpose<Type>(panel, stride, depth, next,
+void pack_transposed(const char* panel, i64 stride, i64 depth, float* packed) {
+  transpose<Type>(panel, stride, depth,
                   [&](i64 k, int v, Floats right) { simd::store(packed + k * kPanel + v * kLanes, right); });
 }
 
@@ -120,7 +123,7 @@ void add_panel(const MatmulCall& c, Tile tile, i64 rows, i64 start, i64 depth, i
         add_transposed<Type, kFewRows>(tile.from(0, k), rows, panel, stride, count = whole);
         continue;
       }
-      pack_transposed<Type>(panel, stride, count = std::min(count, whole), panel + kPanel * stride, packed);
+      pack_transposed<Type>(panel, stride, count = std::min(count, whole), packed);
     } else if (column_stride == 1 && columns == kPanel) {
       for (i64 i = 0; i < count; i++) {
         __builtin_prefetch(panel + (i * depth_stride + 2 * kPanel) * kSize, 0, 2);
@@ -132,7 +135,7 @@ void add_panel(const MatmulCall& c, Tile tile, i64 rows, i64 start, i64 depth, i
       std::fill_n(staged, kPanel * pitch, 0.f);
       for (i64 i = 0; i < columns; i++)
         gather_floats(c.right.data, Type, at + i * column_stride, depth_stride, count, staged + i * pitch);
-      pack_transposed<kF32>((const char*)staged, 4 * pitch, pitch, (const char*)staged, packed);
+      pack_transposed<kF32>((const char*)staged, 4 * pitch, pitch, packed);
     }
     for (i64 row = 0; row < rows; row += kRows) add_packed<kRows>(tile.from(row, k), rows - row, packed, count);
   }
@@ -149,14 +152,16 @@ Status multiply(const MatmulCall& c, i64 block_rows, i64 begin, i64 end) {
   auto add = c.dtype == kF32 ? add_panel<kF32> : c.dtype == kBF16 ? add_panel<kBF16> : add_panel<kF16>;
   i64 panels = ceil_div(c.columns, kPanel), blocks = ceil_div(c.rows, block_rows), step = depth_step(c);
   // A pitch that is a power of two would put every row in the same cache set.
-  i64 left_pitch = round_up(std::min(step, c.depth), 16) + 16, sums_pitch = (std::min(panels, kBlockPanels) + 1) * kPanel;
+  i64 left_pitch = round_up(std::min(step, c.depth), 16) + 16;
+  i64 sums_pitch = (std::min(panels, kBlockPanels) + 1) * kPanel;
   Scratch<float> scratch(block_rows * (left_pitch + sums_pitch));
   if (!scratch.data) return kOutOfMemory;
   float *left = scratch.data, *sums = left + block_rows * left_pitch;
   for (i64 at = begin, count; at < end; at += count) {
     count = std::min({kBlockPanels, panels - at % panels, end - at});
-    i64 matrix = at / panels / blocks, first_row = at / panels % blocks * block_rows, first_column = at % panels * kPanel;
-    i64 rows = std::min(block_rows, c.rows - first_row), columns = std::min(count * kPanel, c.columns - first_column);
+    i64 matrix = at / panels / blocks, first_row = at / panels % blocks * block_rows;
+    i64 first_column = at % panels * kPanel, rows = std::min(block_rows, c.rows - first_row);
+    i64 columns = std::min(count * kPanel, c.columns - first_column);
     const i64 *left_strides = c.left.strides, *right_strides = c.right.strides;
     for (i64 row = 0; row < rows; row++) std::fill_n(sums + row * sums_pitch, count * kPanel, 0.f);
     for (i64 k = 0; k < c.depth; k += step) {
@@ -167,7 +172,8 @@ Status multiply(const MatmulCall& c, i64 block_rows, i64 begin, i64 end) {
       }
       for (i64 column = 0; column < columns; column += kPanel) {
         i64 start = matrix * right_strides[0] + k * right_strides[1] + (first_column + column) * right_strides[2];
-        add(c, {left, left_pitch, sums + column, sums_pitch}, rows, start, depth, std::min<i64>(kPanel, columns - column));
+        Tile tile = {left, left_pitch, sums + column, sums_pitch};
+        add(c, tile, rows, start, depth, std::min<i64>(kPanel, columns - column));
       }
     }
     for (i64 row = 0; row < rows; row++) {
@@ -193,7 +199,8 @@ int tpq_matmul(const MatmulCall* call) {
   i64 block_rows = ceil_div(c.rows, ceil_div(c.rows, kBlockRows));
   i64 panels = c.batch * ceil_div(c.rows, block_rows) * ceil_div(c.columns, kPanel);
   i64 cost = panels * kPanel * c.depth * (block_rows + 8) / 8;
-  return in_parallel(panels, 1, c.threads, cost, [&](i64 begin, i64 end) { return multiply(c, block_rows, begin, end); });
+  return in_parallel(panels, 1, c.threads, cost,
+                     [&](i64 begin, i64 end) { return multiply(c, block_rows, begin, end); });
 }
 
 END_OF_KERNELS

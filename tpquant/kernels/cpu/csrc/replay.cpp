@@ -63,7 +63,8 @@ int tpq_arithmetic(const ArithmeticCall* call) {
   if (!total) return kOk;
   return in_parallel(total, 64, c.threads, total, [&](i64 begin, i64 end) {
     i64 row[kOuterDims], done = begin % width;
-    for (i64 dim = kOuterDims - 1, rest = begin / width; dim >= 0; rest /= c.shape[dim--]) row[dim] = rest % c.shape[dim];
+    for (i64 dim = kOuterDims - 1, rest = begin / width; dim >= 0; rest /= c.shape[dim--])
+      row[dim] = rest % c.shape[dim];
     for (i64 at = begin, count; at < end; at += count) {
       compute(c, row, done, count = std::min({kPart, width - done, end - at}));
       if ((done += count) < width) continue;
