@@ -10,7 +10,7 @@ from support.models import tiny
 from support.selection import Needs, quick_and_slow
 
 from tpquant import Generator, invariant_, logprobs, quantize_
-from tpquant.invariant.apply import invariant_for_now
+from tpquant.invariant.fusion import fuse_
 from tpquant.kernels import cpu
 from tpquant.kernels import invariant as kernels
 from tpquant.kernels.cpu import native
@@ -125,7 +125,8 @@ def test_on_a_gpu_norms_and_gates_quantize_for_the_next_layer(preset):
 
         layer = quantize_(tiny("llama", intermediate_size=40), preset).model.layers[0]
         block, x, learned = torch.nn.Sequential(layer.input_layernorm, layer.mlp), torch.randn(3, 96), {}
-        with invariant_for_now(block), shared_inputs.fusing(learned):
+        fuse_(block)
+        with shared_inputs.fusing(learned):
             unfused = block(x)
             with mock.patch.object(quantizer.Quantizer, "__call__", side_effect=AssertionError("a launch of its own")):
                 assert_equal(block(x), unfused)
