@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tpquant.engine.generator import Generator
 from tpquant.engine.sequence_runner import cache_in
+from tpquant.invariant.positions import takes_positions
 
 DECODED = 4  # the last tokens go through a cache one at a time
 _PADDING = 3
@@ -35,8 +36,10 @@ def with_its_cache(model: Any, tokens: Tensor) -> Logits | None:
     steps = [model(tokens[:, :-DECODED], use_cache=True)]
     if not cache_in(steps[0]):
         return None
-    for token in tokens[0, -DECODED:]:
-        steps.append(model(token.view(1, 1), **cache_in(steps[-1]), use_cache=True))
+    for at in range(tokens.shape[1] - DECODED, tokens.shape[1]):
+        # As `generate` does. Without them, Bamba would start from 0 again.
+        positions = {"position_ids": tokens.new_tensor([[at]])} if takes_positions(model) else {}
+        steps.append(model(tokens[:, at : at + 1], **positions, **cache_in(steps[-1]), use_cache=True))
     return slice(None), torch.cat([step.logits[0] for step in steps])
 
 

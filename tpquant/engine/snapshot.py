@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tpquant._support import torch_private
 from tpquant._support.origin import package_of
+from tpquant.nn import modules
 from tpquant.nn.state import ATTRIBUTE, state_of
 from tpquant.tensor import QuantizedTensor
 
@@ -24,12 +25,19 @@ class Snapshot:
         self._objects: list[Any] = []  # compared by identity
         self._values: list[Any] = _torch_settings()
         self._visited: set[int] = set()
+        with torch_private.without_torch_functions():  # or each look at a quantized weight would call into Python
+            self._add_model(model)
+
+    def _add_model(self, model: nn.Module) -> None:
         for hook in (*torch_private.forward_pre_hooks(model), *torch_private.forward_hooks(model)):
             self._objects.append(hook.function)  # the global ones are among them
+        classes = set()
         for module in model.modules():
-            # Looking up a wrapped `forward` on its class would make a new object each time.
-            forward = next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
-            self._objects += module, type(module), forward
+            self._objects += module, type(module)
+            if type(module) not in classes:
+                classes.add(type(module))
+                # Looking up a wrapped `forward` on its class would make a new object each time.
+                self._objects.append(vars(modules.author_of(module))["forward"])
             attributes = vars(module)
             if ATTRIBUTE in attributes:
                 state = state_of(module)  # its other fields are caches and records, which no step depends on
@@ -45,7 +53,12 @@ class Snapshot:
             self._objects += *children, *children.values()
             # Most of a module's attributes are empty tables of hooks.
             for name, value in attributes.items():
-                if (type(value) not in _TABLES or value) and name not in _SKIPPED:
+                kind = type(value)
+                if (kind in _TABLES and not value) or name in _SKIPPED:
+                    continue
+                if kind in _SCALARS:
+                    self._values += name, value
+                else:
                     self._values.append(name)
                     self._add(value)
 

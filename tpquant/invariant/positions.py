@@ -29,11 +29,17 @@ def forward_for(module: Any) -> Any:
     if not {"input_ids", "attention_mask"} <= names.keys() or "decoder_input_ids" in names:
         return None
     wanted = {
-        "position_ids": "position_ids" in names and not any(map(_counts_in_its_own_way, module.modules())),
+        "position_ids": takes_positions(module),
         "tpquant_actions": any(map(recurrent.uses_states, module.modules())),
         "tpquant_positions": any(map(_scales_queries, module.modules())),
     }
     return functools.partial(positioned, tuple(name for name, is_wanted in wanted.items() if is_wanted))
+
+
+def takes_positions(model: nn.Module) -> bool:
+    """Whether it takes `position_ids` that count its tokens from 0."""
+    names = modules.forward_signature(model).parameters
+    return "position_ids" in names and not any(map(_counts_in_its_own_way, model.modules()))
 
 
 def positioned(wanted: tuple[str, ...], module: Any, *args: Any, **kwargs: Any) -> Any:
