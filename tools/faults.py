@@ -187,6 +187,20 @@ FAULTS = [
         "parallel/test_layers.py::test_gradients_match",
     ),
     Fault(
+        "a convolution's repeated channels keep a part of their gradient",
+        "parallel/styles/convolutions.py",
+        "table[name] = site.local(name)",
+        "table[name] = torch_private.local_tensor(table[name])",
+        "parallel/test_convolutions.py::test_each_rank_runs_and_keeps_only_its_heads",
+    ),
+    Fault(
+        "float experts are added up rank by rank",
+        "parallel/plan/floats.py",
+        "keeps_order=True",
+        "",
+        "parallel/test_float_layers.py::test_a_model_with_them_has_the_unsharded_bits",
+    ),
+    Fault(
         "two ranks embed the token at a cut",
         "parallel/styles/layers.py",
         "(whole >= stop)",

@@ -8,6 +8,7 @@ import warnings
 import peft
 import pytest
 import torch
+from support.architectures import CAUSAL, tiny_model
 from support.helpers import assert_close, assert_equal, assert_same_state, varied
 from support.models import TOKENS, prefill_and_decode, tiny
 from support.pickles import STABLE_NAMES, names_in, pickled
@@ -99,6 +100,19 @@ def test_each_rank_runs_and_keeps_only_its_heads(mesh, case):
     else:
         assert states.conv_states[0].shape[1] < whole_states.conv_states[0].shape[1]
         assert states.recurrent_states[0].shape[1] == heads[mesh.size()][mesh.get_local_rank()]
+    train(model, whole)
+    assert_same_gradients(model, whole)
+
+
+@pytest.mark.slow
+@on_ranks(3)
+@pytest.mark.parametrize("family", ["inkling_text", "inkling2_text", "lara_mini", "lfm3", "qwen4_text"])
+def test_their_relatives_and_attention_with_convolutions(mesh, family):
+    whole = tiny_model(CAUSAL[family], family)
+    model = tpquant.parallelize(copy.deepcopy(whole), mesh)
+    channels = [sum(x.groups for x in each.modules() if isinstance(x, nn.Conv1d)) for each in (model, whole)]
+    assert channels[0] < channels[1]
+    assert_close(prefill_and_decode(model), prefill_and_decode(whole), 1e-4)
     train(model, whole)
     assert_same_gradients(model, whole)
 

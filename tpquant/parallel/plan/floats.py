@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from tpquant._support import torch_private
+from tpquant.invariant.apply import has_exact_preset
 from tpquant.linear import linear
 from tpquant.nn import modules
 from tpquant.nn.dispatch import linear_fn_of
@@ -13,7 +14,7 @@ from tpquant.parallel.plan.common import GATHERED_COLWISE
 from tpquant.parallel.plan.values import Plan
 from tpquant.parallel.styles.base import Style
 from tpquant.parallel.styles.experts import SplitExperts, WholeExperts
-from tpquant.parallel.styles.gathering import GatheringRowwise, computes_exactly, gathering
+from tpquant.parallel.styles.gathering import GatheringRowwise, gathering
 from tpquant.parallel.styles.layers import LayerStyle, Rowwise
 from tpquant.parallel.styles.padded import PaddedRowwise
 from tpquant.parallel.styles.splitter import Splitter
@@ -26,12 +27,12 @@ def avoid_float_sums(plan: Plan) -> Plan:
     A model with no exact layer may be quantized later, and one with an inexact layer has nothing to gain.
     """
     model, resolved, splitter = plan.request.model, plan.resolved, Splitter(plan.request.world_size)
-    if splitter.world_size == 1 or not _is_exact_but_for_floats(plan):
+    if splitter.world_size == 1 or not has_exact_preset(model):
         return plan
     styles, layouts, changed = dict(resolved.styles), dict(resolved.layouts), set[str]()
     for name, style in resolved.styles.items():
         module = model.get_submodule(name)
-        if not (_does_matmuls(module) and _is_float(module)):
+        if not _is_float_layer(module):
             continue
         if isinstance(style, Rowwise) and type(style) in (Rowwise, PaddedRowwise) and not style.local:
             styles[name] = gathering(style, layouts[modules.join(name, "weight")])
@@ -48,19 +49,12 @@ def avoid_float_sums(plan: Plan) -> Plan:
     return dataclasses.replace(plan, resolved=dataclasses.replace(resolved, styles=styles, layouts=layouts))
 
 
-def _does_matmuls(module: nn.Module) -> bool:
-    return modules.is_linear(module) or modules.is_experts(module)
-
-
-def _is_float(layer: nn.Module) -> bool:
-    """Whether it has neither a quantized weight nor a training recipe."""
-    kinds = {type(torch_private.stored_local(x)) for x in layer.parameters(recurse=False)}
-    return kinds <= {Tensor, nn.Parameter} and linear_fn_of(layer) is linear
-
-
-def _is_exact_but_for_floats(plan: Plan) -> bool:
-    rounded = [module for module in plan.modules.values() if _does_matmuls(module) and not _is_float(module)]
-    return bool(rounded) and all(map(computes_exactly, rounded))
+def _is_float_layer(module: nn.Module) -> bool:
+    """Whether it is a linear layer or a stack of experts, with neither a quantized weight nor a training recipe."""
+    if not (modules.is_linear(module) or modules.is_experts(module)):
+        return False
+    kinds = {type(torch_private.stored_local(x)) for x in module.parameters(recurse=False)}
+    return kinds <= {Tensor, nn.Parameter} and linear_fn_of(module) is linear
 
 
 def _split_differently(plan: Plan, layouts: dict[str, Layout]) -> Iterator[list[str]]:
