@@ -10,6 +10,7 @@ from support.models import tiny
 from support.selection import Needs, quick_and_slow
 
 from tpquant import Generator, invariant_, logprobs, quantize_
+from tpquant.engine import routes
 from tpquant.invariant.fusion import fuse_
 from tpquant.kernels import cpu
 from tpquant.kernels import invariant as kernels
@@ -107,12 +108,16 @@ def test_attention_matches_float64_in_any_phase(backend):
         check()
 
 
+def checked_natively(model):
+    """Runs a `Generator`'s check of itself now. In Triton's interpreter it would take half a minute."""
+    return mock.patch.object(routes, "choose", return_value=routes.choose(model, []))
+
+
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_a_generator_agrees_with_the_forward_on_other_backends(backend):
     sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     model, prompts = tiny("qwen3", **sizes, num_attention_heads=2, num_key_value_heads=1), [[4, 9], [7]]
-    with using(backend), torch.no_grad():
-        model = quantize_(model, "int8-exact")
+    with torch.no_grad(), checked_natively(quantize_(model, "int8-exact")), using(backend):
         completion, _ = Generator(model).generate(prompts, 3)
         logits = invariant_(model)(torch.tensor([prompts[0] + completion.token_ids])).logits[0, 1:-1]
         assert_equal(logprobs(logits, completion.token_ids), completion.logprobs)
@@ -139,7 +144,7 @@ def test_on_a_gpu_a_generator_sees_a_hook_write_to_a_norms_output():
     model = tiny("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     norm, found = quantize_(model, "int8-exact").model.layers[0].post_attention_layernorm, []
     for hook in (in_place, lambda module, args, output: -output):
-        with using("triton"), norm.register_forward_hook(hook):
+        with torch.no_grad(), checked_natively(model), using("triton"), norm.register_forward_hook(hook):
             found.append(Generator(model).generate([[4, 9]], 1)[0].logprobs)
     assert_equal(*found)
 
