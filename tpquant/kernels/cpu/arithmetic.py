@@ -90,7 +90,9 @@ def _fits(x: Any) -> bool:
 def _call(out: Tensor, operation: Operation, *operands: Any) -> abi.ArithmeticCall | None:
     if not all(map(_fits, (out, *operands))):
         return None
-    strides = [x.expand_as(out).stride() if isinstance(x, Tensor) else [0] * out.ndim for x in (out, *operands)]
+    strides: list[Any] = [
+        x.expand_as(out).stride() if isinstance(x, Tensor) else [0] * out.ndim for x in (out, *operands)
+    ]
     dims = _merged(out.shape, strides)
     if len(dims) > _MOST_DIMS:
         return None

@@ -54,6 +54,7 @@ def call(function: str, arguments: ctypes.Structure) -> None:
 
 def record(function: str, arguments: ctypes.Structure) -> None:
     """Adds a call to the recording under way, without running it."""
+    assert recorded.steps is not None
     recorded.steps.append(Call(getattr(library(), function), arguments))
 
 

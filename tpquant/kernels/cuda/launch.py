@@ -49,7 +49,7 @@ class Descriptor(TensorDescriptor):
 
 
 def launch(
-    kernel: Any, grid: Grid, arguments: tuple[Any, ...], warps: int, variant: tuple[Any, ...] = (), **bound: Any
+    kernel: Any, grid: Grid, arguments: tuple[Any, ...], warps: int, variant: tuple[Any, ...] = (), /, **bound: Any
 ) -> None:
     """Launches a kernel on its first argument's device, through a `Launcher` that is kept for these types.
 
