@@ -19,9 +19,11 @@ from support.helpers import (
     varied,
 )
 
-from tpquant import QuantizedTensor
+from tpquant import Int4Config, Int8Config, QuantizedTensor
+from tpquant.formats import casts, nibbles
 from tpquant.kernels import cpu, reference
 from tpquant.kernels.cpu import native
+from tpquant.kernels.cpu import rounding as cpu_rounding
 from tpquant.kernels.cpu import search as cpu_search
 from tpquant.kernels.reference import search as reference_search
 from tpquant.tensor.quantized import as_weight
@@ -157,6 +159,25 @@ def test_nested_sums_are_exact_over_the_full_range(backend, tokens, inputs):
     x[0], x[2:3] = 32767, -32767
     values = codes * steps.repeat_interleave(32, 1) + bases.repeat_interleave(32, 1)
     assert_equal(backend.accumulate(x.float(), operand, torch.ones(tokens, 1)), x @ values.T)
+
+
+@given(
+    st.sampled_from(["int8", Int8Config(5), "int4", Int4Config("row", True), "int4-exact", Int4Config(5, nested=True)]),
+    st.sampled_from([(), (7,), (2, 9)]),
+    st.integers(0, 20),
+    dtypes,
+)
+def test_rounding_matches_plain_torch(config, leading, half_left, dtype):
+    """The floats are not those that the scales were made for, so some saturate."""
+    weight = quantized(*leading, 110, config=config)[..., 2 * half_left :]
+    floats = varied(*leading, 110, seed=1, dtype=dtype)[..., 2 * half_left :]
+    floats[..., :2] = (weight.dequantize()[..., :2] + weight.dequantize()[..., 2:4]) / 2  # often a tie
+    floats[(0,) * len(leading)][-3:] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    blocking = weight.grid.blocking
+    assert_equal(cpu_rounding.block_absmax(floats, blocking), casts.block_absmax(floats, blocking))
+    arguments = floats, weight.scale, blocking, weight.format.element, weight.extra, weight.format.extra
+    codes = casts.encode(*arguments)
+    assert_equal(cpu_rounding.encode(*arguments), nibbles.pack(codes) if weight.packing else codes)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

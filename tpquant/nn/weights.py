@@ -1,5 +1,6 @@
 """Chooses which of a model's weights to quantize, and replaces them."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import torch
@@ -17,7 +18,7 @@ from tpquant.nn.modules import Slot
 from tpquant.nn.shards import groups_of, slot_region
 from tpquant.nn.shared_inputs import share_inputs_
 from tpquant.sharding.region import Region, with_local
-from tpquant.tensor import reordering
+from tpquant.tensor import reordering, rounding
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
 from tpquant.tensor.shard_rounding import fitted_format, quantize_region
 
@@ -119,7 +120,7 @@ def _needs_quantizing(slot: Slot, config: Config) -> bool:
 
 
 def check_finite(tensor: Tensor, name: str) -> None:
-    if tensor.numel() and not tensor.is_meta and not torch.stack(tensor.aminmax()).float().isfinite().all():
+    if not math.isfinite(rounding.largest_magnitude(tensor)):
         raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantized")
 
 

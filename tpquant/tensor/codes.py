@@ -1,5 +1,6 @@
 """A quantized tensor's codes. Only this file and the kernels know how they lie in memory."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -33,6 +34,15 @@ class Codes(NamedTuple):
         packing = Packing(element, tuple(values.shape), torch.empty_like(values, device="meta").stride(), 0)
         in_order = values.permute(packing.memory_order).reshape(-1)
         return Codes(nibbles.pack(in_order).view(packing.byte_shape), packing)
+
+    @staticmethod
+    def of_rows(stored: Tensor, element: torch.dtype) -> "Codes":
+        """Makes codes from contiguous rows that are already as they are stored: with 4 bits, two to a byte."""
+        if not is_packed(element):
+            return Codes(stored)
+        shape = (*stored.shape[:-1], 2 * stored.shape[-1])
+        packing = Packing(element, shape, tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))), 0)
+        return Codes(stored.view(packing.byte_shape), packing)
 
     @property
     def element(self) -> torch.dtype:

@@ -302,18 +302,13 @@ def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
     can_look = not torch.compiler.is_compiling() and torch_private.has_values(tensor)
     name = f"a tensor of shape {list(tensor.shape)}" if can_look else ""
     if can_look:
-        if not math.isfinite(peak := largest_magnitude(tensor)):
+        if not math.isfinite(peak := rounding.largest_magnitude(tensor)):
             raise ValueError(f"cannot quantize {name} that holds NaN or infinity")
         format = rounding.fitted_format(peak, tensor.shape, grid, format, name)
     scales = rounding.scales_of_whole(tensor, grid, format)
     if can_look and rounding.may_lose_rows(grid, format):
         rounding.check_rows(rounding.nonzero_rows(tensor, scales, format.element), name)
     return from_parts(rounding.rounded(tensor, scales, format.element), scales, format, tensor.dtype)
-
-
-def largest_magnitude(tensor: Tensor) -> float:
-    """Returns the largest magnitude as a float32, in which all rounding is done, or NaN if there is one."""
-    return torch.stack(tensor.aminmax()).float().abs().max().item() if tensor.numel() and not tensor.is_meta else 0.0
 
 
 def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor:

@@ -12,6 +12,7 @@ from tpquant.formats import casts, units
 from tpquant.formats.elements import FP4, INT4, MIDDLE_CODE, element_of
 from tpquant.formats.format import DIVISOR, MATRIX_SCALES, OFFSET, Format
 from tpquant.formats.grid import SPANNING, Grid, cut
+from tpquant.kernels.cpu import rounding as native
 from tpquant.kernels.search import search_groups, search_nested
 from tpquant.tensor.codes import Codes
 from tpquant.tensor.scales import Scales, as_bytes
@@ -29,11 +30,25 @@ def is_searched(format: Format) -> bool:
     return format.element == INT4
 
 
+def block_absmax(floats: Tensor, blocking: casts.Blocking) -> Tensor:
+    absmax = native.block_absmax(floats, blocking)
+    return casts.block_absmax(floats, blocking) if absmax is None else absmax
+
+
+def largest_magnitude(floats: Tensor) -> float:
+    """Returns the largest magnitude as a float32, in which all rounding is done, or NaN if there is one."""
+    if not floats.numel() or floats.is_meta:
+        return 0.0
+    by_rows = [(1, 0)] * (floats.ndim - 1) + [(0, 0)]
+    peaks = native.block_absmax(floats, by_rows) if floats.is_contiguous() else None
+    return (torch.stack(floats.aminmax()).float().abs() if peaks is None else peaks).max().item()
+
+
 def scales_of_whole(floats: Tensor, grid: Grid, format: Format) -> Scales:
     """Returns the scales of a tensor that has all of its blocks."""
     if is_searched(format):
         return searched_scales(floats, grid, format)
-    absmax = casts.block_absmax(floats, grid.blocking)
+    absmax = block_absmax(floats, grid.blocking)
     peaks = casts.block_absmax(absmax, by_matrix(grid).blocking) if format.extra in MATRIX_SCALES else None
     return scales_from_maxima(absmax, grid, format, peaks)
 
@@ -82,7 +97,7 @@ def searched_scales(
     rows, size = floats.movedim(dim, -1), grid.axes[dim].block or max(1, floats.shape[dim])
     if format.is_nested:
         if row_scales is None:
-            row_scales = row_scales_for(casts.block_absmax(floats, [(int(d != dim), 0) for d in range(floats.ndim)]))
+            row_scales = row_scales_for(block_absmax(floats, [(int(d != dim), 0) for d in range(floats.ndim)]))
         matrices, weights = _as_stack(rows, importance)
         pairs = search_nested(matrices, row_scales.movedim(dim, -1).reshape(matrices.shape[:2]), weights, size)
         return Scales(pairs.view(*rows.shape[:-1], pairs.shape[-1]).movedim(-1, dim), grid, row_scales, format.extra)
@@ -147,6 +162,9 @@ def format_for_stored(
 def rounded(floats: Tensor, scales: Scales, element: torch.dtype) -> Codes:
     if floats.is_meta:  # torch is slow to work out even the shapes there
         return Codes.of(floats.new_empty(floats.shape, dtype=torch.uint8), element)
+    encoded = native.encode(floats, scales.stored, scales.grid.blocking, element, scales.extra, scales.kind)
+    if encoded is not None:
+        return Codes.of_rows(encoded, element)
     panel = _CPU_PANEL_ELEMENTS if floats.is_cpu else _DEVICE_PANEL_ELEMENTS
     if torch.compiler.is_compiling() or floats.numel() <= panel:
         return Codes.of(_encode(floats, scales, element).contiguous(), element)
@@ -174,7 +192,7 @@ def may_lose_rows(grid: Grid, format: Format) -> bool:
 def nonzero_rows(floats: Tensor, scales: Scales, element: torch.dtype) -> Tensor:
     """`[2, ..., rows]`: whether each row has any value but zero, before rounding and after it."""
     *rows, cols = scales.grid.blocking
-    peaks = casts.block_absmax(floats, [*[(1, 0)] * len(rows), cols])
+    peaks = block_absmax(floats, [*[(1, 0)] * len(rows), cols])
     if scales.has_outer_scale:  # it is the scales that vanish
         after = as_bytes(scales.stored)
     else:

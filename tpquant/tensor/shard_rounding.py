@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tpquant.comm.collectives import all_max
-from tpquant.formats import casts, units
+from tpquant.formats import units
 from tpquant.formats.format import MATRIX_SCALES, Format
 from tpquant.formats.grid import Grid
 from tpquant.sharding import maxima
@@ -14,7 +14,7 @@ from tpquant.sharding.halos import with_whole_blocks
 from tpquant.sharding.layout import Ranges, take
 from tpquant.sharding.region import Region
 from tpquant.tensor import rounding
-from tpquant.tensor.quantized import from_parts, largest_magnitude
+from tpquant.tensor.quantized import from_parts
 from tpquant.tensor.scales import Scales, grid_of_box
 
 
@@ -26,7 +26,7 @@ def fitted_format(local: Tensor, region: Region, grid: Grid, format: Format, nam
         rounding.check_rows(_whole_nonzero_rows(local, region, grid, format), name)
     if local.is_meta or not units.has_limits(format, rounding.group_size(grid)):
         return format
-    peak = _over_all_ranks(torch.tensor([largest_magnitude(local)], device=local.device), region)
+    peak = _over_all_ranks(torch.tensor([rounding.largest_magnitude(local)], device=local.device), region)
     return rounding.fitted_format(peak.item(), region.shape, grid, format, name)
 
 
@@ -106,7 +106,7 @@ def _maxima(local: Tensor, region: Region, grid: Grid) -> list[Tensor]:
     """Returns, for each box, the largest magnitude in each whole block that it touches."""
     boxes, pieces = zip(*region.boxes(local))
     absmaxes = [
-        casts.block_absmax(piece, grid.cut_to(region.shape, box)[0].blocking) for box, piece in zip(boxes, pieces)
+        rounding.block_absmax(piece, grid.cut_to(region.shape, box)[0].blocking) for box, piece in zip(boxes, pieces)
     ]
     if not local.is_meta:
         maxima.over_region(absmaxes, list(boxes), region, grid)

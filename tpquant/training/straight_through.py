@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tpquant._support.gradients import with_gradient_of
 from tpquant.comm.collectives import all_max, needs_grad
-from tpquant.formats import casts, units
+from tpquant.formats import units
 from tpquant.formats.configs import Config, Int4Config, block_of, format_of
 from tpquant.formats.format import Format
 from tpquant.formats.grid import Grid, weight_grid
@@ -117,7 +117,7 @@ def _quantized(weight: Tensor, block: tuple[int, int], format: Format, tp: TPCon
 
     row_maxima = None
     if format.is_nested:
-        absmax = casts.block_absmax(weight, rounding.by_row(grid).blocking)
+        absmax = rounding.block_absmax(weight, rounding.by_row(grid).blocking)
         row_maxima = [all_max(absmax, tp.group) if tp.splits_inputs else absmax] * len(ranges[dim])
     cut_blocks = maxima.blocks_cut_by(tp.layout, axis) if cuts_matter else []
     all_scales = shard_rounding.searched_scales(weight, region, grid, format, cut_blocks, row_maxima)
@@ -133,7 +133,7 @@ def _scales_from_maxima(
     axis = grid.axes[dim]
     grids = [grid.with_axis(dim, axis.at(start)) for start, _ in region.ranges[dim]]
     local_maxima = [
-        casts.block_absmax(piece, box_grid.blocking) for (_, piece), box_grid in zip(region.boxes(weight), grids)
+        rounding.block_absmax(piece, box_grid.blocking) for (_, piece), box_grid in zip(region.boxes(weight), grids)
     ]
     agreed = maxima.along_last_dim(torch.cat(local_maxima, dim).movedim(dim, -1), axis.block, tp.layout, tp.group)
     absmaxes = agreed.movedim(-1, dim).split([absmax.shape[dim] for absmax in local_maxima], dim)

@@ -60,17 +60,21 @@ class Entry(NamedTuple):
         out = torch.empty([*map(length, ranges), self.dtype.itemsize], dtype=torch.uint8, device="cpu")
         row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         height = max(1, _BUFFER_BYTES // max(1, row_bytes))
+        takes_whole_rows = all(spans == ((0, size),) for spans, size in zip(ranges[1:], shape[1:]))
         with open(self.file, "rb") as file:
             for (start, stop), at in with_local_starts(ranges[0]) if out.numel() else ():
                 file.seek(self.offset + start * row_bytes)
                 for top in range(start, stop, height):
-                    rows = out.new_empty((min(height, stop - top), *shape[1:], self.dtype.itemsize))
+                    target = out[at + top - start :][: min(height, stop - top)]
+                    rows = target if takes_whole_rows else out.new_empty((len(target), *shape[1:], self.dtype.itemsize))
                     if file.readinto(rows.numpy().data) != rows.numel():
                         raise ValueError(f"{self} is cut short")
+                    if takes_whole_rows:
+                        continue
                     for dim, spans in enumerate(ranges[1:], 1):
                         pieces = [rows.narrow(dim, first, end - first) for first, end in spans]
                         rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
-                    out[at + top - start :][: len(rows)] = rows
+                    target.copy_(rows)
         return out.view(self.dtype).view(out.shape[: len(self.shape)])
 
 

@@ -106,6 +106,14 @@ struct MatmulCall {
   i64 batch, rows, depth, columns, threads;
 };
 
+// Rows of floats, and the weight that they become. `tpq_absmax` reads only its blocks, and writes floats for them.
+struct RoundingCall {
+  Rows x;
+  Weight weight;
+  void* out;  // contiguous
+  i64 threads;
+};
+
 // The operands of `search` in reference/search.py.
 struct SearchCall {
   Rows x;
@@ -237,6 +245,8 @@ int tpq_linear(const LinearCall* call);
 int tpq_activation_scales(const LinearCall* call);
 // x holds the sums, int64 or float. Scales them if need be, adds the bias and writes out.
 int tpq_finish(const LinearCall* call);
+int tpq_absmax(const RoundingCall* call);
+int tpq_encode(const RoundingCall* call);
 int tpq_search(const SearchCall* call);
 int tpq_search_nested(const NestedSearchCall* call);
 int tpq_normalize(const RowsCall* call);
