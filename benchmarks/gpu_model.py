@@ -40,15 +40,16 @@ def ours(generator: tpquant.Generator, batch: int) -> Times:
 
 
 def compiled(model: torch.nn.Module, batch: int) -> Callable[[], Times]:
-    """transformers with a static cache, whose step is compiled and replayed as a CUDA graph."""
+    """transformers with a static cache, compiled and replayed as CUDA graphs. A batch's prefill is not timed."""
     cache = transformers.StaticCache(config=model.config, max_cache_len=PROMPT + STEPS)
     step = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True, dynamic=False)
-    ids = torch.tensor(prompts(batch), device="cuda")
+    ids, prefill = torch.tensor(prompts(batch), device="cuda"), step if batch == 1 else model
+    model(ids, cache=cache, use_cache=True, logits_to_keep=1)  # the cache is allocated outside the graphs
 
     def run() -> Times:
         cache.reset()
         start = now()
-        tokens = model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
+        tokens = prefill(ids, cache=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
         middle = now()
         for _ in range(STEPS):
             tokens = step(tokens, cache=cache, use_cache=True).logits.argmax(-1)

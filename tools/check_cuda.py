@@ -142,6 +142,7 @@ def launches_between_layers(case, arch):
             invariant.matmul(left, weight, is_layer)
         invariant.matmul(x[None], weight.contiguous(), False)
         cache = invariant.new_pages(key, 4, True), invariant.new_pages(key, 4, False)
+        invariant.rotate(query, key, key[:, 0], key[:, 0])
         invariant.store(*cache, key, key, ids[:, 0])
         for sinks, cap in [(None, 0.0), (gain[:8], 50.0)]:
             for table in (ids, empty(tokens, 64, dtype=torch.int64)):  # the longer context is split

@@ -378,6 +378,7 @@ def test_no_rank_captures_a_cuda_graph_unless_all_can(mesh):
     with mock.patch.object(graphs, "torch", mock.Mock(cuda=cuda)):
         captured = graphs.CudaGraphs([group_of(mesh)])
         captured.run(1, lambda: x.tolist() if rank else x)
-        captured.run(2, lambda: x)
+        assert captured.run(2, lambda: x) is x
     assert captured.kept[1] is None and captured.kept[2] is not None
+    assert not cuda.CUDAGraph().replay.called  # the warm-up has already advanced any recurrent state
     assert [call.kwargs["capture_error_mode"] for call in cuda.graph.call_args_list] == ["thread_local"]

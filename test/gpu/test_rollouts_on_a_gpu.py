@@ -8,7 +8,8 @@ if not torch.cuda.device_count():
     Needs.GPU.skip()
 
 from hypothesis import given, seed, settings
-from support import cuda_cases, invariant_cases
+from support import cuda_cases, invariance, invariant_cases
+from support.architectures import MODEL_TYPES
 from support.helpers import assert_equal
 from support.models import tiny
 
@@ -73,19 +74,51 @@ def test_attention_keeps_its_bits_when_a_context_is_split(dtype, sizes, group):
     cuda_cases.check_long_attention("cuda", dtype, sizes, group, 37, 5000, has_sinks=group % 2 == 1)
 
 
+def check_against_a_trainer(generator, trainer, prompts):
+    """The first call runs its prefill in Python, the second captures it, and the third replays it."""
+    options = {"temperature": 1.0, "top_p": 0.9, "seeds": range(len(prompts)), "stop_token_ids": []}
+    calls = [generator.generate(prompts, 12, **options) for _ in range(3)]
+    kept = generator._runner.graphs.kept
+    assert len(kept) >= 2 and all(kept.values())
+    for prompt, *completions in zip(prompts, *calls, strict=True):
+        tokens = completions[0].token_ids
+        logits = trainer(torch.tensor([prompt + tokens], device="cuda")).logits[0, len(prompt) - 1 : -1]
+        (scored := tpquant.logprobs(logits, tokens)).sum().backward()
+        assert_equal([completion.logprobs for completion in completions], [scored.detach().cpu()] * 3)
+
+
 @pytest.mark.parametrize(
-    ("family", "dtype"), [("llama", torch.bfloat16), ("gemma2", torch.float32), ("qwen3_moe", torch.bfloat16)]
+    ("family", "dtype", "preset"),
+    [
+        ("llama", torch.bfloat16, "int8-exact"),
+        ("llama", torch.bfloat16, "int4-exact"),
+        ("gemma2", torch.float32, "int8-exact"),
+        ("qwen3_moe", torch.bfloat16, "int8-exact"),
+    ],
+    ids=str,
 )
-def test_a_sampler_with_graphs_agrees_with_a_trainer(family, dtype):
-    sampler = tpquant.quantize_(tiny(family).to("cuda", dtype), "int8-exact")
-    trainer = tpquant.invariant_(tpquant.quantize_for_training_(tiny(family).to("cuda", dtype), "int8-exact"))
-    generator = tpquant.Generator(sampler)
-    completions = generator.generate(PROMPTS, 12, temperature=1.0, top_p=0.9, seeds=range(5))
-    assert generator._runner.graphs.kept and all(generator._runner.graphs.kept.values())
-    for prompt, completion in zip(PROMPTS, completions, strict=True):
-        logits = trainer(torch.tensor([prompt + completion.token_ids], device="cuda")).logits[0, len(prompt) - 1 : -1]
-        (scored := tpquant.logprobs(logits, completion.token_ids)).sum().backward()
-        assert_equal(scored.detach().cpu(), completion.logprobs)
+def test_a_sampler_with_graphs_agrees_with_a_trainer(family, dtype, preset):
+    sampler, trainer = (tiny(family, max_position_embeddings=1024).to("cuda", dtype) for _ in range(2))
+    generator = tpquant.Generator(tpquant.quantize_(sampler, preset))
+    tpquant.invariant_(tpquant.quantize_for_training_(trainer, preset))
+    check_against_a_trainer(generator, trainer, [*PROMPTS, list(range(1, 91)) * 6])  # decode splits the last
+
+
+@pytest.mark.parametrize("name", ["Qwen3_5ForCausalLM", "Gemma3ForCausalLM", "DeepseekV3ForCausalLM"])
+def test_hybrid_windowed_and_latent_models_agree_with_their_trainer(name):
+    floats, sampler = (model.to("cuda") for model in invariance.models(name, MODEL_TYPES[name], torch.bfloat16))
+    trainer, generator = (
+        tpquant.invariant_(tpquant.quantize_for_training_(floats, "int8-exact")),
+        tpquant.Generator(sampler),
+    )
+    assert invariance.route_of(generator) == "paged"
+    check_against_a_trainer(generator, trainer, [*PROMPTS, invariance.TOKENS[0].tolist()])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_rotary_kernel_has_the_bits_of_torchs_ops(dtype):
+    for sizes in [(32, 8, 128), (9, 1, 80)]:
+        cuda_cases.check_rotation("cuda", dtype, *sizes)
 
 
 def test_a_refusal_leaves_the_device_usable():

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from support.selection import Needs, quick_and_slow
 
 if sys.platform != "linux":
@@ -22,9 +23,10 @@ from support.hosts import run_python
 from support.interpreter import interpreted_gpu
 from support.models import SMOLLM_135M
 
-from tpquant import Int4Config, Int8Config, quantize_
+from tpquant import Int4Config, Int8Config, invariant_, quantize_
+from tpquant.invariant.fusion import fuse_
 from tpquant.kernels import experts, reference
-from tpquant.kernels.cuda import attention, backend, routes
+from tpquant.kernels.cuda import attention, backend, invariant, routes
 from tpquant.kernels.cuda.choice import Gemm
 from tpquant.kernels.cuda.quantizer import Quantizer
 from tpquant.tensor.quantized import as_weight
@@ -187,6 +189,29 @@ def test_a_backward_matmul_decodes_a_shard_that_starts_mid_block(config):
 def test_attention_keeps_its_bits_when_a_context_is_split(dtype, sizes, group, has_sinks):
     with interpreted_gpu(HOPPER), mock.patch.object(attention, "SEGMENT", 64):
         cuda_cases.check_long_attention("cpu", dtype, sizes, group, 37, 175, has_sinks)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_rotary_kernel_has_the_bits_of_torchs_ops(dtype):
+    with interpreted_gpu(HOPPER):
+        cuda_cases.check_rotation("cpu", dtype, 9, 3, 12)
+
+
+@pytest.mark.parametrize(("family", "is_fused"), [("llama", True), ("cohere", False)])
+def test_only_the_usual_rotary_function_is_fused(family, is_fused):
+    """Cohere's has the same name, and turns neighbours."""
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, num_hidden_layers=1, eos_token_id=1, bos_token_id=1)
+    model, ids = invariant_(transformers.AutoModelForCausalLM.from_config(config)), torch.tensor([[4, 9]])
+    with (
+        interpreted_gpu(HOPPER),
+        torch.no_grad(),
+        mock.patch.object(invariant, "rotate", wraps=invariant.rotate) as rotate,
+    ):
+        expected = model(ids).logits
+        fuse_(model)
+        assert_equal(model(ids).logits, expected)
+    assert rotate.called == is_fused
 
 
 def test_an_eager_layer_is_prepared_and_sees_updates():

@@ -4,6 +4,7 @@ from unittest import mock
 
 import torch
 from hypothesis import strategies as st
+from transformers.models.llama import modeling_llama
 
 from support.helpers import CONFIGS, assert_close, assert_equal, configs, dtypes, quantized, size_of_terms, varied
 from tpquant import Float8Config, Int4Config, Int8Config, QuantizedTensor
@@ -203,3 +204,11 @@ def check_long_attention(device, dtype, sizes, group, first, length, has_sinks):
     assert_equal(attention.attend(query, *cache, table, spans, sinks, scale, 0.0), together)
     with mock.patch.multiple(attention, _ENOUGH_PROGRAMS=4, _SPLIT_PROGRAMS=4):  # fewer programs than segments
         assert_equal(attention.attend(query[-1:], *cache, table, spans[-1:], sinks, scale, 0.0), together[-1:])
+
+
+def check_rotation(device, dtype, heads, kv_heads, size):
+    """Against transformers' own ops."""
+    query, key = (varied(5, count * size, dtype=dtype).view(5, count, size) for count in (heads, kv_heads))
+    cos, sin = (varied(5, size, seed=seed, dtype=dtype) for seed in (1, 2))
+    operands = moved(device, query, key, cos, sin)
+    assert_equal(list(attention.rotate(*operands)), list(modeling_llama.apply_rotary_pos_emb(*operands)))

@@ -3,7 +3,7 @@
 Every rank builds the same ones at the same time, since the collectives are part of them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -18,21 +18,23 @@ from tpquant.kernels.cpu.replay import Arena, Recording
 
 Step = Callable[[], Tensor]  # it reads its inputs from tensors that stay where they are
 _MOST_RECORDED_TOKENS = 64  # with more, Python's share of a step on the CPU is small
+_MOST_CAPTURED_PREFILL = 1024  # with more, a GPU takes longer than Python does
+_PREFILL_MULTIPLE = 128
 
 
 class Recordings:
     def __init__(self, groups: list[Group]) -> None:
         self._arena, self._groups = Arena(), groups
-        self.kept: dict[int, Recording | None] = {}
+        self.kept: dict[Hashable, Recording | None] = {}
 
-    def bucket_of(self, tokens: int) -> int | None:
-        """Returns the batch size to pad to, or None to run in plain Python.
+    def bucket_of(self, tokens: int, is_decode: bool) -> int | None:
+        """Returns the token count to pad to, or None to run in plain Python.
 
         Here padding would cost as much as it adds.
         """
-        return tokens if tokens <= _MOST_RECORDED_TOKENS and native.library() else None
+        return tokens if is_decode and tokens <= _MOST_RECORDED_TOKENS and native.library() else None
 
-    def run(self, bucket: int, step: Step) -> Tensor:
+    def run(self, bucket: Hashable, step: Step) -> Tensor:
         if bucket not in self.kept:
             recording = Recording(step, self._arena)
             # A plain step begins with a check between the ranks, so all must replay or none.
@@ -50,14 +52,18 @@ class CudaGraphs:
     def __init__(self, groups: Sequence[Group] = ()) -> None:
         self._groups = list(groups)
         self._pool: Any = None
-        self.kept: dict[int, tuple[torch.cuda.CUDAGraph, Tensor] | None] = {}
+        self.kept: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor] | None] = {}
 
-    def bucket_of(self, tokens: int) -> int | None:
-        return 1 << (tokens - 1).bit_length()
+    def bucket_of(self, tokens: int, is_decode: bool) -> int | None:
+        if is_decode:
+            return 1 << (tokens - 1).bit_length()
+        if tokens <= _PREFILL_MULTIPLE:
+            return max(1 << (tokens - 1).bit_length(), 16)
+        return -(-tokens // _PREFILL_MULTIPLE) * _PREFILL_MULTIPLE if tokens <= _MOST_CAPTURED_PREFILL else None
 
-    def run(self, bucket: int, step: Step) -> Tensor:
+    def run(self, bucket: Hashable, step: Step) -> Tensor:
         if bucket not in self.kept:
-            self.kept[bucket] = self._capture(step)
+            return self._run_and_capture(bucket, step)
         if (captured := self.kept[bucket]) is None:
             return step()
         graph, output = captured
@@ -71,19 +77,21 @@ class CudaGraphs:
         self.kept.clear()
         self._pool = None
 
-    def _capture(self, step: Step) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
+    def _run_and_capture(self, bucket: Hashable, step: Step) -> Tensor:
+        """A capture runs nothing, so the step runs exactly once. A recurrent layer's state needs that."""
         # Kernels compile and communicators start on first use, which a capture cannot include.
         stream, watch = torch.cuda.Stream(), WatchForReads()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), watch:
-            step()
+            result = step()
         torch.cuda.current_stream().wait_stream(stream)
         # A rank with no experts reads no routing. All must capture or none, or their collectives would not match.
         if not all_min(not watch.has_read, self._groups):
-            return None
+            self.kept[bucket] = None
+            return result
         graph = torch.cuda.CUDAGraph()
         # By default a CUDA call from any thread, such as a DataLoader's that pins memory, would break the capture.
         with torch.cuda.graph(graph, pool=self._pool, stream=stream, capture_error_mode="thread_local"):
             output = step()
-        self._pool = graph.pool()
-        return graph, output
+        self._pool, self.kept[bucket] = graph.pool(), (graph, output)
+        return result

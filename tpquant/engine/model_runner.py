@@ -42,7 +42,7 @@ class ModelRunner:
         logger.info(
             "KV cache of %s pages; decode steps %s", size.pages, "replay" if self._can_replay else "run in Python"
         )
-        self._inputs: dict[int, tuple[Batch, Batch]] = {}
+        self._inputs: dict[tuple[int, int | None], tuple[Batch, Batch, Tensor]] = {}
         self._fusions: shared_inputs.Fusions = {}
         self._no_mask = no_mask(model.device)
 
@@ -56,26 +56,30 @@ class ModelRunner:
 
     def logits(self, chunks: list[Chunk]) -> Tensor:
         """Returns a row for each chunk that reaches its request's end. They last until the next call."""
-        is_decode = all(chunk.stop - chunk.start == 1 and chunk.reaches_the_end for chunk in chunks)
-        bucket = self.graphs.bucket_of(len(chunks)) if is_decode and self._can_replay else None
+        stops = list(itertools.accumulate(chunk.stop - chunk.start for chunk in chunks))
+        wanted = [stop - 1 for stop, chunk in zip(stops, chunks) if chunk.reaches_the_end]
+        is_decode = len(wanted) == stops[-1]
+        bucket = self.graphs.bucket_of(stops[-1], is_decode) if self._can_replay else None
         if bucket is None:
-            return self._run_once(chunks)
-        is_new = bucket not in self._inputs
+            width = -(-max(chunk.stop for chunk in chunks) // PAGE)
+            batch = self._filled(chunks, *self._new_batch(stops[-1], len(chunks), width))
+            return self._forward(batch, torch.tensor(wanted or [0], device=self.model.device))[: len(wanted)]
+        # A step with prefill has room for the logits of one request or of all, and a row of the table for its padding.
+        rows = None if is_decode else 1 if len(chunks) == 1 else self.cache.size.slots
+        key = bucket, rows
+        is_new = key not in self._inputs
         if is_new:
-            self._inputs[bucket] = self._new_batch(bucket, bucket, self.cache.size.longest)
-        step = functools.partial(self._forward, self._filled(chunks, *self._inputs[bucket]), 0)
+            batches = self._new_batch(bucket, bucket if rows is None else rows + 1, self.cache.size.longest)
+            self._inputs[key] = *batches, batches[1].numbers.new_zeros(rows or 0)
+        on_host, on_device, places = self._inputs[key]
+        if rows is not None:
+            places.copy_(torch.tensor(wanted + [0] * (rows - len(wanted)), device="cpu"))
+        step = functools.partial(self._forward, self._filled(chunks, on_host, on_device), 0 if is_decode else places)
         # A size that comes up once is not worth recording, and a first run sets up what later ones reuse.
-        return (step() if is_new else self.graphs.run(bucket, step))[: len(chunks)]
+        return (step() if is_new else self.graphs.run(key, step))[: len(wanted)]
 
     def close(self) -> None:
         self.graphs.close()
-
-    def _run_once(self, chunks: list[Chunk]) -> Tensor:
-        stops = list(itertools.accumulate(chunk.stop - chunk.start for chunk in chunks))
-        width = -(-max(chunk.stop for chunk in chunks) // PAGE)
-        batch = self._filled(chunks, *self._new_batch(stops[-1], len(chunks), width))
-        wanted = [stop - 1 for stop, chunk in zip(stops, chunks) if chunk.reaches_the_end]
-        return self._forward(batch, torch.tensor(wanted or [0], device=self.model.device))[: len(wanted)]
 
     def _new_batch(self, tokens: int, sequences: int, width: int) -> tuple[Batch, Batch]:
         """Returns an empty batch of arrays, and one of tensors on the device. On the CPU they share their memory."""

@@ -1,10 +1,11 @@
-"""Runs an RMS norm or an MLP's gate as one kernel. That is only faster: the bits are those of the ops that it replaces.
+"""Runs an RMS norm, an MLP's gate or a rotary embedding as one kernel, with the bits of the ops that it replaces.
 
 A module qualifies if its `forward` runs the very ops of a template here, whatever it is called.
 """
 
 import copy
 import functools
+import inspect
 import itertools
 import types
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from tpquant._support import torch_private
 from tpquant._support.origin import package_of
+from tpquant._support.rebinding import with_globals
 from tpquant.invariant.formulas import Formula, Formulas
 from tpquant.kernels import invariant as kernels
 from tpquant.kernels.functions import Function
@@ -29,6 +31,7 @@ _ACTIVATIONS = {
     Function.GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
 }
 _ACTIVATION_NAMES = "act_fn", "activation_fn"
+_ROTARY = "apply_rotary_pos_emb"
 Forward = Callable[..., Any]
 
 
@@ -41,6 +44,12 @@ def fuse_(model: nn.Module) -> None:
                 found[kind] = _norm_forward(module) if not any(module.children()) else _mlp_forward(module)
             if found[kind] is not None:
                 dispatch.set_forward(module, found[kind])
+    if all(map(kernels.can_rotate, {parameter.device for parameter in model.parameters()})):
+        for module in filter(_runs_known_code, model.modules()):
+            if type(module) not in found:
+                found[type(module)] = _rotating_forward(type(module).forward)
+            if found[type(module)] is not None:
+                dispatch.set_forward(module, found[type(module)])
 
 
 def _runs_known_code(module: nn.Module) -> bool:
@@ -161,6 +170,55 @@ def _mlp(gated: Callable[[Tensor, Tensor], Tensor], module: Any, *args: Any, **k
 
 def _gated(function: Function, gate: Tensor, up: Tensor) -> Tensor:
     return kernels.elementwise(gate, up, int(function), 0.0) if _suits(gate, up) else _ACTIVATIONS[function](gate) * up
+
+
+# Rotary embeddings.
+
+
+def _rotating_forward(forward: Forward) -> Forward | None:
+    """Returns an attention's `forward` with one kernel in place of its module's rotary function."""
+    inner: Any = inspect.unwrap(forward)
+    if not isinstance(inner, types.FunctionType) or _ROTARY not in inner.__code__.co_names:
+        return None
+
+    def run(function: Callable[..., Any], formulas: Formulas, dtype: torch.dtype) -> Any:
+        shapes = {"query": (2, 6, 5, 14), "key": (2, 3, 5, 14), "cos": (2, 5, 14), "sin": (2, 5, 14)}
+        return function(*(formulas.input(name, torch.ones(shape, dtype=dtype)) for name, shape in shapes.items()))
+
+    original = inner.__globals__.get(_ROTARY)
+    actual = _formulas(functools.partial(run, original))
+    if actual is None or actual != _formulas(functools.partial(run, _rotated_by_ops)):
+        return None
+    try:
+        return with_globals(forward, {_ROTARY: functools.partial(_rotated, original)})
+    except TypeError:
+        return None
+
+
+def _rotated_by_ops(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    cos, sin, half = cos.unsqueeze(1), sin.unsqueeze(1), query.shape[-1] // 2
+    return tuple(x * cos + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * sin for x in (query, key))
+
+
+def _rotated(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 4 or kwargs or not _suits_rotation(*args):
+        return original(*args, **kwargs)
+    query, key, cos, sin = args
+    rotated = kernels.rotate(query[0].transpose(0, 1), key[0].transpose(0, 1), cos[0], sin[0])
+    return tuple(x[None].transpose(1, 2) for x in rotated)
+
+
+def _suits_rotation(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    """Whether they are one row of tokens, whose heads lie side by side as they will in the kernel's results."""
+    if not (_suits(cos, sin) and cos.ndim == 3 and cos.shape == sin.shape and len(cos) == 1 and cos.shape[2] % 2 == 0):
+        return False
+    return all(
+        _suits(x, cos)
+        and x.ndim == 4
+        and (len(x), *x.shape[2:]) == cos.shape
+        and x.stride(3) <= x.stride(1) <= x.stride(2)
+        for x in (query, key)
+    )
 
 
 def _suits(x: Tensor, other: Tensor | None) -> bool:

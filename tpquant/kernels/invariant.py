@@ -68,6 +68,21 @@ def _softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     return _backend(x).softmax(x, temperature, takes_log).contiguous()
 
 
+def can_rotate(device: torch.device) -> bool:
+    """Whether `rotate` has a kernel there. It saves launches, which only a GPU pays for."""
+    return hasattr(_backend(torch.empty(0, dtype=torch.float32, device=device)), "rotate")
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns `x * cos + rotate_half(x) * sin`, to the bits of those ops, for two `x` of `[tokens, heads, size]`."""
+    tokens, _, size = query.shape
+    _check_shape("a key", key, tokens, key.shape[1], size)
+    _check_shape("the cosines", cos, tokens, size)
+    _check_shape("the sines", sin, tokens, size)
+    assert query.dtype == key.dtype == cos.dtype == sin.dtype and size % 2 == 0
+    return _backend(query, key, cos, sin).rotate(query, key, cos, sin)
+
+
 def new_cache(key: Tensor, value: Tensor, pages: int) -> tuple[Tensor, Tensor]:
     backend = _backend(key, value)
     return backend.new_pages(key, pages, for_keys=True), backend.new_pages(value, pages, for_keys=False)
@@ -176,6 +191,11 @@ elementwise = _define(
     "elementwise(Tensor x, Tensor? factor, int function, float cap) -> Tensor", _elementwise, _like_input
 )
 softmax = _define("softmax(Tensor x, float temperature, bool takes_log) -> Tensor", _softmax, _like_softmax)
+rotate = _define(
+    "rotate(Tensor query, Tensor key, Tensor cos, Tensor sin) -> (Tensor, Tensor)",
+    _rotate,
+    lambda query, key, *others: (_like_input(query), _like_input(key)),
+)
 store = _define(
     "store(Tensor(a!) keys, Tensor(b!) values, Tensor key, Tensor value, Tensor slots) -> ()",
     _store,

@@ -19,6 +19,7 @@ SEGMENT = 256
 _ENOUGH_PROGRAMS = 128
 _SPLIT_PROGRAMS = 512
 _MOST_PARTIALS = 1 << 26  # floats
+_ROTATED_HEADS = 8
 
 
 class Tiles(NamedTuple):
@@ -28,6 +29,15 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int  # two for each tile that is loaded ahead, since its page is looked up first
+
+
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    (tokens, heads, size), kv_heads = query.shape, key.shape[1]
+    outputs = query.new_empty(query.shape), key.new_empty(key.shape)
+    grid = tokens, tiles_in(heads, _ROTATED_HEADS) + tiles_in(kv_heads, _ROTATED_HEADS), 1
+    bound = {"heads": heads, "kv_heads": kv_heads, "size": size, "SIZE": next_power_of_2(size), "HEADS": _ROTATED_HEADS}
+    launch(triton_attention.rotate, grid, (*map(packed, (query, key, cos, sin)), *outputs), 4, **bound)
+    return outputs
 
 
 def store(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:

@@ -277,3 +277,51 @@ def merge(
             next_mixed = tl.load(cell[:, None] + v, mask=exists[:, None], other=0.0)
             peak, total, mixed = _folded(peak, total, mixed, next_peak, next_total, next_mixed)
     tl.store(out + place[:, None] * value_size + v, _result(total, mixed).to(out.dtype.element_ty), mask=v < value_size)
+
+
+@triton.jit
+def _rotate_heads(
+    x: tl.tensor,
+    out: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    first: tl.tensor,
+    heads: tl.tensor,
+    size: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    head, d = first + tl.arange(0, HEADS)[:, None], tl.arange(0, cos.shape[1])[None, :]
+    starts, exists = (tl.program_id(0).to(tl.int64) * heads + head) * size, (head < heads) & (d < size)
+    values = tl.load(x + starts + d, mask=exists).to(tl.float32)
+    partners = tl.load(x + starts + (d + size // 2) % size, mask=exists).to(tl.float32)
+    # Each of torch's three ops rounds.
+    straight = (values * cos).to(out.dtype.element_ty).to(tl.float32)
+    turned = (partners * tl.where(d < size // 2, -1.0, 1.0) * sin).to(out.dtype.element_ty).to(tl.float32)
+    tl.store(out + starts + d, (straight + turned).to(out.dtype.element_ty), mask=exists)
+
+
+@triton.jit
+def rotate(
+    query: tl.tensor,
+    key: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    query_out: tl.tensor,
+    key_out: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    size: tl.constexpr,
+    SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    """Applies a rotary embedding. The grid is (tokens, tiles of HEADS heads of the query and then of the key)."""
+    d, tile, query_tiles = tl.arange(0, SIZE)[None, :], tl.program_id(1), (heads + HEADS - 1) // HEADS
+    places = tl.program_id(0).to(tl.int64) * size + d
+    cosines, sines = (
+        tl.load(cos + places, mask=d < size).to(tl.float32),
+        tl.load(sin + places, mask=d < size).to(tl.float32),
+    )
+    if tile < query_tiles:
+        _rotate_heads(query, query_out, cosines, sines, tile * HEADS, heads, size, HEADS)
+    else:
+        _rotate_heads(key, key_out, cosines, sines, (tile - query_tiles) * HEADS, kv_heads, size, HEADS)
