@@ -71,7 +71,7 @@ bench-peers: install
 	$(BIN)/pip install --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
 
 bench: install
-	for name in layer float_kernels collectives decode drift neighbour plans quality memory training slow_link soak; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in layer float_kernels collectives decode recurrent drift neighbour plans quality memory training slow_link soak; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/decode.py --four-bits
 	$(BIN)/python benchmarks/report.py
 

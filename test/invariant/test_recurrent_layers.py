@@ -9,11 +9,12 @@ import torch
 import transformers
 from support.architectures import CAUSAL, tiny_model
 from support.helpers import assert_equal
+from support.invariance import route_of
 from support.selection import quick_and_slow
 from torch.utils.checkpoint import checkpoint
 from transformers.models.lfm2 import modeling_lfm2
 
-from tpquant import invariant_, quantize_, quantize_for_training_
+from tpquant import Generator, invariant_, logprobs, quantize_, quantize_for_training_
 from tpquant._support.rebinding import with_globals
 from tpquant.invariant import recurrent
 from tpquant.kernels.functions import Action
@@ -68,7 +69,7 @@ def assert_gradients_close(found, expected, tolerance=1e-3):
         assert (actual - wanted).norm() <= tolerance * wanted.norm() + 1e-5
 
 
-@pytest.mark.parametrize("family", quick_and_slow([*ONE_OF_EACH_KIND, "inkling2_text"], MIXERS + OTHERS))
+@pytest.mark.parametrize("family", quick_and_slow(["inkling2_text"], MIXERS + OTHERS))
 def test_a_model_has_the_logits_and_gradients_of_transformers(family):
     theirs, ids = model_of(family).train(), torch.randint(4, 128, (2, 20), generator=torch.Generator().manual_seed(0))
     ours = with_kernels(theirs)
@@ -160,7 +161,7 @@ def test_a_layer_compiles_as_one_graph(family):
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static", "disable_compile": True}])
-@pytest.mark.parametrize("family", quick_and_slow(["qwen3_5_text"], ["bamba", "lfm2", "mamba"]))
+@pytest.mark.parametrize("family", quick_and_slow(["lfm2"], ["qwen3_5_text", "bamba", "mamba"]))
 @torch.no_grad()
 def test_generate_has_the_bits_of_one_pass(family, options):
     model = invariant_(model_of(family).bfloat16())
@@ -182,6 +183,17 @@ def test_a_layer_that_multiplies_by_a_weight_itself_equals_its_trainer(family):
     assert_equal((found := trainer(x)).detach(), sampler(x).detach())
     found.sum().backward()
     assert trainer.dt_proj.weight.grad.any()
+
+
+@pytest.mark.parametrize("family", quick_and_slow(["mamba"], [*ONE_OF_EACH_KIND, "falcon_mamba", "lfm2"]))
+@torch.no_grad()
+def test_a_generator_reuses_slots_and_has_the_bits_of_one_pass(family):
+    model, prompts = quantize_(model_of(family), "int8-exact"), [[5, 9, 40, 7, 11], [8], [30, 6]]
+    completions = (generator := Generator(model, max_batch=2)).generate(prompts, 4, stop_token_ids=[])
+    assert route_of(generator) == "paged"
+    for prompt, completion in zip(prompts, completions, strict=True):
+        logits = invariant_(model)(torch.tensor([prompt + completion.token_ids])).logits[0, len(prompt) - 1 : -1]
+        assert_equal(logprobs(logits, completion.token_ids), completion.logprobs)
 
 
 def test_a_layer_whose_function_computes_something_else_is_left_alone():

@@ -62,6 +62,8 @@ class RecurrentForward:
         cache = args[index] if index < len(args) else cache
         states = CachedStates(cache, tpquant_actions) if tpquant_cache is None else GeneratorStates(tpquant_cache)
         kwargs = {name: value for name, value in kwargs.items() if name not in _ABOUT_PACKING}
+        if tpquant_cache is not None and "attention_mask" in kwargs:
+            kwargs["attention_mask"] = None  # a step has no padding, and Mamba hands on the mask made for attention
         if index < len(args):
             return self._forward(module, *args[:index], states, *args[index + 1 :], **kwargs)
         return self._forward(module, *args, cache=states, **kwargs)
