@@ -66,13 +66,22 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Builds llama.cpp for this CPU, which takes several minutes. Without it, `make bench` leaves that peer out.
+# Builds llama.cpp for this CPU and exports two models for OpenVINO, which takes several minutes. Without them,
+# `make bench` leaves those peers out. The exporter needs an older transformers, and so an environment of its own.
+OPENVINO := openvino==2026.4.1
 bench-peers: install
 	$(BIN)/pip install --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
+	$(BIN)/pip install --no-deps $(OPENVINO)  # without its telemetry
+	$(PYTHON) -m venv .venv-openvino
+	.venv-openvino/bin/pip install --quiet $$(grep ^torch== constraints.txt) optimum-intel==2.4.0 $(OPENVINO)
+	.venv-openvino/bin/pip uninstall --quiet --yes openvino-telemetry torchvision
+	for size in 360M 1.7B; do .venv-openvino/bin/optimum-cli export openvino --task text-generation-with-past \
+	    --weight-format int8 --sym --disable-convert-tokenizer --model HuggingFaceTB/SmolLM2-$$size-Instruct \
+	    build/openvino/SmolLM2-$$size-Instruct || exit; done
 
 bench: install
-	for name in layer float_kernels collectives decode recurrent drift neighbour plans quality memory training slow_link soak; do $(BIN)/python benchmarks/$$name.py || exit; done
-	$(BIN)/python benchmarks/decode.py --four-bits
+	for name in layer float_kernels collectives recurrent drift neighbour plans quality memory training slow_link soak; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for suite in decode long large transformers; do $(BIN)/python benchmarks/decode.py $$suite || exit; done
 	$(BIN)/python benchmarks/report.py
 
 clean:

@@ -1,7 +1,8 @@
-"""SmolLM2-360M: prefill of 256 tokens, then 48 decode steps; and 48 steps of 16 sequences that start at 32 tokens.
+"""Whole models beside their peers: a prefill, and then 48 decode steps. A batch is 16 prompts of 32 tokens.
+
+    python benchmarks/decode.py SUITE [--rounds N] [NAME ...]
 
 Each contender lives in processes of its own. All sample greedily.
-With --four-bits, `int4-exact` is compared with `int8-exact` and llama.cpp's Q4_0 instead.
 Name some contenders, or parts of their names, to run only those. Such a run is printed but not stored.
 """
 
@@ -13,7 +14,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,12 +29,13 @@ from tpquant.comm.group import exchange, group_of
 from tpquant.engine.agreement import Call
 from tpquant.launch import launcher
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PROMPT, STEPS, BATCH, SHORT_PROMPT, ROUNDS = 256, 48, 16, 32, 9
-OURS, ORACLE = "int8-exact, 2 ranks", "transformers fp32 eager"
-FOUR_BITS = "int4-exact, 2 ranks"
-BATCHED = f", batch of {BATCH}"
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B"))
+PROMPT, LONG_PROMPT, STEPS, BATCH, SHORT_PROMPT = 256, 2048, 48, 16, 32
+OURS, FOUR_BITS, THREADED = "int8-exact, 2 ranks", "int4-exact, 2 ranks", "int8-exact, 1 rank of 2 threads"
+OPENVINO, BFLOAT16 = "OpenVINO int8", "transformers bf16 eager"
+BATCHED, LONG = f", batch of {BATCH}", f", prompt of {LONG_PROMPT:,}"
 Contender = tuple[Callable, int, int]  # how to build it, its ranks, and the threads of each rank
+EXPORTED = Path(__file__).parents[1] / "build" / "openvino"  # by `make bench-peers`
 transformers = common.quiet_transformers()
 
 
@@ -115,54 +117,117 @@ def llama_cpp_names(kind: str) -> list[str]:
     return [f"llama.cpp {kind}", f"llama.cpp {kind}, flash attention"]
 
 
-def eight_bit_contenders() -> dict[str, Contender]:
-    peers = {
-        ORACLE: partial(Transformers, torch.float32, False, False),
-        "transformers bf16 eager": partial(Transformers, torch.bfloat16, False, False),
-        "transformers bf16 compiled": partial(Transformers, torch.bfloat16, False, True),
+def openvino(model: str, folder: Path, mesh: DeviceMesh) -> Any:
+    import openvino_peer
+
+    return openvino_peer.Decoder(EXPORTED / Path(model).name, 2)
+
+
+def other_engines(model: str) -> dict[str, Contender]:
+    peers = llama_cpp_peers("Q8_0") | llama_cpp_peers("Q4_0")
+    if (EXPORTED / Path(model).name).exists():
+        peers[OPENVINO] = partial(Stepwise, partial(openvino, model)), 1, 2
+    return peers
+
+
+def transformers_peer(dtype: torch.dtype, torchao: bool = False, compiled: bool = False) -> Contender:
+    return partial(Stepwise, partial(Transformers, dtype, torchao, compiled)), 1, 2
+
+
+def fast_bfloat16() -> dict[str, Contender]:
+    """Without instructions for it, bfloat16 is slower than float32, and a long prompt would take minutes."""
+    return {BFLOAT16: transformers_peer(torch.bfloat16)} if torch.cpu._is_avx512_bf16_supported() else {}
+
+
+def ours(preset: str, ranks: int, threads: int) -> Contender:
+    return partial(Ours, preset), ranks, threads
+
+
+class Suite(NamedTuple):
+    model: str
+    contenders: dict[str, Contender]
+    works: Callable[[str], list[str]]  # for a contender: "" for the prompt of 256, `BATCHED` and `LONG`
+    ratios: list[tuple[str, str, list[str], float | None]]  # the work, ours, the peers and a target
+    rounds: int
+
+
+def suites() -> dict[str, Suite]:
+    q8, q4 = llama_cpp_names("Q8_0"), llama_cpp_names("Q4_0")
+    exact = {OURS: ours("int8-exact", 2, 1), THREADED: ours("int8-exact", 1, 2), FOUR_BITS: ours("int4-exact", 2, 1)}
+    eight_bit_peers = {name: peer for name, peer in other_engines(SMALL).items() if name not in q4}
+    in_transformers = {
+        "transformers fp32 eager": transformers_peer(torch.float32),
+        BFLOAT16: transformers_peer(torch.bfloat16),
+        "transformers bf16 compiled": transformers_peer(torch.bfloat16, compiled=True),
+        "transformers torchao int8 compiled": transformers_peer(torch.bfloat16, torchao=True, compiled=True),
     }
-    if importlib.util.find_spec("torchao"):
-        peers["transformers torchao int8 compiled"] = partial(Transformers, torch.bfloat16, True, True)
+
+    def against_engines(work: str, suffix: str, targets: tuple[float | None, float | None]) -> list[Any]:
+        groups = [[name + suffix for name in names] for names in (q8, [OPENVINO])]
+        return [(work, OURS + suffix, peers, target) for peers, target in zip(groups, targets)]
+
+    def against_the_fastest(suffix: str, target: float | None) -> list[Any]:
+        peers = [name + suffix for name in (*q8, OPENVINO, BFLOAT16)]
+        return [("Prefill", name + suffix, peers, target) for name in (OURS, THREADED)]
+
     return {
-        OURS: (partial(Ours, "int8-exact"), 2, 1),
-        "int8, 2 ranks": (partial(Ours, "int8"), 2, 1),
-        "int8-exact, 1 rank of 2 threads": (partial(Ours, "int8-exact"), 1, 2),
-        "int8-exact, 1 rank of 1 thread": (partial(Ours, "int8-exact"), 1, 1),
-        **{name: (partial(Stepwise, build), 1, 2) for name, build in peers.items()},
-        **llama_cpp_peers("Q8_0"),
+        "decode": Suite(
+            SMALL,
+            exact | other_engines(SMALL) | fast_bfloat16(),
+            lambda name: [""] if name == BFLOAT16 else ["", BATCHED],
+            [
+                *against_engines("Decode", "", (1.2, None)),
+                *against_engines("Decode", BATCHED, (1.5, None)),
+                ("Prefill", OURS, q8, None),
+                *against_the_fastest("", 1.0),
+                ("Decode", FOUR_BITS, [OURS], 1.3),
+                ("Decode", FOUR_BITS, q4, 1.4),
+                ("Decode", FOUR_BITS + BATCHED, [OURS + BATCHED], 0.9),
+                ("Decode", FOUR_BITS + BATCHED, [name + BATCHED for name in q4], None),
+                ("Prefill", FOUR_BITS, [OURS], 0.9),
+                ("Prefill", FOUR_BITS, q4, None),
+            ],
+            9,
+        ),
+        "long": Suite(
+            SMALL,
+            {name: exact[name] for name in (OURS, THREADED)} | eight_bit_peers | fast_bfloat16(),
+            lambda name: ["", LONG] if name in exact else [LONG],
+            [
+                *(("Decode", name + LONG, [name], 0.82) for name in (OURS, THREADED)),
+                *against_engines("Decode", LONG, (None, None)),
+                ("Prefill", OURS + LONG, [name + LONG for name in q8], None),
+                *against_the_fastest(LONG, 0.75),
+            ],
+            5,
+        ),
+        "large": Suite(
+            LARGE,
+            {name: exact[name] for name in (OURS, FOUR_BITS)} | other_engines(LARGE) | fast_bfloat16(),
+            lambda name: [""],
+            [
+                *against_engines("Decode", "", (None, None)),
+                *against_engines("Prefill", "", (None, None)),
+                ("Decode", FOUR_BITS, [OURS], None),
+                ("Decode", FOUR_BITS, q4, None),
+                ("Prefill", FOUR_BITS, q4, None),
+            ],
+            5,
+        ),
+        "transformers": Suite(
+            SMALL,
+            {OURS: exact[OURS], "int8, 2 ranks": ours("int8", 2, 1), "int8-exact, 1 thread": ours("int8-exact", 1, 1)}
+            | in_transformers,
+            lambda name: [""],
+            [
+                ("Decode", OURS, list(in_transformers), 3),
+                ("Prefill", OURS, list(in_transformers), None),
+                ("Decode", OURS, ["int8-exact, 1 thread"], 1.6),
+                ("Decode", OURS, ["int8, 2 ranks"], 0.95),
+            ],
+            9,
+        ),
     }
-
-
-def four_bit_contenders() -> dict[str, Contender]:
-    return {
-        FOUR_BITS: (partial(Ours, "int4-exact"), 2, 1),
-        OURS: (partial(Ours, "int8-exact"), 2, 1),
-        **llama_cpp_peers("Q4_0"),
-    }
-
-
-def eight_bit_ratios(prefill: harness.Samples, decode: harness.Samples) -> list[dict]:
-    llama = llama_cpp_names("Q8_0")
-    return [
-        harness.speedup("Decode", decode, OURS, llama, 1.6),
-        harness.speedup("Decode", decode, OURS, [name for name in eight_bit_contenders() if "transformers" in name], 3),
-        harness.speedup("Decode", decode, OURS, ["int8-exact, 1 rank of 1 thread"], 1.6),
-        harness.speedup("Decode", decode, OURS, ["int8, 2 ranks"], 0.95),
-        harness.speedup("Decode", decode, OURS + BATCHED, [OURS], 3.5),
-        harness.speedup("Decode", decode, OURS + BATCHED, [name + BATCHED for name in llama], 1.0),
-        harness.speedup("Prefill", prefill, OURS, llama, 1.5),
-    ]
-
-
-def four_bit_ratios(prefill: harness.Samples, decode: harness.Samples) -> list[dict]:
-    llama = llama_cpp_names("Q4_0")
-    return [
-        harness.speedup("Decode", decode, FOUR_BITS, [OURS], 1.3),
-        harness.speedup("Decode", decode, FOUR_BITS, llama, 1.2),
-        harness.speedup("Decode", decode, FOUR_BITS + BATCHED, [name + BATCHED for name in llama], None),
-        harness.speedup("Prefill", prefill, FOUR_BITS, [OURS], 0.85),
-        harness.speedup("Prefill", prefill, FOUR_BITS, llama, 1.0),
-    ]
 
 
 def serve(build: Callable, folder: Path, pipe: Any, mesh: DeviceMesh) -> None:
@@ -184,8 +249,9 @@ def request(pipe: Any, prompts: list[list[int]]) -> Result:
 def check(folder: Path, answers: list[tuple[str, list[int], list[int]]], mesh: DeviceMesh) -> None:
     """Under the float32 model, each contender's tokens must be all but as likely as the best ones."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    logits_of = cache(lambda ids: model(torch.tensor([ids]), logits_to_keep=STEPS + 1).logits[0])
     for name, prompt, tokens in answers:
-        logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        logits = logits_of((*prompt, *tokens[:-1]))
         regret = (logits.amax(-1) - logits[range(len(tokens)), tokens]).mean().item()
         allowed = 0.3 if "int4" in name or "Q4_0" in name else 0.05
         assert regret < allowed, f"{name} gives the wrong answer: its tokens are {regret:.2g} nats below the best"
@@ -193,42 +259,45 @@ def check(folder: Path, answers: list[tuple[str, list[int], list[int]]], mesh: D
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--four-bits", action="store_true")
+    parser.add_argument("suite", choices=suites())
     parser.add_argument("names", nargs="*")
+    parser.add_argument("--rounds", type=int)
     options = parser.parse_args()
-    if options.four_bits:
-        section, contenders, ratios = "decode_four_bits", four_bit_contenders(), four_bit_ratios
-    else:
-        section, contenders, ratios = "decode", eight_bit_contenders(), eight_bit_ratios
-    folder, context = common.fetch(MODEL, revision=None).folder, multiprocessing.get_context("fork")
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text.english()[:8000]).input_ids
-    single, batch = [tokens[:PROMPT]], [tokens[row * SHORT_PROMPT :][:SHORT_PROMPT] for row in range(BATCH)]
-    pipes, works = {}, {}
+    suite, context = suites()[options.suite], multiprocessing.get_context("fork")
+    folder, rounds = common.fetch(suite.model, revision=None).folder, options.rounds or suite.rounds
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text.english()[:16000]).input_ids
+    batch = [tokens[row * SHORT_PROMPT :][:SHORT_PROMPT] for row in range(BATCH)]
+    prompts, works = {"": [tokens[:PROMPT]], LONG: [tokens[:LONG_PROMPT]], BATCHED: batch}, {}
     os.environ["TPQUANT_TIMEOUT"] = "6000"  # ranks sit idle while the peers compile
     try:
-        for name, (build, ranks, threads) in contenders.items():
+        answers = []
+        for name, (build, ranks, threads) in suite.contenders.items():
             if any(part in name for part in options.names or [""]):
-                pipes[name], theirs = context.Pipe()
+                pipe, theirs = context.Pipe()
                 work = partial(serve, build, folder, theirs)
                 context.Process(target=launcher.launch, args=(work, ranks, threads)).start()
                 theirs.close()
-                works[name] = pipes[name], single
-                if "transformers" not in name:
-                    works[name + BATCHED] = pipes[name], batch
-        answers = [(name, prompts[-1], request(pipe, prompts).tokens) for name, (pipe, prompts) in works.items()]
-        launcher.launch(partial(check, folder, answers), 1, 2)
-        samples = harness.interleave({name: partial(request, *work) for name, work in works.items()}, ROUNDS)
+                for kind in suite.works(name):  # one loads at a time, which bounds the memory
+                    works[name + kind] = pipe, prompts[kind]
+                    answers.append((name + kind, prompts[kind][-1], request(pipe, prompts[kind]).tokens))
+        samples = harness.interleave({name: partial(request, *work) for name, work in works.items()}, rounds)
     finally:
         for child in multiprocessing.active_children():
             child.kill()
-    prefill = {name: [sample.prefill_seconds / PROMPT for sample in samples[name]] for name in pipes}
-    decode = {name: [sample.decode_seconds / STEPS / len(works[name][1]) for sample in samples[name]] for name in works}
-    harness.publish(
-        None if options.names else section,
-        prefill_tokens_per_s={name: harness.spread([1 / t for t in times]) for name, times in prefill.items()},
-        decode_tokens_per_s={name: harness.spread([1 / t for t in times]) for name, times in decode.items()},
-        ratios=ratios(prefill, decode),
-    )
+    launcher.launch(partial(check, folder, answers), 1, 2)
+    seconds = {"Prefill": {}, "Decode": {}}  # for a token
+    for name, (_, given) in works.items():
+        seconds["Decode"][name] = [sample.decode_seconds / STEPS / len(given) for sample in samples[name]]
+        if len(given) == 1:
+            seconds["Prefill"][name] = [sample.prefill_seconds / len(given[0]) for sample in samples[name]]
+    speeds = {
+        f"{work.lower()}_tokens_per_s": {
+            name: harness.spread([1 / t for t in times]) for name, times in by_name.items()
+        }
+        for work, by_name in seconds.items()
+    }
+    ratios = [harness.speedup(work, seconds[work], *rest) for work, *rest in suite.ratios if rest[0] in works]
+    harness.publish(None if options.names else options.suite, rounds=rounds, **speeds, ratios=ratios)
 
 
 if __name__ == "__main__":

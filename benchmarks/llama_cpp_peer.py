@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-CAPACITY = 512
+CAPACITY = 2048  # of one call
 
 
 def convert(folder: Path, target: Path, kind: str) -> None:
@@ -51,22 +51,23 @@ class Decoder:
     def __init__(self, path: Path, threads: int, flash_attention: bool) -> None:
         self._owner = llama_cpp.Llama(str(path), n_ctx=32, verbose=False, use_mmap=False)
         self._threads, self._flash_attention = threads, flash_attention
-        self._contexts: dict[int, object] = {}
+        self._contexts: dict[tuple[int, int], object] = {}
         self._batch = llama_cpp.llama_batch_init(CAPACITY, 0, 1)
 
     def prefill(self, prompts: list[list[int]]) -> torch.Tensor:
-        if len(prompts) not in self._contexts:
-            self._contexts[len(prompts)] = self._new_context(len(prompts))
-        self._context, self._lengths = self._contexts[len(prompts)], [0] * len(prompts)
+        shape = len(prompts), len(prompts[0])
+        if shape not in self._contexts:
+            self._contexts[shape] = self._new_context(*shape)
+        self._context, self._lengths = self._contexts[shape], [0] * len(prompts)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
         return self._evaluate(prompts)
 
     def step(self, tokens: list[int]) -> torch.Tensor:
         return self._evaluate([[token] for token in tokens])
 
-    def _new_context(self, sequences: int) -> object:
+    def _new_context(self, sequences: int, prompt: int) -> object:
         options = llama_cpp.llama_context_default_params()
-        options.n_seq_max, options.n_ctx = sequences, max(CAPACITY, 256 * sequences)
+        options.n_seq_max, options.n_ctx = sequences, (prompt // 256 + 1) * 256 * sequences
         options.n_threads = options.n_threads_batch = self._threads
         options.flash_attn_type = int(self._flash_attention)
         return llama_cpp.llama_init_from_model(self._owner.model, options)

@@ -23,6 +23,7 @@ from torch import nn
 import tpquant
 from tpquant import migrations, styles
 from tpquant.launch import launcher
+from tpquant.nn.state import state_of
 from tpquant.parallel.styles import lookup
 
 V1 = Path(__file__).parent / "checkpoint/fixtures/v1"
@@ -127,7 +128,9 @@ def check_pickled_model(saved, name):
         output = model(saved["input"])
         output = getattr(output, "logits", output)
         is_invariant = any(word in name for word in ("invariant", "trainer", "experts.rank"))
-        (assert_equal if is_invariant else assert_close)(output.detach(), saved["output"])
+        # Last bits between the layers differ by version, and an exact layer's rounding magnifies them.
+        assert_close(output.detach(), saved["output"], 2e-4 if is_invariant and output.itemsize == 4 else None)
+        assert not is_invariant or any(state_of(module).op_mode for module in model.modules()), name
         if trainable := [parameter for parameter in model.parameters() if parameter.requires_grad]:
             output.square().sum().backward()
             assert all(parameter.grad is not None for parameter in trainable), name

@@ -101,6 +101,12 @@ def test_refuses_what_cannot_be_exact(name):
     assert_close(completion.logprobs, logprobs(logits, completion.token_ids), 1e-4)
 
 
+@pytest.mark.parametrize("name", quick_and_slow(["MiniMaxForCausalLM"], ["GPTNeoForCausalLM"]))
+def test_refuses_packed_sequences_that_a_models_own_layers_would_mix(name):
+    with pytest.raises(RuntimeError, match="cannot keep packed sequences apart"):
+        invariant_(models(name)[0])(TOKENS[:, :8], position_ids=torch.arange(8)[None] % 4)
+
+
 class TokenShift(nn.Module):
     def __init__(self, inner):
         super().__init__()

@@ -80,6 +80,13 @@ def test_before_or_after_sharding(mesh, family):
         assert_equal(prefill_and_decode(model, SEQUENCES), expected)
 
 
+@on_ranks(2)
+def test_names_float_layers_that_were_split_before_the_others_were_quantized(mesh):
+    model = quantize_(parallelize(tiny("llama"), mesh), "int8-exact", lambda module, name: "mlp" in name)
+    with pytest.warns(UserWarning, match=r"Linear \(model.layers.0.self_attn.o_proj and 1 more\): the ranks add"):
+        invariant_(model)
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_transformers_generate_and_pickling(cache):
     model = pickle.loads(pickle.dumps(exact("gemma2")))

@@ -45,6 +45,25 @@ def warn_of_inexact_layers(model: nn.Module) -> None:
     """Names the invariant model's layers whose format lets their last bits vary."""
     if inexact := [(name, layer) for name, layer in inexact_layers(model) if state_of(layer).op_mode is Invariant]:
         _warn("only an exact preset, such as int8-exact, fixes a quantized layer's last bits", inexact, 4)
+    summed = [(name, layer) for name, layer in model.named_modules() if _adds_floats_across_ranks(layer)]
+    if summed and has_exact_preset(model):
+        _warn("the ranks add their floats. Quantize the model before sharding it, and they will not", summed, 4)
+
+
+def _adds_floats_across_ranks(layer: nn.Module) -> bool:
+    """Whether it is an invariant float layer whose inputs are split."""
+    state = state_of(layer)
+    if (
+        state.op_mode is not Invariant
+        or state.site is None
+        or state.site.group.size == 1
+        or _is_exact(layer) is not None
+    ):
+        return False
+    layout = state.site.layouts.get("down_proj" if modules.is_experts(layer) else "weight")
+    if layout is None or not (modules.is_linear(layer) or modules.is_experts(layer)):
+        return False
+    return layout.dim == modules.is_experts(layer) + (not modules.stores_transposed(layer))
 
 
 def inexact_layers(model: nn.Module) -> Named:

@@ -64,7 +64,7 @@ def positioned(wanted: tuple[str, ...], module: Any, *args: Any, **kwargs: Any) 
         for given in mask.values() if isinstance(mask, dict) else [mask]:
             if has_our_attention and isinstance(given, Tensor) and given.ndim == 4 and given.is_cuda:
                 attention.check_mask(given)
-    if packed is not None and not has_our_attention and "tpquant_actions" not in wanted:
+    if packed is not None and "tpquant_actions" not in wanted and (not has_our_attention or _has_other_mixers(module)):
         require(packed.is_one_sequence(), f"{type(module).__name__} cannot keep packed sequences apart")
     make_mask = None if packed is None else functools.partial(masks.packed_mask, packed)
     is_checkpointed = "tpquant_actions" in wanted and module.training and module.is_gradient_checkpointing
@@ -135,6 +135,12 @@ def _counts_in_its_own_way(module: nn.Module) -> bool:
     """Whether it finds positions itself, and not from 0: after a padding index as RoBERTa does, or in images."""
     holders = module, sys.modules.get(type(module).__module__)
     return hasattr(module, "get_rope_index") or any(hasattr(x, "create_position_ids_from_input_ids") for x in holders)
+
+
+def _has_other_mixers(model: Any) -> bool:
+    """Whether its config names layers that mix tokens by other means than attention."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return any(word in kind for kind in kinds for word in ("linear", "mamba", "conv", "hybrid", "recurrent"))
 
 
 def _window(config: Any) -> int | None:
