@@ -31,6 +31,17 @@ def ratio_table(ratios: list[dict]) -> str:
     return table(["Work", "Ours", "Against", "Speed ratio"], rows)
 
 
+def speed_table(results: dict) -> str:
+    rows = []
+    for suite, model in {"decode": "360M", "long": "360M", "large": "1.7B"}.items():
+        decode, prefill = (results[suite][f"{work}_tokens_per_s"] for work in ("decode", "prefill"))
+        for name in (name for name in decode if suite != "long" or "prompt" in name):
+            rows.append(
+                [model, name, with_spread(decode[name], 1), with_spread(prefill[name], 0) if name in prefill else ""]
+            )
+    return table(["Model", "Contender", "Decode, tokens/s", "Prefill, tokens/s"], rows)
+
+
 def chart(ratios: list[dict], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(10, 0.26 * len(ratios) + 1), layout="constrained")
     places = range(len(ratios))
@@ -92,8 +103,8 @@ def fill(page: Path, blocks: dict[str, str]) -> None:
 def main() -> None:
     results = json.loads(harness.RESULTS.read_text())
     ratios = {name: [r for r in part.get("ratios", []) if "median" in r] for name, part in results.items()}
-    decode, memory, training, link, soak = map(results.get, ("decode", "memory", "training", "slow_link", "soak"))
-    prefill, planning = decode["prefill_tokens_per_s"], results["plans"]["planning_seconds"]
+    memory, training, link, soak = map(results.get, ("memory", "training", "slow_link", "soak"))
+    planning = results["plans"]["planning_seconds"]
     blocks = {
         "machine": machine_table(results),
         **{name: ratio_table(rows) for name, rows in ratios.items()},
@@ -140,13 +151,7 @@ def main() -> None:
             "resident memory\nof {resident_mb} MB grew by {growth_mb} MB after the first 500, or by up to "
             "{growth_with_free_mb} MB with the freed memory that glibc keeps."
         ).format(**soak["collectives"], **soak["decoding"]),
-        "speeds": table(
-            ["Contender", "Decode, tokens/s", "Prefill, tokens/s"],
-            [
-                [name, with_spread(speed, 1), with_spread(prefill[name], 0) if name in prefill else ""]
-                for name, speed in decode["decode_tokens_per_s"].items()
-            ],
-        ),
+        "speeds": speed_table(results),
         "quality": table(
             ["Preset", "Bits a weight", "KL from fp32", "Perplexity"],
             [[f"`{name}`", *row.values()] for name, row in results["quality"]["presets"].items()],
@@ -166,7 +171,7 @@ def main() -> None:
     }
     fill(DOCS / "performance.md", blocks)
     chart(
-        [*ratios["layer"], *ratios["collectives"], *ratios["decode"], *ratios["decode_four_bits"]],
+        [*ratios["layer"], *ratios["collectives"], *ratios["decode"], *ratios["long"]],
         DOCS / "benchmarks.png",
     )
     chart_of_presets(results, DOCS / "presets.png")
