@@ -217,14 +217,17 @@ def has_shallow_dot(ir):
     return any(int(depth) < 4 * int(width) for depth, width in operands)
 
 
+def constants_of(launch):
+    return dict(zip(launch.launcher.kernel.arg_names[::-1], launch.launcher.bound[::-1]))
+
+
 def loop_budget(case, launch, arch):
     """Returns the measured loop's size, scaled to a warp's work in this launch, or None if none was measured."""
     by_kernel = MEASURED_LOOPS.get(".".join(triton.__version__.split(".")[:2]), {})
     measured = by_kernel.get(launch.name, {}).get(case.format)
     if not measured or (arch, case.shape, case.dtype) != (90, SQUARE, torch.bfloat16) or case.use == "backward":
         return None
-    launcher, x = launch.launcher, launch.arguments[0]
-    constants = dict(zip(launcher.kernel.arg_names[::-1], launcher.bound[::-1]))
+    launcher, x, constants = launch.launcher, launch.arguments[0], constants_of(launch)
     codes = constants["OUTPUTS"] * constants["CHUNK"] * constants.get("CHUNKS", 1) / launcher.options["num_warps"]
     if launch.name == "few_tokens":
         return measured * codes / (16 * 256) if constants["ROWS"] == 8 else None
@@ -234,7 +237,8 @@ def loop_budget(case, launch, arch):
 
 def faults_in(code, launch, arch, budget):
     faults = []
-    if code.spilled_bytes:
+    # These two keep a table on the stack, for angles so large that they need a slow reduction.
+    if code.spilled_bytes and constants_of(launch).get("FUNCTION") not in (Function.COS, Function.SIN):
         faults.append(f"spills {code.spilled_bytes} bytes")
     if code.shared_kib > SHARED_KIB[arch]:
         faults.append(f"needs more than {SHARED_KIB[arch]} KiB of shared memory")

@@ -88,13 +88,12 @@ class Problem(NamedTuple):
         return run if self.has_aligned_rows and self.spec.col_block % run == 0 else 1
 
     def as_int8(self) -> "Problem":
-        """Returns the problem of the int8 weight that a nested one expands to, with aligned rows."""
+        """Returns the problem of the int8 weight that a nested one expands to."""
         layout, spec = self.layout, self.spec._replace(col_block=0, col_offset=0, extra=0)
-        pitch = -(-layout.inputs // ALIGNMENT) * ALIGNMENT
-        layout = layout._replace(expert_stride=layout.outputs * pitch, row_stride=pitch, col_stride=1, col_offset=0)
-        layout = layout.with_scale_strides(self.extra_strides)
-        weight = torch.int8, torch.float32, True, self.extra_aligned, layout, spec
-        return Problem(*self[: self._fields.index("element")], *weight)
+        strides = {"expert_stride": layout.outputs * layout.inputs, "row_stride": layout.inputs, "col_stride": 1}
+        layout = layout._replace(**strides, col_offset=0).with_scale_strides(self.extra_strides)
+        call = self.tokens, self.dtype, self.out_dtype, self.bias_dtype, self.ends_dtype
+        return Problem(*call, torch.int8, torch.float32, True, self.extra_aligned, layout, spec)
 
     @property
     def codes_in_a_load(self) -> int:

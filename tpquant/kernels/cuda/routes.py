@@ -1,7 +1,7 @@
 """Prepares the launches of a problem's GEMM once, so that a call only allocates and launches."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from tpquant.kernels.interface import Weight
 
 _DECODED_AT_ONCE = 4096
 _FINISHED_AT_ONCE = 1024
+_NOT_NESTED: dict[str, Any] = {"first_run": None, "nested_layout": None, "NESTED_BLOCK": 0, "RUN": 0}
 
 
 class Parts(NamedTuple):
@@ -91,22 +92,13 @@ class _TritonGemm(Route):
         assert choice.tiles is not None
         self._tiles = tiles = choice.tiles
         self._is_for_few, self._is_nested = choice.gemm is Gemm.FEW_TOKENS, problem.expands_to_int8
-        nesting = {"first_run": None, "nested_layout": None, "NESTED_BLOCK": 0, "RUN": 0}
+        nesting = _NOT_NESTED
         if self._is_nested:
-            run, block = problem.nested_run, problem.spec.col_block
-            first_run, nested_layout = problem.first_code // run, problem.layout.in_loads_of(run)
-            problem = problem.as_int8()
-            self._expand = Launcher(
-                triton_nested.expand_rows,
-                pitch=problem.layout.row_stride,
-                first_run=first_run,
-                layout=nested_layout,
-                BLOCK=block,
-                RUN=run,
-                CHUNK=_DECODED_AT_ONCE if run > 1 else _DECODED_AT_ONCE // 4,
-            )
-            if not tiles.expands_first:
-                nesting = {"first_run": first_run, "nested_layout": nested_layout, "NESTED_BLOCK": block, "RUN": run}
+            nesting, problem = _nesting(problem), problem.as_int8()
+        if tiles.expands_first:
+            chunk = _DECODED_AT_ONCE // (1 if nesting["RUN"] > 1 else 4)
+            self._expand = Launcher(triton_nested.expand_rows, inputs=problem.layout.inputs, **nesting, CHUNK=chunk)
+            nesting = _NOT_NESTED
         self._layout = layout = problem.layout
         spec = problem.spec
         self._gemm = Launcher(
@@ -152,16 +144,15 @@ class _TritonGemm(Route):
         tiles, layout = self._tiles, self._layout
         rows = x.tokens * self.choice.operand.limbs
         output_tiles, token_tiles = tiles_in(layout.outputs, tiles.outputs), _token_tiles(x.tokens, rows, tiles, layout)
+        last = *others, x.tokens, x.pitch
         if self._is_for_few:
-            self._gemm(
-                (output_tiles, token_tiles, tiles.splits), x.rows, x.scales, codes, pairs, *others, x.tokens, x.pitch
-            )
+            self._gemm((output_tiles, token_tiles, tiles.splits), x.rows, x.scales, codes, pairs, *last)
             return
         row_sums = None
         if tiles.expands_first or tiles.sums_rows_first:
             row_sums = self._empty((layout.outputs,), torch.int32)
         if tiles.expands_first:
-            expanded = self._empty((layout.outputs, layout.row_stride), torch.int8)
+            expanded = self._empty((layout.outputs, layout.inputs), torch.int8)
             self._expand((layout.outputs, 1, 1), codes, pairs, expanded, row_sums)
             codes, pairs, row_sums = expanded, None, row_sums if tiles.sums_rows_first else None
         elif tiles.sums_rows_first:
@@ -172,17 +163,7 @@ class _TritonGemm(Route):
             codes = Descriptor(
                 codes, [layout.outputs, layout.inputs], [layout.row_stride, 1], [tiles.outputs, tiles.chunk]
             )
-        self._gemm(
-            (token_tiles, output_tiles, tiles.splits),
-            operand,
-            x.scales,
-            codes,
-            pairs,
-            *others,
-            x.tokens,
-            x.pitch,
-            row_sums,
-        )
+        self._gemm((token_tiles, output_tiles, tiles.splits), operand, x.scales, codes, pairs, *last, row_sums)
 
 
 class _Grouped(Route):
@@ -306,6 +287,13 @@ class Finisher:
     ) -> None:
         grid = out.numel() // self._outputs, tiles_in(self._outputs, _FINISHED_AT_ONCE), 1
         self._launcher(grid, sums, x_scales, _readable(scale), bias, ends, out)
+
+
+def _nesting(problem: Problem) -> dict[str, Any]:
+    """Returns the arguments that tell a kernel where a nested weight's codes and pairs lie."""
+    run = problem.nested_run
+    layout, block = problem.layout.in_loads_of(run), problem.spec.col_block
+    return {"first_run": problem.first_code // run, "nested_layout": layout, "NESTED_BLOCK": block, "RUN": run}
 
 
 def _readable(scale: Tensor) -> Tensor:

@@ -79,19 +79,19 @@ def expand_rows(
     pairs: tl.tensor,
     out: tl.tensor,
     row_sums: tl.tensor,
-    pitch: tl.tensor,
+    inputs: tl.tensor,
     first_run: tl.tensor,
-    layout: Layout,
-    BLOCK: tl.constexpr,
+    nested_layout: Layout,
+    NESTED_BLOCK: tl.constexpr,
     RUN: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Writes a weight's int8 codes, in rows that zeros fill up to `pitch`, and each row's sum. The grid is (rows,)."""
+    """Writes a weight's int8 codes and each row's sum. The grid is (rows,)."""
     row, expert = tl.program_id(0) + tl.zeros((1, 1), tl.int32), tl.zeros((), tl.int32)
     sums = tl.zeros((1,), tl.int32)
-    for chunk in range(tl.cdiv(pitch, CHUNK)):
-        tile = nested_tile(codes, pairs, first_run, layout, expert, row, chunk, CHUNK, BLOCK, RUN)
+    for chunk in range(tl.cdiv(inputs, CHUNK)):
+        tile = nested_tile(codes, pairs, first_run, nested_layout, expert, row, chunk, CHUNK, NESTED_BLOCK, RUN)
         columns = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
-        tl.store(out + row.to(tl.int64) * pitch + columns, tile, mask=columns < pitch)
+        tl.store(out + row.to(tl.int64) * inputs + columns, tile, mask=columns < inputs)
         sums += tl.sum(tile.to(tl.int32), 1)
     tl.store(row_sums + row, sums[:, None])
