@@ -22,7 +22,7 @@ from tpquant.invariant.formulas import Formula, Formulas
 from tpquant.kernels import invariant as kernels
 from tpquant.kernels.functions import Function
 from tpquant.nn import dispatch
-from tpquant.nn.state import state_of
+from tpquant.nn.state import ATTRIBUTE, state_of
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _ACTIVATIONS = {
@@ -31,6 +31,7 @@ _ACTIVATIONS = {
     Function.GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
 }
 _ACTIVATION_NAMES = "act_fn", "activation_fn"
+_NO_SETTINGS = "layer_idx", ATTRIBUTE
 _ROTARY = "apply_rotary_pos_emb"
 Forward = Callable[..., Any]
 
@@ -85,7 +86,12 @@ def _kind_of_leaf(module: nn.Module) -> Any:
 
 
 def _settings(module: nn.Module) -> tuple[Any, ...]:
-    return tuple((name, value) for name, value in vars(module).items() if isinstance(value, bool | float | str))
+    kinds = int | float | str | tuple | None
+    return tuple(
+        (name, repr(value))
+        for name, value in vars(module).items()
+        if isinstance(value, kinds) and name not in _NO_SETTINGS
+    )
 
 
 def _epsilons(module: nn.Module) -> list[str]:
