@@ -3,6 +3,7 @@
 v1 is the first release, and v2 the one that brought format version 2.
 """
 
+import copy
 import io
 import json
 import pickle
@@ -10,6 +11,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -117,6 +119,47 @@ def test_weights_open_on_other_ranks(mesh, preset):
     dcp.load(state := model.state_dict(), checkpoint_id=V2 / preset / "distributed", process_group=mesh.get_group())
     model.load_state_dict(state)
     assert_has_the_stored_values(model, preset)
+
+
+def blank_hybrid():
+    """A recurrent block, float layers and experts beside exact ones, and an adapter on an exact rowwise layer."""
+    sizes = {"vocab_size": 6, "hidden_size": 8, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    sizes |= {"linear_key_head_dim": 2, "linear_value_head_dim": 2, "linear_num_key_heads": 2}
+    sizes |= {"linear_num_value_heads": 4, "num_experts": 2, "num_experts_per_tok": 2, "num_hidden_layers": 1}
+    model = transformers.Qwen3NextForCausalLM(transformers.Qwen3NextConfig(layer_types=["linear_attention"], **sizes))
+    tpquant.quantize_(model, "int8-exact", lambda module, name: name.endswith(("qkvz", "out_proj", "gate_proj")))
+    peft.inject_adapter_in_model(peft.LoraConfig(r=1, target_modules=["out_proj"], init_lora_weights=False), model)
+    floats = [parameter.requires_grad_() for parameter in model.parameters() if not hasattr(parameter, "qdata")]
+    return model, torch.optim.SGD(floats, lr=1.0, momentum=1.0)
+
+
+def stored_hybrid(world, rank):
+    return torch.load(V2 / f"hybrid/rank{rank}of{world}.pt")
+
+
+@on_ranks(2, 3)
+def test_each_ranks_state_dicts_in_layouts_that_have_changed(mesh):
+    (model, optimizer), saved = blank_hybrid(), stored_hybrid(mesh.size(), mesh.get_local_rank())
+    tpquant.parallelize(model, mesh).load_state_dict(saved["model"])
+    assert_equal(values_of(model), torch.load(V2 / "hybrid/values.pt"))
+
+    optimizer.zero_grad()
+    optimizer.load_state_dict(saved["optimizer"])  # each momentum equals its parameter, so a step leaves zeros
+    floats = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for parameter in floats.values():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    assert {name for name, value in values_of(model).items() if not value.any()} == floats.keys()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("size", "ranks"), [(2, [0, 0]), (2, [1, 0]), (3, [0, 1])], ids=["one", "swapped", "of3"])
+def test_other_ranks_state_dicts_are_refused_on_every_rank(mesh, size, ranks):
+    model = tpquant.parallelize(blank_hybrid()[0], mesh)
+    before = copy.deepcopy(values_of(model))
+    with pytest.raises(ValueError, match=r"sharded differently.*its own file"):
+        model.load_state_dict(stored_hybrid(size, ranks[mesh.get_local_rank()])["model"])
+    assert_equal(values_of(model), before)
 
 
 def check_pickled_model(saved, name):

@@ -93,6 +93,7 @@ register(
     end_call=calls.end_call,
     mark_shards=state_dict.mark_shards,
     localize=state_dict.localize,
+    reshard=state_dict.reshard,
     follow_now=adapters.follow_now,
     check_logits=fused_heads.check_logits,
     before_block=shared_inputs.before_block,

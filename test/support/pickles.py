@@ -15,7 +15,7 @@ _BY_MODULE = {
         Float4Config restore_shard Quantizer
         ColwiseSharded PaddedColwise PaddedRowwise Local Gather SummedGradients LatentKeys Experts SplitExperts
         WholeExperts DispatchedExperts MultiheadAttention PrepareAny Move SplitDropout
-        Borrowed GatheringRowwise GatheredInputs
+        Borrowed GatheringRowwise GatheredInputs reshard
         begin_call end_call mark_shards localize follow_now check_logits before_block after_block LocalHeads
         GatherAttentions resize_static_cache zero_padding do_nothing no_shape generate generate_batch start_batching
         stopping_criteria HeadSplitter

@@ -418,6 +418,10 @@ def refresh_fsdp(model: nn.Module) -> None:
                 param.__dict__.pop("_unsharded_param", None)
 
 
+def load_state_dict_pre_hooks(module: nn.Module) -> list[Any]:
+    return [wrapped.hook for wrapped in module._load_state_dict_pre_hooks.values()]  # type: ignore[attr-defined]
+
+
 def reshard_fsdp(model: nn.Module) -> None:
     """Put back the sharded parameters, which a root module swaps out after its forward pass."""
     for module in model.modules():

@@ -49,6 +49,7 @@ def install_plan(model: nn.Module, mesh: DeviceMesh, resolved: Resolved) -> None
         if layouts:
             optimizers.watch()
             patches.ask_for_whole_adapters(module)
+    state_dict.install_model_hook(model)
     for name, splitter in resolved.attention.items():
         splitter.localize(model.get_submodule(name), mesh.get_local_rank())
     for name, counts in resolved.counts.items():

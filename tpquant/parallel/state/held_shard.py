@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_max
-from tpquant.sharding.layout import merged
+from tpquant.sharding.layout import Ranges, merged
 from tpquant.sharding.region import Region, region_of
 from tpquant.tensor.wrapper_subclass import WrapperSubclass
 
@@ -91,18 +91,33 @@ class HeldShard(WrapperSubclass):
         ]
 
 
+def is_shard(value: Any) -> bool:
+    """Whether a state dict's entry may hold less than the whole tensor on some rank."""
+    if isinstance(value, DTensor):
+        return not all(placement.is_replicate() for placement in value.placements)
+    return isinstance(value, HeldShard)
+
+
+def as_held(shard: Tensor) -> HeldShard:
+    return shard if isinstance(shard, HeldShard) else HeldShard(torch_private.local_tensor(shard), region_of(shard))
+
+
+def is_same_part(ranges: tuple[Ranges, ...], others: tuple[Ranges, ...]) -> bool:
+    return [*map(merged, ranges)] == [*map(merged, others)]
+
+
 def local_part(value: Tensor, region: Region, name: str) -> Tensor:
     if value.shape != region.shape:
         raise ValueError(f"{name} has shape {list(region.shape)} unsharded, but was given {list(value.shape)}")
-    if not isinstance(value, HeldShard | DTensor):
-        return region.take(value.detach())
-    given = value.region if isinstance(value, HeldShard) else region_of(value)
-    if [*map(merged, given.ranges)] != [*map(merged, region.ranges)]:
+    if not is_shard(value):
+        return region.take(torch_private.local_tensor(value).detach())
+    given = as_held(value)
+    if not is_same_part(given.region.ranges, region.ranges):
         raise ValueError(
-            f"{name} was sharded differently: this rank needs {region.ranges} but was given {given.ranges}. "
+            f"{name} was sharded differently: this rank needs {region.ranges} but was given {given.region.ranges}. "
             "Load whole tensors, or reshard with torch.distributed.checkpoint"
         )
-    return value.local if isinstance(value, HeldShard) else torch_private.local_tensor(value)
+    return given.local
 
 
 def gathered(tensor: Tensor) -> Tensor:

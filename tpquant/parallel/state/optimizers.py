@@ -15,12 +15,14 @@ from torch.optim import Optimizer
 
 from tpquant._support import patches, torch_private
 from tpquant.comm.collectives import all_max
+from tpquant.comm.group import Group
 from tpquant.nn import replaced
 from tpquant.nn.shards import mark_of, slot_region
 from tpquant.parallel.state import clip
 from tpquant.parallel.state.held_shard import HeldShard, local_part
+from tpquant.parallel.state.reshard import Entry, resharded
 from tpquant.parallel.styles.base import LIVE_SITES, held_shards
-from tpquant.sharding.region import Region, groups_holding, region_of, with_local
+from tpquant.sharding.region import Mark, Region, groups_holding, region_of, with_local
 
 # Their update of an element depends on other elements, which another rank may hold.
 _NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
@@ -49,7 +51,6 @@ def _prepare(optimizer: Optimizer) -> None:
             f"{type(optimizer).__name__} would take uneven, repeated or packed shards for whole weights; "
             "use an elementwise optimizer such as AdamW"
         )
-    optimizer.__dict__["_tpquant_prepared_groups"] = len(optimizer.param_groups)
     ours = {id(parameter) for site in LIVE_SITES for parameter in site.module.parameters(recurse=False)}
     for group in optimizer.param_groups:
         kinds = {isinstance(parameter, DTensor) for parameter in group["params"]}
@@ -62,6 +63,7 @@ def _prepare(optimizer: Optimizer) -> None:
         optimizer.register_load_state_dict_post_hook(_localize)
     if has_shards or not ours.isdisjoint(map(id, _parameters(optimizer))):
         _localize(optimizer)  # what was loaded before this step, or kept from before the model was sharded
+    optimizer.__dict__["_tpquant_prepared_groups"] = len(optimizer.param_groups)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -111,17 +113,30 @@ def _mark_shards(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 @torch.no_grad()
 def _localize(optimizer: Optimizer) -> None:
     """Cuts state that has a whole parameter's shape, as that parameter is cut."""
-    held = held_shards()
-    for parameter in _parameters(optimizer):
-        state, is_dtensor = optimizer.state.get(parameter, {}), isinstance(parameter, DTensor)
-        unsplit = [key for key, value in state.items() if not isinstance(value, DTensor)]
-        if not unsplit or not (is_dtensor or id(parameter) in held):
-            continue
-        region = region_of(parameter, mark_of(held.get(id(parameter))))
-        for key in (key for key in unsplit if _has_shape(state[key], region.shape)):
-            if is_dtensor or isinstance(state[key], HeldShard) or state[key].shape != parameter.shape:
-                local = local_part(state[key], region, f"the optimizer's {key}")
-                state[key] = with_local(parameter, local.to(parameter.device))
+    held, entries, places, groups = held_shards(), {}, {}, list[Group]()
+    for index, parameter in enumerate(_parameters(optimizer)):
+        mark, state = mark_of(held.get(id(parameter))), optimizer.state.get(parameter, {})
+        groups += groups_holding(parameter, mark)
+        for key, value in state.items():
+            if _needs_cutting(value, parameter, mark):
+                name = f"the optimizer's {key} of parameter {index}"
+                entries[name], places[name] = Entry(value, parameter, mark), (state, key)
+    moved = resharded(entries, list(dict.fromkeys(groups)))
+    for name, entry in entries.items():
+        (state, key), local = places[name], local_part(moved.get(name, entry.value), entry.wanted, name)
+        state[key] = with_local(entry.parameter, local.to(entry.parameter.device))
+
+
+def _needs_cutting(value: Any, parameter: Tensor, mark: Mark | None) -> bool:
+    """Whether state stands for the whole parameter, and may not be this rank's part of it yet."""
+    if not isinstance(value, Tensor) or value.ndim != parameter.ndim:
+        return False
+    if isinstance(value, DTensor) and any(placement.is_partial() for placement in value.placements):
+        return False
+    is_alike = value.shape == parameter.shape and isinstance(value, DTensor) == isinstance(parameter, DTensor)
+    if is_alike and not isinstance(value, HeldShard) and (mark or not isinstance(value, DTensor)):
+        return False
+    return value.shape == region_of(parameter, mark).shape
 
 
 def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:

@@ -9,9 +9,10 @@ from torch.distributed.tensor import DTensor, Shard
 
 from tpquant._support import torch_private
 from tpquant.nn import modules
-from tpquant.nn.shards import mark_of, marked_slots
+from tpquant.nn.shards import groups_of, mark_of, marked_slots
 from tpquant.nn.weights import converted_like
 from tpquant.parallel.state.held_shard import HeldShard, local_part
+from tpquant.parallel.state.reshard import Entry, resharded
 from tpquant.sharding.region import as_dtensor, region_of, with_local
 from tpquant.tensor.regrid import as_whole
 
@@ -51,10 +52,32 @@ def install_hooks(module: nn.Module) -> None:
     module.register_load_state_dict_pre_hook(localize)
 
 
+def install_model_hook(model: nn.Module) -> None:
+    if reshard not in torch_private.load_state_dict_pre_hooks(model):
+        model.register_load_state_dict_pre_hook(reshard)
+
+
 def mark_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for slot in marked_slots(module):
         value = state[prefix + slot.attribute].detach()
         state[prefix + slot.attribute] = HeldShard(torch_private.local_tensor(value), region_of(value, mark_of(slot)))
+
+
+@torch.no_grad()
+def reshard(module: nn.Module, state: dict[str, Any], prefix: str, *unused: Any) -> None:
+    """Cuts shards that were saved in another layout as the module's parameters are cut, before any is loaded."""
+    given = {key: value for key, value in state.items() if isinstance(value, HeldShard | DTensor)}
+    if not given:
+        return
+    torch_private.reshard_fsdp(module)
+    names = (name for name, _ in module.named_parameters(remove_duplicate=False))
+    by_name = {modules.plain_name(prefix + name): modules.slot_named(module, name) for name in names}
+    slots = {key: by_name[name] for key in given if (name := modules.plain_name(key)) in by_name}
+    entries = {key: Entry(given[key], slot.get(), mark_of(slot)) for key, slot in slots.items()}
+    state.update(resharded(entries, groups_of(module)))
+    for key, (_, parameter, mark) in entries.items():
+        if not (mark or isinstance(parameter, DTensor)):  # `localize` does not run for a module with no style
+            state[key] = local_part(state[key], region_of(parameter), key)
 
 
 @torch.no_grad()
