@@ -23,7 +23,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpquant import Float8Config, Int4Config, Int8Config, MXConfig
 from tpquant.formats.configs import PRESETS
-from tpquant.kernels.cuda import backend, invariant, recurrent, shared_inputs
+from tpquant.kernels.attention import new_cache
+from tpquant.kernels.cuda import attention, backend, invariant, recurrent, shared_inputs
 from tpquant.kernels.cuda.problem import LARGEST_BUCKET
 from tpquant.kernels.functions import Function
 from tpquant.tensor.quantized import as_weight
@@ -75,10 +76,13 @@ class Case(NamedTuple):
     tokens: int
     dtype: torch.dtype = torch.bfloat16
     use: str = "whole"  # or "split" across ranks, or "backward", or "between" the layers, or "recurrent"
+    kv_dtype: torch.dtype | None = None
 
     def __str__(self):
         shape, dtype = "x".join(map(str, self.shape)), str(self.dtype).removeprefix("torch.")
-        return f"{self.format}, {shape}, {self.tokens} of {dtype}, {self.use}"
+        return f"{self.format}, {shape}, {self.tokens} of {dtype}, {self.use}" + f", {self.kv_dtype}" * bool(
+            self.kv_dtype
+        )
 
 
 class MachineCode(NamedTuple):
@@ -108,6 +112,8 @@ def all_cases():
     cases += [Case(name, SQUARE, tokens) for name, tokens in itertools.product(OTHER_FORMATS, BUCKETS)]
     for preset, dtype, head_size in itertools.product(PRESETS, FLOATS, (64, 80, 128, 256, 512)):
         cases += [Case(preset, (14336, 4096, head_size), 1, dtype, "between")]
+    for dtype, kv_dtype, head_size in itertools.product(FLOATS, (torch.float16, torch.int8), (64, 128, 256)):
+        cases += [Case("int8-exact", (14336, 4096, head_size), 1, dtype, "between", kv_dtype)]
     cases += [Case("float", sizes, 2, dtype, "recurrent") for sizes, dtype in itertools.product(RECURRENCES, FLOATS)]
     return cases + [Case("int8-exact", (256, 140_000), tokens) for tokens in (1, 64)]
 
@@ -141,12 +147,12 @@ def launches_between_layers(case, arch):
         for left, is_layer in itertools.product((x[None], empty(1, 64, width, dtype=case.dtype)), (False, True)):
             invariant.matmul(left, weight, is_layer)
         invariant.matmul(x[None], weight.contiguous(), False)
-        cache = invariant.new_pages(key, 4, True), invariant.new_pages(key, 4, False)
+        cache = new_cache(key, key, 4, case.kv_dtype)
         invariant.rotate(query, key, key[:, 0], key[:, 0])
-        invariant.store(*cache, key, key, ids[:, 0])
+        attention.store(*cache, key, key, ids[:, 0])
         for sinks, cap in [(None, 0.0), (gain[:8], 50.0)]:
             for table in (ids, empty(tokens, 64, dtype=torch.int64)):  # the longer context is split
-                invariant.attend(query, *cache, table, ids, sinks, 0.1, cap)
+                attention.attend(query, *cache, table, ids, sinks, 0.1, cap)
     return [launch for launch in launches if launch.name not in MATMULS]
 
 

@@ -77,6 +77,24 @@ def test_the_default_dtype_follows_the_device(device, dtype):
     assert common.dtype_on(device, common.Dtype.float16) == "float16"
 
 
+def test_the_default_cache_only_narrows_and_never_fails():
+    llama, bloom = tiny("llama"), tiny("bloom", n_head=2)
+    assert [common.kv_dtype_for(llama, dtype, None) for dtype in common.Dtype] == [torch.float16, None, None]
+    asked = [common.kv_dtype_for(llama, common.Dtype.float32, wanted) for wanted in common.KVDtype]
+    assert asked == [torch.float16, torch.bfloat16, torch.int8, None]
+    assert common.kv_dtype_for(bloom, common.Dtype.float32, None) is None
+    with pytest.raises(ValueError, match="cannot apply to this BloomForCausalLM"):
+        common.kv_dtype_for(bloom, common.Dtype.float32, common.KVDtype.int8)
+
+
+@pytest.mark.slow
+def test_the_commands_take_a_kv_dtype(folder):
+    (run,) = report("verify", folder, "--tp", 2, "--kv-dtype", "int8")["runs"]
+    assert run["broken"] is None and run["generator"]["equal_bits"] and run["trainer"]["equal_bits"]
+    options = "generate", folder, "--exact", "--max-new-tokens", 4, "--kv-dtype"
+    assert report(*options, "int8")["logprobs"] != report(*options, "none")["logprobs"]
+
+
 def test_samples_for_a_file_of_prompts(folder, tmp_path):
     (file := tmp_path / "prompts.txt").write_text("One [b]\nTwo\nOne [b]\n")
     options = "--quant", "int8-exact", "--max-new-tokens", 5, "--top-k", 50, "--top-p", 0.9
@@ -84,7 +102,8 @@ def test_samples_for_a_file_of_prompts(folder, tmp_path):
     assert "3/3" in result.stderr
     tokenizer, answers = transformers.AutoTokenizer.from_pretrained(folder), json.loads(result.stdout)["completions"]
     encoded = [prompts.encode(tokenizer, answer["prompt"]) for answer in answers]
-    expected = Generator(load(folder, config="int8-exact")).generate(encoded, 5, 1.0, 50, 0.9, [4, 5, 6])
+    generator = Generator(load(folder, config="int8-exact"), kv_dtype=torch.float16)  # the commands' default
+    expected = generator.generate(encoded, 5, 1.0, 50, 0.9, [4, 5, 6])
     assert [(answer["token_ids"], answer["logprobs"]) for answer in answers] == [
         (completion.token_ids, completion.logprobs.tolist()) for completion in expected
     ]

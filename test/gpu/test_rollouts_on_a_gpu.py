@@ -8,7 +8,7 @@ if not torch.cuda.device_count():
     Needs.GPU.skip()
 
 from hypothesis import given, seed, settings
-from support import cuda_cases, invariance, invariant_cases
+from support import attention_cases, cuda_cases, invariance, invariant_cases
 from support.architectures import MODEL_TYPES
 from support.helpers import assert_equal
 from support.models import tiny
@@ -23,10 +23,10 @@ PROMPTS = [[7], list(range(1, 40)), list(range(1, 40)), [9, 2, 77], [3] * 17]
 def test_the_invariant_kernels(part):
     @seed(part)
     @settings(max_examples=5)
-    @given(invariant_cases.row_problems, invariant_cases.attention_problems)
+    @given(invariant_cases.row_problems, attention_cases.problems)
     def check(rows, attention):
         invariant_cases.check_rows("cuda", *rows)
-        invariant_cases.check_attention("cuda", **attention)
+        attention_cases.check_attention("cuda", **attention)
 
     check()
     invariant_cases.check_values_that_are_not_finite("cuda")
@@ -37,6 +37,12 @@ def test_each_function(function):
     invariant_cases.check_rows("cuda", torch.bfloat16, 960, function)
     if function in invariant_cases.PRECISE:
         invariant_cases.check_over_all_floats("cuda", function)
+
+
+@pytest.mark.parametrize(("dtype", "kv_dtype"), attention_cases.NARROW, ids=str)
+def test_a_narrow_cache(dtype, kv_dtype):
+    attention_cases.check_rounding("cuda", dtype, kv_dtype)
+    attention_cases.check_attention("cuda", dtype, kv_dtype, 2, 3, (64, 64), 300, 1000, 0.0, False)
 
 
 @pytest.mark.parametrize("is_layer", [False, True])

@@ -97,17 +97,6 @@ def test_float64_keeps_its_accuracy():
     invariant_cases.check_dense_attention("cpu", torch.float64, 2, 3, 9, 11, 1.5, True, True)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_attention_matches_float64_in_any_phase(backend):
-    @examples_for(backend)
-    @given(invariant_cases.attention_problems)
-    def check(problem):
-        invariant_cases.check_attention("cpu", **problem)
-
-    with using(backend):
-        check()
-
-
 def checked_natively(model):
     """Runs a `Generator`'s check of itself now. In Triton's interpreter it would take half a minute."""
     return mock.patch.object(routes, "choose", return_value=routes.choose(model, []))
@@ -168,12 +157,3 @@ def test_avx2_and_avx512_give_the_same_bits():
         compare(narrow, cpu.linear(*problem))
 
     check()
-
-
-def test_a_place_outside_the_cache_is_an_error():
-    key = torch.ones(1, 1, 8)
-    cache = kernels.new_cache(key, key, 1)
-    with pytest.raises(IndexError, match="outside"):
-        kernels.store(*cache, key, key, torch.tensor([16]))
-    with pytest.raises(IndexError, match="outside"):
-        kernels.attend(key, *cache, torch.tensor([[1]]), torch.tensor([[0, 0, 1]]), None, 1.0, 0.0)

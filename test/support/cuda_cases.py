@@ -196,6 +196,7 @@ def check_long_attention(device, dtype, sizes, group, first, length, has_sinks):
     table[0, : first // PAGE] = 1 << 40
     spans = torch.stack([stops * 0, stops * 0 + first, stops], -1)
     cache = [torch.full((pages, kv_heads, PAGE, size), torch.nan, dtype=dtype, device=device) for size in sizes]
+    cache.append(None)  # it has no scales
     attention.store(*cache, *moved(device, key[first:], value[first:], slots[first:]))
     query, table, spans, sinks = moved(device, query, table, spans, sinks)
     with mock.patch.object(attention, "_ENOUGH_PROGRAMS", 0):  # as in a prefill or a large batch

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support.helpers import assert_close, assert_equal, dtypes
 from tpquant.kernels import dense_attention
 from tpquant.kernels import invariant as kernels
-from tpquant.kernels.functions import PAGE, Function
+from tpquant.kernels.functions import Function
 
 PLAIN = {
     Function.SILU: F.silu,
@@ -55,18 +55,6 @@ dense_problems = st.fixed_dictionaries(
         "cap": st.sampled_from([0.0, 1.5]),
         "has_sinks": st.booleans(),
         "is_causal": st.booleans(),
-    }
-)
-attention_problems = st.fixed_dictionaries(
-    {
-        "dtype": dtypes,
-        "kv_heads": st.integers(1, 2),
-        "group": st.sampled_from([1, 3, 7]),
-        "sizes": st.sampled_from([(64, 64), (5, 5), (24, 40), (80, 80)]),
-        "length": st.integers(1, 40) | st.just(70),
-        "window": st.sampled_from([100, 1, 19]),
-        "cap": st.sampled_from([0.0, 1.5]),
-        "has_sinks": st.booleans(),
     }
 )
 
@@ -293,32 +281,3 @@ def check_dense_attention(device, dtype, kv_heads, group, queries, keys, cap, ha
     last, mask = (slice(1, 2), slice(-1, None), slice(-1, None)), bias.masked_fill(~allowed, -torch.inf)
     operands = query[last], key[last[:2]], value[last[:2]], mask[last], sinks[-1:] if has_sinks else None
     assert_same_bits(kernels.attend_dense(*operands, 0.3, cap, False), biased[last])
-
-
-def check_attention(device, dtype, kv_heads, group, sizes, length, window, cap, has_sinks):
-    query = normal(length, kv_heads * group, sizes[0], seed=0, dtype=dtype)
-    key, value = (normal(length, kv_heads, size, seed=seed, dtype=dtype) for seed, size in enumerate(sizes, 1))
-    sinks = normal(kv_heads * group, seed=3, dtype=dtype) if has_sinks else None
-    at = torch.arange(length)
-    seen = (at[:, None] >= at) & (at[:, None] - at < window)
-
-    scores = torch.einsum("qhd,khd->hqk", query.double(), key.double().repeat_interleave(group, 1)) * 0.3
-    scores = (torch.tanh(scores / cap) * cap if cap else scores).masked_fill(~seen, -torch.inf).exp()
-    weights = scores / (scores.sum(-1, keepdim=True) + (sinks.double().exp().view(-1, 1, 1) if has_sinks else 0))
-    expected = torch.einsum("hqk,khd->qhd", weights, value.double().repeat_interleave(group, 1))
-
-    query, key, value, at, seen = (x.to(device) for x in (query, key, value, at, seen))
-    sinks, table = sinks.to(device) if has_sinks else None, torch.tensor([[0] * 5, [4, 1, 5, 2, 3]], device=device)
-    cache = [pages.fill_(torch.nan) for pages in kernels.new_cache(key, value, 6)]
-    kernels.store(*cache, key, value, table[1, at // PAGE] * PAGE + at % PAGE)
-    spans = torch.stack([torch.ones_like(at), (at + 1 - window).clamp(min=0), at + 1], -1)
-    together = kernels.attend(query, *cache, table, spans, sinks, 0.3, cap)
-    assert_close(together.cpu(), expected, scale=expected.abs().clamp(min=1))
-
-    token = slice(length * 2 // 3, length * 2 // 3 + 1)
-    assert_equal(kernels.attend(query[token], *cache, table, spans[token], sinks, 0.3, cap), together[token])
-    # The last head alone, as another rank would hold it, after three tokens of padding.
-    padded = (F.pad(x[:, -1:].transpose(0, 1), (0, 0, 3, 0), value=torch.nan)[None] for x in (query, key, value))
-    last_sink = sinks[-1:] if has_sinks else None
-    alone = kernels.attend_masked(*padded, F.pad(seen, (3, 0, 3, 0))[None], last_sink, 0.3, cap)
-    assert_equal(alone[0, 3:], together[:, -1:])

@@ -14,6 +14,7 @@ from tpquant.checkpoint.hf import file_choice, model_config
 from tpquant.checkpoint.hf.model_config import import_transformers
 from tpquant.checkpoint.io.hub import HubOptions, Repository, open_repository
 from tpquant.formats.configs import PRESETS, resolve
+from tpquant.invariant.kv_dtype import why_not_rounded
 from tpquant.kernels.cpu import native
 from tpquant.launch.devices import Device
 
@@ -26,6 +27,13 @@ class Dtype(str, enum.Enum):
     @property
     def torch(self) -> torch.dtype:
         return getattr(torch, self.value)
+
+
+class KVDtype(str, enum.Enum):
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+    int8 = "int8"
+    none = "none"
 
 
 Model = Annotated[str, typer.Argument(help="A model folder or a Hugging Face hub id.", show_default=False)]
@@ -44,6 +52,10 @@ Exact = Annotated[
 _DTYPE_HELP = "The dtype of activations and unquantized weights."
 DtypeOption = Annotated[Dtype, typer.Option(help=_DTYPE_HELP)]
 DtypeByDevice = Annotated[Dtype | None, typer.Option(help=_DTYPE_HELP, show_default="float32, or bfloat16 on a GPU")]
+KVDtypeOption = Annotated[
+    KVDtype | None,
+    typer.Option(help="The KV cache's type. none keeps --dtype.", show_default="float16 in place of float32"),
+]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads per rank.", show_default="its share of the cores")]
 DeviceOption = Annotated[Device, typer.Option(help="auto takes GPUs if every rank can have one.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub id.", show_default=False)]
@@ -54,6 +66,15 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and n
 def dtype_on(device_type: str, wanted: Dtype | None) -> Dtype:
     """Returns the dtype to run in. A GPU's tensor cores are for half precision."""
     return wanted or (Dtype.bfloat16 if device_type == "cuda" else Dtype.float32)
+
+
+def kv_dtype_for(model: torch.nn.Module, dtype: Dtype, wanted: KVDtype | None) -> torch.dtype | None:
+    """Returns the cache's type. The default is only for a model that it can apply to, and that it saves memory."""
+    if wanted is None:
+        return torch.float16 if dtype is Dtype.float32 and not why_not_rounded(model) else None
+    if wanted is not KVDtype.none and (reason := why_not_rounded(model)):
+        raise ValueError(f"--kv-dtype cannot apply to this {type(model).__name__}, since {reason}. Leave it out")
+    return None if wanted is KVDtype.none else getattr(torch, wanted.value)
 
 
 def check_preset(name: str | None, exact: bool = False) -> None:

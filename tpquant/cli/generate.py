@@ -39,6 +39,7 @@ class Job:
     quant: str | None
     exact: bool
     dtype: common.Dtype | None
+    kv_dtype: common.KVDtype | None
     compress: bool
     sharding: Sharding
     max_batch: int
@@ -76,6 +77,7 @@ def generate(
     expert_parallel: ExpertParallel = False,
     exact: common.Exact = False,
     subfolder: common.Subfolder = "",
+    kv_dtype: common.KVDtypeOption = None,
 ) -> None:
     """Answer a prompt or a file of them, and report the speed and the memory of each rank."""
     common.check_preset(quant, exact)
@@ -90,7 +92,9 @@ def generate(
     call = Call(texts, max_new_tokens, temperature, top_k, top_p, range(seed, seed + len(texts)), None)
     sharding, repository = sharding_of(plan, expert_parallel), common.fetch(model, revision, subfolder)
     preset = common.preset_for(repository, quant, exact)
-    job = Job(repository, preset, exact, dtype, compress, sharding, max_batch, call, bool(prompts_file), as_json)
+    job = Job(
+        repository, preset, exact, dtype, kv_dtype, compress, sharding, max_batch, call, bool(prompts_file), as_json
+    )
     report = launcher.run(functools.partial(_answer, job), tp, threads, device)
     if report is None:
         return
@@ -113,7 +117,7 @@ def _answer(job: Job, mesh: DeviceMesh) -> dict[str, Any]:
     encoded = [prompts.encode(tokenizer, text, limits.context_length(model)) for text in job.call.prompts]
     call = job.call._replace(prompts=encoded, max_new_tokens=_new_tokens(job, model, encoded))
     with (
-        _completer(model, call, job.max_batch) as complete,
+        _completer(job, model, call, common.kv_dtype_for(model, dtype, job.kv_dtype)) as complete,
         _display(job, tokenizer, mesh.get_local_rank() == 0) as show,
     ):
         held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up
@@ -161,11 +165,13 @@ def _new_tokens(job: Job, model: Any, encoded: list[list[int]]) -> int:
 
 
 @contextlib.contextmanager
-def _completer(model: Any, call: Call, max_batch: int) -> Iterator[Callable[[Call, OnStep], list[Request]]]:
+def _completer(
+    job: Job, model: Any, call: Call, kv_dtype: torch.dtype | None
+) -> Iterator[Callable[[Call, OnStep], list[Request]]]:
     """Yields a `Generator`'s way to run the call, once that has checked the model, or else transformers' own loop."""
     longest = max(map(len, call.prompts)) + call.max_new_tokens
     if limits.language_model(model) and longest <= (limits.invariant_length(model) or longest):
-        with contextlib.closing(Generator(model, max_batch)) as generator:
+        with contextlib.closing(Generator(model, job.max_batch, kv_dtype=kv_dtype)) as generator:
             try:
                 generator._check()
             except Refused as reason:
@@ -173,6 +179,8 @@ def _completer(model: Any, call: Call, max_batch: int) -> Iterator[Callable[[Cal
             else:
                 yield generator._complete
                 return
+    if job.kv_dtype and kv_dtype:
+        raise ValueError("--kv-dtype needs a Generator, but this runs in transformers' own loop. Leave it out")
     yield functools.partial(models_loop.complete, model)
 
 

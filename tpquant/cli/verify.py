@@ -25,6 +25,7 @@ from tpquant.cli.variations import DECODED, VARIATIONS
 from tpquant.engine import limits
 from tpquant.formats.configs import PRESETS, Int4Config, Int8Config
 from tpquant.invariant.apply import has_exact_preset, install, mode_for
+from tpquant.invariant.kv_dtype import set_kv_dtype
 from tpquant.launch import launcher, torchrun
 from tpquant.launch.devices import Device, choose
 from tpquant.nn import modules
@@ -75,6 +76,7 @@ def verify(
     expert_parallel: ExpertParallel = False,
     exact: common.Exact = False,
     subfolder: common.Subfolder = "",
+    kv_dtype: common.KVDtypeOption = None,
 ) -> None:
     """Check a model's bits across ranks, batch, phase, Generator and trainer. Exits 1 on a broken promise."""
     common.check_preset(quant, exact)
@@ -87,7 +89,7 @@ def verify(
     dtype = common.dtype_on(device.value, dtype)
     sharding, repository = sharding_of(plan, expert_parallel), common.fetch(model, revision, subfolder)
     preset = common.preset_for(repository, quant, exact=True)
-    observe = functools.partial(_observe, repository, prompt, dtype, preset, exact, sharding)
+    observe = functools.partial(_observe, repository, prompt, dtype, kv_dtype, preset, exact, sharding)
     if torchrun.gets_results():
         unsharded, floats = (
             launcher.launch(functools.partial(observe, variant), 1, threads, device) for variant in ("whole", "float")
@@ -167,6 +169,7 @@ def _observe(
     repository: Repository,
     text: str,
     dtype: common.Dtype,
+    wanted_kv_dtype: common.KVDtype | None,
     quant: str | None,
     exact: bool,
     sharding: Sharding,
@@ -186,8 +189,10 @@ def _observe(
         raise ValueError(f"the prompt has {tokens.shape[1]} tokens, but this model's context is {context}")
     tokens = tokens.to(mesh.device_type)
     gather_logits_(model)
+    kv_dtype = common.kv_dtype_for(model, dtype, wanted_kv_dtype)
     if variant != "float":
         install(model, mode_for(model))
+        set_kv_dtype(model, kv_dtype)
     outputs: dict[str, np.ndarray] = {}
     hooks = [
         module.register_forward_hook(functools.partial(_keep_output, outputs, name))
@@ -203,7 +208,7 @@ def _observe(
     if variant == "sharded" and limits.language_model(model):
         return run._replace(variations=_variations(model, tokens, run.logits))
     if variant == "float" and quant is not None and isinstance(PRESETS[quant], Int8Config | Int4Config):
-        return run._replace(trainer_logits=_as_a_trainer(model, tokens, quant))
+        return run._replace(trainer_logits=_as_a_trainer(model, tokens, quant, kv_dtype))
     return run
 
 
@@ -223,9 +228,10 @@ def _variations(model: Any, tokens: Tensor, plain: np.ndarray) -> dict[str, Comp
 
 
 @torch.enable_grad()
-def _as_a_trainer(model: Any, tokens: Tensor, preset: str) -> np.ndarray:
+def _as_a_trainer(model: Any, tokens: Tensor, preset: str, kv_dtype: torch.dtype | None) -> np.ndarray:
     quantize_for_training_(model.requires_grad_(), preset)
     install(model, mode_for(model))
+    set_kv_dtype(model, kv_dtype)
     return _array(model(tokens).logits[0])
 
 

@@ -13,6 +13,7 @@ from tpquant.engine.model_copy import ModelCopy
 from tpquant.engine.windows import MaskFunction, Window, causal
 from tpquant.invariant import context
 from tpquant.invariant.attention import CannotPage
+from tpquant.kernels.attention import head_bytes
 from tpquant.kernels.functions import Action
 
 _TOKENS = 11  # a number that no other dim is likely to have
@@ -24,16 +25,20 @@ class Layer(NamedTuple):
 
     pool: int  # the layers with one window share a pool of pages
     source: int  # the layer that stores its keys and values, which is usually itself
-    token_bytes: int
+    heads: int  # that it stores
+    features: int  # of a head's key and value together
+    dtype: torch.dtype
 
 
 class CacheLayout(NamedTuple):
     windows: tuple[Window, ...] = ()  # of each pool
     layers: tuple[Layer, ...] = ()
     state_bytes: tuple[int, ...] = ()  # of each convolution and recurrence, for one request
+    kv_dtype: torch.dtype | None = None  # that the cache holds, in place of each layer's dtype
 
     def token_bytes(self, pool: int) -> int:
-        return sum(layer.token_bytes for layer in self.layers if layer.pool == pool)
+        layers = (layer for layer in self.layers if layer.pool == pool)
+        return sum(layer.heads * head_bytes(layer.features, self.kv_dtype or layer.dtype) for layer in layers)
 
 
 def learn(model: ModelCopy) -> CacheLayout:
@@ -85,8 +90,8 @@ class _Probe:
             at for at, (k, v) in enumerate(self._stored) if k is key and v is value and self.layers[at].pool == pool
         )
         source = next(same, index)
-        token_bytes = key.shape[1] * (key.shape[3] + value.shape[3]) * value.itemsize
-        self.layers.append(Layer(pool, source, token_bytes if source == index else 0))
+        heads = key.shape[1] if source == index else 0
+        self.layers.append(Layer(pool, source, heads, key.shape[3] + value.shape[3], value.dtype))
         self._stored.append((key, value))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 

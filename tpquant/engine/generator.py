@@ -49,16 +49,24 @@ class Generator:
         max_batch: How many requests run at a time. The others wait their turn.
         cache_tokens: How many tokens' keys and values the cache holds. By default, what a call could need, up to half
             of the memory.
+        kv_dtype: The cache's type: torch.float16, torch.bfloat16 or torch.int8. By default, what the model has from
+            `invariant_`, or else its own dtype. A trainer needs the same setting to agree.
     """
 
-    def __init__(self, model: nn.Module, max_batch: int = 32, cache_tokens: int | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        max_batch: int = 32,
+        cache_tokens: int | None = None,
+        kv_dtype: torch.dtype | None = None,
+    ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Generator takes a transformers language model; got {type(model).__name__}")
         check_count("max_batch", max_batch, minimum=1)
         if cache_tokens is not None:
             check_count("cache_tokens", cache_tokens, minimum=1)
-        check_supported(model)
-        self._model, self._max_batch, self._cache_tokens = model, max_batch, cache_tokens
+        check_supported(model, kv_dtype)
+        self._model, self._max_batch, self._cache_tokens, self._kv_dtype = model, max_batch, cache_tokens, kv_dtype
         self._copy: ModelCopy | None = None
         self._runner: ModelRunner | None = None
         self._route: routes.Route | None = None
@@ -103,7 +111,7 @@ class Generator:
 
     def _complete(self, call: Call, on_step: OnStep | None = None) -> list[Request]:
         with self._current_copy() as copy:
-            options = self._max_batch, self._cache_tokens
+            options = self._max_batch, self._cache_tokens, copy.kv_dtype
             requests, sampling = agreed_requests(copy.language_model, self._groups, call, options)
             if not requests:
                 return []
@@ -143,7 +151,7 @@ class Generator:
                     adapters.follow_waiting(self._model)
                 with failing_together(*self._groups):
                     if self._copy is None:
-                        self._copy = ModelCopy(self._model)
+                        self._copy = ModelCopy(self._model, kv_dtype=self._kv_dtype)
                         if self._route_key != (key := routes.key_of(self._copy)):
                             self._route, self._route_key = None, key
                 with _inferring(self._copy.device):
@@ -161,6 +169,7 @@ class Generator:
         layout, uses_cache = self._route_for(copy)
         if layout is None:
             return SequenceRunner(copy, uses_cache)
+        layout = layout._replace(kv_dtype=copy.kv_dtype)
         sizing = Sizing(layout, lengths, self._max_batch, copy.device)
         pages = math.ceil(self._cache_tokens / PAGE) if self._cache_tokens else None
         fits = self._runner is not None and self._asked is not None and self._asked.holds(sizing.needed(pages))

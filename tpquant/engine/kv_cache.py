@@ -9,7 +9,7 @@ from torch import Tensor
 from tpquant._support import op_mode
 from tpquant.engine.cache_layout import CacheLayout
 from tpquant.engine.scheduler import Chunk
-from tpquant.kernels import invariant as kernels
+from tpquant.kernels import attention as kernels
 from tpquant.kernels.functions import PAGE, Action
 
 _OTHER_LAYERS = "a Generator needs the model to run the same attention and recurrent layers on every step"
@@ -61,7 +61,7 @@ class KVCache:
         self.layout, self.size = layout, size
         self.firsts = [window.firsts(size.longest * PAGE) for window in layout.windows]
         # By a layer's place in the step. Each is allocated when it is first used, in the shape that it asks for.
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.layers: dict[int, kernels.Pages] = {}
         self.states: dict[int, Tensor] = {}
 
     def describe(self, chunks: list[Chunk], batch: Batch) -> None:
@@ -104,12 +104,12 @@ class StepCache:
         if index == len(cache.layout.layers):
             raise RuntimeError(_OTHER_LAYERS)
         self._attended += 1
-        pool, source, _ = cache.layout.layers[index]
+        pool, source, *_ = cache.layout.layers[index]
         # Autocast leaves what was rotated in float32.
         query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
         if source == index:
             if index not in cache.layers:
-                cache.layers[index] = kernels.new_cache(key, value, cache.size.pages[pool] + 1)
+                cache.layers[index] = kernels.new_cache(key, value, cache.size.pages[pool] + 1, cache.layout.kv_dtype)
             kernels.store(*cache.layers[index], key, value, batch.slots[pool])
         return kernels.attend(query, *cache.layers[source], batch.tables[pool], batch.spans[pool], *scores)[None]
 

@@ -17,6 +17,7 @@ from tpquant.engine.purity import is_pure
 from tpquant.engine.snapshot import Snapshot
 from tpquant.invariant import apply, attention
 from tpquant.invariant.fusion import fuse_
+from tpquant.invariant.kv_dtype import check_kv_dtype, kv_dtype_for, set_kv_dtype
 from tpquant.nn.shallow_copy import shallow_copy, unlink_
 from tpquant.nn.shards import groups_of
 from tpquant.parallel.hooks.generation import gather_logits_
@@ -39,10 +40,13 @@ class ModelCopy:
         language_model: The transformers model inside it.
         is_pure: Whether it runs none of a user's code, so that its steps may be replayed.
         is_exact: Whether its preset promises equal bits.
+        kv_dtype: To which it rounds keys and values. A copy for a check has none, since no route depends on it.
     """
 
-    def __init__(self, original: nn.Module, use: Use = Use.GENERATE) -> None:
-        check_supported(original)
+    def __init__(self, original: nn.Module, use: Use = Use.GENERATE, kv_dtype: torch.dtype | None = None) -> None:
+        check_supported(original, kv_dtype)
+        self._wanted_kv_dtype = kv_dtype
+        self.kv_dtype = kv_dtype_for(original, kv_dtype) if use is Use.GENERATE else None
         self._original, self._snapshot = original, Snapshot(original) if use is Use.GENERATE else None
         self.module = shallow_copy(original, with_users_hooks=use is Use.GENERATE)
         self.language_model = limits.language_model(self.module)
@@ -56,6 +60,7 @@ class ModelCopy:
         for module in self.module.modules():
             module.training = False
         gather_logits_(self.language_model)
+        set_kv_dtype(self.module, self.kv_dtype)
         if use is not Use.PLAIN:
             apply.install(self.module, apply.mode_for(original))
             fuse_(self.module)
@@ -82,10 +87,10 @@ class ModelCopy:
 
     def refreshed(self) -> "ModelCopy":
         """Returns the copy for the next step. A user's code may have changed the model during the last one."""
-        return self if self.is_pure or self.is_current() else ModelCopy(self._original)
+        return self if self.is_pure or self.is_current() else ModelCopy(self._original, kv_dtype=self._wanted_kv_dtype)
 
 
-def check_supported(model: nn.Module) -> None:
+def check_supported(model: nn.Module, kv_dtype: torch.dtype | None = None) -> None:
     if (inner := limits.language_model(model)) is None:
         raise ValueError(
             f"a Generator takes a causal language model of transformers, and this {type(model).__name__} has none. "
@@ -98,6 +103,8 @@ def check_supported(model: nn.Module) -> None:
                 f"Pass the {type(inner).__name__} inside it"
             )
     check_adapters(model)
+    check_kv_dtype(model, kv_dtype)
+    kv_dtype_for(model, kv_dtype)
 
 
 def _takes_any_argument(module: nn.Module) -> bool:

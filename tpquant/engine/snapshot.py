@@ -47,6 +47,7 @@ class Snapshot:
                     state.patched_forward,
                     state.forward,
                     state.linear_fn,
+                    state.kv_dtype,
                     state.watch,
                 )
             children = attributes["_modules"]  # the loop comes to their attributes later

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from tpquant._support import patches, torch_private
 from tpquant.invariant import attention, positions, rotary
+from tpquant.invariant.kv_dtype import check_kv_dtype, set_kv_dtype
 from tpquant.invariant.mode import Invariant, InvariantWherePossible
 from tpquant.linear import linear
 from tpquant.nn import dispatch, experts, modules
@@ -21,7 +22,7 @@ M = TypeVar("M", bound=nn.Module)
 Named = list[tuple[str, nn.Module]]
 
 
-def invariant_(model: M) -> M:
+def invariant_(model: M, kv_dtype: torch.dtype | None = None) -> M:
     """Makes a model batch-invariant, in place, and returns it.
 
     Each token's result is then independent of the batch, padding, chunking, threads and world size.
@@ -29,12 +30,18 @@ def invariant_(model: M) -> M:
     Inside the model's forward pass, and nowhere else, it replaces each op whose last bits depend on those. An op that
     it cannot replace raises when it runs. Quantized layers need an exact preset, before or after this. The model gets
     its own copy of its config, so that no other model is affected.
+
+    Args:
+        kv_dtype: torch.float16, torch.bfloat16 or torch.int8. Attention then rounds keys and values as a `Generator`'s
+            cache of that type does, and gradients pass straight through. It replaces any earlier call's setting.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"invariant_ takes an nn.Module; got {type(model).__name__}")
     if scripted := [name for name, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)]:
         raise TypeError(f"{scripted[0] or 'the model'} is TorchScript, whose ops invariant_ cannot replace")
+    check_kv_dtype(model, kv_dtype)
     install(model)
+    set_kv_dtype(model, kv_dtype)
     if patched := [(name, module) for name, module in model.named_modules() if _misses_its_forward(module)]:
         _warn("each has a forward of its own, so its last bits may depend on padding or the cache", patched, 3)
     warn_of_inexact_layers(model)
@@ -91,7 +98,7 @@ def install(model: nn.Module, mode: type[Invariant] = Invariant) -> None:
         is_container = type(module).forward is nn.Module.forward and "forward" not in vars(module)
         if state.op_mode is not Invariant and not is_container and modules.unwrapped(module) is module:
             dispatch.set_op_mode(module, mode)
-    if attentions := list(_attentions_to_replace(model)):
+    if attentions := list(attention.replaceable(model)):
         _copy_configs(model)
         for module in attentions:
             config = getattr(module.config, "whole", module.config)  # a rank's own head counts wrap the model's
@@ -106,20 +113,6 @@ def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
 
 def _misses_its_forward(module: nn.Module) -> bool:
     return bool(dispatch.patched_forward(module) and not state_of(module).forward and _forward_for(module))
-
-
-def _attentions_to_replace(module: Any, takes_a_kernel: bool = False) -> Iterator[Any]:
-    """Yields those whose function is one of transformers' own, in a model that is not tied to its eager one."""
-    if modules.is_transformers_model(module):
-        takes_a_kernel = any(
-            getattr(module, f"_supports_{kind}", False) for kind in ("sdpa", "flash_attn", "flex_attn")
-        )
-    if takes_a_kernel and attention.uses_the_interface(module):
-        name = getattr(module.config, "_attn_implementation", "") or "eager"
-        if name in ("eager", "sdpa", "flex_attention") or "flash" in name:
-            yield module
-    for child in module.children():
-        yield from _attentions_to_replace(child, takes_a_kernel)
 
 
 def _copy_configs(model: nn.Module) -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from tpquant._support.checks import require
 from tpquant.invariant import context
 from tpquant.invariant.functions import differentiable
 from tpquant.invariant.overridden import original_of
-from tpquant.kernels import invariant as kernels
+from tpquant.kernels import attention as kernels
 from tpquant.kernels.functions import Function
 from tpquant.kernels.reference.invariant import plain_function
 from tpquant.nn import modules
+from tpquant.nn.state import state_of
 
 NAME = "tpquant"
 # The sinks, and what flash attention needs to know of the batch.
@@ -41,8 +43,11 @@ def attention(
         unknown.append("a mask for each head")
     if unknown and cache is not None:
         raise CannotPage(f"its attention takes {unknown[0]}")
+    kv_dtype = state_of(original_of(module)).kv_dtype
     if unknown:
-        return _models_own(module, query, key, value, attention_mask, is_causal, options)
+        return _models_own(
+            module, query, _rounded(key, kv_dtype), _rounded(value, kv_dtype), attention_mask, is_causal, options
+        )
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else float(options["scaling"])
     scores = options.get("s_aux"), scale, float(options.get("softcap") or 0)
     if cache is not None:
@@ -50,8 +55,13 @@ def attention(
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves what was rotated in float32
     seen = _seen(attention_mask, query, key, is_causal)
     if dropout := options.get("dropout"):
-        return _plain(query, key, value, seen, *scores, dropout), None
-    return differentiable(kernels.attend_masked, _plain, query, key, value, seen, *scores), None
+        return _plain(query, key, value, seen, kv_dtype, *scores, dropout), None
+    return differentiable(kernels.attend_masked, _plain, query, key, value, seen, kv_dtype, *scores), None
+
+
+def _rounded(x: Tensor, kv_dtype: torch.dtype | None) -> Tensor:
+    """Returns keys or values as a narrower cache would give them back. The gradient passes straight through."""
+    return x if kv_dtype is None else differentiable(kernels.round_kv, lambda x, _: x, x, kv_dtype)
 
 
 def _models_own(
@@ -68,8 +78,26 @@ def _models_own(
 
 def uses_the_interface(module: Any) -> bool:
     """Whether it looks its attention function up by the name in its config."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and "config" in vars(module)
+    return "ALL_ATTENTION_FUNCTIONS" in names_used_by(module) and "config" in vars(module)
+
+
+def names_used_by(module: Any) -> tuple[str, ...]:
+    """Returns the globals and attributes that its class's `forward` mentions."""
+    return getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())
+
+
+def replaceable(module: Any, takes_a_kernel: bool = False) -> Iterator[Any]:
+    """Yields the attention modules that run a function of transformers, in a model not tied to its eager one."""
+    if modules.is_transformers_model(module):
+        takes_a_kernel = any(
+            getattr(module, f"_supports_{kind}", False) for kind in ("sdpa", "flash_attn", "flex_attn")
+        )
+    if takes_a_kernel and uses_the_interface(module):
+        name = getattr(module.config, "_attn_implementation", "") or "eager"
+        if name in ("eager", "sdpa", "flex_attention") or "flash" in name:
+            yield module
+    for child in module.children():
+        yield from replaceable(child, takes_a_kernel)
 
 
 @patches.constant_in_graph
@@ -119,12 +147,13 @@ def _plain(
     key: Tensor,
     value: Tensor,
     seen: Tensor,
+    kv_dtype: torch.dtype | None,
     sinks: Tensor | None,
     scale: float,
     cap: float,
     dropout: float = 0.0,
 ) -> Tensor:
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    key, value = (_rounded(x, kv_dtype).repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     if sinks is None and not cap:
         return F.scaled_dot_product_attention(query, key, value, seen[:, None], dropout, scale=scale).transpose(1, 2)
     scores = (query @ key.mT).float() * scale

@@ -5,6 +5,14 @@ import enum
 import torch
 
 PAGE = 16  # tokens in a page of the key-value cache
+KV_DTYPES = torch.float16, torch.bfloat16, torch.int8  # that it can hold in place of the model's dtype
+
+
+def largest_cached(dtype: torch.dtype, kv_dtype: torch.dtype) -> float:
+    """Returns the magnitude at which a finite key or value saturates, in a cache of another float type."""
+    if (dtype, kv_dtype) == (torch.float16, torch.bfloat16):
+        return 65280.0  # the next bfloat16 is infinite as a float16
+    return torch.finfo(kv_dtype).max
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:

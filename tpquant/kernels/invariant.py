@@ -4,20 +4,19 @@ A backend is chosen by device and dtype alone, never by shape, since two backend
 """
 
 import functools
+import importlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpquant._support import oplib, torch_private
+from tpquant._support import oplib
 from tpquant.kernels import cuda, dense_attention
 from tpquant.kernels.cpu import invariant as cpu
-from tpquant.kernels.functions import PAGE, at_least_float32
+from tpquant.kernels.functions import at_least_float32
 from tpquant.kernels.memory import readable
 from tpquant.kernels.reference import invariant as reference
-
-HAS_GAPS = "invariant attention needs a mask under which each token sees consecutive tokens, padding aside"
 
 
 def _backend(x: Tensor, *others: Tensor | None) -> Any:
@@ -29,6 +28,16 @@ def _backend(x: Tensor, *others: Tensor | None) -> Any:
     if not x.is_floating_point():
         raise TypeError(f"the invariant kernels take floats; got {x.dtype}")
     return cuda.invariant_backend_for(*operands) or reference
+
+
+def _module_of_backend(name: str, x: Tensor, *others: Tensor | None) -> Any:
+    """Returns another module of the backend that these kernels choose, such as its attention."""
+    return _import(_backend(x, *others).__package__, name)
+
+
+@functools.cache
+def _import(package: str, name: str) -> Any:
+    return importlib.import_module(f"{package}.{name}")
 
 
 def _check_shape(what: str, tensor: Tensor | None, *shape: int) -> None:
@@ -81,63 +90,6 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
     _check_shape("the sines", sin, tokens, size)
     assert query.dtype == key.dtype == cos.dtype == sin.dtype and size % 2 == 0
     return _backend(query, key, cos, sin).rotate(query, key, cos, sin)
-
-
-def new_cache(key: Tensor, value: Tensor, pages: int) -> tuple[Tensor, Tensor]:
-    backend = _backend(key, value)
-    return backend.new_pages(key, pages, for_keys=True), backend.new_pages(value, pages, for_keys=False)
-
-
-def _store(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
-    _check_shape("a key", key, len(slots), keys.shape[1], keys.shape[3])
-    _check_shape("a value", value, len(slots), keys.shape[1], values.shape[3])
-    assert key.dtype == value.dtype == keys.dtype == values.dtype and slots.dtype == torch.int64
-    _backend(key, value, keys, values).store(keys, values, key, value, slots)
-
-
-def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, spans: Tensor, sinks: Tensor | None, *options: float
-) -> Tensor:
-    tokens, heads, _ = query.shape
-    _check_shape("a query", query, tokens, heads - heads % keys.shape[1], keys.shape[3])
-    _check_shape("the sinks", sinks, heads)
-    assert spans.shape == (tokens, 3) and query.dtype == keys.dtype and table.dtype == spans.dtype == torch.int64
-    return _backend(query, keys, values, sinks).attend(query, keys, values, table, spans, sinks, *options)
-
-
-class Spans(NamedTuple):
-    """The keys that each query sees. Those that none sees are moved to the end, so padding breaks no span."""
-
-    places: Tensor  # of each key, after that move
-    first: Tensor
-    counts: Tensor
-    are_consecutive: Tensor
-
-
-def spans_of(seen: Tensor) -> Spans:
-    """Returns the spans of a mask of `[batch, queries, keys]`."""
-    places = (~seen.any(1)).to(torch.uint8).argsort(dim=-1, stable=True).argsort(-1)
-    flags = seen.view(torch.uint8)
-    first, counts = places.gather(1, flags.argmax(-1)), flags.sum(-1)
-    last = places.gather(1, seen.shape[-1] - 1 - flags.flip(-1).argmax(-1))
-    return Spans(places, first, counts, ((last - first + 1 == counts) | (counts == 0)).all())
-
-
-def _attend_masked(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, *options: Any) -> Tensor:
-    """Computes attention under a mask, by packing the keys into pages.
-
-    Operands are `[batch, heads, tokens, size]`, and `seen` `[batch, queries, keys]`. The output has heads third.
-    """
-    batch, queries, length = seen.shape
-    pages, sequences = -(-length // PAGE), torch.arange(batch, device=seen.device)[:, None]
-    places, first, counts, are_consecutive = spans_of(seen)
-    torch_private.assert_on_device(are_consecutive, HAS_GAPS)
-    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    keys, values = new_cache(key, value, batch * pages)
-    _store(keys, values, key, value, (sequences * pages * PAGE + places).flatten())
-    table = torch.arange(batch * pages, device=seen.device).view(batch, pages)
-    spans = torch.stack([sequences.expand_as(first), first, first + counts], -1).flatten(0, 1)
-    return _attend(query, keys, values, table, spans, *options).unflatten(0, (batch, queries))
 
 
 def _attend_dense(
@@ -196,26 +148,9 @@ rotate = _define(
     _rotate,
     lambda query, key, *others: (_like_input(query), _like_input(key)),
 )
-store = _define(
-    "store(Tensor(a!) keys, Tensor(b!) values, Tensor key, Tensor value, Tensor slots) -> ()",
-    _store,
-    lambda *operands: None,
-)
-attend = _define(
-    "attend(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor spans, Tensor? sinks, float scale, "
-    "float cap) -> Tensor",
-    _attend,
-    lambda query, keys, values, *others: query.new_empty(*query.shape[:2], values.shape[-1]),
-)
 attend_dense = _define(
     "attend_dense(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float scale, float cap, "
     "bool is_causal) -> Tensor",
     _attend_dense,
     lambda query, key, value, *others: query.new_empty(*query.shape[:3], value.shape[3]),
-)
-attend_masked = _define(
-    "attend_masked(Tensor query, Tensor key, Tensor value, Tensor seen, Tensor? sinks, float scale, "
-    "float cap) -> Tensor",
-    _attend_masked,
-    lambda query, key, value, *others: query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[-1]),
 )

@@ -1,13 +1,11 @@
 """The ops of layers that carry a state from token to token. reference/recurrent.py says what each computes."""
 
-import functools
-import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpquant.kernels.invariant import _backend, _check_shape, _define
+from tpquant.kernels.invariant import _check_shape, _define, _module_of_backend
 
 
 def _kernels_for(x: Tensor, updates: Tensor, *others: Tensor | None) -> Any:
@@ -15,12 +13,7 @@ def _kernels_for(x: Tensor, updates: Tensor, *others: Tensor | None) -> Any:
     _check_shape("the tensor of updates", updates, len(x), 2)
     if updates.dtype != torch.int64 or updates.device != x.device:
         raise RuntimeError(f"updates must be int64 and on {x.device}; got {updates.dtype} on {updates.device}")
-    return _import(_backend(x, *others).__package__)
-
-
-@functools.cache
-def _import(package: str) -> Any:
-    return importlib.import_module(f"{package}.recurrent")
+    return _module_of_backend("recurrent", x, *others)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, updates: Tensor, dilation: int) -> Tensor:

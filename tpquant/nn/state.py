@@ -26,6 +26,7 @@ class ModuleState(NamedTuple):
     forward: Callable[..., Any] | None = None  # called with the module, in place of its class's `forward`
     linear_fn: Any = None  # the `LinearFn` of a training recipe
 
+    kv_dtype: torch.dtype | None = None  # to which attention rounds its keys and values, from `invariant_`
     shards: Mapping[str, Mark] = {}  # by name, its parameters that are shards but not DTensors
     watch: Any = None  # on a sharded model, the `Watch` that keeps the ranks' calls in step
     adapter_hooks: tuple[RemovableHandle, ...] = ()  # those that will shard a new LoRA adapter at its first use

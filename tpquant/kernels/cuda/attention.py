@@ -1,4 +1,4 @@
-"""The paged attention of reference/invariant.py, on an NVIDIA GPU. Importing this needs Triton."""
+"""The paged attention of reference/attention.py, on an NVIDIA GPU. Importing this needs Triton."""
 
 import functools
 import math
@@ -11,7 +11,10 @@ from tpquant.kernels import scaled_mm
 from tpquant.kernels.cuda import triton_attention
 from tpquant.kernels.cuda.choice import next_power_of_2
 from tpquant.kernels.cuda.launch import launch, packed, tiles_in
-from tpquant.kernels.functions import PAGE
+from tpquant.kernels.functions import PAGE, largest_cached
+from tpquant.kernels.reference.attention import new_pages
+
+__all__ = ["attend", "new_pages", "rotate", "store"]
 
 # Keys get a softmax of their own in segments of this many, counted from a token's first key. It decides the last bits.
 SEGMENT = 256
@@ -40,16 +43,18 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     return outputs
 
 
-def store(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
-    arguments = keys, values, packed(key), packed(value), slots.contiguous()
+def store(keys: Tensor, values: Tensor, scales: Tensor | None, key: Tensor, value: Tensor, slots: Tensor) -> None:
+    arguments = keys, values, scales, packed(key), packed(value), slots.contiguous()
     sizes = _head_sizes(keys.shape[-1], values.shape[-1])
-    launch(triton_attention.store, (slots.shape[0], keys.shape[1], 1), arguments, 1, **sizes)
+    largest = None if keys.dtype in (key.dtype, torch.int8) else largest_cached(key.dtype, keys.dtype)
+    launch(triton_attention.store, (slots.shape[0], keys.shape[1], 1), arguments, 1, **sizes, LARGEST=largest)
 
 
 def attend(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
+    scales: Tensor | None,
     table: Tensor,
     spans: Tensor,
     sinks: Tensor | None,
@@ -61,7 +66,7 @@ def attend(
     tiles = _tiles_for(max(sizes["KEY_SIZE"], sizes["VALUE_SIZE"]), query.itemsize, query.device)
     bound = {"scale": scale, "cap": cap or None, "SEGMENT": SEGMENT, **sizes}
     bound |= {"ROWS": tiles.rows, "KEYS": tiles.keys, "STAGES": tiles.stages}
-    inputs = packed(query), keys, values, packed(table), (spans := packed(spans))
+    inputs = packed(query), keys, values, scales, packed(table), (spans := packed(spans))
     out, sinks = query.new_empty(tokens, heads, value_size), None if sinks is None else packed(sinks)
 
     runs, segments = tokens * tiles_in(group, tiles.rows), tiles_in(pages * PAGE, SEGMENT)

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from tpquant.kernels.cuda import shared_inputs, triton_ordered, triton_rows
-from tpquant.kernels.cuda.attention import attend, rotate, store
+from tpquant.kernels.cuda.attention import rotate
 from tpquant.kernels.cuda.choice import next_power_of_2
 from tpquant.kernels.cuda.launch import launch, packed, tiles_in
 from tpquant.kernels.cuda.problem import is_aligned
-from tpquant.kernels.reference.invariant import new_pages
 
-__all__ = ["attend", "elementwise", "matmul", "new_pages", "normalize", "rotate", "row_sum", "softmax", "store"]
+__all__ = ["elementwise", "matmul", "normalize", "rotate", "row_sum", "softmax"]
 
 _PART = 1024
 _SHORT_ROW = 32  # shorter rows would leave most of a warp idle

@@ -19,13 +19,56 @@ _TAIL = tl.constexpr(TAIL)
 _PAGE = tl.constexpr(functions.PAGE)
 _LAST = tl.constexpr(2**62)
 _LOWEST = tl.constexpr(-1e38)  # unlike minus infinity, it can be taken from itself
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds a small float32 to an integer
 _MERGED_AT_ONCE = tl.constexpr(16)
+
+
+@triton.jit
+def _scale_of(scales: tl.tensor, slots: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
+    """Returns the address of a key's scale, or with WHICH of 1 a value's. Here slots count through the heads too."""
+    return scales + (slots // _PAGE * 2 + WHICH) * _PAGE + slots % _PAGE
+
+
+@triton.jit
+def _encoded(
+    x: tl.tensor, scales: tl.tensor | None, slot: tl.tensor, WHICH: tl.constexpr, LARGEST: tl.constexpr
+) -> tl.tensor:
+    """Returns one head's key or value within the range of the cache's type, and writes its scale if it has one."""
+    if scales is not None:
+        x = x.to(tl.float32)
+        peak_bits = tl.max(tl.abs(x).to(tl.int32, bitcast=True), 0)  # as integers, NaN is the largest
+        scale = tl.div_rn(peak_bits.to(tl.float32, bitcast=True), 127.0)
+        tl.store(_scale_of(scales, slot, WHICH), scale)
+        x = tl.div_rn(x, scale)
+        x = tl.where(x == x, tl.minimum(tl.maximum(x, -127.0), 127.0), 0.0) + _ROUNDER - _ROUNDER
+    elif LARGEST is not None:
+        x = x.to(tl.float32)
+        x = tl.where(tl.abs(x) < float("inf"), tl.minimum(tl.maximum(x, -LARGEST), LARGEST), x)
+    return x
+
+
+@triton.jit
+def _decoded(
+    tile: tl.tensor,
+    scales: tl.tensor | None,
+    slots: tl.tensor,
+    is_stored: tl.tensor,
+    WHICH: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """Returns a tile of the cache in the queries' dtype."""
+    if scales is not None:
+        tile = tile.to(tl.float32) * tl.load(_scale_of(scales, slots, WHICH), mask=is_stored, other=0.0)
+    elif tile.dtype != dtype:
+        tile = tile.to(tl.float32)
+    return tile.to(dtype)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
 def store(
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor | None,
     key: tl.tensor,
     value: tl.tensor,
     slots: tl.tensor,
@@ -33,13 +76,16 @@ def store(
     value_size: tl.tensor,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
+    LARGEST: tl.constexpr,
 ) -> None:
     """Writes each token's key and value to its slot. The grid is (tokens, KV heads)."""
     token, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     k, v, slot, source = tl.arange(0, KEY_SIZE), tl.arange(0, VALUE_SIZE), tl.load(slots + token), token * heads + head
-    new_key = tl.load(key + source * key_size + k, mask=k < key_size)
-    new_value = tl.load(value + source * value_size + v, mask=v < value_size)
+    new_key = tl.load(key + source * key_size + k, mask=k < key_size, other=0.0)
+    new_value = tl.load(value + source * value_size + v, mask=v < value_size, other=0.0)
     target = (slot // _PAGE * heads + head) * _PAGE + slot % _PAGE
+    new_key = _encoded(new_key, scales, target, 0, LARGEST).to(keys.dtype.element_ty)
+    new_value = _encoded(new_value, scales, target, 1, LARGEST).to(values.dtype.element_ty)
     tl.store(keys + target * key_size + k, new_key, mask=k < key_size)
     tl.store(values + target * value_size + v, new_value, mask=v < value_size)
 
@@ -89,6 +135,7 @@ def _segment(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor | None,
     pages: tl.tensor,
     first: tl.tensor,
     stop: tl.tensor,
@@ -112,6 +159,8 @@ def _segment(
         slots = ((page * tl.num_programs(1) + tl.program_id(1)) * _PAGE + place % _PAGE).to(tl.int64)[:, None]
         tile_keys = tl.load(keys + slots * key_size + k, mask=is_stored & (k < key_size), other=0.0)
         tile_values = tl.load(values + slots * value_size + v, mask=is_stored & (v < value_size), other=0.0)
+        tile_keys = _decoded(tile_keys, scales, slots, is_stored, 0, queries.dtype)
+        tile_values = _decoded(tile_values, scales, slots, is_stored, 1, queries.dtype)
         scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee") * scale
         if cap is not None:
             scores = soft_cap(scores, cap)
@@ -128,6 +177,7 @@ def attend(
     query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor | None,
     table: tl.tensor,
     spans: tl.tensor,
     sinks: tl.tensor | None,
@@ -171,6 +221,7 @@ def attend(
                 queries,
                 keys,
                 values,
+                scales,
                 pages,
                 first,
                 stop,
@@ -199,6 +250,7 @@ def attend_split(
     query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor | None,
     table: tl.tensor,
     spans: tl.tensor,
     partials: tl.tensor,
@@ -233,6 +285,7 @@ def attend_split(
             queries,
             keys,
             values,
+            scales,
             pages,
             first,
             stop,

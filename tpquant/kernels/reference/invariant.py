@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpquant.kernels.functions import PAGE, Function, at_least_float32
+from tpquant.kernels.functions import Function, at_least_float32
 
 _DIGIT = 2.0**20  # float64 adds billions of such integers exactly
 _MOST_SUMS = 1 << 22  # that a matmul keeps in float64
@@ -107,51 +107,6 @@ def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     shifted = (doubles - doubles.amax(-1, keepdim=True)) / temperature
     total = _sum(shares := shifted.exp(), x.dtype)
     return (shifted - total.log() if takes_log else shares / total).to(at_least_float32(x.dtype))
-
-
-def new_pages(like: Tensor, count: int, for_keys: bool) -> Tensor:
-    """Returns unset pages `[count, heads, PAGE, size]` for keys or values like these `[tokens, heads, size]`."""
-    return like.new_empty(count, like.shape[1], PAGE, like.shape[2])
-
-
-def store(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
-    """Puts each token's key and value in its slot, which counts through all pages."""
-    keys[slots // PAGE, :, slots % PAGE] = key
-    values[slots // PAGE, :, slots % PAGE] = value
-
-
-def attend(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    spans: Tensor,
-    sinks: Tensor | None,
-    scale: float,
-    cap: float,
-) -> Tensor:
-    """Returns the paged attention `[tokens, heads, value size]` of a query of `[tokens, heads, key size]`.
-
-    A row of `table` lists a sequence's pages. A token's span is its sequence, and the first key that it sees there and
-    the one after the last. An empty span gives zeros. A sink is a score with no value, and a `cap` of 0 is none.
-    """
-    out = query.new_zeros(*query.shape[:2], values.shape[-1])
-    for token, (sequence, first, stop) in enumerate(spans.tolist()):
-        if first == stop:
-            continue
-        seen = torch.arange(first, stop, device=query.device)
-        pages, within = table[sequence, seen // PAGE], seen % PAGE
-        seen_keys, seen_values = (cache[pages, :, within].double().transpose(0, 1)[:, None] for cache in (keys, values))
-        grouped = query[token].double().unflatten(0, (keys.shape[1], -1))
-        scores = _sum(grouped[:, :, None] * seen_keys, query.dtype)[..., 0] * scale  # [KV heads, group, keys]
-        if cap:
-            scores = _soft_cap(scores, cap)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.double().view(*scores.shape[:2], 1)], -1)
-        weights = (scores - scores.amax(-1, keepdim=True)).exp()
-        mixed = _sum(weights[:, :, None, : stop - first] * seen_values.mT, query.dtype)[..., 0]
-        out[token] = (mixed / _sum(weights, query.dtype)).flatten(0, 1)
-    return out
 
 
 def _soft_cap(x: Tensor, cap: float) -> Tensor:

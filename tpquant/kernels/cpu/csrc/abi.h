@@ -137,8 +137,9 @@ struct NestedSearchCall {
 constexpr i64 kPage = 16;  // PAGE in kernels/functions.py
 
 struct Cache {
-  void* keys;    // [pages, heads, key_size, kPage], so that a vector holds one feature of many keys
-  void* values;  // [pages, heads, kPage, value_size]
+  void* keys;     // [pages, heads, key_size, kPage], so that a vector holds one feature of many keys
+  void* values;   // [pages, heads, kPage, value_size]
+  float* scales;  // [pages, heads, 2, kPage]: of int8 keys and values, or null
   Dtype dtype;
   i64 pages, heads, key_size, value_size;
 };
@@ -154,7 +155,7 @@ struct StoreCall {
   Cache cache;
   Strided key, value;  // [tokens, heads, size]
   const i64* slots;
-  i64 tokens;
+  i64 tokens, threads;
 };
 
 struct Span {

@@ -30,6 +30,15 @@ INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
 INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
 INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 
+// kLanes 16-bit floats or int8 codes, as floats.
+template <Dtype Type>
+INLINE Floats upcast(const void* p) {
+  if constexpr (Type == kI8) return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
+  __m128i halves = _mm_loadu_si128((const __m128i*)p);
+  if constexpr (Type == kF16) return _mm256_cvtph_ps(halves);
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+}
+
 // The totals of four vectors.
 INLINE void totals(const Floats* v, float* out) {
   Floats quads = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));

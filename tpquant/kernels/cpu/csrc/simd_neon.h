@@ -26,6 +26,19 @@ INLINE Floats mul_add(Floats a, Floats b, Floats sum) {
   return {vfmaq_f32(sum.low, a.low, b.low), vfmaq_f32(sum.high, a.high, b.high)};
 }
 
+template <Dtype Type>
+INLINE Floats upcast(const void* p) {
+  if constexpr (Type == kI8) {
+    int16x8_t codes = vmovl_s8(vld1_s8((const int8_t*)p));
+    return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(codes))), vcvtq_f32_s32(vmovl_high_s16(codes))};
+  }
+  uint16x8_t halves = vld1q_u16((const uint16_t*)p);
+  if constexpr (Type == kF16)
+    return {vcvt_f32_f16(vreinterpret_f16_u16(vget_low_u16(halves))), vcvt_high_f32_f16(vreinterpretq_f16_u16(halves))};
+  return {vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(halves), 16)),
+          vreinterpretq_f32_u32(vshll_high_n_u16(halves, 16))};
+}
+
 INLINE void totals(const Floats* v, float* out) {
   UNROLL for (int i = 0; i < 4; i++) out[i] = vaddvq_f32(vaddq_f32(v[i].low, v[i].high));
 }
