@@ -24,14 +24,16 @@ TARGETS = {
     "fp8-block": (1.55, 1.4, 1.2, 1.4),
     "mxfp8": (1.05, None, None, 0.8),
     "int4, groups of 128": (2.3, None, None, None),
-    "int4-exact, groups of 128": (2.3, None, None, None),
-    **dict.fromkeys(("int4", "int4-exact", "mxfp4", "nvfp4"), (None,) * len(ROWS)),
+    "int4 by int16, groups of 128": (2.3, None, None, None),
+    "int4-exact": (2.3, None, None, 0.7),
+    **dict.fromkeys(("int4", "int4 by int16", "mxfp4", "nvfp4"), (None,) * len(ROWS)),
 }
-CONFIGS = {
+GROUPS_OF_128 = {
     "int4, groups of 128": tpquant.Int4Config(128),
-    "int4-exact, groups of 128": tpquant.Int4Config(128, activations=torch.int16),
+    "int4 by int16, groups of 128": tpquant.Int4Config(128, activations=torch.int16),
 }
-TORCHAO_INT4_TARGET = 1.3  # for those two, with one row
+CONFIGS = {"int4 by int16": tpquant.Int4Config(activations=torch.int16), **GROUPS_OF_128}
+TORCHAO_INT4_TARGET = 1.3  # for groups of 128, with one row
 HOST_TARGET = 0.5  # an eager call takes the host at most twice as long as F.linear does
 Layer = Callable[[Tensor], Tensor]
 
@@ -40,7 +42,7 @@ def torchao_configs() -> dict[str, object]:
     import torchao.quantization as ao
 
     return {
-        **dict.fromkeys(CONFIGS, ao.Int4WeightOnlyConfig(128, int4_packing_format="tile_packed_to_4d")),
+        **dict.fromkeys(GROUPS_OF_128, ao.Int4WeightOnlyConfig(128, int4_packing_format="tile_packed_to_4d")),
         "int8": ao.Int8WeightOnlyConfig(),
         "int8-dynamic": ao.Int8DynamicActivationInt8WeightConfig(),
         "fp8": ao.Float8WeightOnlyConfig(),
@@ -130,7 +132,7 @@ def measure() -> list[dict]:
             timers = {"bf16": device_timer(list(floats), x), preset: device_timer(list(ours), x), **peers}
             device, work = harness.interleave(timers, ROUNDS), f"{rows} row{'s' * (rows > 1)}"
             host = harness.interleave({"bf16": host_timer(floats[0], x), preset: host_timer(ours[0], x)}, ROUNDS)
-            peer_target = TORCHAO_INT4_TARGET if preset in CONFIGS and rows == 1 else None
+            peer_target = TORCHAO_INT4_TARGET if preset in GROUPS_OF_128 and rows == 1 else None
             results.append(
                 {
                     "preset": preset,

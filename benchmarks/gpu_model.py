@@ -68,7 +68,7 @@ def measure() -> list[dict]:
         generator, runs = tpquant.Generator(tpquant.quantize_(copy.deepcopy(floats), preset), BATCH), {}
         for batch, baseline in baselines.items():
             contenders = {"bf16": baseline, preset: functools.partial(ours, generator, batch)}
-            harness.interleave(contenders, 2)
+            harness.interleave(contenders, 3)  # each compiles, and then captures its graphs
             runs[batch] = harness.interleave(contenders, ROUNDS)
         result = {"preset": preset, "milliseconds": {}}
         for work, batch, part in zip(WORKS, (1, BATCH, 1), (1, 1, 0)):

@@ -12,6 +12,7 @@ from support.selection import Needs, quick_and_slow
 if sys.platform != "linux":
     Needs.TRITON.skip()
 
+import triton
 from support.fake_gpu import empty, fake_gpu, fake_weight
 from support.helpers import ALL_PRESETS, quantized
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,6 +24,7 @@ from tpquant._support.checks import require
 from tpquant.formats.configs import PRESETS
 from tpquant.kernels import reference
 from tpquant.kernels.cuda import backend, routes
+from tpquant.kernels.cuda.launch import Launcher, allocator_for
 from tpquant.tensor.quantized import as_weight
 
 AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
@@ -101,6 +103,27 @@ def test_a_route_is_chosen_once_for_a_bucket():
             for tokens in range(33, 65):
                 torch.nn.functional.linear(torch.zeros(tokens, 256), weight)
     assert choose.call_count == 1 and len({launch.launcher for launch in launches}) == 2
+
+
+def test_a_later_launch_passes_what_triton_would():
+    compiled = mock.MagicMock(function=11, packed_metadata=(4, 1, 0), **{"launch_metadata.return_value": None})
+    with mock.patch.multiple(triton.knobs.runtime, launch_enter_hook=None, launch_exit_hook=None):
+        triton.compiler.CompiledKernel.__getitem__(compiled, (2, 3, 5))("x", 64, stream=77)
+    kernel = mock.MagicMock(arg_names=["x", "WIDTH"])
+    kernel.__getitem__.return_value = lambda *arguments, **options: compiled
+    launcher = Launcher(kernel, WIDTH=64)
+    with mock.patch.multiple(torch_private, current_gpu=lambda: 1, gpu_stream_getter=lambda: {1: 77}.get):
+        for _ in range(2):
+            launcher((2, 3, 5), "x")
+    tritons, ours = compiled.run.call_args_list
+    assert ours == tritons
+
+
+def test_the_quick_allocation_is_contiguous():
+    """The function for the CPU takes the same arguments."""
+    with mock.patch.object(torch_private, "empty_on_current_gpu", torch._C._dynamo.guards._empty_strided_cpu):
+        out = allocator_for(torch.device("cuda"))((2, 1, 3, 5), torch.int8)
+    assert (out.shape, out.stride(), out.dtype) == ((2, 1, 3, 5), torch.empty(2, 1, 3, 5).stride(), torch.int8)
 
 
 def test_older_gpus_get_the_reference():
