@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.architectures import CAUSAL, IMAGE_TEXT
 from support.selection import quick_and_slow
 
 from tools import sweep
@@ -20,7 +21,7 @@ SLOW = ["diffllama", "gemma3n_text", "hunyuan_v1_moe", "prophetnet"]
 
 @pytest.mark.parametrize("model_type", quick_and_slow(QUICK, SLOW))
 def test_it_is_split_and_right(model_type, pool, tmp_path):
-    class_name = sweep.CAUSAL.get(model_type) or sweep.IMAGE_TEXT[model_type]
+    class_name = CAUSAL.get(model_type) or IMAGE_TEXT[model_type]
     sweep.check_architecture(pool, 2, class_name=class_name, model_type=model_type, folder=tmp_path)
     row = json.loads((tmp_path / "row.json").read_text())
     assert {"prefill", "`load`", "`generate`"} <= set(row["tested"])

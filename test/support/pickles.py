@@ -21,6 +21,7 @@ _BY_MODULE = {
         stopping_criteria HeadSplitter
         Float8Linear StraightThrough embedding_forward experts_forward Function torch_norm rms_norm gemma_norm
         activation gated_mlp fused_gated_mlp router rotary positioned soft_capped RecurrentForward
+        Invariant InOpMode fixed_rotary with_positions with_actions scaled_by_position
     """,
 }
 # Users' files hold these. Add to them, and never remove one.
