@@ -9,7 +9,7 @@ from typing import Any
 from tpquant._support import patches
 from tpquant.comm.group import Group
 from tpquant.formats import configs
-from tpquant.invariant import positions, recurrent, rotary
+from tpquant.invariant import context, positions, recurrent, rotary
 from tpquant.invariant.mode import Invariant
 from tpquant.nn import dispatch, fused_heads, shared_inputs, state
 from tpquant.nn.experts import experts_forward
@@ -119,6 +119,8 @@ register(
     RecurrentForward=recurrent.RecurrentForward,
     fixed_rotary=rotary.forward,
     with_positions=positions.positioned,
+    with_boundaries=positions.with_boundaries,
+    checkpoint_with_context=context.checkpoint_with_context,
     with_actions=positions.with_actions,
     scaled_by_position=positions.scaled_by_position,
 )

@@ -46,7 +46,10 @@ def test_is_paged_and_exact_in_every_way(name):
     assert found == {"route": "paged"} | dict.fromkeys(WAYS, True)
 
 
-@pytest.mark.parametrize("name", quick_and_slow(["Llama4ForCausalLM"], IN_WIDE_USE))
+@pytest.mark.parametrize(
+    "name",
+    quick_and_slow(["Llama4ForCausalLM", "MambaForCausalLM"], [*IN_WIDE_USE, "JambaForCausalLM", "FalconForCausalLM"]),
+)
 def test_packed_sequences_under_gradient_checkpointing_in_bfloat16(name):
     floats, _ = models(name, torch.bfloat16)
     model, reference, pieces = invariant_(floats), invariant_(copy.deepcopy(floats)), TOKENS.split([29, 1, 53], 1)
@@ -101,7 +104,12 @@ def test_refuses_what_cannot_be_exact(name):
     assert_close(completion.logprobs, logprobs(logits, completion.token_ids), 1e-4)
 
 
-@pytest.mark.parametrize("name", quick_and_slow(["MiniMaxForCausalLM"], ["GPTNeoForCausalLM"]))
+@pytest.mark.parametrize(
+    "name",
+    quick_and_slow(
+        ["BloomForCausalLM"], [f"{name}ForCausalLM" for name in ("MiniMax", "Rwkv", "Zaya", "RecurrentGemma")]
+    ),
+)
 def test_refuses_packed_sequences_that_a_models_own_layers_would_mix(name):
     with pytest.raises(RuntimeError, match="cannot keep packed sequences apart"):
         invariant_(models(name)[0])(TOKENS[:, :8], position_ids=torch.arange(8)[None] % 4)
@@ -170,3 +178,13 @@ def test_fused_norms_and_gates_have_the_bits_of_their_ops(family, dtype):
     for name in ("post_attention_layernorm", "mlp"):
         assert state_of(getattr(fused, name)).forward is not None
         assert_equal(getattr(fused, name)(x), getattr(model.model.layers[0], name)(x))
+
+
+@pytest.mark.slow
+def test_a_hybrid_compiles_layer_by_layer():
+    model = invariant_(models("Qwen3_5ForCausalLM")[0])
+    expected = model(TOKENS[:, :9], use_cache=False).logits
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager")
+    (actual := model(TOKENS[:, :9], use_cache=False).logits).sum().backward()
+    assert_equal(actual, expected)

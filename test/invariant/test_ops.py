@@ -81,6 +81,8 @@ CASES = {
     "layer norm of two dims": lambda x: F.layer_norm(x, [5, WIDTH]),
     "rms norm": lambda x: F.rms_norm(x, [WIDTH], fixed(WIDTH, like=x), 1e-6),
     "group norm": lambda x: F.group_norm(x, 5, fixed(5, like=x)),
+    "instance norm": lambda x: F.instance_norm(x, weight=fixed(5, like=x)),
+    "nansum and cross": lambda x: torch.linalg.cross(x[..., :3], x[..., 3:6]).nansum(-1),
     "batch norm": batch_norm,
     "linear": lambda x: F.linear(x, fixed(33, WIDTH, like=x), fixed(33, like=x)),
     "mm": lambda x: x @ fixed(WIDTH, 9, like=x),
@@ -167,6 +169,11 @@ def test_zeros_and_masked_keys_change_no_bit_wherever_they_are(dtype):
         assert_equal(padded.masked_fill(~kept[:, None], torch.finfo(dtype).min).softmax(1)[:, kept], x.softmax(1))
         for mask in (kept, torch.zeros(90, dtype=dtype).masked_fill(~kept, -torch.inf)):
             assert_equal(attend(padded, attn_mask=mask[None])[:, :, kept], attend(x))
+
+
+def test_floor_division_rounds_its_divisor_as_torch_does():
+    x = torch.tensor([1.5, 0.9]).bfloat16()
+    assert_equal(invariantly(torch.floor_divide, x, 0.3), x // 0.3)
 
 
 def test_of_equal_values_the_first_leads():

@@ -93,7 +93,10 @@ def test_compiles_as_one_graph(backend):
 def test_a_compiled_part_and_a_graph_break():
     model, expected = invariant_(Embedder()), invariant_(Embedder())(IDS, MASK)
     model.block.compile(backend="aot_eager", fullgraph=True)
+    model.stock.compile(backend="aot_eager", fullgraph=True)
     assert_equal(model(IDS, MASK), expected)
+    assert_close(gradients(model), gradients(Embedder()), 1e-4)
+    model.stock._compiled_call_impl = None
     model.block.out.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     model.block._compiled_call_impl = None
     assert_equal(torch.compile(model, backend="aot_eager")(IDS, MASK), expected)
@@ -110,6 +113,25 @@ def test_fsdp(mesh):
     model(IDS, MASK)[:, 0].sum().backward()
     actual = torch.cat([parameter.grad.full_tensor().flatten() for parameter in model.parameters()])
     assert_close(actual, gradients(reference), 1e-4)
+
+
+@torch.no_grad()
+def test_torchs_encoder_leaves_its_fast_path():
+    plain, x = (
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(36, 4, 50, batch_first=True), 1).eval(),
+        torch.randn(3, 21, 36),
+    )
+    model = invariant_(copy.deepcopy(plain))
+    out = model(x, src_key_padding_mask=~MASK)
+    assert_close(out[MASK], plain(x, src_key_padding_mask=~MASK)[MASK])
+    assert_equal(out[1:2, :9], model(x[1:2, :9]))
+
+
+def test_gradients_by_torch_func():
+    model = invariant_(Embedder())
+    by_name = torch.func.grad(lambda weights: torch.func.functional_call(model, weights, (IDS, MASK))[:, 0].sum())
+    actual = torch.cat([x.flatten() for x in by_name(dict(model.named_parameters())).values()])
+    assert_close(actual, gradients(Embedder()), 1e-4)
 
 
 def test_nothing_outside_the_forward_is_replaced():

@@ -297,6 +297,14 @@ def select_attention(config: Any, name: str) -> None:
     config._attn_implementation = name
 
 
+def wrap_gradient_checkpointing(model: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Has transformers' layers checkpoint through `wrapper`, since some pass no keywords to the modules inside them."""
+    for module in model.modules():
+        checkpoint = vars(module).get("_gradient_checkpointing_func")
+        if checkpoint is not None and getattr(checkpoint, "func", None) is not wrapper:
+            module.__dict__["_gradient_checkpointing_func"] = functools.partial(wrapper, checkpoint)
+
+
 def leave_fast_path(encoder: nn.Module) -> None:
     """Keeps torch's encoder off its fast path, which reads its layers' weights and would take shards for the whole."""
     encoder.__dict__["use_nested_tensor"] = False

@@ -3,6 +3,8 @@
 import contextlib
 import datetime
 import functools
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -134,6 +136,12 @@ def without_modes() -> Iterator[None]:
     """Hides the ops that run meanwhile from every function mode, dispatch mode and tensor subclass."""
     with without_torch_functions(), torch._C._DisableTorchDispatch():
         yield
+
+
+def is_in_a_compiled_graph() -> bool:
+    """Returns whether the code that `torch.compile` made is among the callers. Modes stay on while it runs."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(frame.f_code.co_filename.endswith("runtime_wrappers.py") for frame in frames)
 
 
 def is_transformed() -> bool:

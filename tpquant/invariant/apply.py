@@ -112,7 +112,9 @@ def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def _misses_its_forward(module: nn.Module) -> bool:
-    return bool(dispatch.patched_forward(module) and not state_of(module).forward and _forward_for(module))
+    if not dispatch.patched_forward(module) or state_of(module).forward:
+        return False
+    return _forward_for(module) not in (None, positions.with_boundaries)  # nearly every head passes those on itself
 
 
 def _copy_configs(model: nn.Module) -> None:

@@ -64,7 +64,7 @@ class ReplacingOps(torch_private.TorchDispatchMode):
             return functools.partial(self._on_integers, op, name) if is_elementwise else None
         if name in self._replacements and not is_complex:
             return self._replacements[name]
-        if is_elementwise or name in known_ops.IN_FLOAT64:
+        if is_elementwise or name in known_ops.IN_FLOAT64 or name in self._replacements:
             return functools.partial(ops.in_float64, _functional(op, name))
         raise ops.NotInvariant
 

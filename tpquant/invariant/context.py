@@ -1,8 +1,9 @@
 """What a model's layers need to know of the running call, where transformers does not pass its arguments on."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,7 +13,7 @@ class Call(NamedTuple):
     make_mask: Callable[..., Any] | None = None  # in place of the usual mask function
     cache: Any = None  # a Generator's, for this step
     actions: Tensor | None = None  # for recurrent layers, an `Action` for each token
-    is_checkpointed: bool = False  # whether its layers will run again, when all this is gone
+    boundaries: Mapping[str, Tensor] = {}  # the arguments that say where sequences start, which a head may drop
     model: Any = None  # that the cache is for
 
     def is_a_step_of(self, module: Any) -> bool:
@@ -38,3 +39,13 @@ def running(call: Call) -> Iterator[None]:
         yield
     finally:
         _thread.call = before
+
+
+def checkpoint_with_context(checkpoint: Callable[..., Any], function: Callable[..., Any], *args: Any) -> Any:
+    """Has a function find the present call also when the backward pass runs it again."""
+    return checkpoint(functools.partial(_run_in, current(), function), *args)
+
+
+def _run_in(call: Call, function: Callable[..., Any], *args: Any) -> Any:
+    with running(call):
+        return function(*args)

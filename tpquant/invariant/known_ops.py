@@ -24,12 +24,13 @@ EXACT = _names("""
 
     all allclose amax amin aminmax any argmax argmin bincount bucketize count_nonzero cummax cummin eq equal ge greater
     gt histc isclose isfinite isin isinf isnan isneginf isposinf le less logical_and logical_not logical_or logical_xor
-    lt max maximum min minimum ne nonzero searchsorted unique _unique2 unique_consecutive median
+    lt max maximum min minimum ne nonzero searchsorted unique _unique2 unique_consecutive median kthvalue mode
     max_pool2d_with_indices max_pool3d_with_indices max_pool1d adaptive_max_pool2d
 
     ceil clamp clamp_max clamp_min clip copysign floor hardtanh nan_to_num neg relu round sign threshold trunc
+    floor_divide fmod remainder fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask
 
-    _assert_async _local_scalar_dense record_stream is_pinned _pin_memory
+    _assert_async _local_scalar_dense record_stream is_pinned _pin_memory _nested_tensor_from_mask_left_aligned
 """)
 # The same, for real numbers and with no `alpha`. Otherwise each is two operations, which a CPU may or may not fuse.
 ARITHMETIC = _names("abs add div divide mul multiply reciprocal rsub square sub subtract true_divide")
@@ -52,6 +53,7 @@ IN_FLOAT64 = _names("""
     upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa native_group_norm _weight_norm_interface
     cumprod cumsum logcumsumexp prod index_add index_put _index_put_impl scatter scatter_add scatter_reduce
     _embedding_bag _embedding_bag_forward_only _fft_c2c _fft_c2r _fft_r2c
-    celu elu floor_divide glu hardshrink hardsigmoid hardswish leaky_relu log_sigmoid_forward mish polar _prelu_kernel
+    addr col2im linalg_cross nansum trace _trilinear
+    celu elu glu hardshrink hardsigmoid hardswish leaky_relu log_sigmoid_forward mish polar _prelu_kernel
     softshrink binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss
 """)

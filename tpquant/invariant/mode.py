@@ -31,6 +31,11 @@ def _with_in_place_forms(names: frozenset[str]) -> frozenset[str]:
 _EXACT = _with_in_place_forms(known_ops.EXACT) | known_ops.PYTHON
 _ARITHMETIC = _with_in_place_forms(known_ops.ARITHMETIC) | {"__rdiv__"}
 _OPERATORS = {"__matmul__", "__rmatmul__", "__pow__", "__rpow__", "__ipow__"}
+_BY_CALLER: dict[Any, Any] = {
+    F.linear: ops.IN_A_LAYER,
+    F.layer_norm: ops.IN_A_NORM_WITHOUT_GRADIENTS,
+    F.instance_norm: ops.IN_AN_INSTANCE_NORM,
+}
 _IN_GRAPHS: dict[str, Callable[..., Any]] = {}
 
 
@@ -70,8 +75,12 @@ def _run(func: Any, is_strict: bool, args: tuple[Any, ...], kwargs: dict[str, An
         return _in_mode(Invariant if is_strict else InvariantWherePossible, _multi_head_attention(), *args, **kwargs)
     if func is F.linear and len(args) > 1 and type(args[1]) is QuantizedTensor:
         return func(*args, **kwargs)
-    kind = "layer" if func is F.linear else "norm" if func is F.layer_norm and not torch.is_grad_enabled() else "other"
-    return torch_private.call_in_dispatch_mode(_aten_mode(kind, is_strict), func, *args, **kwargs)
+    if torch_private.namespace_of(func) == "higher_order":  # control flow, mostly of a graph that the mode has traced
+        if is_strict and "attention" in func.__name__:
+            _refuse(func.__name__, "")
+        return func(*args, **kwargs)
+    caller = func if func in _BY_CALLER and not (func is F.layer_norm and torch.is_grad_enabled()) else None
+    return torch_private.call_in_dispatch_mode(_aten_mode(caller, is_strict), func, *args, **kwargs)
 
 
 @functools.cache
@@ -81,9 +90,8 @@ def _multi_head_attention() -> Callable[..., Any]:
 
 
 @functools.cache
-def _aten_mode(kind: str, is_strict: bool) -> ReplacingOps:
-    replacements = {"layer": ops.IN_A_LAYER, "norm": ops.IN_A_NORM_WITHOUT_GRADIENTS, "other": ops.REPLACEMENTS}[kind]
-    return ReplacingOps(replacements, _refuse if is_strict else lambda op, reason: None)
+def _aten_mode(caller: Any, is_strict: bool) -> ReplacingOps:
+    return ReplacingOps(_BY_CALLER.get(caller, ops.REPLACEMENTS), _refuse if is_strict else lambda op, reason: None)
 
 
 def _traced(mode: type[Invariant], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -128,6 +136,8 @@ def _run_in_graph(key: str, is_strict: bool, /, *args: Any, **kwargs: Any) -> An
 
 def _refuse(op: Any, reason: str) -> None:
     """Raises, naming the module that is running. A hook may only be looking at values, so there it warns."""
+    if torch_private.is_in_a_compiled_graph():  # the mode has traced it, so this op only serves a gradient
+        return
     running, is_in_hook = _running_modules()
     where = "this model"
     if running:

@@ -171,10 +171,22 @@ def _batch_norm(op: Any, x: Tensor, gain: Any, bias: Any, mean: Any, variance: A
     if options[0] is True:
         raise NotInvariant("in training mode, it takes its statistics from the batch")
     out, *others = op(x, gain, bias, mean, variance, *options)
-    by_channel = [-1, *[1] * (x.ndim - 2)]
-    factor = _function(Function.RSQRT, _float32(variance) + options[-1]) * (1 if gain is None else gain)
-    values = (_float32(x) - mean.view(by_channel)) * factor.view(by_channel)
-    return torch.empty_like(out).copy_(values if bias is None else values + bias.view(by_channel)), *others
+    return torch.empty_like(out).copy_(_by_channel(x, gain, bias, mean, variance, options[-1])), *others
+
+
+def _instance_norm(op: Any, x: Tensor, gain: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+    """Runs the batch norm to which torch hands each instance as a channel."""
+    _, *others = op(x, gain, bias, mean, variance, *options)
+    if options[0]:
+        variance, mean = _var_mean(_float32(x), [0, *range(2, x.ndim)], 0)
+    return _by_channel(x, gain, bias, mean, variance, options[-1]).to(x.dtype).contiguous(), *others
+
+
+def _by_channel(x: Tensor, gain: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+    shape = [-1, *[1] * (x.ndim - 2)]
+    factor = _function(Function.RSQRT, _float32(variance) + eps) * (1 if gain is None else gain)
+    values = (_float32(x) - mean.view(shape)) * factor.view(shape)
+    return values if bias is None else values + bias.view(shape)
 
 
 # Matmuls. A bias is added to the rounded product, since torch fuses the two only for some shapes.
@@ -278,3 +290,6 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
 IN_A_LAYER = REPLACEMENTS | _matmuls(is_layer=True)
 # Inside `F.layer_norm` only a backward pass reads the statistics.
 IN_A_NORM_WITHOUT_GRADIENTS = REPLACEMENTS | {"native_layer_norm": _layer_norm_alone}
+IN_AN_INSTANCE_NORM = REPLACEMENTS | {
+    name: functools.partial(_instance_norm, getattr(aten, name)) for name in ("native_batch_norm", "cudnn_batch_norm")
+}

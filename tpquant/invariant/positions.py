@@ -6,15 +6,16 @@ import sys
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tpquant._support import torch_private
+from tpquant._support import patches, torch_private
 from tpquant._support.checks import require
 from tpquant.invariant import attention, context, masks, packing, recurrent
 from tpquant.invariant.overridden import Overridden
 from tpquant.kernels.functions import Action
 from tpquant.nn import modules
+
+_BOUNDARIES = "position_ids", "cu_seq_lens_q", "seq_idx"
 
 
 def forward_for(module: Any) -> Any:
@@ -23,8 +24,10 @@ def forward_for(module: Any) -> Any:
         return functools.partial(with_actions, with_states)
     if _scales_queries(module):
         return scaled_by_position
-    if not (modules.is_transformers_model(module) and getattr(module, "base_model", None) is module):
+    if not modules.is_transformers_model(module) or not hasattr(type(module), "base_model"):
         return None
+    if module.base_model is not module:
+        return None if module.config.is_encoder_decoder else with_boundaries
     names = modules.forward_signature(module).parameters
     if not {"input_ids", "attention_mask"} <= names.keys() or "decoder_input_ids" in names:
         return None
@@ -34,6 +37,13 @@ def forward_for(module: Any) -> Any:
         "tpquant_positions": any(map(_scales_queries, module.modules())),
     }
     return functools.partial(positioned, tuple(name for name, is_wanted in wanted.items() if is_wanted))
+
+
+def with_boundaries(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a model with a head. Some do not tell their base model where packed sequences start."""
+    boundaries = {name: kwargs[name] for name in _BOUNDARIES if kwargs.get(name) is not None}
+    with context.running(context.current()._replace(boundaries=boundaries)):
+        return type(module).forward(module, *args, **kwargs)
 
 
 def takes_positions(model: nn.Module) -> bool:
@@ -58,7 +68,7 @@ def positioned(wanted: tuple[str, ...], module: Any, *args: Any, **kwargs: Any) 
     if "tpquant_cache" in kwargs or context.current().is_a_step_of(module):  # a Generator has placed the tokens
         return type(module).forward(module, **kwargs)
     if inputs is not None and (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
-        found, packed = _placement(module, inputs, mask, kwargs)
+        found, packed = _placement(module, inputs, mask, _with_dropped(kwargs, inputs))
         kwargs |= {name: found[name] for name in wanted if found[name] is not None}
     else:
         for given in mask.values() if isinstance(mask, dict) else [mask]:
@@ -67,8 +77,9 @@ def positioned(wanted: tuple[str, ...], module: Any, *args: Any, **kwargs: Any) 
     if packed is not None and "tpquant_actions" not in wanted and (not has_our_attention or _has_other_mixers(module)):
         require(packed.is_one_sequence(), f"{type(module).__name__} cannot keep packed sequences apart")
     make_mask = None if packed is None else functools.partial(masks.packed_mask, packed)
-    is_checkpointed = "tpquant_actions" in wanted and module.training and module.is_gradient_checkpointing
-    with context.running(context.Call(make_mask, None, kwargs.get("tpquant_actions"), is_checkpointed)):
+    if kwargs.get("tpquant_actions") is not None and module.training and not torch.compiler.is_compiling():
+        patches.wrap_gradient_checkpointing(module, context.checkpoint_with_context)
+    with context.running(context.Call(make_mask, actions=kwargs.get("tpquant_actions"))):
         return type(module).forward(module, **kwargs)
 
 
@@ -79,12 +90,14 @@ def with_actions(forward: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs["tpquant_cache"] = call.cache
     elif call.actions is not None and "tpquant_actions" not in kwargs:
         kwargs["tpquant_actions"] = call.actions
-        if call.is_checkpointed:
-            kept = call.actions != Action.SKIP
-            starts = kept & (~F.pad(kept, (1, -1)) | (call.actions == Action.RESTART))
-            message = "with gradient checkpointing, this model takes no packed sequences, and padding only at the ends"
-            require((starts.sum(-1) <= 1).all(), message)
     return forward(module, *args, **kwargs)
+
+
+def _with_dropped(kwargs: dict[str, Any], inputs: Tensor) -> dict[str, Any]:
+    """Returns the arguments, with the boundaries that the head was given if they are for these tokens."""
+    given = context.current().boundaries
+    fitting = {name: x for name, x in given.items() if name == "cu_seq_lens_q" or x.shape[-1] == inputs.shape[1]}
+    return kwargs if any(kwargs.get(name) is not None for name in _BOUNDARIES) else kwargs | fitting
 
 
 def _placement(module: Any, inputs: Tensor, mask: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any]:
@@ -139,7 +152,8 @@ def _counts_in_its_own_way(module: nn.Module) -> bool:
 
 def _has_other_mixers(model: Any) -> bool:
     """Whether its config names layers that mix tokens by other means than attention."""
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    config = model.config.get_text_config()
+    kinds = [kind for name in ("layer_types", "layers_block_type") for kind in getattr(config, name, None) or ()]
     return any(word in kind for kind in kinds for word in ("linear", "mamba", "conv", "hybrid", "recurrent"))
 
 
