@@ -46,8 +46,10 @@ class Result(NamedTuple):
 
 
 class Ours:
+    """A `Generator` with the commands' defaults."""
+
     def __init__(self, preset: str, folder: Path, mesh: DeviceMesh) -> None:
-        self.generator = tpquant.Generator(tpquant.load(folder, mesh, preset, torch.float32))
+        self.generator = tpquant.Generator(tpquant.load(folder, mesh, preset, torch.float32), kv_dtype=torch.float16)
 
     def run(self, prompts: list[list[int]]) -> Result:
         times = [time.perf_counter()]

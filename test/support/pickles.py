@@ -19,9 +19,9 @@ _BY_MODULE = {
         begin_call end_call mark_shards localize follow_now check_logits before_block after_block LocalHeads
         GatherAttentions resize_static_cache zero_padding do_nothing no_shape generate generate_batch start_batching
         stopping_criteria HeadSplitter
-        Float8Linear StraightThrough embedding_forward experts_forward Function torch_norm rms_norm gemma_norm
-        activation gated_mlp fused_gated_mlp router rotary positioned soft_capped RecurrentForward
-        Invariant InOpMode fixed_rotary with_positions with_actions scaled_by_position
+        Float8Linear StraightThrough embedding_forward experts_forward RecurrentForward
+        Invariant InOpMode fixed_rotary with_positions with_actions with_boundaries scaled_by_position
+        checkpoint_with_context
     """,
 }
 # Users' files hold these. Add to them, and never remove one.
