@@ -113,7 +113,8 @@ def _mark_shards(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 @torch.no_grad()
 def _localize(optimizer: Optimizer) -> None:
     """Cuts state that has a whole parameter's shape, as that parameter is cut."""
-    held, entries, places, groups = held_shards(), {}, {}, list[Group]()
+    held, groups = held_shards(), list[Group]()
+    entries, places = dict[str, Entry](), dict[str, tuple[dict[str, Any], str]]()
     for index, parameter in enumerate(_parameters(optimizer)):
         mark, state = mark_of(held.get(id(parameter))), optimizer.state.get(parameter, {})
         groups += groups_holding(parameter, mark)
