@@ -20,6 +20,8 @@ OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 WARNINGS = ["-Wall", "-Werror"] if os.environ.get("TPQUANT_WERROR") == "1" else []
 # Python reads its structs from this header, and refuses a library that was built from another.
 CHECKSUM = f"-DTPQUANT_HEADER_CHECKSUM={zlib.crc32((SOURCES / 'abi.h').read_bytes())}u"
+# As csrc/extensions.h writes them. GNU binutils has both from 2.36.
+NEWEST_INSTRUCTIONS = 'asm("tilezero %%tmm%c0; %{vex%} vpdpwssd %%ymm0, %%ymm0, %%ymm0" :: "i"(0));'
 
 
 def library(name: str, *defines: str) -> Extension:
@@ -37,15 +39,18 @@ class BuildKernels(build_ext):
     """Without a compiler, the package runs on its plain-torch kernels. With one, any error fails the install."""
 
     def build_extensions(self) -> None:
-        if self._has_compiler():
-            super().build_extensions()
-        else:
+        if not self._compiles(""):
             self.warn("no C++ compiler works here, so tpquant will run on its slow plain-torch kernels")
             self.extensions.clear()
+        elif platform.machine() == "x86_64" and not self._compiles(NEWEST_INSTRUCTIONS):
+            self.warn("this assembler knows no AMX or AVX-VNNI, so tpquant will not use them")
+            for extension in self.extensions:
+                extension.extra_compile_args.append("-DTPQUANT_OLD_ASSEMBLER")
+        super().build_extensions()
 
-    def _has_compiler(self) -> bool:
+    def _compiles(self, statements: str) -> bool:
         with tempfile.TemporaryDirectory() as folder:
-            (source := Path(folder, "probe.cpp")).write_text("int main() {}\n")
+            (source := Path(folder, "probe.cpp")).write_text(f"int main() {{ {statements} }}\n")
             try:
                 self.compiler.compile([str(source)], output_dir=folder)
             except (CCompilerError, ExecError):

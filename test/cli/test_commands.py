@@ -247,7 +247,9 @@ def test_convert_calibrates_on_a_text_however_it_was_saved(folder, tmp_path):
 
 
 def test_version():
-    assert re.fullmatch(r"tpquant \S+, (avx512|avx2|neon) kernels, torch \S+\n", tpquant("--version").stdout)
+    assert re.fullmatch(
+        r"tpquant \S+, (amx|avx512|avx-vnni|avx2|neon) kernels, torch \S+\n", tpquant("--version").stdout
+    )
 
 
 def copy_of(folder, tmp_path, *left_out):

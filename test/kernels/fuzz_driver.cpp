@@ -1,6 +1,8 @@
 // Runs tpq_linear on problems read from standard input, for builds that Python cannot load: another
 // architecture, or AddressSanitizer. A problem is a LinearCall, then its codes, scales, extras, bias, x and output,
 // each as a byte count and the bytes. Every buffer gets an allocation of exactly its size.
+//
+// Given the number of an Extension, it only runs the library's check of that.
 #include <cstdio>
 #include <cstdlib>
 
@@ -13,7 +15,8 @@ static void* read_buffer(i64& bytes) {
   return data;
 }
 
-int main() {
+int main(int count, char** arguments) {
+  if (count > 1) return tpq_check_extension(Extension(atoi(arguments[1]))) ? 0 : 3;
   for (LinearCall call; fread(&call, sizeof call, 1, stdin) == 1;) {
     void* buffers[6];
     i64 bytes;

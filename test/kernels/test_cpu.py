@@ -30,7 +30,7 @@ from tpquant.tensor.quantized import as_weight
 
 
 def test_the_native_library_is_in_use():
-    assert native.instruction_set() in ("avx512", "avx2", "neon")
+    assert native.instruction_set() in (*native.X86_SETS, "neon")
 
 
 @settings(max_examples=max(400, settings().max_examples))

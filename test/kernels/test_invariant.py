@@ -138,7 +138,7 @@ def test_on_a_gpu_a_generator_sees_a_hook_write_to_a_norms_output():
     assert_equal(*found)
 
 
-@pytest.mark.skipif(native.instruction_set() != "avx512", reason=Needs.AVX512.value)
+@pytest.mark.skipif(native.instruction_set() not in ("avx512", "amx"), reason=Needs.AVX512.value)
 def test_avx2_and_avx512_give_the_same_bits():
     model, avx2 = quantize_(tiny("gemma2", intermediate_size=100), "int8-exact"), using("avx2")
     wide = Generator(model).generate([list(range(40))], 5, temperature=1.0, seeds=[0])

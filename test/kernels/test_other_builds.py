@@ -1,5 +1,7 @@
-"""The kernels under AddressSanitizer, and on NEON under qemu-user, against the reference."""
+"""The kernels under AddressSanitizer, and on emulated instructions, against the reference."""
 
+import os
+import platform
 import shutil
 import struct
 import subprocess
@@ -10,16 +12,19 @@ import pytest
 import torch
 from hypothesis import given
 from support.helpers import assert_close, assert_equal, linear_problems, size_of_terms
+from support.matmul_cases import many_token_problems
 from support.selection import Needs, quick_and_slow
 
 from tpquant.kernels import cpu, reference
-from tpquant.kernels.cpu import native
+from tpquant.kernels.cpu import abi, native
 
 HERE = Path(__file__).parent
 SOURCES = Path(cpu.__file__).with_name("csrc")
+IS_X86 = platform.machine() == "x86_64"
+EMULATION = ["-fopenmp", f'-DTPQUANT_EMULATION="{HERE / "emulated_extensions.h"}"']
 BUILDS = {
-    "asan": (["g++", "-O1", "-fsanitize=address"], []),
-    "asan-avx512": (["g++", "-O1", "-fsanitize=address", "-DTPQUANT_AVX512"], []),
+    "asan": (["g++", "-O1", "-fsanitize=address", *EMULATION], []),
+    "asan-avx512": (["g++", "-O1", "-fsanitize=address", "-DTPQUANT_AVX512", *EMULATION], []),
     "neon": (["aarch64-linux-gnu-g++", "-O2", "-static"], ["qemu-aarch64"]),
 }
 
@@ -32,13 +37,58 @@ def spanned_bytes(tensor):
     return tensor.as_strided((count,), (1,)).view(torch.uint8).numpy().tobytes()
 
 
-def encoded(problem):
+def encoded(problem, extension):
     x, weight, bias = problem
     with mock.patch.object(native, "call") as call:
         out = cpu.linear(*problem)
+    arguments = call.call_args.args[1]
+    arguments.extension, arguments.threads = extension, 2
     bias = bias if bias is None else bias.contiguous()
     buffers = map(spanned_bytes, (weight.codes, weight.scale, weight.extra, bias, x.contiguous(), out))
-    return bytes(call.call_args.args[1]) + b"".join(struct.pack("q", len(data)) + data for data in buffers)
+    return bytes(arguments) + b"".join(struct.pack("q", len(data)) + data for data in buffers)
+
+
+def drawn_problems():
+    problems = []
+    given(linear_problems())(lambda problem: problems.append(problem))()
+    problems = [problem for problem in problems if cpu.supports(*problem)]
+    assert len(problems) >= 50
+    return problems
+
+
+def compile_driver(compiler, sources, folder):
+    files = [HERE / "fuzz_driver.cpp", sources / "linear.cpp", sources / "cpu_check.cpp"]
+    flags = ["-std=c++17", "-ffp-contract=off", "-I", sources, "-o", folder / "driver"]
+    subprocess.run([*compiler, *flags, *files], check=True, timeout=300)
+    return folder / "driver"
+
+
+def run(*command, stream=b"", **variables):
+    variables = {**os.environ, "OMP_WAIT_POLICY": "passive", **variables}
+    return subprocess.run(command, input=stream, capture_output=True, env=variables, timeout=500)
+
+
+def check(command, problems, extensions=(abi.Extension.NO_EXTENSION,)):
+    """Compares the driver's outputs with the reference's, and checks that only the extension asked for ran."""
+    expected = [reference.linear(*problem) for problem in problems]
+    for extension in extensions:
+        result = run(*command, stream=b"".join(encoded(problem, extension) for problem in problems))
+        report = f"emulated {native.name_of(extension)}\n" if extension else ""
+        assert (result.returncode, result.stderr.decode()) == (0, report)
+        outputs = torch.frombuffer(bytearray(result.stdout), dtype=torch.uint8).split([out.nbytes for out in expected])
+        for problem, wanted, raw in zip(problems, expected, outputs, strict=True):
+            actual = raw.clone().view(wanted.dtype).view(wanted.shape) if wanted.numel() else wanted
+            if problem[1].spec.exact:
+                assert_equal(actual, wanted)
+            else:
+                assert_close(actual, wanted, scale=size_of_terms(*problem))
+
+
+def check_extensions(driver):
+    check([driver], many_token_problems(), abi.Extension)
+    for extension in (abi.Extension.AVX_VNNI, abi.Extension.AMX):
+        assert run(driver, str(extension.value)).returncode == 0
+        assert run(driver, str(extension.value), WRONG_PRODUCTS="1").returncode == 3
 
 
 @pytest.mark.slow
@@ -53,23 +103,9 @@ def test_matches_the_reference(build, tmp_path):
     compiler, runner = BUILDS[build]
     if build == "neon" and not all(map(shutil.which, [compiler[0], *runner])):
         Needs.NEON_TOOLS.skip()
-    if "avx512" in build and native.instruction_set() != "avx512":
+    if "avx512" in build and native.instruction_set() not in ("avx512", "amx"):
         Needs.AVX512.skip()
-    sources = [HERE / "fuzz_driver.cpp", SOURCES / "linear.cpp"]
-    flags = ["-std=c++17", "-ffp-contract=off", "-I", SOURCES, "-o", tmp_path / "driver"]
-    subprocess.run([*compiler, *flags, *sources], check=True, timeout=300)
-    problems = []
-    given(linear_problems())(lambda problem: problems.append(problem))()
-    problems = [problem for problem in problems if cpu.supports(*problem)]
-    assert len(problems) >= 50
-    stream = b"".join(map(encoded, problems))
-    result = subprocess.run([*runner, tmp_path / "driver"], input=stream, capture_output=True, timeout=500)
-    assert result.returncode == 0, result.stderr.decode()
-    outputs = torch.frombuffer(bytearray(result.stdout), dtype=torch.uint8)
-    expected = [reference.linear(*problem) for problem in problems]
-    for problem, wanted, raw in zip(problems, expected, outputs.split([out.nbytes for out in expected]), strict=True):
-        actual = raw.clone().view(wanted.dtype).view(wanted.shape) if wanted.numel() else wanted
-        if problem[1].spec.exact:
-            assert_equal(actual, wanted)
-        else:
-            assert_close(actual, wanted, scale=size_of_terms(*problem))
+    driver = compile_driver(compiler, SOURCES, tmp_path)
+    check([*runner, driver], drawn_problems())
+    if "asan" in build and IS_X86:
+        check_extensions(driver)

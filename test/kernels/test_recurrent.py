@@ -119,7 +119,7 @@ def test_a_replayed_step_is_all_native():
     assert_equal(recording.replay(), expected)
 
 
-@pytest.mark.skipif(native.instruction_set() != "avx512", reason=Needs.AVX512.value)
+@pytest.mark.skipif(native.instruction_set() not in ("avx512", "amx"), reason=Needs.AVX512.value)
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_avx2_and_avx512_give_the_same_bits(kind):
     operands = *cases.recurrence_operands(2, 70, kind, 1, 2, 32, 150, torch.float32), None, 0.3, True

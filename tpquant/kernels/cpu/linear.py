@@ -74,7 +74,7 @@ class PreparedLinear:
     def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
         self._dtype, self._outputs, self._inputs = dtype, weight.outputs, weight.inputs
         ids = dict.fromkeys(("x_dtype", "bias_dtype", "out_dtype"), DTYPE_IDS[dtype])
-        template = abi.LinearCall(_weight_struct(weight), width=weight.inputs, **ids)
+        template = abi.LinearCall(_weight_struct(weight), width=weight.inputs, extension=native.extension(), **ids)
         self._new_call = functools.partial(abi.LinearCall.from_buffer_copy, bytes(template))  # threads share none
         self._kernel = native.library().tpq_linear  # type: ignore[union-attr]
 
@@ -144,7 +144,7 @@ def _struct_of_parts(
 
 
 def _run(kernel: str, weight: abi.Weight, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, out: Tensor) -> None:
-    call = abi.LinearCall(weight)
+    call = abi.LinearCall(weight, extension=native.extension())
     x = x.contiguous()
     *leading, call.width = x.shape
     call.x, call.x_dtype, call.tokens = x.data_ptr(), DTYPE_IDS[x.dtype], math.prod(leading)

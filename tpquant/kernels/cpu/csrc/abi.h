@@ -43,6 +43,9 @@ struct Weight {
   const void* upcoming;  // the memory to prefetch, if `codes` is a tile that no rows follow; else null
 };
 
+// Instructions beyond the library's own set, for integer matmuls of many tokens.
+enum Extension : i64 { kNoExtension, kAvxVnni, kAmx };
+
 struct LinearCall {
   Weight weight;
   const void* x;     // [tokens, width]
@@ -51,6 +54,7 @@ struct LinearCall {
   void* out;         // [tokens, outputs]; an int64 output receives the unscaled sums
   Dtype x_dtype, bias_dtype, out_dtype;
   i64 tokens, width, threads;
+  Extension extension;  // none, or what tpq_enable_extension returned
 };
 
 // One rank's view of a segment that all ranks of a group have mapped.
@@ -239,6 +243,10 @@ enum Status : int { kOk, kOutOfMemory, kTimedOut, kPeerGone, kMismatch, kOutside
 extern "C" {
 // The name of the instruction set in use, or null if this CPU cannot run the kernels.
 const char* tpq_instruction_set();
+// Returns the extension that this library can use on this CPU, once the system has allowed it.
+Extension tpq_enable_extension();
+// Whether a few small matmuls have the same bits with the extension as without.
+bool tpq_check_extension(Extension extension);
 // The CRC-32 of this file when the library was built.
 uint32_t tpq_header_checksum();
 int tpq_linear(const LinearCall* call);

@@ -29,3 +29,22 @@ inline void encode(float* x, i64 count, float scale, Element element) {
     x[i] = (x[i] + large) - large;
   }
 }
+
+// Writes the codes of a token that has one scale and integer codes, and returns the scale. It rounds as `encode` does.
+template <typename Code>
+float encode_integers(const LinearCall& call, i64 token, const float* __restrict x, Code* __restrict codes) {
+  i64 count = call.width;
+  float scale = call.x_scales ? call.x_scales[token] : scale_for(x, count, call.weight.spec);
+  float largest = call.weight.spec.activations.largest;
+  if (scale == INFINITY) return std::fill_n(codes, count, 0), scale;
+  for (i64 i = 0; i < count; i++)
+    codes[i] = Code(bits_of(std::min(std::max(x[i] / scale, -largest), largest) + 0x1.8p23f));
+  return scale;
+}
+
+template <typename Code>
+i64 sum_of(const Code* codes, i64 count) {
+  i64 sum = 0;
+  for (i64 i = 0; i < count; i++) sum += codes[i];
+  return sum;
+}

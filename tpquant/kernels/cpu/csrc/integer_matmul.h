@@ -1,4 +1,4 @@
-// int8 weights times integer activations, summed exactly.
+// int8 weights times integer tokens, summed exactly as dot products. On x86, blocked_matmul.h takes many tokens.
 #pragma once
 #include "weights.h"
 

@@ -5,6 +5,10 @@
 #include "grouped_integers.h"
 #include "integer_matmul.h"
 #include "nested.h"
+#ifdef __x86_64__
+#include "amx_matmul.h"
+#include "blocked_matmul.h"
+#endif
 
 namespace {
 
@@ -46,8 +50,8 @@ bool is_nested(const LinearCall& call) { return call.weight.spec.extra == kRowSc
 
 // Runs an 8-bit kernel, multiply(call, begin, end), on some rows. A nested weight reaches it as tiles of int8.
 template <typename Multiply>
-Status on_bytes(const LinearCall& call, i64 begin, i64 end, Multiply multiply) {
-  return is_nested(call) ? nested::in_tiles(call, begin, end, multiply) : multiply(call, begin, end);
+Status on_bytes(const LinearCall& call, i64 begin, i64 end, Multiply multiply, i64 tile_rows = 32) {
+  return is_nested(call) ? nested::in_tiles(call, begin, end, tile_rows, multiply) : multiply(call, begin, end);
 }
 
 Status nested_by_few_tokens(const LinearCall& call) {
@@ -66,8 +70,7 @@ Status nested_by_few_tokens(const LinearCall& call) {
 }
 
 template <typename Code>
-Status integer_linear(const LinearCall& call) {
-  if (call.weight.dtype != kI8 && !is_nested(call)) return kUnknownElement;
+Status dot_linear(const LinearCall& call) {
   constexpr i64 kLine = 64 / sizeof(Code), kShift = integer_matmul::Products<Code>::kShift;
   i64 width = call.width, stride = round_up(width, kLine) + kLine;  // off a power of two, to spread over cache sets
   Scratch<Code> codes(call.tokens * stride);
@@ -75,18 +78,53 @@ Status integer_linear(const LinearCall& call) {
   Scratch<i64> starts(call.tokens);
   if (!codes.data || !scales.data || !starts.data) return kOutOfMemory;
   Status status = for_each_token(call, [&](i64 token, float* values) {
-    scales.data[token] = encode_group(call, token, 0, values);
-    Code* __restrict row = codes.data + token * stride;
-    i64 start = 0, count = width;
-    for (i64 k = 0; k < count; k++) row[k] = Code(int32_t(values[k]));
-    for (i64 k = 0; k < count; k++) start -= kShift * row[k];
-    std::fill(row + count, row + stride, 0);
-    starts.data[token] = start;
+    Code* row = codes.data + token * stride;
+    scales.data[token] = encode_integers(call, token, values, row);
+    std::fill(row + width, row + stride, 0);
+    starts.data[token] = kShift ? -kShift * sum_of(row, width) : 0;
   });
   if (status) return status;
   integer_matmul::Tokens<Code> x = {codes.data, stride, scales.data, starts.data};
   auto multiply = [&](const LinearCall& bytes, i64 begin, i64 end) { return integer_matmul::run(bytes, x, begin, end); };
   return share_rows(call, [&](i64 begin, i64 end) { return on_bytes(call, begin, end, multiply); });
+}
+
+#ifdef __x86_64__
+template <typename Kernel>
+Status blocked_linear(const LinearCall& call) {
+  blocked::Tokens<Kernel> x(call);
+  if (Status status = x.fill(call)) return status;
+  return share_rows(call, [&](i64 begin, i64 end) {
+    Kernel kernel(x);
+    if (!kernel.has_memory()) return kOutOfMemory;
+    for (i64 token = 0, length = blocked::run_length<Kernel>(call); token < call.tokens; token += length) {
+      auto multiply = [&](const LinearCall& bytes, i64 first, i64 stop) {
+        return blocked::run(bytes, x, kernel, token, std::min(length, call.tokens - token), first, stop), kOk;
+      };
+      if (Status status = on_bytes(call, begin, end, multiply, Kernel::kPanel)) return status;
+    }
+    return kOk;
+  });
+}
+#endif
+
+// Picks the fastest kernel for this many tokens, whose codes fit the given type. All give the same sums.
+template <typename Code>
+Status integer_linear(const LinearCall& call) {
+  if (call.weight.dtype != kI8 && !is_nested(call)) return kUnknownElement;
+  using Plain = std::conditional_t<sizeof(Code) == 1, integer_matmul::Narrowest, Code>;
+#ifdef HAS_AMX
+  using Amx = blocked::Tiles<Code>;
+  if (call.extension == kAmx && Amx::pays(call.tokens)) return blocked_linear<Amx>(call);
+#endif
+#ifdef HAS_AVX_VNNI
+  using AvxVnni = blocked::Vectors<Code, kAvxVnni>;
+  if (call.extension == kAvxVnni && AvxVnni::pays(call.tokens)) return blocked_linear<AvxVnni>(call);
+#endif
+#ifdef __x86_64__
+  if (blocked::Vectors<Plain>::pays(call.tokens)) return blocked_linear<blocked::Vectors<Plain>>(call);
+#endif
+  return dot_linear<Plain>(call);
 }
 
 template <Dtype Code>
@@ -164,7 +202,7 @@ int tpq_linear(const LinearCall* call) {
   if (spec.exact && is_nested(*call) && nested::multiplies_directly(*call)) return nested_by_few_tokens(*call);
   if (spec.exact) {
     bool fits_bytes = spec.activations.largest <= 127;
-    return fits_bytes ? integer_linear<integer_matmul::Narrowest>(*call) : integer_linear<int16_t>(*call);
+    return fits_bytes ? integer_linear<int8_t>(*call) : integer_linear<int16_t>(*call);
   }
   switch (is_nested(*call) ? kI8 : code) {
     case kI8:

@@ -11,7 +11,6 @@ using Layout = grouped::Layout<kU4>;
 
 constexpr i64 kCell = 32;  // the codes that the vector kernels give one pair
 constexpr i64 kPerVector = grouped::kPerVector<kU4>, kVectorBytes = kPerVector / 2;
-constexpr i64 kTile = 32;  // rows that are expanded at a time
 // Each vector of codes adds less than 2^20 to a lane, which must stay below 2^30.
 constexpr i64 kWidestDirect = 1024 * kPerVector;
 
@@ -84,17 +83,17 @@ class Reader {
 
 // Calls multiply(call, begin, end) for each tile of these rows, with a call whose weight is int8.
 template <typename Multiply>
-Status in_tiles(const LinearCall& call, i64 begin, i64 end, Multiply multiply) {
+Status in_tiles(const LinearCall& call, i64 begin, i64 end, i64 tile_rows, Multiply multiply) {
   const Weight& w = call.weight;
   Layout layout(w);
   Reader reader(w, layout);
   i64 stride = layout.width | 64;  // an odd number of cache lines, to spread over cache sets
-  Scratch<uint8_t> tile(kTile * stride);
+  Scratch<uint8_t> tile(tile_rows * stride);
   if (!tile.data || !reader.has_memory()) return kOutOfMemory;
   LinearCall expanded = as_int8(call);
   expanded.weight.row_stride = stride;
-  for (i64 first = begin; first < end; first += kTile) {
-    i64 stop = std::min(first + kTile, end);
+  for (i64 first = begin; first < end; first += tile_rows) {
+    i64 stop = std::min(first + tile_rows, end);
     for (i64 index = first; index < stop; index++) {
       uint8_t* out = tile.data + (index - first) * stride;
       if (!has_whole_cells(w)) {

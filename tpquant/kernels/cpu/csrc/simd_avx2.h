@@ -74,11 +74,34 @@ INLINE __m256i in_both_halves(const uint8_t* p) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)p));
 }
 INLINE Shorts load_int8(const uint8_t* p) { return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p)); }
+// Signed bytes, with 128 added to each.
+INLINE __m256i load_unsigned(const uint8_t* p) {
+  return _mm256_xor_si256(_mm256_loadu_si256((const __m256i*)p), _mm256_set1_epi8(-128));
+}
+// Gives every lane these four bytes.
+INLINE Ints splat_word(const uint8_t* p) {
+  int32_t word;
+  memcpy(&word, p, 4);
+  return _mm256_set1_epi32(word);
+}
 INLINE Ints zero_ints() { return _mm256_setzero_si256(); }
 
-// Adds two products to each lane, from the same half of the vector.
+// Adds two products to each lane, from the same half of the vector. In assembly, because GCC adds into the products'
+// register and then copies that back.
 INLINE Ints mul_add(Shorts a, Shorts b, Ints sum) {
-  return in_register(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(a, b)));
+  return sum;
+}
+
+// Adds each lane's bits, as an int32 times 2^Shift, to an int64.
+template <int Shift>
+INLINE void add_to_longs(Floats words, i64* sums) {
+  __m256i ints = _mm256_castps_si256(words);
+  __m128i halves[2] = {_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1)};
+  UNROLL for (int i = 0; i < 2; i++) {
+    __m256i longs = _mm256_slli_epi64(_mm256_cvtepi32_epi64(halves[i]), Shift), *p = (__m256i*)sums + i;
+    _mm256_storeu_si256(p, _mm256_add_epi64(_mm256_loadu_si256(p), longs));
+  }
 }
 
 // The totals of four vectors whose lanes are below 2^30 in size.

@@ -81,6 +81,11 @@ INLINE Floats half_of(Floats pairs, int place) {
 
 INLINE Shorts load(const int16_t* p) { return in_register(_mm512_loadu_si512(p)); }
 INLINE Shorts load_int8(const uint8_t* p) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)p)); }
+INLINE Ints splat_word(const uint8_t* p) {
+  int32_t word;
+  memcpy(&word, p, 4);
+  return _mm512_set1_epi32(word);
+}
 INLINE Ints zero_ints() { return _mm512_setzero_si512(); }
 
 // In assembly, because GCC gives the intrinsic's result a register of its own and then copies it back.
@@ -99,6 +104,16 @@ INLINE __m512i load_unsigned(const uint8_t* p) {
 INLINE Ints mul_add_bytes(__m512i unsigned_bytes, __m512i signed_bytes, Ints sum) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
   return sum;
+}
+
+template <int Shift>
+INLINE void add_to_longs(Floats words, i64* sums) {
+  __m512i ints = _mm512_castps_si512(words);
+  __m256i halves[2] = {_mm512_castsi512_si256(ints), _mm512_extracti64x4_epi64(ints, 1)};
+  UNROLL for (int i = 0; i < 2; i++) {
+    __m512i longs = _mm512_slli_epi64(_mm512_cvtepi32_epi64(halves[i]), Shift);
+    _mm512_storeu_si512(sums + 8 * i, _mm512_add_epi64(_mm512_loadu_si512(sums + 8 * i), longs));
+  }
 }
 
 INLINE void totals(const Ints* v, i64* out) {

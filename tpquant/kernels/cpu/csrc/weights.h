@@ -70,6 +70,21 @@ inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, float* v
   write_floats(values, count, call.out, call.out_dtype, token * call.weight.outputs + row);
 }
 
+// Rounds each sum once. Only AVX-512 converts vectors of int64, so the others put a sum in a double's mantissa.
+INLINE void to_floats(const i64* __restrict sums, i64 count, float* __restrict values) {
+  if constexpr (simd::kLanes == 8) {
+    uint64_t all_bits = 0;
+    for (i64 i = 0; i < count; i++) {
+      uint64_t mantissa = uint64_t(sums[i]) + (uint64_t(1) << 51), bits = mantissa | uint64_t(1023 + 52) << 52;
+      double lifted;
+      memcpy(&lifted, &bits, 8);
+      values[i] = float(lifted - 0x1.8p52), all_bits |= mantissa;
+    }
+    if (!(all_bits >> 52)) return;
+  }
+  for (i64 i = 0; i < count; i++) values[i] = float(sums[i]);
+}
+
 constexpr float kHugeScale = 0x1p64f;  // HUGE_SCALE in interface.py
 
 // The same for at most 64 integer sums, which first take the token's scale and then the row's, or the unit.
@@ -79,12 +94,13 @@ inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, const i6
   const Weight& w = call.weight;
   bool is_huge = x_scale > kHugeScale;
   if (is_huge) x_scale /= kHugeScale;
+  to_floats(sums, count, values);
   if (w.spec.unit)
-    for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * w.spec.unit;
+    for (i64 i = 0; i < count; i++) values[i] = values[i] * x_scale * w.spec.unit;
   else if (w.spec.row_block == 1 && w.scale_row_stride == 1 && w.scale_dtype == kF32)  // this loop takes whole vectors
-    for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * ((const float*)w.scale)[row + i];
+    for (i64 i = 0; i < count; i++) values[i] = values[i] * x_scale * ((const float*)w.scale)[row + i];
   else
-    for (i64 i = 0; i < count; i++) values[i] = float(sums[i]) * x_scale * *RowScales(w, row + i).at(0);
+    for (i64 i = 0; i < count; i++) values[i] = values[i] * x_scale * *RowScales(w, row + i).at(0);
   for (i64 i = 0; is_huge && i < count; i++) values[i] *= kHugeScale;
   emit(call, token, row, count, values);
 }
