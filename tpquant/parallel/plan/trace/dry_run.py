@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import warnings
 import weakref
@@ -25,7 +26,8 @@ from tpquant.parallel.plan.trace.snapshots import attributes_of
 from tpquant.parallel.state import adapters
 
 _LARGEST_RANDOM_TABLE = 1 << 16  # elements
-_SCAN_CHUNK = 8  # tokens. Mamba-2 pads to a whole chunk, and the trace's time grows with the square of that.
+_SCAN_CHUNK = 8  # tokens. A scan pads to a whole chunk, and the trace's time grows with the square of that.
+_DELTA_RULES = {"torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"}  # they get their block's keywords
 
 
 class DryRun(TorchFunctionMode):
@@ -128,8 +130,8 @@ def _take_over(run: DryRun, name: str, module: Any) -> None:
         del attributes["forward"]  # our kernels would hide what they read
     if hasattr(attributes.get("config"), "_attn_implementation") and module.config._attn_implementation != "eager":
         module.config._attn_implementation = "sdpa"  # the others need a GPU, or hide what they read
-    if type(attributes.get("chunk_size")) is int and hasattr(module, "A_log") and name not in run.user_modules:
-        attributes["chunk_size"] = _SCAN_CHUNK
+    if name not in run.user_modules:
+        _shorten_chunks(module)
     if adapters.is_wrapper(module):
         attributes["forward"] = lambda x, *unused, **also_unused: module.base_layer(x)
     elif modules.is_experts(module):
@@ -139,6 +141,15 @@ def _take_over(run: DryRun, name: str, module: Any) -> None:
         attributes["forward"] = lambda *args, **kwargs: run.checked_layer(name, *args, *kwargs.values(), *shape)
     module.register_forward_pre_hook(lambda *call: run.entered(name, *call), with_kwargs=True, prepend=True)
     module.register_forward_hook(lambda module, args, result: run.left(result))
+
+
+def _shorten_chunks(module: Any) -> None:
+    attributes = vars(module)
+    if type(attributes.get("chunk_size")) is int and hasattr(module, "A_log"):
+        attributes["chunk_size"] = _SCAN_CHUNK
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if code and code.co_flags & inspect.CO_VARKEYWORDS and not _DELTA_RULES.isdisjoint(code.co_names):
+        attributes["forward"] = functools.partial(module.forward, chunk_size=_SCAN_CHUNK)
 
 
 def _experts(run: DryRun, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:

@@ -46,8 +46,10 @@ class Needs:
         if view.storage not in self._by_storage:
             return torch.full((), UNNEEDED, dtype=torch.int32).expand(2, *view.shape)
         table = self._by_storage[view.storage]
-        table = torch.nn.functional.pad(table, (0, max(0, _extent(view) - table.shape[1])), value=UNNEEDED)
-        return table[:, _places(view)].amin(1)
+        if (missing := _extent(view) - table.shape[1]) > 0:
+            table = torch.nn.functional.pad(table, (0, missing), value=UNNEEDED)
+        parts = _parts(table, view)
+        return parts.amin(1) if view.dtype.is_complex else parts[:, 0].clone()
 
     def _add(self, view: View, need: Tensor) -> None:
         """Adds a need to a view's elements. Either shape may be broadcast to the other."""
@@ -59,9 +61,13 @@ class Needs:
             need = need.amin(wider, keepdim=True)
         if view.storage not in self._by_storage:
             self._by_storage[view.storage] = torch.full((2, self._sizes[view.storage]), UNNEEDED, dtype=torch.int32)
-        values = need.expand(2, *shape).reshape(2, -1)
-        for places in _places(view):
-            self._by_storage[view.storage].scatter_reduce_(1, places.reshape(1, -1).expand(2, -1), values, "amin")
+        table, need = self._by_storage[view.storage], need.expand(2, *shape).reshape(2, *view.shape)
+        if not _may_overlap(view):  # several times faster than a scatter, which tells on a recurrent state
+            for part in _parts(table, view).unbind(1):
+                part.clamp_max_(need)
+            return
+        for places in _parts(torch.arange(_extent(view))[None], view)[0]:
+            table.scatter_reduce_(1, places.reshape(1, -1).expand(2, -1), need.reshape(2, -1), "amin")
 
     def _go_back(self, op: Op, need: Tensor) -> None:
         by_rule = _by_rule(op, need)
@@ -176,8 +182,18 @@ def _extent(view: View) -> int:
     return max(0, last + 1) * (2 if view.dtype.is_complex else 1)
 
 
-def _places(view: View) -> Tensor:
-    """Returns where the elements are in their storage, as `[parts, *shape]`. A complex number takes two places."""
+def _parts(table: Tensor, view: View) -> Tensor:
+    """Returns a view's elements in each row of a table, as `[rows, parts, *shape]`. A complex number has two parts."""
     parts = 2 if view.dtype.is_complex else 1
-    strides = (1, *(stride * parts for stride in view.stride))
-    return torch.arange(_extent(view)).as_strided((parts, *view.shape), strides, view.offset * parts)
+    strides = (table.stride(0), 1, *(stride * parts for stride in view.stride))
+    return table.as_strided((len(table), parts, *view.shape), strides, view.offset * parts)
+
+
+def _may_overlap(view: View) -> bool:
+    """Whether two elements may share a place, as those of `unfold` do."""
+    reach = 1
+    for stride, size in sorted(zip(view.stride, view.shape)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
