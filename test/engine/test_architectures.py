@@ -84,6 +84,7 @@ def test_ranks_chunks_and_preemption_change_nothing(mesh, name):
             ("DeepseekV32ForCausalLM", "own cache"),
             ("MiniMaxForCausalLM", "no cache"),
             ("GPTNeoForCausalLM", "own cache"),
+            ("RobertaForCausalLM", "own cache"),
         ],
     ),
 )

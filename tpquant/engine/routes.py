@@ -106,7 +106,7 @@ class _Check:
 
     def lengthen(self) -> None:
         """Takes a long sequence and its own start. A model's own layers may go by chunks, which a short one misses."""
-        most = limits.invariant_length(self.model.language_model) or _LONG
+        most = (limits.invariant_length(self.model.language_model) or 2 * _LONG) * 3 // 4  # RoBERTa holds a few less
         tokens, short = self.model.sample_tokens(min(most, _LONG)), len(self._sequences[0])
         logits = self.model.run(input_ids=tokens, use_cache=False).logits[0]
         self._sequences = [tokens[0, :short].tolist(), tokens[0].tolist()]
