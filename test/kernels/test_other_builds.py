@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import struct
 import subprocess
@@ -23,8 +24,8 @@ SOURCES = Path(cpu.__file__).with_name("csrc")
 IS_X86 = platform.machine() == "x86_64"
 EMULATION = ["-fopenmp", f'-DTPQUANT_EMULATION="{HERE / "emulated_extensions.h"}"']
 BUILDS = {
-    "asan": (["g++", "-O1", "-fsanitize=address", *EMULATION], []),
-    "asan-avx512": (["g++", "-O1", "-fsanitize=address", "-DTPQUANT_AVX512", *EMULATION], []),
+    "asan": (["g++", "-Og", "-fsanitize=address", *EMULATION], []),
+    "asan-avx512": (["g++", "-Og", "-fsanitize=address", "-DTPQUANT_AVX512", *EMULATION], []),
     "neon": (["aarch64-linux-gnu-g++", "-O2", "-static"], ["qemu-aarch64"]),
 }
 
@@ -84,8 +85,8 @@ def check(command, problems, extensions=(abi.Extension.NO_EXTENSION,)):
                 assert_close(actual, wanted, scale=size_of_terms(*problem))
 
 
-def check_extensions(driver):
-    check([driver], many_token_problems(), abi.Extension)
+def check_with_each_extension(driver):
+    check([driver], drawn_problems() + many_token_problems(), abi.Extension)
     for extension in (abi.Extension.AVX_VNNI, abi.Extension.AMX):
         assert run(driver, str(extension.value)).returncode == 0
         assert run(driver, str(extension.value), WRONG_PRODUCTS="1").returncode == 3
@@ -106,6 +107,19 @@ def test_matches_the_reference(build, tmp_path):
     if "avx512" in build and native.instruction_set() not in ("avx512", "amx"):
         Needs.AVX512.skip()
     driver = compile_driver(compiler, SOURCES, tmp_path)
-    check([*runner, driver], drawn_problems())
     if "asan" in build and IS_X86:
-        check_extensions(driver)
+        check_with_each_extension(driver)
+    else:
+        check([*runner, driver], drawn_problems())
+
+
+@pytest.mark.skipif(not (IS_X86 and Path("/usr/include/simde").exists()), reason=Needs.SIMDE.value)
+def test_emulated_avx512_matches_the_reference(tmp_path):
+    """This also runs AMX beside the vectors that it has on real CPUs."""
+    sources = shutil.copytree(SOURCES, tmp_path / "csrc")
+    text = (sources / "simd_avx512.h").read_text().replace("<immintrin.h>", f'"{HERE / "emulated_avx512.h"}"')
+    text = re.sub(r'#pragma GCC target.*|asm\("" .*', "", text)
+    text = re.sub(r'asm\("vp(dp\w+) .*"v"\((\w+)\), "v"\((\w+)\)\);', r"sum = _mm512_\1_epi32(sum, \2, \3);", text)
+    (sources / "simd_avx512.h").write_text(text)
+    driver = compile_driver(["g++", "-Og", "-Wno-psabi", "-DTPQUANT_AVX512", *EMULATION], sources, tmp_path)
+    check_with_each_extension(driver)

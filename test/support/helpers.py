@@ -151,7 +151,7 @@ def linear_problems(draw, widest=4200):
     top, left, dtype = draw(st.integers(0, 130)), draw(st.integers(0, 130)), draw(dtypes)
     weight = quantized(top + rows, left + cols + draw(st.integers(0, 3)), config=draw(configs))
     weight = weight[top:, left : left + cols]
-    tokens = draw(st.integers(0, 11) | st.just(37))
+    tokens = draw(st.integers(0, 11) | st.sampled_from([16, 37, 47]))
     x = varied(cols, tokens, seed=1, dtype=dtype).t() if draw(st.booleans()) else varied(tokens, cols, dtype=dtype)
     bias = varied(rows, 2, dtype=dtype)[:, 0] if draw(st.booleans()) else None
     return x, as_weight(weight), bias

@@ -19,6 +19,7 @@ class Needs(enum.Enum):
     NO_GPU = "needs Triton's interpreter, which is off where test/gpu runs the real kernels"
     TRITON = "needs Triton, which exists only for Linux"
     AVX512 = "needs a CPU with AVX-512"
+    SIMDE = "needs x86 and SIMDe's headers (libsimde-dev)"
     NEON_TOOLS = "needs qemu-user and an AArch64 compiler"
     NAMESPACES = "needs network namespaces: Linux, iproute2 and root"
 
