@@ -218,18 +218,29 @@ i64 run_length(const LinearCall& call) {
   return std::max(Kernel::kShortestRun, in_a_megabyte / Kernel::kPass * Kernel::kPass);
 }
 
+// A panel's outputs are too far apart, from token to token, for the CPU to fetch them ahead by itself.
+INLINE void prefetch_outputs(const LinearCall& call, i64 token, i64 row, i64 count) {
+  i64 size = call.out_dtype == kI64 ? 8 : call.out_dtype == kF32 ? 4 : 2;
+  const char* out = (const char*)call.out + (token * call.weight.outputs + row) * size;
+  for (i64 byte = 0; byte < count * size; byte += kLine) __builtin_prefetch(out + byte, 0, 2);
+}
+
 // Writes the outputs in rows [begin, end) for a run of tokens.
 template <typename Kernel>
 void run(const LinearCall& call, const Tokens<Kernel>& x, Kernel& kernel, i64 first_token, i64 tokens, i64 begin,
          i64 end) {
   constexpr i64 kPanel = Kernel::kPanel, kPass = Kernel::kPass;
+  static_assert(kPanel <= 64, "the most that `emit` takes");
   alignas(kLine) i64 sums[kPass][kPanel] = {};
   for (i64 first = begin; first < end; first += kPanel) {
     i64 count = std::min(kPanel, end - first);
     Panel panel = {call.weight, first, count, ceil_div(tokens, kPass), upcoming_codes(call.weight, first + kPanel)};
     for (i64 done = 0; done < tokens; done += kPass) {
       i64 token = first_token + done, some = std::min(kPass, tokens - done);
-      for (i64 t = 0; t < some; t++) std::fill_n(sums[t], kPanel, x.starts.data[token + t]);
+      for (i64 t = 0; t < some; t++) {
+        std::fill_n(sums[t], kPanel, x.starts.data[token + t]);
+        prefetch_outputs(call, token + t, first, count);
+      }
       kernel.multiply(panel, done == 0, token, some, sums);
       for (i64 t = 0; t < some; t++) emit(call, token + t, first, count, sums[t], x.scales.data[token + t]);
     }
