@@ -109,7 +109,7 @@ def namespace_of(function: Any) -> str | None:
     """Returns the namespace of one of `torch.ops`, or None for any other function."""
     if isinstance(function, torch._ops.OpOverloadPacket):
         return function._qualified_op_name.partition("::")[0]
-    return function.namespace if isinstance(function, torch._ops.OperatorBase) else None
+    return function.namespace if isinstance(function, torch._ops.OpOverload | torch._ops.HigherOrderOperator) else None
 
 
 def returns_tensors(name: str) -> bool:
@@ -206,7 +206,7 @@ def gpu_stream_getter() -> Callable[[int], int]:
 
 
 # Takes a shape, strides and a dtype. It skips the dispatcher, as Inductor's code does.
-empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def is_known(condition: Any) -> bool:

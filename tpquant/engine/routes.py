@@ -133,8 +133,8 @@ class _Check:
             logger.debug("a route failed its check", exc_info=True)
             return math.inf, str(error) if isinstance(error, cache_layout.CannotPage) else f"that raises {error!r:.200}"
         is_same = torch.equal(actual.nan_to_num(), self._expected.nan_to_num())
-        error = 0 if is_same else max(_error(actual, self._expected), 1e-30)
-        return error, "it has positions or states of its own that the cache does not hold"
+        distance = 0 if is_same else max(_error(actual, self._expected), 1e-30)
+        return distance, "it has positions or states of its own that the cache does not hold"
 
     def _has_halves(self) -> bool:
         return any(x.is_floating_point() and x.itemsize == 2 for x in self.model.module.parameters())

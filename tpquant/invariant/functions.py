@@ -66,8 +66,8 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Computes torch's function of this name."""
-    options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
-    plain = functools.partial(F.scaled_dot_product_attention, **options)
+    options: Any = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    plain: Any = functools.partial(F.scaled_dot_product_attention, **options)
     if dropout_p:
         return plain(query, key, value, attn_mask)
     kernel = functools.partial(_attend, is_causal, query.shape[-1] ** -0.5 if scale is None else scale, enable_gqa)

@@ -25,7 +25,7 @@ from tpquant.nn import dispatch
 from tpquant.nn.state import ATTRIBUTE, state_of
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     Function.SILU: F.silu,
     Function.GELU: F.gelu,
     Function.GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
@@ -155,8 +155,8 @@ def _mlp_forward(module: Any) -> Forward | None:
         return mlp(_with(module, **children), formulas.input("x", torch.ones(1, 2, 8, dtype=dtype)))
 
     actual = _formulas(functools.partial(run, type(module).forward))
-    for function, activation in _ACTIVATIONS.items():
-        template = functools.partial(_mlp, lambda gate, up, activation=activation: activation(gate) * up)
+    for function in _ACTIVATIONS:
+        template = functools.partial(_mlp, functools.partial(_gated_by_ops, function))
         if actual is not None and actual == _formulas(functools.partial(run, template)):
             return functools.partial(_mlp, functools.partial(_gated, function))
     return None
@@ -175,7 +175,11 @@ def _mlp(gated: Callable[[Tensor, Tensor], Tensor], module: Any, *args: Any, **k
 
 
 def _gated(function: Function, gate: Tensor, up: Tensor) -> Tensor:
-    return kernels.elementwise(gate, up, int(function), 0.0) if _suits(gate, up) else _ACTIVATIONS[function](gate) * up
+    return kernels.elementwise(gate, up, int(function), 0.0) if _suits(gate, up) else _gated_by_ops(function, gate, up)
+
+
+def _gated_by_ops(function: Function, gate: Tensor, up: Tensor) -> Tensor:
+    return _ACTIVATIONS[function](gate) * up
 
 
 # Rotary embeddings.
@@ -191,7 +195,7 @@ def _rotating_forward(forward: Forward) -> Forward | None:
         shapes = {"query": (2, 6, 5, 14), "key": (2, 3, 5, 14), "cos": (2, 5, 14), "sin": (2, 5, 14)}
         return function(*(formulas.input(name, torch.ones(shape, dtype=dtype)) for name, shape in shapes.items()))
 
-    original = inner.__globals__.get(_ROTARY)
+    original: Any = inner.__globals__.get(_ROTARY)
     actual = _formulas(functools.partial(run, original))
     if actual is None or actual != _formulas(functools.partial(run, _rotated_by_ops)):
         return None

@@ -103,7 +103,7 @@ def _with_dropped(kwargs: dict[str, Any], inputs: Tensor) -> dict[str, Any]:
 def _placement(module: Any, inputs: Tensor, mask: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     """Returns all the arguments that could be wanted, and the `Packing` if a row may hold several sequences."""
     tokens, config = inputs.shape[1], module.config.get_text_config()
-    cache = kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
+    cache: Any = kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
     cached = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
     if mask is not None and getattr(cache, "is_compileable", False) and not all(getattr(cache, "is_linear", [False])):
         places = (

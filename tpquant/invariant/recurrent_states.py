@@ -89,8 +89,9 @@ class CachedStates(States):
         recorded = 0 if cache is None else min(cache.get_recurrent_states_to_keep(layer_idx), tokens - 1)
         outs, history, start = [], [], 0
         for stop in [tokens - later for later in range(recorded, -1, -1)]:
-            *pieces, their_actions = [None if x is None else x[:, start:stop] for x in (*operands, actions)]
-            out, state = recurrence.recur(*pieces, state, their_actions, scale, normalizes)
+            pieces: list[Any] = [None if x is None else x[:, start:stop] for x in (*operands, actions)]
+            query, key, values, log_decay, beta, their_actions = pieces
+            out, state = recurrence.recur(query, key, values, log_decay, beta, state, their_actions, scale, normalizes)
             outs.append(out)
             history.append({"hkv": state, "hvk": state.mT, "vk": state.mT[:, 0]}[layout])
             start = stop

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tpquant._support import torch_private
 from tpquant.kernels.functions import KV_DTYPES, PAGE
-from tpquant.kernels.invariant import _check_shape, _define, _like_input, _module_of_backend
+from tpquant.kernels.invariant import check_shape, define, like_input, module_of_backend
 from tpquant.kernels.reference import attention as reference
 
 HAS_GAPS = "invariant attention needs a mask under which each token sees consecutive tokens, padding aside"
@@ -23,7 +23,7 @@ class Pages(NamedTuple):
 
 def new_cache(key: Tensor, value: Tensor, pages: int, kv_dtype: torch.dtype | None = None) -> Pages:
     """Returns unset pages for keys and values like these `[tokens, heads, size]`, by default in their dtype."""
-    backend, dtype = _module_of_backend("attention", key, value), kv_dtype or value.dtype
+    backend, dtype = module_of_backend("attention", key, value), kv_dtype or value.dtype
     scales = key.new_empty(pages, key.shape[1], 2, PAGE, dtype=torch.float32) if dtype == torch.int8 else None
     return Pages(backend.new_pages(key, pages, dtype, True), backend.new_pages(value, pages, dtype, False), scales)
 
@@ -38,15 +38,15 @@ def _check_cache(x: Tensor, keys: Tensor, values: Tensor, scales: Tensor | None)
         keys.dtype == values.dtype and keys.dtype in (x.dtype, *KV_DTYPES) and keys.device == values.device == x.device
     )
     assert (scales is not None) == (keys.dtype == torch.int8)
-    _check_shape("the cache's scales", scales, *keys.shape[:2], 2, PAGE)
+    check_shape("the cache's scales", scales, *keys.shape[:2], 2, PAGE)
 
 
 def _store(keys: Tensor, values: Tensor, scales: Tensor | None, key: Tensor, value: Tensor, slots: Tensor) -> None:
-    _check_shape("a key", key, len(slots), keys.shape[1], keys.shape[3])
-    _check_shape("a value", value, len(slots), keys.shape[1], values.shape[3])
+    check_shape("a key", key, len(slots), keys.shape[1], keys.shape[3])
+    check_shape("a value", value, len(slots), keys.shape[1], values.shape[3])
     _check_cache(key, keys, values, scales)
     assert key.dtype == value.dtype and slots.dtype == torch.int64
-    _module_of_backend("attention", key, value).store(keys, values, scales, key, value, slots)
+    module_of_backend("attention", key, value).store(keys, values, scales, key, value, slots)
 
 
 def _attend(
@@ -60,11 +60,11 @@ def _attend(
     *options: float,
 ) -> Tensor:
     tokens, heads, _ = query.shape
-    _check_shape("a query", query, tokens, heads - heads % keys.shape[1], keys.shape[3])
-    _check_shape("the sinks", sinks, heads)
+    check_shape("a query", query, tokens, heads - heads % keys.shape[1], keys.shape[3])
+    check_shape("the sinks", sinks, heads)
     _check_cache(query, keys, values, scales)
     assert spans.shape == (tokens, 3) and table.dtype == spans.dtype == torch.int64
-    backend = _module_of_backend("attention", query, sinks)
+    backend = module_of_backend("attention", query, sinks)
     return backend.attend(query, keys, values, scales, table, spans, sinks, *options)
 
 
@@ -105,19 +105,19 @@ def _attend_masked(
     return _attend(query, *cache, table, spans, *options).unflatten(0, (batch, queries))
 
 
-round_kv = _define("round_kv(Tensor x, ScalarType kv_dtype) -> Tensor", reference.round_kv, _like_input)
-store = _define(
+round_kv = define("round_kv(Tensor x, ScalarType kv_dtype) -> Tensor", reference.round_kv, like_input)
+store = define(
     "store(Tensor(a!) keys, Tensor(b!) values, Tensor(c!)? scales, Tensor key, Tensor value, Tensor slots) -> ()",
     _store,
     lambda *operands: None,
 )
-attend = _define(
+attend = define(
     "attend(Tensor query, Tensor keys, Tensor values, Tensor? scales, Tensor table, Tensor spans, Tensor? sinks, "
     "float scale, float cap) -> Tensor",
     _attend,
     lambda query, keys, values, *others: query.new_empty(*query.shape[:2], values.shape[-1]),
 )
-attend_masked = _define(
+attend_masked = define(
     "attend_masked(Tensor query, Tensor key, Tensor value, Tensor seen, ScalarType? kv_dtype, Tensor? sinks, "
     "float scale, float cap) -> Tensor",
     _attend_masked,

@@ -30,7 +30,7 @@ def _backend(x: Tensor, *others: Tensor | None) -> Any:
     return cuda.invariant_backend_for(*operands) or reference
 
 
-def _module_of_backend(name: str, x: Tensor, *others: Tensor | None) -> Any:
+def module_of_backend(name: str, x: Tensor, *others: Tensor | None) -> Any:
     """Returns another module of the backend that these kernels choose, such as its attention."""
     return _import(_backend(x, *others).__package__, name)
 
@@ -40,7 +40,7 @@ def _import(package: str, name: str) -> Any:
     return importlib.import_module(f"{package}.{name}")
 
 
-def _check_shape(what: str, tensor: Tensor | None, *shape: int) -> None:
+def check_shape(what: str, tensor: Tensor | None, *shape: int) -> None:
     if tensor is not None and tensor.shape != shape:
         raise RuntimeError(f"{what} has shape {list(tensor.shape)}, but the input needs {list(shape)}")
 
@@ -61,13 +61,13 @@ def _matmul(a: Tensor, b: Tensor, is_layer: bool) -> Tensor:
 
 
 def _normalize(x: Tensor, gain: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
-    _check_shape("a norm's weight", gain, x.shape[-1])
-    _check_shape("a norm's bias", bias, x.shape[-1])
+    check_shape("a norm's weight", gain, x.shape[-1])
+    check_shape("a norm's bias", bias, x.shape[-1])
     return _backend(x, gain, bias).normalize(x, gain, bias, *options).contiguous()
 
 
 def _elementwise(x: Tensor, factor: Tensor | None, function: int, cap: float) -> Tensor:
-    _check_shape("a gate's other half", factor, *x.shape)
+    check_shape("a gate's other half", factor, *x.shape)
     return _backend(x, factor).elementwise(x, factor, function, cap).contiguous()
 
 
@@ -85,9 +85,9 @@ def can_rotate(device: torch.device) -> bool:
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `x * cos + rotate_half(x) * sin`, to the bits of those ops, for two `x` of `[tokens, heads, size]`."""
     tokens, _, size = query.shape
-    _check_shape("a key", key, tokens, key.shape[1], size)
-    _check_shape("the cosines", cos, tokens, size)
-    _check_shape("the sines", sin, tokens, size)
+    check_shape("a key", key, tokens, key.shape[1], size)
+    check_shape("the cosines", cos, tokens, size)
+    check_shape("the sines", sin, tokens, size)
     assert query.dtype == key.dtype == cos.dtype == sin.dtype and size % 2 == 0
     return _backend(query, key, cos, sin).rotate(query, key, cos, sin)
 
@@ -100,9 +100,9 @@ def _attend_dense(
             "attention takes [batch, heads, tokens, size], with a whole number of query heads for each KV head; got "
             f"a query of {list(query.shape)}, a key of {list(key.shape)} and a value of {list(value.shape)}"
         )
-    _check_shape("a key", key, len(query), *key.shape[1:3], query.shape[3])
-    _check_shape("a value", value, *key.shape[:3], value.shape[3])
-    _check_shape("the sinks", sinks, query.shape[1])
+    check_shape("a key", key, len(query), *key.shape[1:3], query.shape[3])
+    check_shape("a value", value, *key.shape[:3], value.shape[3])
+    check_shape("the sinks", sinks, query.shape[1])
     if mask is not None:
         scores = [*query.shape[:3], key.shape[2]]
         if mask.ndim > 4 or any(size not in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1])):
@@ -112,14 +112,14 @@ def _attend_dense(
     return dense_attention.attend_dense(_backend(query, key, value), query, key, value, mask, sinks, *options)
 
 
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     def run_on_readable(*operands: Any) -> Any:
         return run(*(readable(x) if isinstance(x, Tensor) else x for x in operands))
 
     return functools.partial(oplib.call, oplib.define(schema, run_on_readable, fake))
 
 
-def _like_input(x: Tensor, *others: Any) -> Tensor:
+def like_input(x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
@@ -127,28 +127,28 @@ def _like_softmax(x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=at_least_float32(x.dtype))
 
 
-row_sum = _define("row_sum(Tensor x, SymInt divisor) -> Tensor", _row_sum, lambda x, _: x.new_empty(*x.shape[:-1], 1))
-matmul = _define(
+row_sum = define("row_sum(Tensor x, SymInt divisor) -> Tensor", _row_sum, lambda x, _: x.new_empty(*x.shape[:-1], 1))
+matmul = define(
     "matmul(Tensor a, Tensor b, bool is_layer) -> Tensor",
     _matmul,
     lambda a, b, _: a.new_empty(*a.shape[:2], b.shape[2]),
 )
-normalize = _define(
+normalize = define(
     "normalize(Tensor x, Tensor? gain, Tensor? bias, float eps, bool centers, bool adds_one, "
     "bool rounds_early) -> Tensor",
     _normalize,
-    _like_input,
+    like_input,
 )
-elementwise = _define(
-    "elementwise(Tensor x, Tensor? factor, int function, float cap) -> Tensor", _elementwise, _like_input
+elementwise = define(
+    "elementwise(Tensor x, Tensor? factor, int function, float cap) -> Tensor", _elementwise, like_input
 )
-softmax = _define("softmax(Tensor x, float temperature, bool takes_log) -> Tensor", _softmax, _like_softmax)
-rotate = _define(
+softmax = define("softmax(Tensor x, float temperature, bool takes_log) -> Tensor", _softmax, _like_softmax)
+rotate = define(
     "rotate(Tensor query, Tensor key, Tensor cos, Tensor sin) -> (Tensor, Tensor)",
     _rotate,
-    lambda query, key, *others: (_like_input(query), _like_input(key)),
+    lambda query, key, *others: (like_input(query), like_input(key)),
 )
-attend_dense = _define(
+attend_dense = define(
     "attend_dense(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float scale, float cap, "
     "bool is_causal) -> Tensor",
     _attend_dense,

@@ -92,7 +92,8 @@ def configs_for(model: nn.Module, chosen: list[list[Slot]], config: Config) -> l
     """Returns each chosen weight's config, which for an output head can be a wider one."""
     if config_for_head(config) == config:
         return [config] * len(chosen)
-    heads = [module.get_output_embeddings() for module in model.modules() if modules.is_transformers_model(module)]
+    owners: list[Any] = [module for module in model.modules() if modules.is_transformers_model(module)]
+    heads = [owner.get_output_embeddings() for owner in owners]
     in_heads = {module for head in heads if isinstance(head, nn.Module) for module in head.modules()}
 
     def is_head(holders: list[nn.Module]) -> bool:

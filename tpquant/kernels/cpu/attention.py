@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tpquant.kernels.cpu import abi, native
-from tpquant.kernels.cpu.invariant import _with_dense_rows
+from tpquant.kernels.cpu.invariant import with_dense_rows
 from tpquant.kernels.functions import PAGE
 
 
@@ -15,7 +15,7 @@ def new_pages(like: Tensor, count: int, dtype: torch.dtype, for_keys: bool) -> T
 
 
 def store(keys: Tensor, values: Tensor, scales: Tensor | None, key: Tensor, value: Tensor, slots: Tensor) -> None:
-    key, value, slots = _with_dense_rows(key), _with_dense_rows(value), slots.contiguous()
+    key, value, slots = with_dense_rows(key), with_dense_rows(value), slots.contiguous()
     call = abi.StoreCall(_cache(keys, values, scales), abi.strided(key), abi.strided(value), slots.data_ptr())
     call.tokens, call.threads = len(slots), torch.get_num_threads()
     native.call("tpq_store", call)
@@ -32,7 +32,7 @@ def attend(
     scale: float,
     cap: float,
 ) -> Tensor:
-    query, table, spans = _with_dense_rows(query), table.contiguous(), spans.contiguous()
+    query, table, spans = with_dense_rows(query), table.contiguous(), spans.contiguous()
     out = query.new_empty(*query.shape[:2], values.shape[-1])
     call = abi.AttentionCall(_cache(keys, values, scales), abi.strided(query), scale=scale, cap=cap)
     call.table, call.spans, call.out = table.data_ptr(), spans.data_ptr(), out.data_ptr()

@@ -46,7 +46,7 @@ def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     return _by_rows("tpq_softmax", x.shape[-1], x, None, None, out, parameter=temperature, takes_log=takes_log)
 
 
-def _with_dense_rows(x: Tensor) -> Tensor:
+def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
@@ -63,7 +63,7 @@ def _by_rows(
         if operand is not None:
             stride = width
             if not operand.is_contiguous():
-                copies.append(operand := _with_dense_rows(operand.reshape(-1, width)))  # kept until the call is over
+                copies.append(operand := with_dense_rows(operand.reshape(-1, width)))  # kept until the call is over
                 stride = operand.stride(0)
             setattr(call, name, abi.Rows(operand.data_ptr(), abi.DTYPE_IDS[operand.dtype], stride))
     native.call(kernel, call)

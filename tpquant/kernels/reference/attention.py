@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tpquant.kernels.functions import PAGE, largest_cached
-from tpquant.kernels.reference.invariant import _soft_cap, _sum
+from tpquant.kernels.reference.invariant import soft_cap, sum_in_any_order
 
 
 def encode(x: Tensor, kv_dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -70,12 +70,14 @@ def attend(
             key_scales, value_scales = scales[pages, :, :, within].permute(2, 1, 0)[:, :, None, :, None]
             seen_keys, seen_values = seen_keys * key_scales, seen_values * value_scales
         grouped = query[token].double().unflatten(0, (keys.shape[1], -1))
-        scores = _sum(grouped[:, :, None] * seen_keys, query.dtype)[..., 0] * scale  # [KV heads, group, keys]
+        scores = (
+            sum_in_any_order(grouped[:, :, None] * seen_keys, query.dtype)[..., 0] * scale
+        )  # [KV heads, group, keys]
         if cap:
-            scores = _soft_cap(scores, cap)
+            scores = soft_cap(scores, cap)
         if sinks is not None:
             scores = torch.cat([scores, sinks.double().view(*scores.shape[:2], 1)], -1)
         weights = (scores - scores.amax(-1, keepdim=True)).exp()
-        mixed = _sum(weights[:, :, None, : stop - first] * seen_values.mT, query.dtype)[..., 0]
-        out[token] = (mixed / _sum(weights, query.dtype)).flatten(0, 1)
+        mixed = sum_in_any_order(weights[:, :, None, : stop - first] * seen_values.mT, query.dtype)[..., 0]
+        out[token] = (mixed / sum_in_any_order(weights, query.dtype)).flatten(0, 1)
     return out

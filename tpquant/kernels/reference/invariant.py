@@ -36,7 +36,7 @@ def row_sum(x: Tensor, divisor: int) -> Tensor:
 
     Every backend gives these bits.
     """
-    return _rounded(_sum(x.double(), x.dtype) / divisor, x.dtype)
+    return _rounded(sum_in_any_order(x.double(), x.dtype) / divisor, x.dtype)
 
 
 def matmul(a: Tensor, b: Tensor, is_layer: bool) -> Tensor:
@@ -83,7 +83,7 @@ def elementwise(x: Tensor, factor: Tensor | None, function: int, cap: float) -> 
     if function == Function.RSQRT:
         values = 1 / doubles.sqrt().to(wide)
     else:
-        values = _soft_cap(doubles, cap) if function == Function.SOFT_CAP else _FUNCTIONS[function](doubles)
+        values = soft_cap(doubles, cap) if function == Function.SOFT_CAP else _FUNCTIONS[function](doubles)
     values = _rounded(values, x.dtype)
     return values if factor is None else (values.to(wide) * factor.to(wide)).to(x.dtype)
 
@@ -105,11 +105,11 @@ def softmax(x: Tensor, temperature: float, takes_log: bool) -> Tensor:
     """
     doubles = x.double()
     shifted = (doubles - doubles.amax(-1, keepdim=True)) / temperature
-    total = _sum(shares := shifted.exp(), x.dtype)
+    total = sum_in_any_order(shares := shifted.exp(), x.dtype)
     return (shifted - total.log() if takes_log else shares / total).to(at_least_float32(x.dtype))
 
 
-def _soft_cap(x: Tensor, cap: float) -> Tensor:
+def soft_cap(x: Tensor, cap: float) -> Tensor:
     return (x / cap).tanh() * cap
 
 
@@ -117,7 +117,7 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(at_least_float32(dtype)).to(dtype)
 
 
-def _sum(terms: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+def sum_in_any_order(terms: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Sums the last dim of doubles, which is kept, to the same bits in any order.
 
     Terms are rounded to 2^-40 of the largest one's power of two, or to 2^-80 if the result's `dtype` is float64.

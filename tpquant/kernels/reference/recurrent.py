@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from tpquant.kernels.functions import Action
-from tpquant.kernels.reference.invariant import _sum
+from tpquant.kernels.reference.invariant import sum_in_any_order
 
 EPSILON = 1e-6  # under the root of a query's or a key's length
 BAD_UPDATE = "each token needs a known action and a slot among the states, and the tokens of a slot must be consecutive"
@@ -26,7 +26,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, upd
     for token, state in _steps(states, updates):
         window = x.new_empty(x.shape[1], state.shape[1] + 1)
         window[:, :-1], window[:, -1] = state, x[token]
-        total = _sum(window[:, -reach - 1 :: dilation].double() * weight[token].double())[:, 0]
+        total = sum_in_any_order(window[:, -reach - 1 :: dilation].double() * weight[token].double())[:, 0]
         out[token] = total if bias is None else total + bias.double()
         state.copy_(window[:, 1:])
     return out
@@ -55,13 +55,13 @@ def recur(
     out = value.new_zeros(value.shape)
     queries, keys = (x.double().repeat_interleave(value.shape[1] // key.shape[1], 1) for x in (query, key))
     if normalizes:
-        queries, keys = (x / (_sum(x * x) + EPSILON).sqrt() for x in (queries, keys))
+        queries, keys = (x / (sum_in_any_order(x * x) + EPSILON).sqrt() for x in (queries, keys))
     for token, state in _steps(states, updates):
         decayed, written = state.double() * log_decay[token].double().exp().float(), value[token].double()
         if beta is not None:
-            written = beta[token, :, None] * (written - _sum(decayed.mT * keys[token, :, None])[..., 0])
+            written = beta[token, :, None] * (written - sum_in_any_order(decayed.mT * keys[token, :, None])[..., 0])
         state.copy_(decayed + keys[token, :, :, None] * written[:, None])
-        out[token] = _sum(state.mT * queries[token, :, None])[..., 0] * scale
+        out[token] = sum_in_any_order(state.mT * queries[token, :, None])[..., 0] * scale
     return out
 
 
