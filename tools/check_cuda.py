@@ -80,9 +80,8 @@ class Case(NamedTuple):
 
     def __str__(self):
         shape, dtype = "x".join(map(str, self.shape)), str(self.dtype).removeprefix("torch.")
-        return f"{self.format}, {shape}, {self.tokens} of {dtype}, {self.use}" + f", {self.kv_dtype}" * bool(
-            self.kv_dtype
-        )
+        cache = f", {self.kv_dtype}" if self.kv_dtype else ""
+        return f"{self.format}, {shape}, {self.tokens} of {dtype}, {self.use}{cache}"
 
 
 class MachineCode(NamedTuple):
@@ -112,7 +111,7 @@ def all_cases():
     cases += [Case(name, SQUARE, tokens) for name, tokens in itertools.product(OTHER_FORMATS, BUCKETS)]
     for preset, dtype, head_size in itertools.product(PRESETS, FLOATS, (64, 80, 128, 256, 512)):
         cases += [Case(preset, (14336, 4096, head_size), 1, dtype, "between")]
-    for dtype, kv_dtype, head_size in itertools.product(FLOATS, (torch.float16, torch.int8), (64, 128, 256)):
+    for dtype, kv_dtype, head_size in itertools.product(FLOATS, (torch.float16, torch.int8), (64, 128, 256, 512)):
         cases += [Case("int8-exact", (14336, 4096, head_size), 1, dtype, "between", kv_dtype)]
     cases += [Case("float", sizes, 2, dtype, "recurrent") for sizes, dtype in itertools.product(RECURRENCES, FLOATS)]
     return cases + [Case("int8-exact", (256, 140_000), tokens) for tokens in (1, 64)]

@@ -26,7 +26,7 @@ _ROTATED_HEADS = 8
 
 
 class Tiles(NamedTuple):
-    """A program's tiles. They follow from the head's sizes and the GPU, and are the same in every phase."""
+    """A program's tiles. They follow from the layer and the GPU, and are the same in every phase."""
 
     rows: int
     keys: int
@@ -63,9 +63,9 @@ def attend(
 ) -> Tensor:
     (tokens, heads, key_size), (_, kv_heads, _, value_size), (sequences, pages) = query.shape, values.shape, table.shape
     sizes, group = _head_sizes(key_size, value_size), heads // kv_heads
-    tiles = _tiles_for(max(sizes["KEY_SIZE"], sizes["VALUE_SIZE"]), query.itemsize, query.device)
+    tiles = _tiles_for(max(sizes["KEY_SIZE"], sizes["VALUE_SIZE"]), query.itemsize, bool(cap), query.device)
     bound = {"scale": scale, "cap": cap or None, "SEGMENT": SEGMENT, **sizes}
-    bound |= {"ROWS": tiles.rows, "KEYS": tiles.keys, "STAGES": tiles.stages}
+    bound |= {"ROWS": tiles.rows, "KEYS": tiles.keys, "STAGES": tiles.stages, "avoids_spills": True}
     inputs = packed(query), keys, values, scales, packed(table), (spans := packed(spans))
     out, sinks = query.new_empty(tokens, heads, value_size), None if sinks is None else packed(sinks)
 
@@ -93,10 +93,9 @@ def _head_sizes(key_size: int, value_size: int) -> dict[str, int]:
     return {"key_size": key_size, "value_size": value_size, "KEY_SIZE": key_width, "VALUE_SIZE": value_width}
 
 
-def _tiles_for(width: int, itemsize: int, device: torch.device) -> Tiles:
+def _tiles_for(width: int, itemsize: int, has_cap: bool, device: torch.device) -> Tiles:
     """Returns the largest tiles that spill no registers and fit 99 KiB of shared memory."""
     if itemsize == 2 and width <= 128:
         has_wgmma = scaled_mm.capability(device)[0] == 9  # without it, the queries take up registers
-        return Tiles(64 if has_wgmma or width <= 64 else 32, 32, warps=4, stages=7)
-    row_bytes = itemsize * width
-    return Tiles(16, 16, warps=8 if row_bytes <= 512 else 16, stages=3 if row_bytes <= 1024 else 1)
+        return Tiles(64 if has_wgmma or width <= 64 else 32, 16 if has_cap else 32, warps=4, stages=7)
+    return Tiles(16, 16, warps=8, stages=3) if itemsize == 2 or width <= 128 else Tiles(16, 16, warps=16, stages=1)

@@ -39,8 +39,8 @@ def matmul(a: Tensor, b: Tensor, is_layer: bool) -> Tensor:
     grid = batch * tiles_in(rows, tile["ROWS"]) * tiles_in(columns, tile["COLUMNS"]), 1, 1
     sizes = depth, columns, *a.stride(), *b.stride()
     variant = is_aligned(a), is_aligned(b), *[(size == 1, size % 16 == 0, size >> 31) for size in sizes]
-    arguments = a, b, out, rows, *sizes
-    launch(triton_ordered.ordered_matmul, grid, arguments, 4, variant, USES_TENSOR_CORES=uses_tensor_cores, **tile)
+    arguments, bound = (a, b, out, rows, *sizes), {"USES_TENSOR_CORES": uses_tensor_cores, **tile}
+    launch(triton_ordered.ordered_matmul, grid, arguments, 4, variant, avoids_spills=True, **bound)
     return out
 
 

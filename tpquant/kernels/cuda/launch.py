@@ -16,6 +16,7 @@ from tpquant.kernels.cuda.problem import ALIGNMENT
 Grid = tuple[int, int, int]
 _NO_CONTEXT = contextlib.nullcontext()
 _MOST_LAUNCHERS = 4096
+_REGISTERS = 1 << 16  # of a multiprocessor
 _launchers: dict[tuple[Any, ...], "Launcher"] = {}
 
 
@@ -23,13 +24,23 @@ class Launcher:
     """A kernel with its last arguments bound. The first call compiles it, and later ones reuse that code unchecked.
 
     So every call must be on the same device and pass the same types, at the same alignment, and the kernel must not
-    specialize on an integer that changes.
+    specialize on an integer that changes. `avoids_spills` stops ptxas from trading registers for occupancy.
     """
 
-    def __init__(self, kernel: Any, *, warps: int = 4, fuses_multiply_add: bool = False, **bound: Any) -> None:
+    def __init__(
+        self,
+        kernel: Any,
+        *,
+        warps: int = 4,
+        fuses_multiply_add: bool = False,
+        avoids_spills: bool = False,
+        **bound: Any,
+    ) -> None:
         self.kernel = kernel
         self.bound = tuple(bound[name] for name in kernel.arg_names[len(kernel.arg_names) - len(bound) :])
         self.options = {"num_warps": warps, "enable_fp_fusion": fuses_multiply_add}
+        if avoids_spills:
+            self.options["maxnreg"] = min(_REGISTERS // (32 * warps), 255)
         self._kept: tuple[Any, ...] | None = None
 
     def __call__(self, grid: Grid, *arguments: Any) -> None:

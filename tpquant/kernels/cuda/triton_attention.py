@@ -172,6 +172,17 @@ def _segment(
     return peak, total, mixed
 
 
+@triton.jit
+def _rows(
+    within: tl.tensor, rows_each: tl.tensor, tokens: tl.tensor, group: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """For rows of this program's run: their tokens, their heads, whether they exist, and their places in the query."""
+    rows = tl.program_id(0) * rows_each + within
+    token, head = rows // group, tl.program_id(1) * group + rows % group
+    places = token.to(tl.int64) * tl.num_programs(1) * group + head
+    return token, head, (within < rows_each) & (token < tokens), places[:, None]
+
+
 @triton.jit(do_not_specialize=["tokens", "group", "table_width", "rows_each"])
 def attend(
     query: tl.tensor,
@@ -202,10 +213,7 @@ def attend(
     Rows whose keys start at the same place share a pass over them. A run makes as many passes as it needs.
     """
     k, v = tl.arange(0, KEY_SIZE)[None, :], tl.arange(0, VALUE_SIZE)[None, :]
-    rows = tl.program_id(0) * rows_each + tl.arange(0, ROWS)
-    token, head = rows // group, tl.program_id(1) * group + rows % group
-    exists = (tl.arange(0, ROWS) < rows_each) & (token < tokens)
-    places = (token.to(tl.int64) * tl.num_programs(1) * group + head)[:, None]
+    token, head, exists, places = _rows(tl.arange(0, ROWS), rows_each, tokens, group)
     queries = tl.load(query + places * key_size + k, mask=exists[:, None] & (k < key_size), other=0.0)
     sequences = tl.load(spans + 3 * token, mask=exists, other=0)
     starts = tl.where(exists, (sequences << 32) + tl.load(spans + 3 * token + 1, mask=exists, other=0), _LAST)
@@ -241,6 +249,8 @@ def attend(
             peak, total = tl.where(has_keys, joined[0], peak), tl.where(has_keys, joined[1], total)
             mixed = tl.where(has_keys[:, None], joined[2], mixed)
         start = tl.min(tl.where(starts > start, starts, _LAST), 0)
+    # This adds zero, unknown to the compiler. It then finds the rows again, and keeps no registers for them meanwhile.
+    _, _, exists, places = _rows(tl.arange(0, ROWS) + (start - _LAST).to(tl.int32), rows_each, tokens, group)
     result = _result(total, mixed).to(out.dtype.element_ty)
     tl.store(out + places * value_size + v, result, mask=exists[:, None] & (v < value_size))
 

@@ -123,10 +123,13 @@ def over_elements(by_block: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dealt_in_runs(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Reorders the last dim, which a dot deals to four threads in WIDTHs, so that each one's share was one run."""
+def dealt_in_runs(tile: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
+    """Reorders the last dim, by taking four elements from each of its RUNS parts in turn.
+
+    A dot deals that dim out to its threads in fours or eights, so each thread now gets whole runs.
+    """
     CHUNKS: tl.constexpr = tile.shape[0]
-    runs = tl.reshape(tile, (CHUNKS, tile.shape[1], 4, tile.shape[2] // (4 * WIDTH), WIDTH))
+    runs = tl.reshape(tile, (CHUNKS, tile.shape[1], RUNS, tile.shape[2] // (4 * RUNS), 4))
     return tl.reshape(tl.permute(runs, 0, 1, 3, 2, 4), tile.shape)
 
 

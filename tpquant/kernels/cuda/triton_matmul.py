@@ -137,8 +137,8 @@ def few_tokens(
                 codes, pairs, first_run, nested_layout, expert, weight_rows, chunks, CHUNK, NESTED_BLOCK, RUN
             )
         right = tl.load(x_rows + columns, mask=exists & has_row, other=0.0)
-        if RUN > 1:  # each thread then expands one group, in the registers from which it multiplies
-            left, right = dealt_in_runs(left, 8), dealt_in_runs(right, 8)
+        if RUN > 1:  # each thread then expands whole words, in the registers from which it multiplies
+            left, right = dealt_in_runs(left, CHUNK // 16), dealt_in_runs(right, CHUNK // 16)
         right = tl.trans(right, 0, 2, 1)
         if SCALES_ELEMENTS:
             sums = dot(scaled_codes(left, scale_rows[None, :, None], chunks, layout, OPERAND, BLOCK), right, sums)
