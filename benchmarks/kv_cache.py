@@ -10,7 +10,6 @@ from tpquant import invariant_, quantize_
 from tpquant.cli import common
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-LENGTH = 1024
 
 
 def divergence(logits: torch.Tensor, expected: torch.Tensor) -> float:
@@ -22,7 +21,7 @@ def divergence(logits: torch.Tensor, expected: torch.Tensor) -> float:
 
 @torch.no_grad()
 def costs(name: str) -> dict[str, float]:
-    tokens = quality.windows(name).view(1, -1)[:, :LENGTH]
+    tokens = quality.windows(name)[:1]
     model = common.quiet_transformers().AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     expected = model(tokens).logits[0]
     found = {"int8 weights": divergence(quantize_(copy.deepcopy(model), "int8")(tokens).logits[0], expected)}
