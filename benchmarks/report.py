@@ -160,6 +160,10 @@ def main() -> None:
             ["With the head in float", "Bits a weight", "KL from fp32", "Perplexity", "KL over Q4_0's"],
             [[name, *row.values()] for name, row in results["quality"]["four_bits"].items()],
         ),
+        "kv_cache": table(
+            ["KL from fp32", *next(iter(results["kv_cache"]["kl"].values()))],
+            [[name, *row.values()] for name, row in results["kv_cache"]["kl"].items()],
+        ),
         "load": table(
             ["Checkpoint", "Seconds", "Peak, MB", "Quantized share, MB", "One float layer, MB"],
             [[size, *row.values()] for size, row in memory["load"].items()],

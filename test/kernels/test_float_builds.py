@@ -92,3 +92,20 @@ def test_another_build_gives_the_same_bits(build, tmp_path):
     written = torch.frombuffer(bytearray(result.stdout), dtype=torch.uint8).split([out.nbytes for _, out in outputs])
     for raw, (_, out) in zip(written, outputs, strict=True):
         invariant_cases.assert_same_bits(raw.clone().view(out.dtype), out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", BUILDS)
+def test_another_builds_attention_gives_the_same_bits(build, tmp_path):
+    compiler, runner = BUILDS[build]
+    if not all(map(shutil.which, [compiler[0], *runner])):
+        Needs.NEON_TOOLS.skip()
+
+    def output(compiler, runner, *kernels):
+        flags = ["-std=c++17", "-ffp-contract=off", "-I", SOURCES, "-o", tmp_path / "driver"]
+        driver = Path(__file__).with_name("attention_driver.cpp")
+        subprocess.run([*compiler, *flags, driver, *kernels], check=True, timeout=300)
+        return subprocess.run([*runner, tmp_path / "driver"], stdout=subprocess.PIPE, check=True, timeout=300).stdout
+
+    expected = output(["g++"], [], native.library()._name)
+    assert expected and output(compiler, runner, SOURCES / "attention.cpp", SOURCES / "kv_cache.cpp") == expected

@@ -70,6 +70,7 @@ def dtype_on(device_type: str, wanted: Dtype | None) -> Dtype:
 
 def kv_dtype_for(model: torch.nn.Module, dtype: Dtype, wanted: KVDtype | None) -> torch.dtype | None:
     """Returns the cache's type. The default is only for a model that it can apply to, and that it saves memory."""
+    # int8 is too coarse for a default: some models' keys have a few very large features.
     if wanted is None:
         return torch.float16 if dtype is Dtype.float32 and not why_not_rounded(model) else None
     if wanted is not KVDtype.none and (reason := why_not_rounded(model)):

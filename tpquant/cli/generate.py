@@ -116,8 +116,9 @@ def _answer(job: Job, mesh: DeviceMesh) -> dict[str, Any]:
     model = load(job.repository, mesh, job.quant, dtype.torch, exact=job.exact, compress=job.compress, **sharding)
     encoded = [prompts.encode(tokenizer, text, limits.context_length(model)) for text in job.call.prompts]
     call = job.call._replace(prompts=encoded, max_new_tokens=_new_tokens(job, model, encoded))
+    kv_dtype = common.kv_dtype_for(model, dtype, job.kv_dtype)
     with (
-        _completer(job, model, call, common.kv_dtype_for(model, dtype, job.kv_dtype)) as complete,
+        _completer(model, call, job.max_batch, kv_dtype, needs_kv_dtype=job.kv_dtype is not None) as complete,
         _display(job, tokenizer, mesh.get_local_rank() == 0) as show,
     ):
         held = exchange(sum(map(stored_bytes, model.parameters())), group_of(mesh))  # also lines the ranks up
@@ -166,12 +167,12 @@ def _new_tokens(job: Job, model: Any, encoded: list[list[int]]) -> int:
 
 @contextlib.contextmanager
 def _completer(
-    job: Job, model: Any, call: Call, kv_dtype: torch.dtype | None
+    model: Any, call: Call, max_batch: int, kv_dtype: torch.dtype | None, needs_kv_dtype: bool = False
 ) -> Iterator[Callable[[Call, OnStep], list[Request]]]:
     """Yields a `Generator`'s way to run the call, once that has checked the model, or else transformers' own loop."""
     longest = max(map(len, call.prompts)) + call.max_new_tokens
     if limits.language_model(model) and longest <= (limits.invariant_length(model) or longest):
-        with contextlib.closing(Generator(model, job.max_batch, kv_dtype=kv_dtype)) as generator:
+        with contextlib.closing(Generator(model, max_batch, kv_dtype=kv_dtype)) as generator:
             try:
                 generator._check()
             except Refused as reason:
@@ -179,7 +180,7 @@ def _completer(
             else:
                 yield generator._complete
                 return
-    if job.kv_dtype and kv_dtype:
+    if kv_dtype and needs_kv_dtype:
         raise ValueError("--kv-dtype needs a Generator, but this runs in transformers' own loop. Leave it out")
     yield functools.partial(models_loop.complete, model)
 

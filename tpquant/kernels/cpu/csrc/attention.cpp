@@ -27,7 +27,9 @@ struct Run {
 struct Piece {
   const Run* run;
   i64 head, segment;
-  bool operator!=(const Piece& other) const { return run != other.run || head != other.head || segment != other.segment; }
+  bool operator!=(const Piece& other) const {
+    return run != other.run || head != other.head || segment != other.segment;
+  }
 };
 
 struct Range {
@@ -243,12 +245,14 @@ class Worker {
     std::fill_n(out, rows * pitch, 0.f);
     if (any.is_empty()) return;
 
-    score<Read, InPlace>(queries + first_row * key_size, rows, pages, any.first / kPage, ceil_div(any.stop, kPage), scores);
+    score<Read, InPlace>(queries + first_row * key_size, rows, pages, any.first / kPage, ceil_div(any.stop, kPage),
+                         scores);
     for (i64 r = 0; r < rows; r++) {
       if (seen[r].is_empty()) continue;
       i64 first = seen[r].first, count = seen[r].stop - first;
       float* weights = scores + r * kScores + first;
-      plan.softmax(out + r * pitch) = exponentiate(weights, count, Type == kI8 ? scales[0] + first : nullptr, c.scale, c.cap);
+      plan.softmax(out + r * pitch) =
+          exponentiate(weights, count, Type == kI8 ? scales[0] + first : nullptr, c.scale, c.cap);
       for (i64 i = 0; Type == kI8 && i < count; i++) weights[i] *= scales[1][first + i];
     }
 
@@ -257,7 +261,8 @@ class Worker {
       for (i64 r = 0, same; r < rows; r += same) {
         same = std::min(rows - r, plan.group - (first_row + r) % plan.group);
         Range keys = {std::max(seen[r].first, within.first), std::min(seen[r].stop, within.stop)};
-        if (!keys.is_empty()) mix<Read, InPlace>(scores + r * kScores, same, pages, keys.first, keys.stop, out + r * pitch, pitch);
+        if (!keys.is_empty())
+          mix<Read, InPlace>(scores + r * kScores, same, pages, keys.first, keys.stop, out + r * pitch, pitch);
       }
     };
     if (all.is_empty()) all = {any.stop, any.stop};

@@ -9,8 +9,8 @@ namespace attention {
 
 using simd::Floats, simd::kLanes;
 
-constexpr i64 kSegment = 256;  // keys that share a softmax. It decides the last bits.
-constexpr i64 kMostRows = 192;  // queries that pass over a segment together
+constexpr i64 kSegment = 256;                                   // keys that share a softmax. It decides the last bits.
+constexpr i64 kMostRows = 192;                                  // queries that pass over a segment together
 constexpr i64 kMostPages = (kSegment + kMostRows) / kPage + 1;  // under a sliding window, each starts at its own key
 constexpr i64 kScores = (kMostPages + 4) * kPage;               // for each query, with room for a last, whole tile
 constexpr int kRows = 6;
@@ -115,7 +115,8 @@ void mix(const float* weights, i64 rows, const Pages& pages, i64 first, i64 stop
   i64 d = 0;
   for (; d + kWidth<R> * kLanes <= pages.value_size; d += kWidth<R> * kLanes)
     mix_features<Type, InPlace, R, kWidth<R>>(weights, pages, first, stop, d, out, pitch);
-  for (; d < pages.value_size; d += kLanes) mix_features<Type, InPlace, R, 1>(weights, pages, first, stop, d, out, pitch);
+  for (; d < pages.value_size; d += kLanes)
+    mix_features<Type, InPlace, R, 1>(weights, pages, first, stop, d, out, pitch);
 }
 
 // 2^x for x <= 0, to about two ulps. It gives 0 below 2^-100, which keeps slow subnormals out of the sums.
