@@ -13,7 +13,6 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -173,7 +172,7 @@ def _generates(sharded, whole):
     except Exception:
         return False
     call = Call(prompt.tolist(), 3, 0.0, 0, 1.0, None, ())
-    with generate._completer(SimpleNamespace(max_batch=1, kv_dtype=None), sharded, call, None) as complete:
+    with generate._completer(sharded, call, 1, None) as complete:
         (request,) = complete(call, lambda requests: None)
     assert len(request.new_tokens) == 3
     assert abs(request.logprobs[0] - expected.log_softmax(-1).max()) < 0.02
