@@ -11,6 +11,7 @@ using Layout = grouped::Layout<kU4>;
 
 constexpr i64 kCell = 32;  // the codes that the vector kernels give one pair
 constexpr i64 kPerVector = grouped::kPerVector<kU4>, kVectorBytes = kPerVector / 2;
+constexpr i64 kAhead = 1024;  // bytes of codes that are prefetched in each stream
 // Each vector of codes adds less than 2^20 to a lane, which must stay below 2^30.
 constexpr i64 kWidestDirect = 1024 * kPerVector;
 
@@ -34,18 +35,21 @@ struct Row {
 // Hands out rows whose groups are whole cells. A row is good until the next call.
 class Reader {
  public:
-  Reader(const Weight& w, const Layout& layout)
-      : w(w), layout(layout), codes(w, layout), copy(padded_cells(layout)), last_in_place(-1) {
+  Reader(const Weight& w, const Layout& layout) : w(w), layout(layout), codes(w, layout), copy(padded_cells(layout)) {
     if (w.spec.col_block == kCell && w.scale_col_stride == 1 && layout.groups)
       last_in_place = first_pair(w.outputs - 1) + layout.groups - padded_cells(layout);
+    if (w.spec.row_block != 1 || w.row_stride % 2 || !(first_codes = codes.in_place(0))) return;
+    easy_rows = w.outputs;
+    while (easy_rows && !(codes.in_place(easy_rows - 1) && first_pair(easy_rows - 1) <= last_in_place))
+      easy_rows = w.outputs - easy_rows < kMostHardRows ? easy_rows - 1 : 0;
   }
 
   bool has_memory() const { return codes.has_memory() && copy.data; }
 
   INLINE Row fetch(i64 row) {
-    const uint8_t* in_place = codes.in_place(row);
+    if (row < easy_rows) return {first_codes + row * (w.row_stride >> 1), pairs() + row * w.scale_row_stride};
     i64 first = first_pair(row);
-    return {in_place ? in_place : codes.fetch(row), first <= last_in_place ? pairs() + first : copy_pairs(first)};
+    return {codes.fetch(row), first <= last_in_place ? pairs() + first : copy_pairs(first)};
   }
 
   // For groups of any size.
@@ -64,7 +68,10 @@ class Reader {
   const Layout& layout;
   grouped::CodeReader<kU4> codes;
   Scratch<int16_t> copy;
-  i64 last_in_place;  // the vectors of a row that starts after this pair would end outside the weight's memory
+  i64 last_in_place = -1;  // the vectors of a row that starts after this pair would end outside the weight's memory
+  i64 easy_rows = 0;       // the first so many rows are read where they lie, with no further check
+  const uint8_t* first_codes = nullptr;
+  static constexpr i64 kMostHardRows = 32;
 
   INLINE const int16_t* pairs() const { return (const int16_t*)w.scale; }
   INLINE i64 first_pair(i64 row) const {
@@ -156,17 +163,20 @@ INLINE void dot(const Row* rows, const Token& token, i64 width, i64 cells, i64* 
   for (i64 cell = 0; cell < cells; cell += kStep) {
     simd::Shorts high_sums = simd::load(token.sums + cell), low_sums = simd::load(token.sums + cells + cell);
     UNROLL for (int r = 0; r < 4; r++) {
-      __builtin_prefetch(rows[r].pairs + cell + 128);
+      __builtin_prefetch(rows[r].pairs + cell + kAhead / 8);
       simd::Shorts bases = simd::codes_at<kI8>(simd::load_codes((const uint8_t*)(rows[r].pairs + cell)), 1);
       high[r] = simd::mul_add(bases, high_sums, high[r]), low[r] = simd::mul_add(bases, low_sums, low[r]);
     }
   }
-  for (i64 cell = 0; cell < width / kCell; cell += kPerVector / kCell)
-    UNROLL for (int r = 0; r < 4; r++) {
-      const uint8_t* codes = rows[r].codes + cell * (kCell / 2);
-      __builtin_prefetch(codes + 1024);
-      simd::add_nested(codes, rows[r].pairs + cell, token.bytes + 2 * kCell * cell, high[r], low[r]);
+  for (i64 at = 0; at < width / 2; at += 64) {
+    UNROLL for (int r = 0; r < 4; r++) __builtin_prefetch(rows[r].codes + at + kAhead);
+    UNROLL for (i64 i = 0; i < 64; i += kVectorBytes) {
+      if (i && at + i >= width / 2) break;
+      UNROLL for (int r = 0; r < 4; r++)
+        simd::add_nested(rows[r].codes + at + i, rows[r].pairs + ((at + i) >> 4), token.bytes + 4 * (at + i), high[r],
+                         low[r]);
     }
+  }
   i64 highs[4];
   simd::totals(high, highs), simd::totals(low, out);
   UNROLL for (int r = 0; r < 4; r++) out[r] += 256 * highs[r];
@@ -177,6 +187,12 @@ inline Status few_tokens(const LinearCall& call, const Layout& layout, const Tok
   Reader readers[4] = {{w, layout}, {w, layout}, {w, layout}, {w, layout}};
   if (!std::all_of(readers, readers + 4, [](auto& reader) { return reader.has_memory(); })) return kOutOfMemory;
   LinearCall finishing = as_int8(call);
+  // A small layer's streams are short, so their beginnings are fetched together and not one line after another.
+  for (i64 at = 0; at < kAhead; at += 64)
+    for (i64 first = begin; first < end; first += ceil_div(end - begin, 4)) {
+      __builtin_prefetch((const void*)(row_address(w, first) + at));
+      if (at < kAhead / 4) __builtin_prefetch((const char*)w.scale + 2 * first * w.scale_row_stride + at);
+    }
   Row rows[4] = {};
   in_four_streams<i64>(
       begin, end, call.tokens,
