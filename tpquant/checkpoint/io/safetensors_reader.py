@@ -13,6 +13,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from tpquant._support.heap import with_huge_pages
 from tpquant.checkpoint.io.file_names import INDEX, INDEX_SUFFIX
 from tpquant.checkpoint.io.json_files import read_json
 from tpquant.checkpoint.io.paths import check_inside, check_is_file
@@ -57,7 +58,7 @@ class Entry(NamedTuple):
         """Reads these ranges of each dim, or all of it. Of the rest, only a few rows are in memory at a time."""
         shape = self.shape or (1,)
         ranges = ranges or tuple(((0, size),) for size in shape)
-        out = torch.empty([*map(length, ranges), self.dtype.itemsize], dtype=torch.uint8, device="cpu")
+        out = with_huge_pages(torch.empty([*map(length, ranges), self.dtype.itemsize], dtype=torch.uint8, device="cpu"))
         row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         height = max(1, _BUFFER_BYTES // max(1, row_bytes))
         takes_whole_rows = all(spans == ((0, size),) for spans, size in zip(ranges[1:], shape[1:]))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tpquant._support import oplib
+from tpquant._support.heap import with_huge_pages
 from tpquant.formats.casts import Blocking
 from tpquant.formats.elements import INT4
 from tpquant.formats.format import EXTRAS, ROW_SCALE, ZERO_POINT
@@ -43,7 +44,7 @@ def encode(
         extras, weight.spec.extra = _as_rows(extra.expand(scale.shape)), EXTRAS.index(kind)
         weight.extra, (weight.extra_row_stride, weight.extra_col_stride) = extras.data_ptr(), extras.stride()
     out = x.new_empty((*x.shape[:-1], x.shape[-1] // (1 + fills_bytes)), dtype=torch.uint8 if fills_bytes else element)
-    _run("tpq_encode", x, blocking, weight, out)
+    _run("tpq_encode", x, blocking, weight, with_huge_pages(out))
     return out
 
 
