@@ -111,7 +111,7 @@ def targets(rows: int, samples: harness.Samples) -> Iterator[dict]:
             ("int8-dynamic", ["FBGEMM"], 0.9),
             *((preset, named("torchao fp8"), 10) for preset in fp8),
             ("int4", ["int8"], None),
-            ("int4-exact", ["int8-exact"], None),
+            ("int4-exact", ["int8-exact"], 0.9),
         ],
         512: [
             *(
@@ -120,9 +120,10 @@ def targets(rows: int, samples: harness.Samples) -> Iterator[dict]:
             ),
             ("int8-dynamic", ["FBGEMM"], 0.9),
             ("int4", ["int8"], None),
-            ("int4-exact", ["int8-exact"], None),
+            ("int4-exact", ["int8-exact"], 0.9),
         ],
     }
+    goals[1].append(("int4-exact", ["int8-exact"], 1.3))
     work = f"4096x4096, {rows} row{'s' * (rows > 1)}"
     for preset, peers, target in goals[rows]:
         yield harness.speedup(work, samples, preset, peers, target)

@@ -21,6 +21,7 @@ Q4_0 = "llama.cpp's Q4_0"
 WITH_A_FLOAT_HEAD = {  # the config, and whether it is calibrated
     "int4": ("int4", False),
     "int4, calibrated": ("int4", True),
+    "int4-exact": ("int4-exact", False),
     "int4-exact, calibrated": ("int4-exact", True),
     "Int4Config(64), calibrated": (Int4Config(64), True),
     "mxfp4": ("mxfp4", False),
@@ -77,7 +78,8 @@ def main() -> None:
 
     presets = {"fp32": scores(floats, 32)}
     presets |= {preset: scores(quantize_(copy.deepcopy(floats), preset)) for preset in PRESETS}
-    presets["int4, calibrated"] = scores(quantize_(copy.deepcopy(floats), "int4", calibration=other_text))
+    for preset in ("int4", "int4-exact"):
+        presets[f"{preset}, calibrated"] = scores(quantize_(copy.deepcopy(floats), preset, calibration=other_text))
     four_bits = {Q4_0: scores(as_q4_0(copy.deepcopy(floats)), 4.5)} if importlib.util.find_spec("gguf") else {}
     for name, (config, is_calibrated) in WITH_A_FLOAT_HEAD.items():
         model = quantize_(

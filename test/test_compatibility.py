@@ -1,6 +1,6 @@
 """Programs and files from earlier releases. Never regenerate the fixtures: they stand for what users have.
 
-v1 is the first release, and v2 the one that brought format version 2.
+v1 is the first release, and v2 and v3 those that brought format versions 2 and 3.
 """
 
 import copy
@@ -29,7 +29,7 @@ from tpquant.nn.state import state_of
 from tpquant.parallel.styles import lookup
 
 V1 = Path(__file__).parent / "checkpoint/fixtures/v1"
-V2 = V1.with_name("v2")
+V2, V3 = V1.with_name("v2"), V1.with_name("v3")
 PLAN = {"0": "packed_colwise", "2": "packed_rowwise"}
 REMOVED = {"tpquant generate --compile"}  # it had no effect
 
@@ -96,29 +96,34 @@ def test_a_pickled_model_that_trains_in_fp8():
     assert_close(saved["model"](saved["input"]), saved["output"])
 
 
-def blank_llama(preset):
-    config = transformers.AutoConfig.from_pretrained(V2 / preset / "saved", tie_word_embeddings=True)
-    del config.quantization_config
-    return tpquant.quantize_(transformers.LlamaForCausalLM(config), INT4_IN_UNITS if preset == "int4-exact" else preset)
-
-
-def assert_has_the_stored_values(model, preset):
-    assert_equal(values_of(model), torch.load(V2 / preset / "values.pt"))
+def blank_llama(folder, config):
+    fields = transformers.AutoConfig.from_pretrained(folder / "saved", tie_word_embeddings=True)
+    del fields.quantization_config
+    return tpquant.quantize_(transformers.LlamaForCausalLM(fields), config)
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("preset", ["int8-exact", "int4-exact"])
-def test_weights_open_on_other_ranks(mesh, preset):
-    assert_has_the_stored_values(tpquant.load(V2 / preset / "saved", mesh), preset)
+@pytest.mark.parametrize(
+    ("folder", "config"),
+    [(V2 / "int8-exact", "int8-exact"), (V2 / "int4-exact", INT4_IN_UNITS), (V3 / "int4-exact", "int4-exact")],
+    ids=["int8-exact", "int4-exact-v2", "int4-exact-v3"],
+)
+def test_weights_open_on_other_ranks(mesh, folder, config):
+    expected = torch.load(folder / "values.pt")
+    assert_equal(values_of(tpquant.load(folder / "saved", mesh, config=folder.name)), expected)
 
-    model = tpquant.parallelize(blank_llama(preset), mesh)
-    model.load_state_dict(torch.load(V2 / preset / "state.pt"))
-    assert_has_the_stored_values(model, preset)
+    model = tpquant.parallelize(blank_llama(folder, config), mesh)
+    model.load_state_dict(torch.load(folder / "state.pt"))
+    assert_equal(values_of(model), expected)
 
-    model = tpquant.parallelize(blank_llama(preset), mesh)
-    dcp.load(state := model.state_dict(), checkpoint_id=V2 / preset / "distributed", process_group=mesh.get_group())
+    model = tpquant.parallelize(blank_llama(folder, config), mesh)
+    dcp.load(state := model.state_dict(), checkpoint_id=folder / "distributed", process_group=mesh.get_group())
     model.load_state_dict(state)
-    assert_has_the_stored_values(model, preset)
+    assert_equal(values_of(model), expected)
+
+
+def test_a_pickled_config_keeps_the_meaning_of_its_preset():
+    assert torch.load(V2 / "int4-exact/config.pt", weights_only=False) == INT4_IN_UNITS
 
 
 def blank_hybrid():
@@ -179,9 +184,9 @@ def check_pickled_model(saved, name):
             assert all(parameter.grad is not None for parameter in trainable), name
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (V2 / "models").iterdir()))
+@pytest.mark.parametrize("name", sorted(str(path.relative_to(V1.parent)) for path in V1.parent.glob("v*/models/*")))
 def test_a_pickled_model(name):
-    check_pickled_model(torch.load(V2 / "models" / name, weights_only=False), name)
+    check_pickled_model(torch.load(V1.parent / name, weights_only=False), name)
 
 
 @pytest.mark.parametrize("release, count", [(V1, 1), (V2, 4)], ids=["v1", "v2"])

@@ -65,7 +65,21 @@ FAULTS = [
         "formats/casts.py",
         "scaled.round_()",
         "scaled.trunc_()",
-        "tensor/test_matmul.py::test_a_layer_matches_the_oracle[int8]",
+        "kernels/test_cpu.py::test_rounding_matches_plain_torch",
+    ),
+    Fault(
+        "a nested shard takes its own row scales",
+        "tensor/shard_rounding.py",
+        "None if row_maxima is None else rounding.row_scales_for(row_maxima[index])",
+        "None",
+        "parallel/test_four_bits.py::test_the_same_bits_when_a_shard_cuts_a_group",
+    ),
+    Fault(
+        "a rank with no inputs has no row scales",
+        "linear/stages.py",
+        "and 0 in inputs.sizes",
+        "and False",
+        "checkpoint/test_nested_models.py::test_a_rank_with_no_inputs_finishes_the_same_sums",
     ),
     Fault(
         "a row of e5m2 is off by one",

@@ -11,7 +11,7 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file
 from support import other_writers as other
-from support.helpers import assert_close, assert_equal, assert_same_state, varied
+from support.helpers import INT4_IN_UNITS, assert_close, assert_equal, assert_same_state, varied
 from support.models import TOKENS, tiny
 from support.other_writers import edit_config, edit_tensors
 from support.ranks import on_ranks
@@ -204,7 +204,9 @@ def test_torchaos_int4_in_memory(kind, tmp_path):
     assert_equal(tpquant.load(tmp_path, model=nn.Sequential(nn.Linear(64, 10, False)))[0].weight.dequantize(), values)
 
 
-@pytest.mark.parametrize("config", ["int4", "int4-exact", "mxfp4", "nvfp4", Int4Config("row", symmetric=True)], ids=str)
+@pytest.mark.parametrize(
+    "config", ["int4", INT4_IN_UNITS, "mxfp4", "nvfp4", Int4Config("row", symmetric=True)], ids=str
+)
 def test_plain_transformers_opens_what_we_save(config, tmp_path):
     model = tpquant.quantize_(tiny("llama").bfloat16(), config)
     tpquant.save(model, tmp_path)

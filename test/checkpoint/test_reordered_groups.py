@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+from safetensors import safe_open
 from safetensors.torch import save_file
 from support import other_writers as other
 from support.helpers import MLP, assert_close, assert_equal, assert_same_state, varied
@@ -134,6 +135,15 @@ def test_only_values_with_the_same_groups_can_be_written(tmp_path):
     weight[:8].copy_(weight[8:16].clone())
     reference.down.weight.data[:8] = reference.down.weight.data[8:16]
     assert_same_function(model, reference)
+
+
+def test_beside_a_nested_weight(tmp_path):
+    model, reference = loaded_mlp(tmp_path)
+    model.up = tpquant.quantize_(reference.up, "int4-exact")
+    tpquant.save(model, tmp_path / "both")
+    with safe_open(tmp_path / "both/model.safetensors", "pt") as file:
+        assert file.metadata()["tpquant_version"] == "4" and json.loads(file.metadata()["tpquant:up.weight"])["nested"]
+    assert_same_state(tpquant.load(tmp_path / "both", model=MLP(256, 1000)).state_dict(), model.state_dict())
 
 
 def test_a_checkpoint_with_a_scale_for_each_weight_gets_small_again(tmp_path):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file
-from support.helpers import ALL_PRESETS, CONFIGS, MLP, assert_close, assert_equal, assert_same_state
+from support.helpers import ALL_PRESETS, CONFIGS, INT4_IN_UNITS, MLP, assert_close, assert_equal, assert_same_state
 from support.models import TOKENS, prefill_and_decode, tiny
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
@@ -47,7 +47,7 @@ def small(family, config, **options):
 )
 def test_saved_at_one_size_and_loaded_at_another(mesh, tmp_path, family, preset):
     expected, everyone = small(family, preset), DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
-    with mock.patch("tpquant.checkpoint.save.MAX_FILE_BYTES", 100_000):
+    with mock.patch("tpquant.checkpoint.save.MAX_FILE_BYTES", 50_000):
         tpquant.save(parallelize(small(family, preset), everyone), tmp_path)
     assert (tmp_path / INDEX).exists()
     for other in (None, mesh["tp"]):
@@ -73,7 +73,7 @@ def test_every_format_of_a_users_own_module(mesh, tmp_path):
 
 
 @pytest.mark.parametrize("tied", quick_and_slow([False], [False, True]))
-@pytest.mark.parametrize("preset", ALL_PRESETS)
+@pytest.mark.parametrize("preset", [*(name for name in ALL_PRESETS if name != "int4-exact"), INT4_IN_UNITS], ids=str)
 def test_plain_transformers_opens_the_result(tmp_path, preset, tied):
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 128}
     model = small("llama", preset, tie_word_embeddings=tied, **sizes)

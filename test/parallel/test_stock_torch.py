@@ -29,7 +29,7 @@ from tpquant import Int4Config, Int8Config, QuantizedTensor, full_state_dict, pa
 PLACEMENTS = [Shard(0), Shard(1), Replicate()]
 ODD_GRIDS = [Int8Config("tensor"), Int8Config((5, 7)), Int4Config(5)]
 GRIDS = ["int8", "mxfp8", "nvfp4", *ODD_GRIDS]
-HARD_TO_CUT = ["fp8-block", "nvfp4", Int8Config("tensor"), Int4Config(5)]
+HARD_TO_CUT = ["fp8-block", "nvfp4", "int4-exact", Int8Config("tensor"), Int4Config(5)]
 
 
 def stock_tp(model, mesh):
@@ -148,7 +148,9 @@ def test_fully_shard_options(mesh):
 @on_ranks((2, 2))
 @pytest.mark.parametrize("ours", quick_and_slow([True], [True, False]))
 def test_fsdp_with_tensor_parallelism(mesh, ours):
-    for config, hidden in itertools.product(["fp8", "nvfp4", *ODD_GRIDS, *["fp8-block"] * ours], [384, 10]):
+    for config, hidden in itertools.product(
+        ["fp8", "nvfp4", *ODD_GRIDS, *["fp8-block", "int4-exact"] * ours], [384, 10]
+    ):
         model, reference = with_reference(MLP(7, hidden), config)
         parallelize(model, mesh["tp"], {"up": "colwise", "down": "rowwise"}) if ours else stock_tp(model, mesh["tp"])
         fully_shard(model, mesh=mesh["dp"], reshard_after_forward=True)

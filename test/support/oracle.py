@@ -50,20 +50,22 @@ def searched_block(values, is_symmetric, unit):
 
 
 def nested_block(values, row_peak):
-    """Returns the values of one group of a nested weight."""
+    """Returns the values of one group of a nested weight. Short groups often tie, so the sums are in float32."""
     row_scale = max(row_peak / F(127), F(2.0**-126))
-    exact = values / row_scale
-    units = np.rint(exact.astype(np.float64) * 1024) / 1024
+    exact, count = values / row_scale, F(values.size)
+    units = np.rint(exact * F(1024)) / F(1024)
     low, high, tried = units.min(), units.max(), []
     for narrowing in (0, 1, 2):
-        step = np.clip(np.ceil(F(high - low) * F(1 / 15)) - narrowing, 1, 17)
+        step = F(np.clip(np.ceil((high - low) * F(1 / 15)) - narrowing, 1, 17))
         for shift in (0, -0.375, 0.375):
-            base = np.clip(np.rint((low + high) / 2 + (shift - 7.5) * step), -128, 127 - 15 * step)
-            codes = np.clip(np.rint((units - base) / step), 0, 15)
-            base = np.clip(base + np.rint((units - codes * step - base).mean()), -128, 127 - 15 * step)
-            tried.append((np.square(units - codes * step - base).sum(), step, base))
+            base = F(np.clip(np.rint((low + high) / 2 + (shift - 7.5) * step), -128, 127 - 15 * step))
+            steps = units * (F(1) / step) - base * (F(1) / step)
+            missed = steps - np.clip(np.rint(steps), F(0), F(15))
+            pull, error = np.cumsum(missed)[-1] * step, np.cumsum(missed * missed)[-1] * step * step
+            moved = F(np.clip(base + np.rint(pull / count), -128, 127 - 15 * step)) - base
+            tried.append((error + moved * (moved * count - F(2) * pull), step, base + moved))
     _, step, base = min(tried, key=lambda candidate: candidate[0])
-    return (np.clip(np.rint((exact - F(base)) / F(step)), 0, 15).astype(np.float64) * step + base) * row_scale
+    return (np.clip(np.rint((exact - base) / step), 0, 15).astype(np.float64) * step + base) * row_scale
 
 
 def rounded_block(values, dtype, rule, unit, whole_peak):

@@ -61,10 +61,10 @@ def test_freed_storage_is_refused(operands, kept_bytes):
 
 def test_a_weight_whose_scales_stand_for_other_values(operands):
     x, weight, _ = operands
-    expected = F.linear(x, weight)
-    weight.scale = torch._neg_view(weight.scale)
+    expected, part = F.linear(x, weight), "extra" if weight.format.is_nested else "scale"
+    setattr(weight, part, torch._neg_view(getattr(weight, part)))
     assert_equal(F.linear(x, weight), -expected)
-    weight.scale = torch._efficientzerotensor(weight.scale.shape, dtype=weight.scale.dtype)
+    setattr(weight, part, torch._efficientzerotensor(getattr(weight, part).shape))
     assert not F.linear(x, weight).any()
 
 

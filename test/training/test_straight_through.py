@@ -10,10 +10,11 @@ from support.selection import quick_and_slow
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import tpquant
-from tpquant import Int8Config, invariant_, parallelize, quantize_, quantize_for_training_
+from tpquant import Int4Config, Int8Config, invariant_, parallelize, quantize_, quantize_for_training_
 
 PROMPTS = [[5, 100, 17], list(range(20, 41)), list(range(20, 41))]
 CONFIGS = ["int8", "int8-dynamic", Int8Config("tensor", torch.int16), Int8Config(7, torch.int8), Int8Config((5, 9))]
+CONFIGS += ["int4-exact", Int4Config(7, nested=True)]
 
 
 def trainer_for(family, dtype=torch.float32):
@@ -90,9 +91,12 @@ def test_every_integer_config_computes_the_quantized_forward(mesh, config):
 
 
 @on_ranks(2)
-def test_sharded_and_compiled_gradients(mesh):
-    whole = quantize_for_training_(MLP(24, 50), "int8-exact")
-    sharded, x = parallelize(copy.deepcopy(whole), mesh, {"up": "colwise", "down": "rowwise"}), varied(5, 24)
+@pytest.mark.parametrize(
+    ("preset", "packed"), quick_and_slow([("int8-exact", "")], [("int4-exact", ""), ("int4-exact", "packed_")])
+)
+def test_sharded_and_compiled_gradients(mesh, preset, packed):
+    whole, x = quantize_for_training_(MLP(24, 50), preset), varied(5, 24)
+    sharded = parallelize(copy.deepcopy(whole), mesh, {"up": f"{packed}colwise", "down": f"{packed}rowwise"})
     outs = torch.compile(sharded, fullgraph=True, backend="aot_eager")(x), whole(x)
     assert_equal(*outs)
     for out in outs:

@@ -31,6 +31,8 @@ def to_copy(
     """Copies the tensor. A new dtype changes what it dequantizes to, and codes and scales keep theirs."""
     if x.places is not None and x.grid.hold is Hold.SHARED:  # a copy of some inputs has no use for the others
         x = reordering.sorted_by_group(x.in_order())
+    if x.format.is_nested and x.grid.hold is Hold.SHARED and not x.grid.folded_from:
+        x = regrid.coarsened(x)  # `pad` splits groups, and DTensor copies what is left when it drops the padding
     return _with_both_copied(x, aten._to_copy, dtype, memory_format=memory_format, **where)
 
 
