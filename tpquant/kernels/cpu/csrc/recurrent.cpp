@@ -15,8 +15,9 @@ constexpr float kEpsilon = 1e-6f;               // EPSILON in reference/recurren
 // can be many times slower. It also keeps torch.set_flush_denormal, which reaches one thread, from changing a bit.
 struct FlushToZero {
 #if defined(__x86_64__)
+  static constexpr unsigned kFlushBits = 0x8040;  // of MXCSR: for results, and for operands
   unsigned before = _mm_getcsr();
-  FlushToZero() { _mm_setcsr(before | simd::SubnormalGuard::kFlushBits); }
+  FlushToZero() { _mm_setcsr(before | kFlushBits); }
   ~FlushToZero() { _mm_setcsr(before); }
 #else
   uint64_t before;
