@@ -50,6 +50,16 @@ def test_distribute_redistribute_and_gather(mesh):
                 assert_same_weight(moved.full_tensor(), whole)
 
 
+@on_ranks(3)
+def test_nested_weights_keep_their_values_under_any_placements(mesh):
+    """Their blocks may become finer, since DTensor pads uneven shards and a nested group has no code for zero."""
+    for shape, source, target in itertools.product([(24, 72), (13, 67), (2, 3)], PLACEMENTS, PLACEMENTS):
+        whole = quantized(*shape, config="int4-exact")
+        moved = distribute_tensor(whole.clone(), mesh, [source]).redistribute(placements=[target])
+        assert_equal(moved.to_local().dequantize(), shard(whole.dequantize(), mesh, [target]).to_local())
+        assert_equal(moved.full_tensor().dequantize(), whole.dequantize())
+
+
 @on_ranks(2, slow=[4])
 def test_from_local(mesh):
     for config, dim in itertools.product(CONFIGS, (0, 1)):
