@@ -10,7 +10,6 @@ import argparse
 import importlib.util
 import multiprocessing
 import os
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -35,7 +34,8 @@ OURS, FOUR_BITS, THREADED = "int8-exact, 2 ranks", "int4-exact, 2 ranks", "int8-
 OPENVINO, BFLOAT16 = "OpenVINO int8", "transformers bf16 eager"
 BATCHED, LONG = f", batch of {BATCH}", f", prompt of {LONG_PROMPT:,}"
 Contender = tuple[Callable, int, int]  # how to build it, its ranks, and the threads of each rank
-EXPORTED = Path(__file__).parents[1] / "build" / "openvino"  # by `make bench-peers`
+BUILT = Path(__file__).parents[1] / "build"
+EXPORTED = BUILT / "openvino"  # by `make bench-peers`
 transformers = common.quiet_transformers()
 
 
@@ -101,9 +101,12 @@ class Transformers:
 def llama_cpp(kind: str, flash_attention: bool, folder: Path, mesh: DeviceMesh) -> Any:
     import llama_cpp_peer
 
-    with tempfile.TemporaryDirectory() as scratch:
-        llama_cpp_peer.convert(folder, Path(scratch, "model.gguf"), kind)
-        return llama_cpp_peer.Decoder(Path(scratch, "model.gguf"), 2, flash_attention)
+    converted = BUILT / "gguf" / f"{folder.name}-{kind}.gguf"  # the folder is named after the model's commit
+    if not converted.exists():
+        converted.parent.mkdir(parents=True, exist_ok=True)
+        llama_cpp_peer.convert(folder, converted.with_suffix(".part"), kind)
+        converted.with_suffix(".part").rename(converted)
+    return llama_cpp_peer.Decoder(converted, 2, flash_attention)
 
 
 def llama_cpp_peers(kind: str) -> dict[str, Contender]:
