@@ -202,7 +202,9 @@ def test_every_pickled_style(release):
     by_name = torch.load(release / "kinds/styles.pt", weights_only=False)
     assert len(by_name) > 20
     for name, style in by_name.items():
-        assert (type(style), vars(style)) == (type(lookup(name)), vars(lookup(name))), name
+        assert type(style) is type(lookup(name)), name
+        # A field that came later has its default on the class.
+        assert {field: getattr(style, field) for field in vars(lookup(name))} == vars(lookup(name)), name
 
 
 def test_pickled_sharded_models():

@@ -36,7 +36,7 @@ def test_a_module_gets_one_attribute_and_one_forward(mesh):
     model = tpquant.parallelize(trainer(), mesh, PLAN)
     for module, plain in zip(model.modules(), network().modules(), strict=True):
         added = vars(module).keys() - vars(plain).keys() - {"_hf_tp_plan"}  # that one is peft's
-        assert added == ({"_tpquant"} if module is model else {"_tpquant", "forward"})
+        assert added == {"_tpquant", "forward"}
     assert all(type(layer.forward) is dispatch.Dispatcher for layer in model)
     assert_equal(model(inputs()), trainer()(inputs()))
     assert_equal(torch.compile(model, backend="eager", fullgraph=True)(inputs()), trainer()(inputs()))

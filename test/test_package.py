@@ -17,6 +17,7 @@ MAY_WRITE = (
     *("_support/patches.py", "_support/torch_private.py"),
     *("nn/state.py", "nn/dispatch.py", "migrations.py"),  # only tpquant's own attribute and `forward`
     *("nn/shallow_copy.py", "checkpoint/hf/", "parallel/plan/trace/"),  # only into models that tpquant has built
+    *("_support/rebinding.py", "invariant/fusion.py"),  # only into their own copies of a function or a module
 )
 
 
@@ -79,8 +80,8 @@ import sys, torch, tpquant
 assert not {"torchao", "transformers"} & sys.modules.keys()
 for name in ("_library", "_library_avx512"):
     sys.modules[f"tpquant.kernels.cpu.{name}"] = None  # as if there had been no compiler
-layer = tpquant.quantize_(torch.nn.Linear(4, 4))
 print("imported", file=sys.stderr)
+layer = tpquant.quantize_(torch.nn.Linear(4, 4))
 assert torch.equal(layer(torch.zeros(4)), layer.bias) and torch.equal(layer(torch.zeros(4)), layer.bias)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)

@@ -15,7 +15,6 @@ from torch import nn
 
 import tpquant
 from tpquant import pickling
-from tpquant.invariant import forwards
 from tpquant.parallel.styles.base import Style
 from tpquant.parallel.styles.layers import LayerStyle
 
@@ -41,23 +40,20 @@ def test_every_stable_name_opens_and_is_written_again():
     assert len(pickling.NAMES) == len(STABLE_NAMES) - 1
 
 
-def test_every_style_and_invariant_forward_has_a_stable_name():
+def test_every_style_has_a_stable_name():
     def subclasses(cls):
         return [cls, *(inner for subclass in cls.__subclasses__() for inner in subclasses(subclass))]
 
     styles = [cls for cls in subclasses(Style) if cls.__module__.startswith("tpquant") and cls is not LayerStyle]
-    functions = [value for value in vars(forwards).values() if getattr(value, "__globals__", None) is vars(forwards)]
-    public = [each for each in functions if not each.__name__.startswith("_") and each is not forwards.rotary_limit]
-    assert len(styles) >= 20 and len(public) >= 10
-    assert names_in(pickled([styles, public])) <= STABLE_NAMES
+    assert len(styles) >= 20 and names_in(pickled(styles)) <= STABLE_NAMES
 
 
 @pytest.mark.parametrize(
     "family, recipe, expected",
     [
         ("llama", "tensorwise", "Float8Linear check_logits"),
-        ("mixtral", "int4-exact", "StraightThrough experts_forward router"),
-        ("gemma2", "int8-exact", "embedding_forward soft_capped gemma_norm"),
+        ("mixtral", "int4-exact", "StraightThrough experts_forward Invariant"),
+        ("gemma2", "int8-exact", "embedding_forward fixed_rotary with_positions with_boundaries"),
     ],
 )
 def test_a_model_that_trains(family, recipe, expected):
@@ -79,7 +75,7 @@ def test_models_that_were_loaded(tmp_path):
 @on_ranks(2)
 def test_sharded_models(mesh):
     model = tpquant.invariant_(tpquant.parallelize(tpquant.quantize_(tiny("phi3"), "int8-exact"), mesh, "auto"))
-    check(model, "restore_site Watch begin_call generate GatherAttentions fused_gated_mlp")
+    check(model, "restore_site Watch begin_call generate GatherAttentions Invariant")
     check(tpquant.parallelize(tiny("mixtral"), mesh, expert_parallel=True), "WholeExperts")
     check(tpquant.parallelize(with_lora(tiny("llama")), mesh), "SplitDropout")
     check(with_lora(tpquant.parallelize(tiny("llama"), mesh)), "follow_now")
