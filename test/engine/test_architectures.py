@@ -189,3 +189,9 @@ def test_a_hybrid_compiles_layer_by_layer():
         layer.compile(backend="aot_eager")
     (actual := model(TOKENS[:, :9], use_cache=False).logits).sum().backward()
     assert_equal(actual, expected)
+
+
+@on_ranks(2)
+@pytest.mark.slow
+def test_sinks_are_split_with_their_heads_after_invariant_too(mesh):
+    assert invariance.is_equal_on(mesh, models("FlintForCausalLM")[1])

@@ -48,6 +48,9 @@ class DryRun(TorchFunctionMode):
                 raise LayersDiffer("something outside a repeated layer holds a part of it")
             traced = {name: module for name, module in self.model.named_modules() if name not in repeats.templates}
             self.user_modules = {name for name, module in traced.items() if runs_user_code(module)}
+            # sdpa would pass over what a model that does not support it gives attention, such as sinks.
+            has_sdpa = all(getattr(module, "_supports_sdpa", True) for module in traced.values())
+            self.plain_attention = "sdpa" if has_sdpa else "eager"
             # The copy knows this run only weakly, so that both are freed without a garbage collection.
             run = weakref.proxy(self)
             for name, module in traced.items():
@@ -128,8 +131,8 @@ def _take_over(run: DryRun, name: str, module: Any) -> None:
     attributes = vars(module)
     if "forward" in attributes and dispatch.patched_forward(module) is None:
         del attributes["forward"]  # our kernels would hide what they read
-    if hasattr(attributes.get("config"), "_attn_implementation") and module.config._attn_implementation != "eager":
-        module.config._attn_implementation = "sdpa"  # the others need a GPU, or hide what they read
+    if getattr(attributes.get("config"), "_attn_implementation", "eager") not in ("eager", "sdpa"):
+        module.config._attn_implementation = run.plain_attention  # the others need a GPU, or hide what they read
     if name not in run.user_modules:
         _shorten_chunks(module)
     if adapters.is_wrapper(module):
