@@ -168,7 +168,8 @@ def _generates(sharded, whole):
     """Checks the route of `tpquant generate` against transformers. Returns False if transformers cannot generate."""
     prompt, options = TOKENS[:1], {"do_sample": False, "num_beams": 1, "output_logits": True}
     try:
-        expected = whole.generate(prompt, max_new_tokens=2, return_dict_in_generate=True, **options).logits[0]
+        with invariance.FirstOfEqualsLeads():
+            expected = whole.generate(prompt, max_new_tokens=2, return_dict_in_generate=True, **options).logits[0]
     except Exception:
         return False
     call = Call(prompt.tolist(), 3, 0.0, 0, 1.0, None, ())
