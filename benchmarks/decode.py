@@ -285,11 +285,11 @@ def main() -> None:
                 for kind in suite.works(name):  # one loads at a time, which bounds the memory
                     works[name + kind] = pipe, prompts[kind]
                     answers.append((name + kind, prompts[kind][-1], request(pipe, prompts[kind]).tokens))
+        launcher.launch(partial(check, folder, answers), 1, 2)
         samples = harness.interleave({name: partial(request, *work) for name, work in works.items()}, rounds)
     finally:
         for child in multiprocessing.active_children():
             child.kill()
-    launcher.launch(partial(check, folder, answers), 1, 2)
     seconds = {"Prefill": {}, "Decode": {}}  # for a token
     for name, (_, given) in works.items():
         seconds["Decode"][name] = [sample.decode_seconds / STEPS / len(given) for sample in samples[name]]

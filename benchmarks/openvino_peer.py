@@ -10,19 +10,27 @@ import torch
 
 class Decoder:
     def __init__(self, folder: Path, threads: int) -> None:
+        self._folder, self._threads = folder, threads
+        self._requests: dict[int, openvino.InferRequest] = {}
+
+    def _new_request(self, batch: int) -> openvino.InferRequest:
         core = openvino.Core()
-        model = core.read_model(folder / "openvino_model.xml")
-        _keep_the_last_logits(model)
-        settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-        self._request = core.compile_model(model, "CPU", settings).create_infer_request()
+        model = core.read_model(self._folder / "openvino_model.xml")
+        if batch == 1:  # a batch then decodes wrongly, and its prefill is not timed
+            _keep_the_last_logits(model)
+        settings = {"INFERENCE_NUM_THREADS": self._threads, "PERFORMANCE_HINT": "LATENCY"}
+        return core.compile_model(model, "CPU", settings).create_infer_request()
 
     def prefill(self, prompts: list[list[int]]) -> torch.Tensor:
+        if len(prompts) not in self._requests:
+            self._requests[len(prompts)] = self._new_request(len(prompts))
+        self._request = self._requests[len(prompts)]
         self._request.reset_state()
         self._length = 0
         return self._evaluate(np.array(prompts))
 
     def step(self, tokens: list[int]) -> torch.Tensor:
-        return self._evaluate(np.array(tokens)[:, None])
+        return self._evaluate(np.array([[token] for token in tokens]))
 
     def _evaluate(self, ids: np.ndarray) -> torch.Tensor:
         (batch, tokens), start = ids.shape, self._length

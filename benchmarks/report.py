@@ -34,6 +34,8 @@ def ratio_table(ratios: list[dict]) -> str:
 def speed_table(results: dict) -> str:
     rows = []
     for suite, model in {"decode": "360M", "long": "360M", "large": "1.7B"}.items():
+        if suite not in results:
+            continue
         decode, prefill = (results[suite][f"{work}_tokens_per_s"] for work in ("decode", "prefill"))
         for name in (name for name in decode if suite != "long" or "prompt" in name):
             rows.append(
@@ -107,6 +109,7 @@ def main() -> None:
     planning = results["plans"]["planning_seconds"]
     blocks = {
         "machine": machine_table(results),
+        **dict.fromkeys(("large", "loading"), "Not measured."),
         **{name: ratio_table(rows) for name, rows in ratios.items()},
         "planning": (
             f'With `"auto"` and 16 example tokens, `parallelize` takes {planning["32"]} s to find a plan for '

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -67,8 +68,14 @@ def findings(floats, quantized):
     logits = model(TOKENS).logits[0]
     found = {"error": error(logits, expected)}
     for name in ("batch", "left_padding", "prefix"):
-        rows, varied = variations.VARIATIONS[name](model, TOKENS)
-        found[name] = torch.equal(varied, logits[rows])
+        try:
+            rows, varied = variations.VARIATIONS[name](model, TOKENS)
+        except AttributeError:
+            with pytest.raises(AttributeError):  # its config lacks what transformers' own code needs for a mask
+                variations.VARIATIONS[name](quantized, TOKENS)
+            found[name] = False
+        else:
+            found[name] = torch.equal(varied, logits[rows])
     try:
         trainer = tpquant.invariant_(tpquant.quantize_for_training_(floats, "int8-exact"))
     except ValueError:  # it has a layer that no recipe can run

@@ -147,7 +147,12 @@ def _text_positions(positions: Tensor, tokens: int) -> Tensor | None:
 def _counts_in_its_own_way(module: nn.Module) -> bool:
     """Whether it finds positions itself, and not from 0: after a padding index as RoBERTa does, or in images."""
     holders = module, sys.modules.get(type(module).__module__)
-    return hasattr(module, "get_rope_index") or any(hasattr(x, "create_position_ids_from_input_ids") for x in holders)
+    pads_by_itself = hasattr(module, "_pad_to_mult_of_chunk_length")  # Reformer then fails on any that it is given
+    return (
+        pads_by_itself
+        or hasattr(module, "get_rope_index")
+        or any(hasattr(x, "create_position_ids_from_input_ids") for x in holders)
+    )
 
 
 def _has_other_mixers(model: Any) -> bool:

@@ -97,17 +97,21 @@ class _Finder:
                 kinds[modules.kind_of(name)] += [name] if self._is_free(name) else []
         for names in sorted(kinds.values(), key=lambda names: -sum(sizes[name] for name in names)):
             for name in names if left > (1 - _ENOUGH) * sum(sizes.values()) else ():
-                has_tied_bias = len(self._sharing.get(modules.join(name, "bias"), ())) > 1
                 if not self._is_split(name):
-                    self.styles[name] = WHOLE_ROWWISE if has_tied_bias else GATHERED_COLWISE
+                    self.styles[name] = WHOLE_ROWWISE if self._has_tied_bias(name) else GATHERED_COLWISE
                 left -= sizes[name]
 
     def add_embeddings(self) -> None:
         total = sum(slot.get().numel() for slot, *_ in self._slots)
         for name, module in self._modules.items():
             is_large = isinstance(module, nn.Embedding) and module.weight.numel() > _LARGE_EMBEDDING * total
-            if is_large and not self._is_split(name) and self._is_free(name):
+            # Splitting its rows would also split the bias of a head that is tied to it.
+            can_split = is_large and not any(map(self._has_tied_bias, self._holders(name)))
+            if can_split and not self._is_split(name) and self._is_free(name):
                 self.styles[name] = Rowwise()
+
+    def _has_tied_bias(self, name: str) -> bool:
+        return len(self._sharing.get(modules.join(name, "bias"), ())) > 1
 
     def _sizes(self) -> dict[str, int]:
         """Returns the size of each module that does a matmul."""
