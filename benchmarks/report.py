@@ -109,7 +109,7 @@ def main() -> None:
     planning = results["plans"]["planning_seconds"]
     blocks = {
         "machine": machine_table(results),
-        **dict.fromkeys(("large", "loading"), "Not measured."),
+        **dict.fromkeys(("long", "large", "loading"), "Not measured."),
         **{name: ratio_table(rows) for name, rows in ratios.items()},
         "planning": (
             f'With `"auto"` and 16 example tokens, `parallelize` takes {planning["32"]} s to find a plan for '
@@ -178,7 +178,7 @@ def main() -> None:
     }
     fill(DOCS / "performance.md", blocks)
     chart(
-        [*ratios["layer"], *ratios["collectives"], *ratios["decode"], *ratios["long"]],
+        [*ratios["layer"], *ratios["collectives"], *ratios["decode"], *ratios.get("long", ())],
         DOCS / "benchmarks.png",
     )
     chart_of_presets(results, DOCS / "presets.png")
