@@ -28,12 +28,11 @@ from tpquant.cli import generate
 from tpquant.engine import limits
 from tpquant.engine.agreement import Call
 from tpquant.nn.coverage import coverage
-from tpquant.nn.modules import slot_named
+from tpquant.nn.modules import CACHE_NAMES, slot_named
 from tpquant.nn.shards import slot_groups
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 TOKENS = torch.tensor([[5, 17, 9, 44, 23, 61, 12], [31, 8, 52, 27, 19, 40, 6]])
-CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
 def text(model):
@@ -44,7 +43,7 @@ def text(model):
 def cached_step(model):
     last = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     first = model(**{"input_ids": TOKENS, last: TOKENS[:, :-1]}, use_cache=True)
-    name = next(name for name in CACHES if first.get(name) is not None)
+    name = next(name for name in CACHE_NAMES if first.get(name) is not None)
     return model(**{"input_ids": TOKENS, last: TOKENS[:, -1:], name: first[name]}, use_cache=True).logits
 
 

@@ -56,8 +56,9 @@ def choose(original: nn.Module, groups: list[Group]) -> Route:
     if not check.model.is_exact and check.is_within(paged, noise=cached):
         return Route(layout)
     uncached, _ = check.attempt(lambda: SequenceRunner(check.model, uses_cache=False))
-    uses_cache = check.is_within(cached, noise=0 if check.model.is_exact else uncached)
-    if not uses_cache and not check.is_within(uncached, noise=0 if check.model.is_exact else uncached):
+    noise = 0 if check.model.is_exact else uncached
+    uses_cache = check.is_within(cached, noise)
+    if not uses_cache and not check.is_within(uncached, noise):
         raise Refused(
             f"this {name}'s logits for a token depend on the length of the sequence, so a Generator cannot promise "
             "their bits. Call the model's own generate"

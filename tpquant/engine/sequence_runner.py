@@ -11,8 +11,6 @@ from tpquant.engine.requests import Request
 from tpquant.engine.scheduler import Chunk, Scheduler
 from tpquant.nn import modules
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
-
 
 class SequenceRunner:
     """Runs steps with the model's own cache, or else over the whole sequence each time."""
@@ -43,4 +41,4 @@ class SequenceRunner:
 
 def cache_in(output: Any) -> dict[str, Any]:
     """Returns the cache in a model's output, if any, under the name by which the model takes it back."""
-    return next(({name: output[name]} for name in _CACHE_NAMES if output.get(name) is not None), {})
+    return next(({name: output[name]} for name in modules.CACHE_NAMES if output.get(name) is not None), {})

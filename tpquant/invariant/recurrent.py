@@ -21,6 +21,7 @@ from tpquant.invariant.overridden import Overridden
 from tpquant.invariant.recurrent_states import CachedStates, GeneratorStates, States
 from tpquant.linear import NO_TP
 from tpquant.nn.dispatch import linear_fn_of
+from tpquant.nn.modules import author_of
 
 _OLD_NAMES_OF_CACHE = ("cache_params", "past_key_values")
 _ABOUT_PACKING = ("seq_idx", "cu_seq_lens_q")  # the actions say the same
@@ -28,7 +29,7 @@ _ABOUT_PACKING = ("seq_idx", "cu_seq_lens_q")  # the actions say the same
 
 def forward_for(module: nn.Module) -> Callable[..., Any] | None:
     """Returns an invariant `forward` for a recurrent layer, to be called with the module first, or else None."""
-    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    owner = author_of(module)
     return None if _with_stand_ins(vars(owner)["forward"]) is None else RecurrentForward(owner)
 
 

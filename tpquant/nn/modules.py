@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from tpquant._support import torch_private
 from tpquant.nn import replaced
 
+# What transformers' models call their cache, in their arguments and their output.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+
 
 class Slot(NamedTuple):
     """One place where a parameter is held."""

@@ -17,7 +17,6 @@ Call = Callable[[Any], Any]  # of a module
 
 _BATCH, _TOKENS = 2, 5
 _MOST_TOKENS = 256
-_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
 def example_call(arguments: Arguments) -> Call:
@@ -109,7 +108,7 @@ def _token_ids(config: Any) -> Tensor:
 def _prefill_and_step(named: dict[str, Tensor], signature: Mapping[str, Any], model: Any) -> Any:
     """Runs a prefill and then a decode step, which can take another way through a block."""
     first = model(**named, use_cache=True)
-    name = next(name for name in _CACHES if name in signature and getattr(first, name, None) is not None)
+    name = next(name for name in modules.CACHE_NAMES if name in signature and getattr(first, name, None) is not None)
     last = "decoder_input_ids" if "decoder_input_ids" in named else "input_ids"
     second = model(**named | {last: named[last][:, -1:], name: first[name]}, use_cache=True)
     return [{key: value for key, value in out.items() if key != name} for out in (first, second)]
