@@ -1,5 +1,6 @@
 """Quantized tensor parallelism for PyTorch: any world size, the same bits at each."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from tpquant import comm, integrations, migrations, styles
@@ -21,6 +22,7 @@ from tpquant.tensor import QuantizedTensor
 from tpquant.training.convert import quantize_for_training_
 
 if TYPE_CHECKING:
+    from tpquant import trl as trl
     from tpquant.integrations.hf_quantizer import TransformersConfig as TransformersConfig
 
 __all__ = [
@@ -53,9 +55,11 @@ migrations.keep_old_pickles_working()
 
 
 def __getattr__(name: str) -> Any:
-    # It imports transformers, so it is not in __all__ either.
+    # These import transformers, so they are not in __all__ either.
     if name == "TransformersConfig":
         from tpquant.integrations.hf_quantizer import TransformersConfig
 
         return TransformersConfig
+    if name == "trl":
+        return importlib.import_module("tpquant.trl")
     raise AttributeError(f"module 'tpquant' has no attribute {name!r}")

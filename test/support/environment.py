@@ -8,6 +8,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Otherwise each process that compiles first builds a probe, and imports torch in another process to load it.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# TRL reports each trainer that is made to the Hub.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # So that the processes that tests start can import `support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -328,3 +329,14 @@ def expect_stored_keys(model: Any, patterns: set[str]) -> None:
 def save_under_current_names(model: Any) -> None:
     """Keeps `save_pretrained` from renaming weights back, since our metadata refers to them by the model's names."""
     model._weight_conversions = []
+
+
+def remove_trainer_forwards(module: Any) -> None:
+    """Takes off the `forward`s that trainers set on a model: accelerate's autocast, and TRL's fused head."""
+    forward = vars(module).pop("_original_forward", None) or vars(module).get("forward")
+    while getattr(getattr(forward, "__code__", None), "co_name", "") == "_fused_forward":
+        forward = inspect.getclosurevars(forward).nonlocals["original_forward"]
+    if getattr(forward, "__func__", None) is type(module).forward:
+        del module.forward
+    elif forward is not None:
+        module.forward = forward

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tpquant._support.gradients import with_gradient_of
 from tpquant.comm.collectives import all_max, needs_grad
@@ -18,7 +18,7 @@ from tpquant.linear import NO_TP, TPContext, linear
 from tpquant.linear.autograd import differentiable
 from tpquant.linear.context import decode_tp, encode_tp
 from tpquant.linear.layer import to_compute_dtype
-from tpquant.nn import dispatch
+from tpquant.nn import dispatch, modules
 from tpquant.nn.state import state_of
 from tpquant.sharding import maxima
 from tpquant.sharding.region import Region
@@ -58,6 +58,29 @@ class StraightThrough(TrainingLinearFn):
     def rounded(self, table: Tensor, tp: TPContext) -> Tensor:
         """Returns the values that an embedding's quantized table stands for."""
         return rounded_table(table, self.block, self._kind, *encode_tp(tp))
+
+
+@dataclass(frozen=True)
+class AlreadyRounded(TrainingLinearFn):
+    """`StraightThrough` for a whole layer whose weights another module, `quantized`, holds as codes."""
+
+    module: nn.Module
+    quantized: nn.Module
+    is_exact = True
+
+    def on_shards(self, x: Tensor, weight: Tensor, bias: Tensor | None, tp: TPContext, ends: Tensor | None) -> Tensor:
+        codes = self._codes_of(weight)
+        operands = as_weight(codes.mT if modules.stores_transposed(self.module) else codes, ends)
+        x = to_compute_dtype(x, weight.dtype)
+        return differentiable(x, operands, bias, tp, weight if needs_grad(weight) else None)
+
+    def rounded(self, table: Tensor, tp: TPContext) -> Tensor:
+        return with_gradient_of(table, self._codes_of(table).dequantize())
+
+    def _codes_of(self, weight: Tensor) -> Any:
+        names = modules.weight_names(self.quantized)
+        (name,) = (name for name in names if getattr(self.module, name).data_ptr() == weight.data_ptr())
+        return getattr(self.quantized, name)
 
 
 def embedding_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,0 +1,51 @@
+"""Log-probabilities with a sampler's bits, and entropies, with no copy of the logits but their gradient."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpquant.kernels import invariant as kernels
+
+_AT_ONCE = {"cpu": 1 << 18}  # logits, so that they stay in the cache
+_AT_ONCE_ELSEWHERE = 1 << 26
+
+
+def scores(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Returns what `tpquant.logprobs` does, and the entropy of each row of logits. Both are differentiable."""
+    chosen, entropies = _Scores.apply(logits.flatten(0, -2), tokens.reshape(-1, 1), float(temperature))
+    return chosen.view(tokens.shape), entropies.view(tokens.shape)
+
+
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        chosen, entropies = (logits.new_empty(tokens.shape, dtype=torch.float32) for _ in range(2))
+        for rows in _chunks(logits):
+            logs = kernels.softmax(logits[rows], temperature, True)
+            chosen[rows] = logs.gather(-1, tokens[rows])
+            entropies[rows] = -logs.exp().mul_(logs).nansum(-1, keepdim=True)  # a logit may be -inf
+        ctx.save_for_backward(logits, tokens, entropies)
+        ctx.set_materialize_grads(False)
+        ctx.temperature = temperature
+        return chosen, entropies
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, chosen_grad: Tensor | None, entropy_grad: Tensor | None) -> Any:
+        logits, tokens, entropies = ctx.saved_tensors
+        grad, temperature = torch.empty_like(logits), ctx.temperature
+        chosen_grad = torch.zeros_like(entropies) if chosen_grad is None else chosen_grad / temperature
+        for rows in _chunks(logits):
+            probabilities, factor = kernels.softmax(logits[rows], temperature, False), chosen_grad[rows]
+            if entropy_grad is not None:
+                logs = probabilities.log().nan_to_num_(neginf=0)
+                factor = factor + (logs + entropies[rows]) * (entropy_grad[rows] / temperature)
+            grad[rows] = probabilities.mul_(-factor).scatter_add_(-1, tokens[rows], chosen_grad[rows])
+        return grad, None, None
+
+
+def _chunks(logits: Tensor) -> Iterator[slice]:
+    count = max(1, _AT_ONCE.get(logits.device.type, _AT_ONCE_ELSEWHERE) // logits.shape[-1])
+    return (slice(start, start + count) for start in range(0, len(logits), count))

@@ -1,0 +1,194 @@
+"""`GRPOTrainer`: TRL's, with a `Generator` in place of `generate`, and the model's own head in place of a fused one."""
+
+import random
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import trl
+from accelerate.utils import AutocastKwargs
+from torch import Tensor, nn
+from trl.extras.profiling import profiling_context, profiling_decorator
+
+from tpquant.engine import limits
+from tpquant.formats.configs import Config
+from tpquant.invariant.kv_dtype import kv_dtype_for
+from tpquant.nn import modules
+from tpquant.tensor import QuantizedTensor
+from tpquant.trl import models, settings
+from tpquant.trl.sampler import Sampler
+from tpquant.trl.scores import scores
+
+_GAP = "sampling/sampling_logp_difference"
+_MOST_REQUESTS = 256  # that run at a time
+
+
+class GRPOTrainer(trl.GRPOTrainer):
+    """TRL's `GRPOTrainer`, whose log-probabilities are those of its quantized sampler, to the last bit.
+
+    It takes TRL's arguments, and raises for a setting that would break that promise. It changes the model in place:
+    with an adapter the base is quantized, and without one the float weights train through their rounding.
+
+    Args:
+        quant: An exact preset or config, such as "int8-exact" or "int4-exact".
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        *others: Any,
+        quant: str | Config = "int8-exact",
+        **options: Any,
+    ) -> None:
+        config = settings.exact_config(quant)
+        if args is not None:
+            settings.check_arguments(args)
+        super().__init__(model, reward_funcs, args, *others, **options)
+        self._check_set_up()
+        self._set_up_models(config)
+        self._sampled_at: tuple[int, bool] | None = None  # the step and the mode whose weights the sampler has
+        self._seeds = random.Random()
+        self._has_agreed = False
+        self._last_logprobs = torch.empty(0)
+
+    def _check_set_up(self) -> None:
+        if self.rollout_func is not None:
+            raise settings.refusal("a rollout_func", "it samples with a Generator")
+        settings.check_accelerator(self.accelerator)
+        settings.check_model(self.model)
+        settings.check_datasets(self.train_dataset, self.eval_dataset)
+        if not models.has_adapters(self.model) and any(isinstance(x, QuantizedTensor) for x in self.model.parameters()):
+            raise settings.refusal("a quantized model with no adapter", "pass a peft_config, or the float model")
+        for name, module, attribute in list(settings.noise_rates(self.model)):
+            if not self.args.disable_dropout:
+                noise = f"dropout, as in {modules.join(name, attribute)}"
+                raise settings.refusal(noise, "the sampler has none. Set disable_dropout=True in the GRPOConfig")
+            setattr(module, attribute, 0.0)  # TRL finds only those that are modules
+
+    def _set_up_models(self, config: Config) -> None:
+        device, has_adapters = self.accelerator.device, models.has_adapters(self.model)
+        fsdp = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
+        dtype = getattr(fsdp and fsdp.mixed_precision_policy, "param_dtype", None)
+        # The policy computes in its weights' dtype, as the sampler does. Reward models have their autocast by now.
+        self.accelerator.autocast_handler = AutocastKwargs(enabled=False)
+        models.set_up_(self.model, config, is_frozen=has_adapters)
+        if has_adapters or not fsdp:
+            self.model.to(device)
+        if has_adapters and fsdp and fsdp.ignored_modules is None:
+            models.keep_base_out_of_fsdp_(self.model, fsdp, dtype)
+        if self.ref_model is not None:
+            # Under FSDP it must round the weights after they are cast, as the policy does.
+            is_frozen = not (fsdp or self.args.sync_ref_model)
+            models.set_up_(self.ref_model, config, is_frozen, kv_dtype_for(self.model, None))
+        prompts = max(self.args.generation_batch_size // self.accelerator.num_processes, self.args.eval_batch_size)
+        self._sampler = Sampler(self.model, config, device, dtype, min(prompts, _MOST_REQUESTS))
+
+    # Keeping the sampler current.
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._sampled_at = None  # a checkpoint or the user may change the weights within a step
+        return super().train(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._sampled_at = None
+        return super().evaluation_loop(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._sampler.lending_codes():
+            return super().training_step(*args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._sampler.lending_codes():
+            return super().prediction_step(*args, **kwargs)
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        if self._sampled_at != (now := (self.state.global_step, self.model.training)):
+            with profiling_context(self, "sync_weights"):
+                self._sampler.refresh()
+            # So no process repeats another's samples, and neither resuming nor evaluating changes a run.
+            self._seeds.seed(repr((self.args.seed, self.accelerator.process_index, now)))
+            self._sampled_at = now
+        return super()._prepare_inputs(generation_batch)
+
+    # Sampling and scoring.
+
+    @profiling_decorator
+    def _generate_single_turn(
+        self, prompt_ids: list[list[int]], images: Any, *_: Any, **__: Any
+    ) -> tuple[list[list[int]], list[list[float]], None]:
+        if images and any(images):
+            raise settings.refuse_images()
+        vocabulary = limits.vocabulary(self.model)
+        options = settings.sampling_options(self.generation_config, self.eos_token_ids, vocabulary)
+        seeds = [self._seeds.getrandbits(62) for _ in prompt_ids]
+        completions = self._sampler.sample(prompt_ids, seeds, temperature=self.temperature, **options)
+        return [each.token_ids for each in completions], [each.logprobs.tolist() for each in completions], None
+
+    @profiling_decorator
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        compute_aux_loss: bool = False,
+        **for_images: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        batches = zip(*(x.split(batch_size or len(x)) for x in (input_ids, attention_mask)))
+        logprobs, entropies, losses = zip(*(self._score(model, *x, logits_to_keep, compute_aux_loss) for x in batches))
+        result = torch.cat(logprobs)
+        self._last_logprobs = result.detach()
+        aux_loss = torch.stack(losses).mean() if compute_aux_loss else None
+        return result, torch.cat(entropies) if compute_entropy else None, aux_loss
+
+    def _score(self, model: nn.Module, ids: Tensor, mask: Tensor, count: int, wants_aux_loss: bool) -> tuple[Any, ...]:
+        """Returns the log-probabilities and entropies of the last `count` tokens, and the routers' auxiliary loss."""
+        options: dict[str, Any] = {"output_router_logits": True} if wants_aux_loss else {}
+        if "logits_to_keep" in modules.forward_signature(limits.language_model(model)).parameters:
+            options["logits_to_keep"] = count + 1
+        out = model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
+        # The last logits are for no token. Cutting them off first would copy all the others.
+        logits = out.logits if out.logits.shape[1] == count + 1 else out.logits[:, -count - 1 :]
+        logprobs, entropies = scores(logits, F.pad(ids[:, -count:], (0, 1)), self.temperature)
+        is_padding = mask[:, -count:] == 0
+        aux_loss = _balancing_loss(out, self.model.config.get_text_config(), mask) if wants_aux_loss else None
+        return logprobs[:, :-1].masked_fill(is_padding, 0), entropies[:, :-1].masked_fill(is_padding, 0), aux_loss
+
+    def _compute_loss(self, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        loss = super()._compute_loss(model, inputs)
+        # If the weights change while a batch is in use, TRL has scored it beforehand.
+        logprobs = inputs.get("old_per_token_logps", self._last_logprobs)
+        is_sampled = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
+        self._log_gap((logprobs - inputs["sampling_per_token_logps"])[is_sampled].abs())
+        return loss
+
+    def _log_gap(self, gaps: Tensor) -> None:
+        local = torch.stack([gaps.sum(), F.pad(gaps, (0, 1)).max(), gaps.new_tensor(len(gaps))])
+        sums, maxima, counts = self.accelerator.gather(local[None]).T
+        largest, metrics = maxima.max().item(), self._metrics["train" if self.model.training else "eval"]
+        metrics[f"{_GAP}/mean"].append((sums.sum() / counts.sum().clamp(min=1)).item())
+        metrics[f"{_GAP}/max"].append(largest)
+        if largest == 0:
+            self._has_agreed |= bool(counts.any())
+            return
+        problem = (
+            "the trainer's log-probabilities differ from its sampler's. The model may add noise in training, depend on "
+            "its padding, or have been changed since the trainer was made"
+        )
+        if not self._has_agreed:
+            raise RuntimeError(f"{problem}. The largest gap is {largest:.3g}")
+        warnings.warn(f"{problem}. See {_GAP} in the logs", stacklevel=2)  # a run that is under way is worth more
+
+
+def _balancing_loss(out: Any, config: Any, mask: Tensor) -> Tensor:
+    """Returns the loss that TRL adds for a mixture of experts, which is Mixtral's for any model."""
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    if not (routed := getattr(out, "router_logits", None)):
+        return out.logits.new_zeros(())
+    return load_balancing_loss_func(routed, routed[0].shape[-1], config.num_experts_per_tok, mask)
