@@ -17,7 +17,7 @@ from tpquant.parallel.api import colwise_shard, parallelize, rowwise_shard
 from tpquant.parallel.shard import shard
 from tpquant.parallel.state.clip import clip_grad_norm_
 from tpquant.parallel.state.state_dict import full_state_dict
-from tpquant.quantize import quantize_
+from tpquant.quantize import dequantize_, quantize_
 from tpquant.tensor import QuantizedTensor
 from tpquant.training.convert import quantize_for_training_
 
@@ -35,6 +35,7 @@ __all__ = [
     "clip_grad_norm_",
     "colwise_shard",
     "comm",
+    "dequantize_",
     "full_state_dict",
     "invariant_",
     "load",

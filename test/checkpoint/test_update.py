@@ -1,6 +1,7 @@
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.helpers import MLP, assert_equal, assert_same_state, varied
 from support.models import prefill_and_decode, tiny
 from support.ranks import on_ranks
@@ -141,3 +142,74 @@ def test_a_peft_model_takes_its_bases_names_and_its_adapters():
     update_weights_(sampler, plain)
     update_weights_(sampler, peft.get_peft_model_state_dict(trained))
     torch.testing.assert_close(sampler.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+def with_adapter(wrap, seed, **options):
+    """Returns an adapted model whose base is the same for every seed."""
+    base = quantize_(tiny("qwen2", num_hidden_layers=1), "int4")
+    config = peft.LoraConfig(**{"target_modules": ["q_proj", "lm_head"], "modules_to_save": ["norm"]} | options)
+    model = peft.get_peft_model(base, config) if wrap else (base.add_adapter(config), base)[1]
+    torch.manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_()
+    return model
+
+
+def from_the_file(trained, folder):
+    trained.save_pretrained(folder)
+    return load_file(folder / "adapter_model.safetensors")
+
+
+PEFTS_FORMS = {
+    "state_dict": lambda trained, folder: trained.state_dict(),
+    "the base model's": lambda trained, folder: trained.get_base_model().state_dict(),
+    "trainable": lambda trained, folder: (pair for pair in trained.named_parameters() if pair[1].requires_grad),
+    "the adapter's": lambda trained, folder: peft.get_peft_model_state_dict(trained),
+    "transformers' adapter's": lambda trained, folder: peft.get_peft_model_state_dict(trained.get_base_model()),
+    "the file": from_the_file,
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("form", PEFTS_FORMS)
+def test_each_form_that_peft_hands_out(form, tmp_path):
+    for is_a_peft_model in (True, False):
+        trained, sampler = with_adapter(True, 1), with_adapter(is_a_peft_model, 2)
+        update_weights_(sampler, PEFTS_FORMS[form](trained, tmp_path))
+        inner = sampler.get_base_model() if is_a_peft_model else sampler
+        assert_same_state(inner.state_dict(), trained.get_base_model().state_dict())
+
+
+@on_ranks(slow=[3])
+def test_a_sharded_peft_trainers_quantized_state(mesh):
+    trained, sampler = (parallelize(with_adapter(True, seed), mesh) for seed in (1, 2))
+    for state in (trained.state_dict(), full_state_dict(trained)):
+        update_weights_(sampler, state)
+        assert_same_state(full_state_dict(sampler), with_adapter(True, 1).state_dict())
+
+
+def test_doras_magnitudes_and_an_embeddings_adapter():
+    def adapted(seed):
+        model = peft.get_peft_model(
+            tiny("qwen2"), peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], use_dora=True)
+        )
+        torch.manual_seed(seed)
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+            parameter.data.normal_()
+        return model
+
+    update_weights_(sampler := adapted(2), peft.get_peft_model_state_dict(adapted(1)))
+    assert_same_state(sampler.state_dict(), adapted(1).state_dict())
+
+
+def test_a_sampler_with_no_adapter_takes_merged_weights_and_drops_none():
+    trained = peft.get_peft_model(tiny("llama"), peft.LoraConfig(init_lora_weights=False))
+    sampler = quantize_(tiny("llama"))
+    with pytest.raises(ValueError, match=r"lora_A.* add that adapter to the model"):
+        update_weights_(sampler, trained.state_dict())
+    with pytest.raises(ValueError, match=r"is already quantized, as .*; pass floats"):
+        update_weights_(sampler, quantize_(tiny("llama"), "int4").state_dict())
+    trained.merge_adapter()
+    update_weights_(sampler, {name: x for name, x in trained.state_dict().items() if "lora_" not in name})
+    assert_same_state(sampler.state_dict(), quantize_(trained.unload()).state_dict())

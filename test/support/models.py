@@ -45,6 +45,13 @@ def tiny(family, **overrides):
     return model
 
 
+def as_floats(quantized, floats):
+    """Fills a float model with the values that a quantized one's weights stand for, and returns it."""
+    state = quantized.state_dict()
+    floats.load_state_dict({name: x.dequantize() if hasattr(x, "qdata") else x for name, x in state.items()})
+    return floats
+
+
 def pretrained(name, dtype=torch.float32):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 

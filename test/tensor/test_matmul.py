@@ -120,3 +120,18 @@ def test_bad_operands_are_named():
         F.linear(torch.ones(2, 8, dtype=torch.bfloat16), weight)
     with pytest.raises(NotImplementedError, match="two quantized"):
         weight @ weight.t()
+
+
+def test_matmuls_into_a_tensor_that_exists():
+    weight, x, start = quantized(12, 64, config="int4"), varied(5, 12, seed=1), varied(5, 64, seed=2)
+    product, buffer = x.double() @ weight.dequantize().double(), torch.zeros(5, 80)
+    torch.mm(x, weight, out=buffer[:, :64])
+    assert_close(buffer, F.pad(product, (0, 16)))
+    assert_close(torch.mm(x, weight, out=torch.empty(0)), product)
+    assert_close(start.clone().addmm_(x, weight, beta=2, alpha=3), 2 * start + 3 * product)
+    total, half = start.clone(), x.bfloat16()
+    torch.addmm(total, half, weight.bfloat16(), out_dtype=torch.float32, out=total)
+    assert_close(total, start + half.double() @ weight.dequantize().double())
+    for out, message in [(buffer, "has the shape"), (start.double(), "has the dtype")]:
+        with pytest.raises(RuntimeError, match=message):
+            torch.mm(x, weight, out=out)

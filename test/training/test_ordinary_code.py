@@ -3,7 +3,6 @@
 import copy
 import io
 
-import peft
 import pytest
 import torch
 from support.helpers import MLP, assert_close, assert_close_gradients, assert_equal, varied
@@ -105,13 +104,6 @@ def test_another_ranks_pickle_is_refused(mesh):
     others = exchange(file.getvalue(), group_of(mesh))[1 - mesh.get_local_rank()]
     with pytest.raises(RuntimeError, match="holds the shards of rank"):
         torch.load(io.BytesIO(others), weights_only=False)
-
-
-@on_ranks(2)
-def test_an_adapter_is_not_merged_into_shards(mesh):
-    model = parallelize(peft.get_peft_model(MLP(8, 40), peft.LoraConfig(target_modules=["up"])), mesh, PLAN)
-    with pytest.raises(NotImplementedError, match="cannot be merged into up"):
-        model.merge_and_unload()
 
 
 @on_ranks(2)

@@ -155,7 +155,7 @@ def never_compiled_alone(function: F) -> F:
     return function
 
 
-# Once the program has imported transformers, torchao or peft.
+# Once the program has imported transformers, torchao, peft or TRL.
 
 
 def register_with_transformers(name: str, config: type, quantizer: type) -> None:
@@ -174,6 +174,35 @@ def wrap_weight_loading(wrapper: Callable[..., Any]) -> None:
 def wrap_save_pretrained(wrapper: Callable[..., Any]) -> None:
     """Wraps `save_pretrained`, which deletes a folder's old weights before it finds that it cannot write ours."""
     wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel.save_pretrained", wrapper)
+
+
+def wrap_saving_a_file(module: str, wrapper: Callable[..., Any]) -> None:
+    """Wraps safetensors' `save_file` as this module calls it. Its `save_pretrained` takes no metadata to add."""
+    wrapt.wrap_function_wrapper(module, "safe_save_file", wrapper)
+
+
+def wrap_dequantize(wrapper: Callable[..., Any]) -> None:
+    """Wraps a model's `dequantize`, which knows only of what `from_pretrained` has quantized."""
+    wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel.dequantize", wrapper)
+
+
+def wrap_training(wrapper: Callable[..., Any]) -> None:
+    """Wraps `Trainer.train`. Its own check of a quantized model likewise sees only `from_pretrained`'s."""
+    wrapt.wrap_function_wrapper("transformers.trainer", "Trainer.train", wrapper)
+
+
+def wrap_trl(*, reading_the_head: Any, distillation_loss: Any) -> None:
+    """Wraps the two places where TRL takes a head's weight and not its output.
+
+    The fused head of SFT, DPO and GRPO reads it in accelerate's `align_module_device`, which gets the head.
+    """
+    wrapt.wrap_function_wrapper("trl.trainer.utils", "align_module_device", reading_the_head)
+
+    def wrap_distillation(module: types.ModuleType) -> None:
+        if hasattr(module.DistillationTrainer, "_compute_loss"):
+            wrapt.wrap_function_wrapper(module, "DistillationTrainer._compute_loss", distillation_loss)
+
+    when_imported("trl.trainer.distillation_trainer", wrap_distillation)
 
 
 def before_adding_a_submodule(hook: Callable[[nn.Module, str, nn.Module | None], None]) -> None:
@@ -210,7 +239,9 @@ def register_with_torchao(config: type, quantize: Callable[..., nn.Module]) -> N
     register_quantize_module_handler(config)(quantize)
 
 
-def wrap_peft(*, inject_adapter: Any, copy_module: Any, adapter_state: Any, adapted_parameter: Any, merge: Any) -> None:
+def wrap_peft(
+    *, inject_adapter: Any, copy_module: Any, adapter_state: Any, adapted_parameter: Any, save_pretrained: Any
+) -> None:
     """Puts these `wrapt` wrappers on peft, which has no hooks, and takes every weight for a whole tensor of floats."""
     # An adapter that is added to a sharded model has to follow the layer that it wraps.
     wrapt.wrap_function_wrapper("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", inject_adapter)
@@ -218,8 +249,19 @@ def wrap_peft(*, inject_adapter: Any, copy_module: Any, adapter_state: Any, adap
     wrapt.wrap_function_wrapper("peft.utils.other", "ModulesToSaveWrapper.update", copy_module)
     wrapt.wrap_function_wrapper("peft.peft_model", "get_peft_model_state_dict", adapter_state)
     wrapt.wrap_function_wrapper("peft.tuners.lora.layer", "ParamWrapper.forward", adapted_parameter)
-    # An adapter is whole, and so does not fit a shard.
-    wrapt.wrap_function_wrapper("peft.tuners.lora.layer", "Linear.merge", merge)
+    # An adapter's files name its base, but not how that was quantized.
+    wrapt.wrap_function_wrapper("peft.peft_model", "PeftModel.save_pretrained", save_pretrained)
+
+
+def wrap_peft_merging(*, merge_and_unload: Any, merge_in_place: Any, around_a_layer: Any) -> None:
+    """Wraps peft's merges, which add a whole matrix of floats to whatever weight a layer has."""
+    tuners = "peft.tuners.tuners_utils"
+    wrapt.wrap_function_wrapper(tuners, "BaseTuner.merge_and_unload", merge_and_unload)
+    wrapt.wrap_function_wrapper(tuners, "BaseTuner.merge_adapter", merge_in_place)
+    for layer in ("Linear", "Embedding", "ParamWrapper"):
+        wrapt.wrap_function_wrapper("peft.tuners.lora.layer", f"{layer}.merge", merge_in_place)
+    # peft merges and unmerges each layer, of any method, within this context. It is meant for offloaded weights.
+    wrapt.wrap_function_wrapper(tuners, "onload_layer", around_a_layer)
 
 
 # On one model, or on an object that serves it.

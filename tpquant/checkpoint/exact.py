@@ -40,15 +40,16 @@ def has_exact_sums(format: Format, block: tuple[int, int]) -> bool:
     return linear_spec(weight_grid(2, block), format).exact
 
 
-def check_config(config: str | Config) -> None:
-    """Raises unless this config makes exact layers."""
+def check_config(config: str | Config, source: str = "") -> None:
+    """Raises unless this config makes exact layers. `source` says where it came from, if not from the caller."""
 
     def is_exact_config(config: Config) -> bool:
         return has_exact_sums(format_of(config), block_of(config))
 
     if not is_exact_config(resolve(config)):
         presets = ", ".join(name for name, preset in PRESETS.items() if is_exact_config(preset))
-        raise ValueError(f"{config!r} sums in floats, so it cannot be exact. The exact presets are {presets}")
+        subject = f"{source}{config!r}, which" if source else repr(config)
+        raise ValueError(f"{subject} sums in floats, so it cannot be exact. The exact presets are {presets}")
 
 
 def without_activations(checkpoint: Checkpoint) -> Checkpoint:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tpquant._support import torch_private
 from tpquant._support.heap import Trimmer
+from tpquant.checkpoint import adapter_base
 from tpquant.checkpoint import exact as exactness
 from tpquant.checkpoint.hf import file_choice, matching
 from tpquant.checkpoint.hf.checkpoint import open_checkpoint
@@ -40,6 +41,8 @@ from tpquant.sharding.region import with_local
 from tpquant.tensor import QuantizedTensor
 from tpquant.tensor.quantized import quantize
 
+NO_CONFIG = "none"
+
 
 def load(
     path_or_hub_id: str | os.PathLike | Repository,
@@ -67,7 +70,8 @@ def load(
 
     Args:
         mesh: Shards the model over this 1-D mesh or process group, as `parallelize` would.
-        config: Quantizes a float checkpoint, as `quantize_` would. A quantized one loads as it is.
+        config: Quantizes a float checkpoint, as `quantize_` would. A quantized one loads as it is. By default
+            an adapter's base is quantized as it was in training, and "none" turns that off.
         dtype: By default the checkpoint's, or that of `model`.
         exact: Makes the logits the same at any world size, in any batch. An int8 or int4 checkpoint keeps its codes
             and gets int16 activations, a float one needs an exact `config`, and any other raises. The model then gets
@@ -83,6 +87,7 @@ def load(
         raise TypeError(f"load's second argument is the mesh; pass config={mesh!r}")
     mesh = None if mesh is None else as_mesh(mesh)
     groups = [] if mesh is None else [group_of(mesh)]
+    follows_the_adapter, config = config is None, None if config == NO_CONFIG else config
     options = HubOptions(revision, subfolder or "", token, cache_dir, local_files_only)
 
     def opened() -> Repository:
@@ -100,17 +105,20 @@ def load(
     with contextlib.nullcontext() if model is None else restoring_on_error(model):
         with failing_together(*groups):
             checkpoint = open_checkpoint(repository, base, needs_config=model is None)
-            checkpoint = exactness.without_activations(checkpoint) if exact else checkpoint
+            record = adapter_base.read(checkpoint.adapter_files) if follows_the_adapter else {}
+            takes_int16 = exact or adapter_base.has_int16_activations(record)
+            checkpoint = exactness.without_activations(checkpoint) if takes_int16 else checkpoint
             if model is None:
                 match = matching.build_model(checkpoint, dtype, trust_remote_code)
             else:
                 match = matching.match_model(checkpoint, model, dtype)
-            match = matching.add_adapter(exactness.with_exact_weights(match) if exact else match)
-            if exact and config is None:
-                exactness.check_has_quantized_weights(match)
+            match = adapter_base.add_adapter(exactness.with_exact_weights(match) if takes_int16 else match, record)
             if compress and any(exactness.has_exact_sums(part.format, part.block) for part in match.quantized):
                 raise ValueError(EXACT_AND_COMPRESSED)
-        loader = WeightLoader(match)
+            loader = WeightLoader(match)
+            loader.quantize_as_trained(record, exact)
+            if exact and config is None:
+                exactness.check_has_quantized_weights(match)
         loader.quantize_as_read(config, filter_fn)
         if mesh is not None:
             loader.mark_exact_weights()
@@ -133,10 +141,21 @@ class WeightLoader:
     def __init__(self, match: Match) -> None:
         self._match, self._model = match, match.model
         self._trimmer = Trimmer()
+        self._record: adapter_base.Record = {}
+
+    def quantize_as_trained(self, record: adapter_base.Record, exact: bool = False) -> None:
+        """Marks the float weights that an adapter was trained on in a quantized form, to be read in that form."""
+        if not record or (exact and self._match.quantized):  # which asks for other activations
+            return
+        self._record = adapter_base.still_to_quantize(self._match, record)
+        configs = adapter_base.configs_of(self._record)
+        for config in dict.fromkeys(configs.values()) if exact else ():
+            exactness.check_config(config, "the adapter was trained on a base in ")
+        adapter_base.quantize_as_recorded_(self._model, configs)
 
     def quantize_as_read(self, config: str | Config | None, filter_fn: Filter | None = None) -> None:
         """Marks the weights that are to be quantized as they are read. A quantized checkpoint must already agree."""
-        if config is None:
+        if config is None or config == NO_CONFIG:
             return
         if not self._match.quantized:
             quantize_(self._model, config, filter_fn)
@@ -201,11 +220,14 @@ class WeightLoader:
         like, region = torch_private.local_tensor(slots[0].get()), slot_region(slots[0])
         stored = self._match.source_of(slots)
         self._trimmer.passed(region.numel)
+        # Floats of another dtype than in training would give other codes.
+        trained_on, dtype = self._record.get(adapter_base.name_of(slots[0])), like.dtype
+        like = like.to(trained_on.dtype) if trained_on else like
         with failing_together(*groups):
             local = stored.read(region.ranges).to(device if like.is_meta else like.device, like.dtype)
         if not isinstance(local, QuantizedTensor):
             local = local.contiguous()
-        return converted_like(local, region, like, str(stored))
+        return converted_like(local, region, like, str(stored)).to(dtype)
 
 
 def _check_arguments(config: Any, dtype: Any, model: Any, filter_fn: Any) -> None:

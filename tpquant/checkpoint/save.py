@@ -43,10 +43,10 @@ def save(model: nn.Module, path: str | os.PathLike, *, timeout: float = TIMEOUT_
 
 def prepare(model: nn.Module, caller: str, timeout: float) -> None:
     """Refuses a model that would not open again, and waits for its other ranks."""
-    if any(type(module).__module__.startswith("peft.") for module in model.modules()):
+    if modules.has_peft_layers(model):
         raise ValueError(
-            "this model has LoRA adapters or other peft layers; save those with save_pretrained, and the base "
-            "before adding them"
+            "this model has LoRA adapters or other peft layers; save those with save_pretrained, or merge them "
+            "with merge_and_unload"
         )
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer and (method := quantizer.quantization_config.quant_method) not in ("tpquant", "torchao"):

@@ -1,6 +1,7 @@
 """Writes new float weights into a live model."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +31,9 @@ def update_weights_(model: nn.Module, named_tensors: Mapping[str, Tensor] | Iter
     Every rank passes the same tensors in the same order. A dict or list is checked before anything changes.
     An iterator is taken a tensor at a time, so only one has to exist, and an error leaves the earlier ones applied.
 
-    Names are the model's, also with what DDP or `torch.compile` add, or those of its checkpoint on disk. A tensor is
-    whole, or sharded in any way: it is then gathered when its turn comes.
+    Names are the model's, also with what DDP or `torch.compile` add, those of its checkpoint on disk, or any that peft
+    gives. A tensor is whole, or sharded in any way: it is then gathered when its turn comes. One that is quantized as
+    the model's is copied.
     """
     _check_arguments(model, named_tensors)
     torch_private.reshard_fsdp(model)
@@ -74,13 +76,15 @@ class _Update:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._groups = model, groups_of(model)
         self._slots = {slot.fqn: slot for tied in modules.stored_slots(model) for slot in tied}
-        self._slots = _slots_by_peft_name(model, self._slots) | self._slots
+        self._peft_names = adapter.SlotsByPeftName(model, self._slots)
         # Parts of fused weights that wait for their other pieces, in the order they came.
         self._waiting: dict[tuple[str, Range | None], list[Piece]] = {}
 
     def checked(self, batch: Iterable[tuple[str, Tensor]]) -> list[tuple[Slot | Piece, Tensor]]:
         with failing_together(*self._groups):
-            found = [(self._target_of(name, tensor), tensor) for name, tensor in map(_named, batch)]
+            named = list(map(_named, batch))
+            self._peft_names.note(modules.plain_name(name).removeprefix(_DDP_PREFIX) for name, _ in named)
+            found = [(self._target_of(name, tensor), tensor) for name, tensor in named]
             for target, tensor in found:
                 self._check_values(target, tensor)
             _check_ties([(target, tensor) for target, tensor in found if isinstance(target, Slot)])
@@ -93,7 +97,8 @@ class _Update:
         if isinstance(target, Slot):
             region, shard = slot_region(target), torch_private.local_tensor(target.get())
             local = local_part(tensor if _is_split_like(tensor, target) else gathered(tensor), region, target.fqn)
-            shard.copy_(converted_like(local, region, shard, target.fqn))
+            if not _is_held_already(local, target):
+                shard.copy_(converted_like(local, region, shard, target.fqn))
             return
         names = disk_names(self._model)
         assert names is not None
@@ -138,6 +143,7 @@ class _Update:
         plain = modules.plain_name(given)
         spellings = [plain, plain.removeprefix(_DDP_PREFIX), _DDP_PREFIX + plain]
         slot = next((self._slots[name] for name in spellings if name in self._slots), None)
+        slot = slot or self._peft_names.get(spellings[1])
         if slot is not None and slot_region(slot).shape == tensor.shape:
             return slot
         names = disk_names(self._model)
@@ -146,7 +152,8 @@ class _Update:
         if slot is None and names:
             slot = self._slots.get(names.renamed(spellings[1]) or "")
         if slot is None:
-            raise ValueError(f"the model has no parameter or buffer named {plain}")
+            remedy = ". It is an adapter's: add that adapter to the model, or pass the weights of merge_and_unload()"
+            raise ValueError(f"the model has no parameter or buffer named {plain}{remedy * ('lora_' in plain)}")
         return slot
 
     def _check_values(self, target: Slot | Piece, tensor: Tensor) -> None:
@@ -160,6 +167,8 @@ class _Update:
         if local.is_meta:
             raise ValueError(f"{name} is on the meta device, so it has no values")
         shard = torch_private.stored_local(slot.get())
+        if isinstance(local, QuantizedTensor) and isinstance(shard, QuantizedTensor) and slot is target:
+            return _check_same_format(tensor, local, slot)
         if isinstance(shard, QuantizedTensor) or isinstance(target, Piece):
             check_quantizable(local, name)
             check_finite(local.to(shard.dtype), name)
@@ -167,17 +176,27 @@ class _Update:
             check_can_write(tensor if local is tensor and slot is target else None, shard, name)
 
 
-def _slots_by_peft_name(model: nn.Module, slots: dict[str, Slot]) -> dict[str, Slot]:
-    """Returns a peft model's slots under the names that its base model and `get_peft_model_state_dict` give them."""
-    if not hasattr(type(model), "get_base_model"):
-        return {}
-    # The base model's names mean the frozen weights, and the adapter's names mean the active adapter.
-    found = {adapter.name_in_base(name): slot for name, slot in slots.items()}
-    active = str(model.active_adapter)
-    for name, slot in slots.items():
-        if active in name.split("."):
-            found[adapter.name_in_adapter_file(name, active)] = slot
-    return found
+def _check_same_format(tensor: Tensor, local: QuantizedTensor, slot: Slot) -> None:
+    """Raises unless a quantized tensor, such as the base in a peft model's state dict, can be copied as it is."""
+    shard: Any = torch_private.stored_local(slot.get())
+    if (local.format, local.grid.home()) != (shard.format, shard.grid.home()):
+        raise ValueError(f"{slot.fqn} is already quantized, as {local}, but the model has {shard}; pass floats")
+    if isinstance(tensor, HeldShard) and tensor.region.ranges != slot_region(slot).ranges:
+        raise ValueError(f"{slot.fqn} is quantized, and sharded in another way; pass tpquant.full_state_dict(trainer)")
+
+
+def _is_held_already(local: Tensor, slot: Slot) -> bool:
+    """Whether these are the values of an adapted layer's quantized weight, which a second rounding could change.
+
+    peft stores those of an adapted head or embedding beside the adapter. All ranks agree.
+    """
+    shard = torch_private.stored_local(slot.get())
+    if "base_layer" not in slot.fqn.split(".") or not isinstance(shard, QuantizedTensor):
+        return False
+    is_held = not isinstance(local, QuantizedTensor) and torch.equal(shard.to(local.dtype), local.to(shard.device))
+    for group in slot_region(slot).groups:
+        is_held = all(exchange(is_held, group))
+    return is_held
 
 
 def _check_ties(found: list[tuple[Slot, Tensor]]) -> None:

@@ -9,6 +9,7 @@ import torch
 import typer
 from rich.console import Console
 
+from tpquant.checkpoint import adapter_base
 from tpquant.checkpoint.exact import check_config
 from tpquant.checkpoint.hf import file_choice, model_config
 from tpquant.checkpoint.hf.model_config import import_transformers
@@ -39,7 +40,8 @@ class KVDtype(str, enum.Enum):
 Model = Annotated[str, typer.Argument(help="A model folder or a Hugging Face hub id.", show_default=False)]
 PRESET_NAMES = f"{', '.join(PRESETS)}, or none."
 Quant = Annotated[
-    str | None, typer.Option(metavar="PRESET", help=PRESET_NAMES, show_default="the checkpoint's, or int8")
+    str | None,
+    typer.Option(metavar="PRESET", help=PRESET_NAMES, show_default="the checkpoint's or the adapter's, or int8"),
 ]
 Exact = Annotated[
     bool,
@@ -86,8 +88,15 @@ def check_preset(name: str | None, exact: bool = False) -> None:
 
 
 def preset_for(repository: Repository, name: str | None, exact: bool = False) -> str | None:
-    """Returns the preset to load with. None leaves the checkpoint as it is."""
+    """Returns the preset to load with. None leaves the checkpoint as it is, or an adapter's base as it was trained."""
+    if name in (None, "none") and adapter_record(repository):
+        return name
     return None if name is None and is_quantized(repository) else preset_of(name, exact)
+
+
+def adapter_record(repository: Repository) -> adapter_base.Record:
+    """Returns how the base was quantized when the repository's adapter was trained, if it has one that says."""
+    return adapter_base.read(file_choice.adapter_files(repository))
 
 
 def preset_of(name: str | None, exact: bool) -> str | None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tpquant.checkpoint import adapter_base
 from tpquant.checkpoint import exact as exactness
 from tpquant.checkpoint.hf import matching
 from tpquant.checkpoint.hf.adapter import name_in_base
@@ -65,14 +66,15 @@ def convert(
     if any(holds_weights_of(folder, each) for each in (repository.folder, checkpoint.folder)):
         raise ValueError(f"converting {source} into {destination} would replace its own source; choose another folder")
     # Merging an adapter would lose it to rounding, so it stays beside the weights.
-    adapter = {file.name: file.read_bytes() for file in checkpoint.adapter_files}
+    adapter = {file.name: adapter_base.without_record(file) for file in checkpoint.adapter_files}
     model, loader, cpu = match.model, WeightLoader(match), torch.device("cpu")
     if match.quantized:  # how its weights can be written shows only once they are read
         loader.quantize_as_read(common.preset_for(repository, quant))
         exactness.check_layers(loader.fill(cpu))
         write_checkpoint(model, folder, extra_files=adapter)
     elif text is None:
-        loader.quantize_as_read(common.preset_of(quant, exact))
+        loader.quantize_as_trained(common.adapter_record(repository) if quant is None else {}, exact)
+        loader.quantize_as_read(common.preset_for(repository, quant, exact))
         write_checkpoint(model, folder, lambda slots: loader.read(slots, cpu), extra_files=adapter)
     else:
         assert config is not None

@@ -9,6 +9,7 @@ import typer
 from rich import box
 from rich.table import Table
 
+from tpquant.checkpoint import adapter_base
 from tpquant.checkpoint.exact import floats_error, with_exact_weights, without_activations
 from tpquant.checkpoint.hf import file_choice, matching, skeleton
 from tpquant.checkpoint.hf.checkpoint import open_checkpoint
@@ -89,6 +90,9 @@ def _empty_model(repository: Repository, quant: str | None, dtype: torch.dtype, 
     config, model_class = common.parse_config(file_choice.base_of(repository))
     empty = skeleton.build(model_class, config, {}, dtype).model
     refuse_absurd_sizes(empty)
+    if quant is None and not common.is_quantized(repository) and (record := common.adapter_record(repository)):
+        adapter_base.quantize_as_recorded_(empty, adapter_base.configs_of(record))
+        return empty
     preset = common.preset_of(quant, exact)
     return quantize_(empty, preset) if preset else empty
 

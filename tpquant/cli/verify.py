@@ -207,7 +207,7 @@ def _observe(
     run = Run(_array(logits), outputs, digests, has_exact_preset(model))
     if variant == "sharded" and limits.language_model(model):
         return run._replace(variations=_variations(model, tokens, run.logits))
-    if variant == "float" and quant is not None and isinstance(PRESETS[quant], Int8Config | Int4Config):
+    if variant == "float" and quant is not None and isinstance(PRESETS.get(quant), Int8Config | Int4Config):
         return run._replace(trainer_logits=_as_a_trainer(model, tokens, quant, kv_dtype))
     return run
 

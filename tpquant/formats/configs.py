@@ -1,7 +1,8 @@
 """How users ask for a format: the config classes, and the presets that name the common ones."""
 
+import contextlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -194,3 +195,21 @@ def block_of(config: Config) -> tuple[int, int]:
     if isinstance(granularity, str):
         return (0, 0) if granularity == "tensor" else (1, 0)
     return (1, granularity) if isinstance(granularity, int) else granularity
+
+
+def config_of(format: Format, block: tuple[int, int]) -> Config | None:
+    """Returns the config that gives this format and block. A checkpoint from another library may have none."""
+    names: dict[tuple[int, int], Any] = {(0, 0): "tensor", (1, 0): "row"}
+    granularity = names.get(block, block[1] if block[0] == 1 else block)
+    candidates: list[tuple[Any, ...]] = [
+        (Int8Config, granularity, format.activations),
+        (Int4Config, granularity, format.extra is None, format.activations, format.is_nested),
+        (Float8Config, granularity, format.activations, format.element),
+        (MXConfig, format.activations, format.element, format.scale_rule),
+        (Float4Config, format.extra is not None),
+    ]
+    for kind, *arguments in candidates:
+        with contextlib.suppress(ValueError):
+            if (format_of(config := kind(*arguments)), block_of(config)) == (format, block):
+                return config
+    return None

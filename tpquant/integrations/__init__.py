@@ -1,4 +1,4 @@
-"""What depends on transformers, torchao or peft. tpquant itself imports none of them."""
+"""What depends on transformers, torchao, peft or TRL. tpquant itself imports none of them."""
 
 import functools
 import importlib
@@ -11,8 +11,12 @@ _INTEGRATIONS = {
     "hf_quantizer": "transformers.quantizers.auto",
     "hf_attention": "transformers.modeling_utils",
     "hf_saving": "transformers.modeling_utils",
+    "hf_dequantizing": "transformers.modeling_utils",
+    "hf_trainer": "transformers.trainer",
     "torchao_handler": "torchao.quantization",
     "peft_support": "peft",
+    "peft_merging": "peft",
+    "trl_support": "trl.trainer.utils",
 }
 
 

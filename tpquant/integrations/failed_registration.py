@@ -1,6 +1,6 @@
 """Refuses the uses of a library that need tpquant's registration with it, if that has failed. The rest still works.
 
-torchao needs nothing here: it refuses a config that was not registered.
+torchao needs nothing here: it refuses a config that was not registered. Nor does TRL: see nn/fused_heads.py.
 """
 
 from typing import Any, NoReturn
@@ -31,7 +31,7 @@ def refuse_uses(integration: str, library: str, cause: Exception) -> None:
     def before_saving(save_pretrained: Any, model: nn.Module, args: Any, kwargs: Any) -> Any:
         return refuse() if _is_quantized_or_sharded(model) else save_pretrained(*args, **kwargs)
 
-    if integration == "peft_support":
+    if integration in ("peft_support", "peft_merging"):
         patches.before_adding_a_submodule(before_adapting)
     elif integration == "hf_quantizer":
         patches.before_adding_a_submodule(before_building)

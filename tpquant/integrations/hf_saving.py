@@ -16,6 +16,7 @@ from tpquant.checkpoint.hf.disk_names import is_in_original_format
 from tpquant.checkpoint.io.file_names import CONFIG
 from tpquant.checkpoint.io.paths import is_in_hub_cache
 from tpquant.checkpoint.writers import ownership
+from tpquant.integrations import adapter_files
 from tpquant.nn import modules
 from tpquant.parallel.styles.base import site_of
 from tpquant.tensor.wrapper_subclass import WrapperSubclass
@@ -74,6 +75,13 @@ def _save_pretrained(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
     )
 
 
+def _save_an_adapter(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    if not getattr(model, "_hf_peft_config_loaded", False):
+        return original(*args, **kwargs)
+    with adapter_files.recording(model):
+        return original(*args, **kwargs)
+
+
 def _needs_tpquant(model: nn.Module, state: dict[str, Any] | None) -> bool:
     """Whether what is to be saved has quantized tensors, or shards that tpquant cut."""
     values = model.parameters() if state is None else state.values()
@@ -118,3 +126,5 @@ def _addresses(tensor: Tensor) -> list[int]:
 
 patches.wrap_weight_loading(_record_origin)
 patches.wrap_save_pretrained(_save_pretrained)
+patches.wrap_save_pretrained(_save_an_adapter)
+patches.wrap_saving_a_file("transformers.modeling_utils", adapter_files.save_file)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from tpquant._support import patches, torch_private
+from tpquant.integrations import adapter_files
 from tpquant.nn import fused_heads
+from tpquant.nn.weights import dequantize_weights_
 from tpquant.parallel.hooks import calls
 from tpquant.parallel.state import adapters
 from tpquant.parallel.state.held_shard import HeldShard, gathered
-from tpquant.parallel.styles.base import site_of
 from tpquant.tensor import QuantizedTensor
 
 
@@ -31,14 +32,7 @@ def _inject_adapter(inject: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
 def _copy_a_module_to_train(update: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
     """Dequantizes peft's copy of a module in `modules_to_save`, since training takes floats."""
     update(*args, **kwargs)
-    for module in wrapper.modules_to_save.modules():
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if isinstance(torch_private.stored_local(weight), QuantizedTensor):
-                if not isinstance(weight, QuantizedTensor):
-                    raise NotImplementedError(
-                        "modules_to_save has a quantized, split layer; leave it out of quantize_ or the plan"
-                    )
-                setattr(module, name, nn.Parameter(weight.detach().dequantize(), weight.requires_grad))
+    dequantize_weights_(wrapper.modules_to_save)
 
 
 def _adapter_state(get_state: Any, instance: None, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -63,14 +57,9 @@ def _forward_with_a_changed_parameter(forward: Any, wrapper: Any, args: Any, kwa
         table[name] = stack
 
 
-def _merge(merge: Any, layer: Any, args: Any, kwargs: Any) -> Any:
-    site = site_of(layer.get_base_layer())
-    if site is not None and site.layouts and site.group.size > 1:
-        raise NotImplementedError(
-            f"an adapter cannot be merged into {site.name}, which is sharded. Merge it before parallelize, or save "
-            "the adapter and merge it on one process"
-        )
-    return merge(*args, **kwargs)
+def _save_pretrained(save_pretrained: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    with adapter_files.recording(model.get_base_model()):
+        return save_pretrained(*args, **kwargs)
 
 
 patches.wrap_peft(
@@ -78,5 +67,6 @@ patches.wrap_peft(
     copy_module=_copy_a_module_to_train,
     adapter_state=_adapter_state,
     adapted_parameter=_forward_with_a_changed_parameter,
-    merge=_merge,
+    save_pretrained=_save_pretrained,
 )
+patches.wrap_saving_a_file("peft.peft_model", adapter_files.save_file)

@@ -1,5 +1,9 @@
 """aten's matmul ops. All of them come down to `quantized_linear`, with the quantized operand as the weight."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -32,6 +36,39 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: 
     out = mm(left, right)
     addend = bias.expand(out.shape)
     return out * alpha if beta == 0 else torch.add(addend * beta, out, alpha=alpha)
+
+
+@implements(aten.mm.out, reordered=True)
+def mm_out(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
+    return _into(out, mm, left, right)
+
+
+@implements(aten.addmm.out, reordered=True)
+def addmm_out(bias: Tensor, left: Tensor, right: Tensor, *, out: Tensor, **factors: float) -> Tensor:
+    return _into(out, functools.partial(addmm, **factors), bias, left, right)
+
+
+@implements("aten.addmm.dtype_out", reordered=True)
+def addmm_in_dtype(bias: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype, **others: Any) -> Tensor:
+    return addmm_out(bias.to(dtype), left.to(dtype), right.to(dtype), **others)
+
+
+@implements(aten.addmm_.default, reordered=True)
+def addmm_(total: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tensor:
+    return addmm_out(total, left, right, out=total, **factors)
+
+
+def _into(out: Tensor, matmul: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Writes a matmul's result into `out`, as fused losses have it do. As in torch, autocast does not apply."""
+    if isinstance(out, QuantizedTensor):
+        raise unsupported("a matmul into a quantized tensor")
+    with torch.autocast(out.device.type, enabled=False):
+        result = matmul(*operands)
+    if result.dtype != out.dtype:
+        raise RuntimeError(f"out has the dtype {out.dtype}, but the result has {result.dtype}")
+    if out.shape != result.shape and out.numel():
+        raise RuntimeError(f"out has the shape {list(out.shape)}, but the result has {list(result.shape)}")
+    return (out if out.numel() else out.resize_(result.shape)).copy_(result)
 
 
 @implements(aten.mv.default, reordered=True)

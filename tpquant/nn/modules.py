@@ -69,6 +69,10 @@ def is_adapter_part(fqn: str) -> bool:
     return not {"lora_A", "lora_B"}.isdisjoint(fqn.split("."))
 
 
+def has_peft_layers(model: nn.Module) -> bool:
+    return any(type(module).__module__.startswith("peft.") for module in model.modules())
+
+
 def slot_named(model: nn.Module, fqn: str) -> Slot:
     owner, _, attribute = fqn.rpartition(".")
     return Slot(model.get_submodule(owner), attribute, fqn)

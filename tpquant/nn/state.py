@@ -27,6 +27,7 @@ class ModuleState(NamedTuple):
     linear_fn: Any = None  # the `LinearFn` of a training recipe
 
     kv_dtype: torch.dtype | None = None  # to which attention rounds its keys and values, from `invariant_`
+    is_calibrated: bool = False  # whether its codes came from more than its float weights
     shards: Mapping[str, Mark] = {}  # by name, its parameters that are shards but not DTensors
     watch: Any = None  # on a sharded model, the `Watch` that keeps the ranks' calls in step
     adapter_hooks: tuple[RemovableHandle, ...] = ()  # those that will shard a new LoRA adapter at its first use

@@ -1,4 +1,4 @@
-"""Chooses which of a model's weights to quantize, and replaces them."""
+"""Chooses which of a model's weights to quantize, replaces them, and puts floats back."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,6 +20,7 @@ from tpquant.nn.shards import groups_of, slot_region
 from tpquant.nn.shared_inputs import share_inputs_
 from tpquant.sharding.region import Region, with_local
 from tpquant.tensor import reordering, rounding
+from tpquant.tensor.from_torchao import adopted
 from tpquant.tensor.quantized import QuantizedTensor, check_quantizable
 from tpquant.tensor.shard_rounding import fitted_format, quantize_region
 
@@ -51,12 +52,32 @@ def quantize_weights_(
     torch_private.refresh_fsdp(model)
 
 
+@torch.no_grad()
+def dequantize_weights_(model: nn.Module, requires_grad: bool | None = None) -> None:
+    """Replaces each quantized weight, ours or torchao's, with its floats. By default `requires_grad` stays."""
+    holders = modules.slots_by_parameter(model)
+    weights = [(slots, adopted(_floats(slots[0]), slots[0].fqn)) for slots in holders]  # it raises before any change
+    while weights:  # so that the codes are freed as the floats come
+        slots, local = weights.pop()
+        if isinstance(local, QuantizedTensor):
+            old, floats = slots[0].get(), local.dequantize().contiguous()
+            is_trained = old.requires_grad if requires_grad is None else requires_grad
+            modules.replace(slots, nn.Parameter(with_local(old, floats), is_trained))
+    torch_private.refresh_fsdp(model)
+
+
+def is_quantized(weight: Tensor) -> bool:
+    """Whether it is a `QuantizedTensor`, or a DTensor of one."""
+    return isinstance(torch_private.stored_local(weight), QuantizedTensor)
+
+
 def default_filter(model: nn.Module) -> Filter:
     kept_in_float = modules_kept_in_float(model)
 
     def is_chosen(module: nn.Module, fqn: str) -> bool:
         is_matmul = modules.is_linear(module) or modules.is_experts(module)
-        return is_matmul and fqn not in kept_in_float and not modules.is_adapter_part(fqn)
+        is_pefts = modules.is_adapter_part(fqn) or "modules_to_save" in fqn.split(".")
+        return is_matmul and fqn not in kept_in_float and not is_pefts
 
     return is_chosen
 
@@ -64,7 +85,7 @@ def default_filter(model: nn.Module) -> Filter:
 def warn_of_floats(model: nn.Module) -> None:
     warn_if_much_is_left(
         model,
-        lambda slot: isinstance(torch_private.stored_local(slot.get()), QuantizedTensor),
+        lambda slot: is_quantized(slot.get()),
         "in float",
         "Only linear layers and stacks of experts are quantized, and no router or module that is kept in float32",
     )

@@ -1,5 +1,6 @@
 """Sets a model up for FP8 training or quantization-aware training (QAT)."""
 
+from collections import defaultdict
 from typing import Any, TypeVar
 
 from torch import nn
@@ -9,7 +10,8 @@ from tpquant.comm import collectives
 from tpquant.invariant.apply import warn_of_inexact_layers
 from tpquant.nn import dispatch, experts, fused_heads, modules
 from tpquant.nn.keep_in_float import modules_kept_in_float
-from tpquant.nn.weights import Filter, chosen_weights, configs_for
+from tpquant.nn.state import state_of
+from tpquant.nn.weights import Filter, chosen_weights, configs_for, quantize_weights_
 from tpquant.tensor import QuantizedTensor
 from tpquant.training import gather, linear, recipes, straight_through
 from tpquant.training.straight_through import StraightThrough
@@ -65,6 +67,25 @@ def quantize_for_training_(
     fused_heads.guard(model)
     warn_of_inexact_layers(model)
     return model
+
+
+def remove_recipes_(model: nn.Module) -> None:
+    """Undoes `quantize_for_training_`."""
+    for layer in (module for module in model.modules() if state_of(module).linear_fn is not None):
+        dispatch.set_linear_fn(layer, None)
+        if state_of(layer).op_mode is None or isinstance(layer, nn.Embedding):  # invariant experts still need theirs
+            dispatch.set_forward(layer, None)
+
+
+def round_weights_(model: nn.Module) -> None:
+    """Quantizes each straight-through layer's weight as its recipe does, so that the model computes the same."""
+    torch_private.reshard_fsdp(model)
+    chosen = defaultdict(list)
+    for slots in modules.slots_by_parameter(model):
+        if config := straight_through.straight_through_config(slots[0]):
+            chosen[config].append(slots)
+    for config, holders in chosen.items():
+        quantize_weights_(model, holders, config)
 
 
 def _linear_layers(model: nn.Module, filter_fn: Filter | None) -> dict[str, nn.Module]:

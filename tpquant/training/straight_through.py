@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tpquant._support.gradients import with_gradient_of
 from tpquant.comm.collectives import all_max, needs_grad
 from tpquant.formats import units
-from tpquant.formats.configs import Config, Int4Config, block_of, format_of
+from tpquant.formats.configs import Config, Int4Config, block_of, config_of, format_of
 from tpquant.formats.format import Format
 from tpquant.formats.grid import Grid, weight_grid
 from tpquant.kernels.interface import linear_spec
@@ -58,6 +58,28 @@ class StraightThrough(TrainingLinearFn):
     def rounded(self, table: Tensor, tp: TPContext) -> Tensor:
         """Returns the values that an embedding's quantized table stands for."""
         return rounded_table(table, self.block, self._kind, *encode_tp(tp))
+
+    def quantized(self, weight: Tensor) -> Tensor:
+        """Returns a whole weight as the `QuantizedTensor` that the layer computes with. Its gradient passes through."""
+        return _Quantize.apply(weight, self.block, _format(*self._kind))
+
+
+class _Quantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, block: tuple[int, int], format: Format) -> Tensor:
+        return _quantized(weight, block, format, NO_TP)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None, None
+
+
+def straight_through_config(slot: modules.Slot) -> Config | None:
+    """Returns the config to which a layer rounds this float weight on each call, if it does."""
+    recipe = dispatch.linear_fn_of(slot.module)
+    if not isinstance(recipe, StraightThrough) or slot.attribute not in modules.weight_names(slot.module):
+        return None
+    return config_of(_format(*recipe._kind), recipe.block)
 
 
 @dataclass(frozen=True)

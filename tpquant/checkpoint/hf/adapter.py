@@ -1,8 +1,8 @@
-"""Adds a checkpoint's peft adapter to a model whose weights are not read yet."""
+"""Adds a checkpoint's peft adapter to a model whose weights are not read yet, and knows peft's names for weights."""
 
 import importlib.util
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from tpquant.nn import modules
 
 # peft repeats these as it loads an adapter, and they take what they compute out of the base's weights.
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq")
+_PREFIX = "base_model.model."  # of the names in a PeftModel
 
 
 def add(model: Any, weights: Mapping[str, Stored], config_file: Path, weights_file: Path) -> dict[str, Stored]:
@@ -39,12 +40,37 @@ def add(model: Any, weights: Mapping[str, Stored], config_file: Path, weights_fi
 
 def name_in_base(name: str) -> str:
     """Returns the name that a weight had before peft wrapped its layer and its model."""
-    return _without(name, "base_layer", "original_module").removeprefix("base_model.model.")
+    return _without(name, "base_layer", "original_module").removeprefix(_PREFIX)
 
 
-def name_in_adapter_file(name: str, adapter: str) -> str:
-    """Returns the name that `get_peft_model_state_dict` gives a weight of this adapter."""
-    return _without(name, adapter, "modules_to_save")
+class SlotsByPeftName:
+    """Finds a model's weights by their names in a PeftModel, its base, or the state dict of the active adapter.
+
+    The model itself may be a PeftModel, a transformers model with an adapter in it, or have no adapter.
+    """
+
+    def __init__(self, model: nn.Module, slots: Mapping[str, modules.Slot]) -> None:
+        self._in_base = {name_in_base(name): slot for name, slot in slots.items()}
+        layers: list[Any] = [layer for layer in model.modules() if type(layer).__module__.startswith("peft.")]
+        active = {name for layer in layers for name in getattr(layer, "active_adapters", ())}
+        self._in_adapter: dict[str, modules.Slot] = {}
+        for name, slot in slots.items():
+            if len(active) == 1 and active <= {*name.split(".")}:
+                key = _without(name, *active, "modules_to_save").removeprefix(_PREFIX)
+                self._in_adapter[key] = self._in_adapter[_without_doras_suffix(key)] = slot
+        self._are_an_adapters = False
+
+    def note(self, names: Iterable[str]) -> None:
+        """Looks at the names to come. One in `modules_to_save` means the trained copy among an adapter's names."""
+        self._are_an_adapters |= any(name in self._in_adapter and name not in self._in_base for name in names)
+
+    def get(self, name: str) -> modules.Slot | None:
+        in_adapter, in_base = self._in_adapter.get(name.removeprefix(_PREFIX)), self._in_base.get(name_in_base(name))
+        return (in_adapter or in_base) if name.startswith(_PREFIX) or self._are_an_adapters else (in_base or in_adapter)
+
+
+def _without_doras_suffix(name: str) -> str:
+    return re.sub(r"(lora_magnitude_vector)\.weight$", r"\1", name)
 
 
 def _without(name: str, *parts: str) -> str:
