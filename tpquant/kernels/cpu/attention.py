@@ -9,9 +9,10 @@ from tpquant.kernels.functions import PAGE
 
 
 def new_pages(like: Tensor, count: int, dtype: torch.dtype, for_keys: bool) -> Tensor:
+    """A head's pages lie together, so that reading a long sequence is mostly one stream."""
     _, heads, size = like.shape
-    pages = like.new_empty(count, heads, PAGE, size, dtype=dtype)
-    return pages.view(count, heads, size, PAGE).mT if for_keys else pages
+    pages = like.new_empty(heads, count, PAGE, size, dtype=dtype)
+    return (pages.view(heads, count, size, PAGE).mT if for_keys else pages).transpose(0, 1)
 
 
 def store(keys: Tensor, values: Tensor, scales: Tensor | None, key: Tensor, value: Tensor, slots: Tensor) -> None:
@@ -47,7 +48,7 @@ def attend(
 
 
 def _cache(keys: Tensor, values: Tensor, scales: Tensor | None) -> abi.Cache:
-    assert keys.mT.is_contiguous() and values.is_contiguous(), "the cache must come from new_pages"
+    assert all(x.transpose(0, 1).is_contiguous() for x in (keys.mT, values)), "the cache must come from new_pages"
     pages, heads, _, key_size = keys.shape
     addresses = keys.data_ptr(), values.data_ptr(), None if scales is None else scales.data_ptr()
     return abi.Cache(*addresses, abi.DTYPE_IDS[keys.dtype], pages, heads, key_size, values.shape[-1])

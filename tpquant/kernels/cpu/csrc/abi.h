@@ -141,8 +141,8 @@ struct NestedSearchCall {
 constexpr i64 kPage = 16;  // PAGE in kernels/functions.py
 
 struct Cache {
-  void* keys;     // [pages, heads, key_size, kPage], so that a vector holds one feature of many keys
-  void* values;   // [pages, heads, kPage, value_size]
+  void* keys;     // [heads, pages, key_size, kPage], so that a vector holds one feature of many keys
+  void* values;   // [heads, pages, kPage, value_size]
   float* scales;  // [pages, heads, 2, kPage]: of int8 keys and values, or null
   Dtype dtype;
   i64 pages, heads, key_size, value_size;

@@ -188,7 +188,7 @@ class Worker {
     const i64* table = plan.table(*piece.run) + first;
     for (i64 i = 0; i < count; i++) {
       if (uint64_t(table[i]) >= uint64_t(c.cache.pages)) return -1;
-      blocks[i] = table[i] * c.cache.heads + piece.head;
+      blocks[i] = piece.head * c.cache.pages + table[i];
     }
     first_key = first * kPage;
     return count;
@@ -198,14 +198,17 @@ class Worker {
     i64 blocks[kMostPages], later[kMostPages], unused, later_count = find_blocks(next, later, unused);
     if ((pages.count = find_blocks(piece, blocks, origin)) < 0) return kOutsideCache;
     auto keys_of = [&](i64 block) { return (const char*)c.cache.keys + block * kPage * key_size * kItem; };
+    auto scales_of = [&](i64 block) {
+      return c.cache.scales + (block % c.cache.pages * c.cache.heads + block / c.cache.pages) * 2 * kPage;
+    };
     pages.key_size = key_size, pages.value_size = value_size, pages.value_stride = value_size * kItem;
     for (i64 i = 0; i < pages.count; i++) {
       pages.keys[i] = keys_of(blocks[i]);
       pages.values[i] = (const char*)c.cache.values + blocks[i] * kPage * value_size * kItem;
       pages.next_keys[i] = keys_of(i < later_count ? later[i] : blocks[i]);
       for (int which = 0; Type == kI8 && which < 2; which++) {
-        std::copy_n(c.cache.scales + (2 * blocks[i] + which) * kPage, kPage, scales[which] + i * kPage);
-        if (i < later_count) __builtin_prefetch(c.cache.scales + (2 * later[i] + which) * kPage, 0, 2);
+        std::copy_n(scales_of(blocks[i]) + which * kPage, kPage, scales[which] + i * kPage);
+        if (i < later_count) __builtin_prefetch(scales_of(later[i]) + which * kPage, 0, 2);
       }
     }
     return kOk;

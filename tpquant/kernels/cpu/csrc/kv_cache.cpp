@@ -36,11 +36,11 @@ void scatter(const float* __restrict x, i64 size, void* data, Dtype dtype, i64 s
 
 void store_head(const StoreCall& c, i64 token, i64 head, float* row) {
   const Cache& cache = c.cache;
-  i64 block = c.slots[token] / kPage * cache.heads + head, within = c.slots[token] % kPage;
+  i64 page = c.slots[token] / kPage, block = head * cache.pages + page, within = c.slots[token] % kPage;
   auto read = [&](const Strided& x, i64 size, int which) {
     read_floats(x.data, x.dtype, token * x.strides[1] + head * x.strides[2], size, row);
     float scale = fit(row, size, x.dtype, cache.dtype);
-    if (cache.scales) cache.scales[(2 * block + which) * kPage + within] = scale;
+    if (cache.scales) cache.scales[(2 * (page * cache.heads + head) + which) * kPage + within] = scale;
   };
   read(c.key, cache.key_size, 0);
   scatter(row, cache.key_size, cache.keys, cache.dtype, block * kPage * cache.key_size + within, kPage);

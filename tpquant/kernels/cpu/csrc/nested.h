@@ -168,15 +168,14 @@ INLINE void dot(const Row* rows, const Token& token, i64 width, i64 cells, i64* 
       high[r] = simd::mul_add(bases, high_sums, high[r]), low[r] = simd::mul_add(bases, low_sums, low[r]);
     }
   }
-  for (i64 at = 0; at < width / 2; at += 64) {
-    UNROLL for (int r = 0; r < 4; r++) __builtin_prefetch(rows[r].codes + at + kAhead);
-    UNROLL for (i64 i = 0; i < 64; i += kVectorBytes) {
-      if (i && at + i >= width / 2) break;
-      UNROLL for (int r = 0; r < 4; r++)
-        simd::add_nested(rows[r].codes + at + i, rows[r].pairs + ((at + i) >> 4), token.bytes + 4 * (at + i), high[r],
-                         low[r]);
+  for (i64 cell = 0; cell < width / kCell; cell += kPerVector / kCell)
+    UNROLL for (int r = 0; r < 4; r++) {
+      const uint8_t *codes = rows[r].codes + cell * (kCell / 2), *bytes = token.bytes + cell * (2 * kCell);
+      // Keeping the token in 4 of only 16 registers would push the sums out to memory.
+      if (simd::kRegisters == 16) asm volatile("" : "+r"(bytes));
+      __builtin_prefetch(codes + kAhead);
+      simd::add_nested(codes, rows[r].pairs + cell, bytes, high[r], low[r]);
     }
-  }
   i64 highs[4];
   simd::totals(high, highs), simd::totals(low, out);
   UNROLL for (int r = 0; r < 4; r++) out[r] += 256 * highs[r];

@@ -79,13 +79,25 @@ struct Blocks {
   INLINE i64 stop(i64 index) const { return block ? std::min(size, (index + 1) * block - offset) : size; }
 };
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr i64 kOnStack = 1;  // so that the sanitizer sees where each ends
+#else
+constexpr i64 kOnStack = 11 << 10;  // bytes. One token's fit, for which `malloc` would take 4% of a decode step.
+#endif
+
 // Memory aligned to a cache line; `data` is null if there is none.
 template <typename T>
 struct Scratch {
   T* data;
-  explicit Scratch(i64 count) : data((T*)aligned_alloc(64, round_up(count * sizeof(T) + 1, 64))) {}
+  explicit Scratch(i64 count)
+      : data((T*)(count * i64(sizeof(T)) < kOnStack ? small : aligned_alloc(64, round_up(count * sizeof(T) + 1, 64)))) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { free(data); }
+  ~Scratch() {
+    if ((void*)data != small) free(data);
+  }
+
+ private:
+  alignas(64) unsigned char small[kOnStack];
 };
 
 // Calls work(begin, end) once a thread, on equal shares of [0, count) that start at multiples of `unit`.
