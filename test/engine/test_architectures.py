@@ -165,7 +165,10 @@ def test_shared_keys_are_stored_once():
     assert_equal(model(TOKENS[:, :9], logits_to_keep=3).logits, model(TOKENS[:, :9]).logits[:, -3:])
     generator = Generator(model)
     generator.generate([[5]], 2)
-    assert {index: keys.shape[-1] for index, (keys, *_) in generator._runner.cache.layers.items()} == {0: 16, 1: 32}
+    assert {index: keys.shape[-1] for index, (keys, *_) in generator._engine.runner.cache.layers.items()} == {
+        0: 16,
+        1: 32,
+    }
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3", "olmo2"])

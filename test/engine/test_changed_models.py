@@ -33,7 +33,7 @@ def check(generator, model, tolerance=1e-4):
 
 
 def replays(generator):
-    return any(generator._runner.graphs.kept.values())
+    return any(generator._engine.runner.graphs.kept.values())
 
 
 def with_lora(**options):
@@ -93,9 +93,9 @@ def test_lora_on_stacked_experts_keeps_its_recordings():
     model = peft.get_peft_model(tiny("mixtral"), config).eval()
     generator = Generator(model)
     generator.generate(PROMPTS, STEPS)
-    runner = generator._runner
+    runner = generator._engine.runner
     check(generator, model)
-    assert generator._runner is runner
+    assert generator._engine.runner is runner
 
 
 def test_one_autocast_after_another():

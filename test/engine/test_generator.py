@@ -44,7 +44,7 @@ def assert_same(actual, expected):
 
 def replays(generator):
     """Whether it has recordings, and replays them all."""
-    kept = generator._runner.graphs.kept
+    kept = generator._engine.runner.graphs.kept
     return bool(kept) and all(kept.values())
 
 
@@ -230,7 +230,7 @@ def test_a_trainer_generates_as_its_sampler_does():
     generator = Generator(quantize_for_training_(tiny("llama"), "int8-exact"))
     with mock.patch.object(replay, "_MOST_COPIED_BYTES", 1 << 20):
         assert_same(generator.generate(PROMPTS, **SAMPLED), Generator(exact()).generate(PROMPTS, **SAMPLED))
-    assert set(generator._runner.graphs.kept.values()) == {None}
+    assert set(generator._engine.runner.graphs.kept.values()) == {None}
 
 
 @on_ranks(2)
@@ -356,7 +356,7 @@ def test_recordings_share_the_memory_of_their_logits(preset):
     generator, seeds = Generator(quantize_(model, preset) if preset else model), range(16)
     for batch in range(16, 7, -1):
         completions = generator.generate([[5]] * batch, 4, 0.8, seeds=seeds[:batch])
-    graphs = generator._runner.graphs
+    graphs = generator._engine.runner.graphs
     assert len(graphs.kept) == 9 and replays(generator)
     storages = [recording.output.untyped_storage() for recording in graphs.kept.values()]
     storages += [buffer.untyped_storage() for buffer in graphs._arena._buffers.values()]
@@ -369,7 +369,7 @@ def test_the_cache_fits_a_containers_memory():
     with mock.patch.object(sizing, "memory_limit", lambda: 2 * 768 * 48):
         generator = Generator(model)
         assert_follows_the_forward(generator.generate(PROMPTS, **SAMPLED), model)
-    assert generator._runner.cache.size.pages == (3,)
+    assert generator._engine.runner.cache.size.pages == (3,)
 
 
 @on_ranks(2)

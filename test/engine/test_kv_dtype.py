@@ -44,7 +44,7 @@ def error(actual, expected):
 def test_a_trainer_has_the_generators_bits(family, dtype, kv_dtype):
     model = quantize_(tiny(family).to(dtype), "int8-exact")
     generator = Generator(model, kv_dtype=kv_dtype)
-    generated, cache = decoded(generator), generator._runner.cache
+    generated, cache = decoded(generator), generator._engine.runner.cache
     assert {part.dtype for pages in cache.layers.values() for part in pages[:2]} == {kv_dtype}
     held = sum(part.nbytes for pages in cache.layers.values() for part in pages if part is not None)
     assert held == sum((pages + 1) * 16 * cache.layout.token_bytes(pool) for pool, pages in enumerate(cache.size.pages))

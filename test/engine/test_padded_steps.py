@@ -35,4 +35,4 @@ def test_padding_changes_no_bit(name):
         padded.generate([tokens] * 4, 1)  # so that the cache need not grow
         for prompts, logprobs in zip(calls * 2, expected * 2):
             assert_equal([each.logprobs for each in padded.generate(prompts, 3, stop_token_ids=[])], logprobs)
-    assert {(32, 1), (64, 4), (4, None)} <= padded._runner.graphs.steps.keys()
+    assert {(32, 1), (64, 4), (4, None)} <= padded._engine.runner.graphs.steps.keys()

@@ -84,7 +84,7 @@ def check_against_a_trainer(generator, trainer, prompts):
     """The first call runs its prefill in Python, the second captures it, and the third replays it."""
     options = {"temperature": 1.0, "top_p": 0.9, "seeds": range(len(prompts)), "stop_token_ids": []}
     calls = [generator.generate(prompts, 12, **options) for _ in range(3)]
-    kept = generator._runner.graphs.kept
+    kept = generator._engine.runner.graphs.kept
     assert len(kept) >= 2 and all(kept.values())
     for prompt, *completions in zip(prompts, *calls, strict=True):
         tokens = completions[0].token_ids

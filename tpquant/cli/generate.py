@@ -23,9 +23,9 @@ from tpquant.comm.group import exchange, group_of
 from tpquant.engine import limits
 from tpquant.engine.agreement import Call
 from tpquant.engine.generator import Generator, OnStep
-from tpquant.engine.requests import Request, Sampling
+from tpquant.engine.requests import Request
 from tpquant.engine.routes import Refused
-from tpquant.invariant.functions import check_temperature
+from tpquant.engine.sampling import Sampling
 from tpquant.launch import launcher
 from tpquant.launch.devices import Device
 from tpquant.tensor.queries import stored_bytes
@@ -83,7 +83,6 @@ def generate(
     common.check_preset(quant, exact)
     if temperature is None:
         temperature = 1.0 if top_k or top_p != 1 else 0.0
-    check_temperature(temperature)
     Sampling(max_new_tokens, temperature, top_k, top_p, ())  # raises before anything is downloaded
     if prompt is not None and prompts_file is not None:
         raise ValueError("pass --prompt or --prompts, not both")

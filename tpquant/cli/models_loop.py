@@ -11,7 +11,7 @@ from tpquant.engine import sampler
 from tpquant.engine.agreement import Call, agreed_requests, ranks_of
 from tpquant.engine.generator import OnStep
 from tpquant.engine.purity import is_pure
-from tpquant.engine.requests import Request, Sampling
+from tpquant.engine.requests import Request
 from tpquant.nn.shallow_copy import shallow_copy, unlink_
 from tpquant.parallel.state import adapters
 
@@ -21,7 +21,7 @@ _NEEDED_SETTINGS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "u
 
 def complete(model: Any, call: Call, on_step: OnStep) -> list[Request]:
     groups = ranks_of(model)
-    requests, sampling = agreed_requests(model, groups, call)
+    requests = agreed_requests(model, groups, call)
     adapters.follow_waiting(model)
     copy, settings = shallow_copy(model), model.generation_config
     if is_pure(copy):
@@ -32,18 +32,18 @@ def complete(model: Any, call: Call, on_step: OnStep) -> list[Request]:
         copy.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=sampling.max_new_tokens,
-            eos_token_id=list(sampling.stop_token_ids) or None,
-            logits_processor=[functools.partial(_choose, request, sampling, groups, on_step)],
+            max_new_tokens=request.sampling.max_new_tokens,
+            eos_token_id=list(request.sampling.stop_token_ids) or None,
+            logits_processor=[functools.partial(_choose, request, groups, on_step)],
         )
     return requests
 
 
-def _choose(
-    request: Request, sampling: Sampling, groups: list[Group], on_step: OnStep, tokens: Tensor, logits: Tensor
-) -> Tensor:
+def _choose(request: Request, groups: list[Group], on_step: OnStep, tokens: Tensor, logits: Tensor) -> Tensor:
     if request.finish_reason is None:  # on a GPU the loop can run a step past the end
-        sampler.extend([request], logits, sampling, groups)
+        sampler.extend([request], logits, groups)
+        if request.error:
+            raise request.error
         on_step([request])
     only_ours = torch.full_like(logits, -torch.inf)
     only_ours[:, request.tokens[-1]] = 0

@@ -1,5 +1,6 @@
 """Hands out the pages of a key-value cache, and lets sequences with an equal prefix share theirs."""
 
+from collections import OrderedDict
 from collections.abc import Hashable
 
 import numpy as np
@@ -8,17 +9,19 @@ import numpy as np
 class BlockManager:
     """Allocates the pages of the layers that have one window, and does prefix caching.
 
-    A page that was used before is taken ahead of a fresh one, so memory that is not needed is never touched.
+    A released page can be found until it is taken again, the least recently used first. Memory that is not needed is
+    never touched.
 
     Args:
         firsts: For each position, the first key that it sees.
+        keeps: How many released pages are kept for their content. Up to there, a fresh page is taken first.
     """
 
-    def __init__(self, count: int, size: int, firsts: np.ndarray) -> None:
-        self.count, self.size, self._firsts = count, size, firsts
+    def __init__(self, count: int, size: int, firsts: np.ndarray, keeps: int = 0) -> None:
+        self.count, self.size, self.firsts, self._keeps = count, size, firsts, keeps
         self.touched = 0  # pages from here on have never been handed out
         self._holders: dict[int, int] = {}
-        self._released: dict[int, None] = {}  # the oldest first. Each can be found by its content until it is taken.
+        self._released: OrderedDict[int, None] = OrderedDict()  # in the order in which they are taken
         self._by_content: dict[Hashable, int] = {}
         self._contents: dict[int, Hashable] = {}
 
@@ -28,19 +31,19 @@ class BlockManager:
 
     def first_page(self, position: int) -> int:
         """Returns the index, in its sequence, of the first page that a position needs."""
-        return int(self._firsts[position]) // self.size
+        return int(self.firsts[position]) // self.size
 
     def needed_for(self, tokens: int) -> int:
-        return pages_in_a_window(self._firsts[:tokens], self.size)
+        return pages_in_a_window(self.firsts[:tokens], self.size)
 
     def take(self) -> int:
         assert self.free
-        if self._released:
-            page = next(iter(self._released))
-            if page in self._contents:
-                del self._by_content[self._contents.pop(page)]
-        else:
+        page = next(iter(self._released), None)
+        is_kept = page in self._contents and len(self._released) <= self._keeps and self.touched < self.count
+        if page is None or is_kept:
             page, self.touched = self.touched, self.touched + 1
+        elif page in self._contents:
+            del self._by_content[self._contents.pop(page)]
         self.hold(page)
         return page
 
@@ -56,6 +59,7 @@ class BlockManager:
         if not self._holders[page]:
             del self._holders[page]
             self._released[page] = None
+            self._released.move_to_end(page, last=page in self._contents)
 
     def find(self, content: Hashable) -> int | None:
         return self._by_content.get(content)
@@ -68,4 +72,13 @@ class BlockManager:
 
 def pages_in_a_window(firsts: np.ndarray, size: int) -> int:
     """Returns the most pages that any one of these positions needs at once."""
-    return int((np.arange(len(firsts)) // size - firsts // size).max()) + 1
+    return int(_pages_needed(firsts, size).max())
+
+
+def longest_that_fits(firsts: np.ndarray, pages: int, size: int) -> int:
+    """Returns how many of these positions come before the first that needs more pages at once."""
+    return int(np.append(_pages_needed(firsts, size) > pages, True).argmax())
+
+
+def _pages_needed(firsts: np.ndarray, size: int) -> np.ndarray:
+    return np.arange(len(firsts)) // size - firsts // size + 1

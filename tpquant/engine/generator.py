@@ -1,54 +1,39 @@
-"""`Generator`: the loop of scheduling, running and sampling."""
+"""`Generator`: takes requests, and loops over scheduling, running and sampling."""
 
 import contextlib
-import math
+import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tpquant.comm.agreement import failing_together
-from tpquant.comm.group import Group
-from tpquant.engine import limits, routes, sampler
-from tpquant.engine.agreement import Call, agreed_requests, all_min, ranks_of
-from tpquant.engine.kv_cache import Size
-from tpquant.engine.model_copy import ModelCopy, check_supported
-from tpquant.engine.model_runner import ModelRunner
-from tpquant.engine.requests import Request, check_count
-from tpquant.engine.sequence_runner import SequenceRunner
-from tpquant.engine.sizing import Sizing
+from tpquant.engine import drafts, routes, sampler
+from tpquant.engine.agreement import Call, agreed_requests, check_same
+from tpquant.engine.core import Engine
+from tpquant.engine.model_copy import check_supported
+from tpquant.engine.requests import Request
+from tpquant.engine.results import Completion, Update, completion_of, update_of
+from tpquant.engine.sampling import check_count
 from tpquant.engine.turns import Turns, turn_at
-from tpquant.kernels.functions import PAGE
-from tpquant.parallel.state import adapters
 
 OnStep = Callable[[list[Request]], None]  # is told which requests have just got a token
 
 
-class Completion(NamedTuple):
-    """What was generated for one prompt.
-
-    Attributes:
-        token_ids: The new tokens. A stop token is the last of them.
-        logprobs: Theirs, as float32 on the CPU: after the temperature, and before top-k and top-p.
-        finish_reason: "stop" or "length".
-    """
-
-    token_ids: list[int]
-    logprobs: Tensor
-    finish_reason: str
-
-
 class Generator:
-    """Generates for many prompts at once, with any causal model of transformers, in any format.
+    """Generates for many requests at once, with any causal model of transformers, in any format.
 
-    Under an exact preset, a request's tokens and log-probabilities depend only on its prompt and its seed. It never
-    changes the model, and each call sees the model as it then is. Every rank makes the same calls. Threads take turns.
+    Under an exact preset, a request's tokens and log-probabilities depend only on its prompt, settings and seed. It
+    never changes the model, and each call sees the model as it then is. Every rank makes the same calls. Threads take
+    turns.
 
     Args:
         max_batch: How many requests run at a time. The others wait their turn.
-        cache_tokens: How many tokens' keys and values the cache holds. By default, what a call could need, up to half
-            of the memory.
+        cache_tokens: How many tokens' keys and values the cache holds. By default, what the requests could need, up to
+            half of the memory.
+        draft: For speculative decoding, which changes only the speed: "lookup", to guess from a request's own earlier
+            tokens, or a smaller model with the same tokenizer.
         kv_dtype: The cache's type: torch.float16, torch.bfloat16 or torch.int8. By default, what the model has from
             `invariant_`, or else its own dtype. A trainer needs the same setting to agree.
     """
@@ -58,6 +43,7 @@ class Generator:
         model: nn.Module,
         max_batch: int = 32,
         cache_tokens: int | None = None,
+        draft: nn.Module | str | None = None,
         kv_dtype: torch.dtype | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -66,14 +52,81 @@ class Generator:
         if cache_tokens is not None:
             check_count("cache_tokens", cache_tokens, minimum=1)
         check_supported(model, kv_dtype)
-        self._model, self._max_batch, self._cache_tokens, self._kv_dtype = model, max_batch, cache_tokens, kv_dtype
-        self._copy: ModelCopy | None = None
-        self._runner: ModelRunner | None = None
-        self._route: routes.Route | None = None
-        self._route_key: Any = None
-        self._asked: Size | None = None  # the largest so far, of which memory may have allowed less
-        self._groups: list[Group] = []
-        self._turns = Turns()
+        self._engine = Engine(model, max_batch, cache_tokens, kv_dtype)
+        self._drafter = _drafter_for(draft, max_batch, cache_tokens)
+        self._ids, self._turns = itertools.count(), Turns()
+        self._unreported: dict[int, Request] = {}  # those from `add` with news that `step` has not returned
+        self._has_new_requests = False
+        self._steps = 0
+
+    @property
+    def pending(self) -> int:
+        """How many requests have not had their last update yet."""
+        return len(self._engine.requests.copy().keys() | self._unreported.copy().keys())
+
+    def add(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop_token_ids: Sequence[int] | None = None,
+        **settings: Any,
+    ) -> int:
+        """Queues a request for `step`, and returns its id. It may reuse the pages of any earlier request's prefix.
+
+        Args:
+            prompt: A list of token ids.
+            temperature: 0, the default, is greedy: it takes the likeliest token, whatever the next three are.
+            top_k: With a temperature, sample among this many of the likeliest tokens; 0 takes all.
+            top_p: Then among the fewest whose probabilities add up to this share.
+            min_p: Then among those with at least this share of the likeliest one's probability.
+            seed: By default it comes from torch's random state on the first rank.
+            stop_token_ids: By default the model's own. Nothing else in its generation config applies.
+            min_tokens: No stop token is chosen before this many others.
+            logit_bias: A number to add to a token's logit, by id.
+            repetition_penalty: Divides the positive logits, and multiplies the negative ones, of all earlier tokens.
+            presence_penalty, frequency_penalty: Taken from each earlier new token's logit: once, and for each time.
+            allowed_tokens: A function from the new tokens so far to the ids, or a boolean mask, of those that may
+                come next. It is called once for each new token, on the first rank.
+            top_logprobs: Also report this many of the likeliest tokens at each position.
+            prompt_logprobs: True also scores the prompt, none of which is then taken from the cache.
+            raw_logprobs: True reports log-probabilities before the temperature. No other setting changes them.
+            cache_salt: Only requests with the same text here share pages.
+        """
+        seeds = None if seed is None else [seed]
+        call = Call([prompt], max_new_tokens, temperature, top_k, top_p, seeds, stop_token_ids, settings)
+        with self._turns.take(), self._following():
+            (request,) = self._add(call, lasts=True)
+            return request.id
+
+    def step(self) -> list[Update]:
+        """Runs the model once, and returns an `Update` for each request that has new tokens or has ended.
+
+        A request that fails gets an update with its error, and the others go on. If the step itself raises, no request
+        is lost. If the model has changed, the running requests go on as if it had always been as it now is.
+        """
+        with self._turns.take():
+            if self._engine.requests:
+                with self._following(self._has_new_requests):
+                    self._has_new_requests = False
+                    self._step()
+            requests, self._unreported = self._unreported.values(), {}
+            updates = [update_of(request, request.reported) for request in requests]
+            for request in requests:
+                request.reported = len(request.logprobs)
+            return updates
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request and frees its pages. It gets no more updates. One that has already ended is ignored."""
+        check_count("request_id", request_id, minimum=0)
+        with self._turns.take(), turn_at(self._engine.groups):
+            check_same({"request_id": request_id}, self._engine.groups)
+            self._unreported.pop(request_id, None)
+            if request := self._engine.requests.get(request_id):
+                self._remove(request)
 
     def generate(
         self,
@@ -84,120 +137,118 @@ class Generator:
         top_p: float = 1.0,
         seeds: Sequence[int] | None = None,
         stop_token_ids: Sequence[int] | None = None,
+        **settings: Any,
     ) -> list[Completion]:
         """Returns a `Completion` for each prompt, in order. Each has `token_ids`, `logprobs` and `finish_reason`.
 
-        Args:
-            prompts: Lists of token ids, of any lengths.
-            temperature: 0, the default, is greedy: it takes the likeliest token, whatever `top_k` and `top_p` are.
-            top_k: With a temperature, sample among this many of the likeliest tokens; 0 takes all.
-            top_p: Then among the fewest whose probabilities add up to this share.
-            seeds: One for each prompt. By default they come from torch's random state on the first rank.
-            stop_token_ids: By default the model's own. Nothing else in its generation config applies.
+        It takes the settings of `add`, with a seed for each prompt, and raises if any request fails.
         """
-        call = Call(prompts, max_new_tokens, temperature, top_k, top_p, seeds, stop_token_ids)
-        return [_completion(request) for request in self._complete(call)]
+        call = Call(prompts, max_new_tokens, temperature, top_k, top_p, seeds, stop_token_ids, settings)
+        return [completion_of(request) for request in self._complete(call)]
 
     def close(self) -> None:
         """Frees the cache and the graphs until the next call. On GPUs, do this before `destroy_process_group`."""
         with self._turns.take():
-            self._drop_runner()
-            self._copy = self._asked = None
+            self._engine.close()
+            if self._drafter:
+                self._drafter.close()
 
-    def _drop_runner(self) -> None:
-        runner, self._runner = self._runner, None
-        if runner is not None:
-            runner.close()
+    @contextlib.contextmanager
+    def _following(self, reads_weights: bool = False) -> Iterator[None]:
+        drafter = self._drafter.following() if self._drafter else contextlib.nullcontext()
+        with drafter, self._engine.following(reads_weights):
+            yield
+
+    def _add(self, call: Call, lasts: bool) -> list[Request]:
+        engine = self._engine
+        options = engine.max_batch, engine.cache_tokens, engine.copy.kv_dtype, type(self._drafter), lasts
+        requests = agreed_requests(engine.copy.language_model, engine.groups, call, options)
+        if not requests:
+            return []
+        if not engine.requests and not (lasts and engine.lasts):
+            engine.forget()  # so that `generate` need not read the weights to know that its pages are theirs
+            engine.lasts = lasts
+        for request in requests:
+            request.id = next(self._ids)
+            if not engine.is_pure:  # a user's code may have changed since any earlier step
+                request.salt = f"{self._steps} {request.salt}"
+        engine.add(requests)
+        self._has_new_requests = engine.lasts
+        if self._drafter and not drafts.can_take_back(engine):
+            warnings.warn("this model has states that cannot take back a guess, so it runs with no draft", stacklevel=1)
+        return requests
+
+    def _step(self) -> list[Request]:
+        """Returns the requests that got tokens or ended."""
+        engine, self._steps = self._engine, self._steps + 1
+        if self._drafter and drafts.can_take_back(engine):
+            self._drafter.propose(engine)
+        try:
+            with engine.step() as (chunks, logits):
+                before = {chunk.request: len(chunk.request.logprobs) for chunk in chunks}
+                if logits is None:  # the model has changed, and takes more room than it did
+                    before = {next(iter(engine.requests.values())): 0}
+                    next(iter(before)).fail(ValueError("the request no longer fits in the cache. Raise cache_tokens"))
+                else:
+                    sampler.take_step(chunks, logits, engine.groups)
+        finally:
+            for request in engine.scheduler.running if engine.scheduler else engine.requests.values():
+                request.draft = []
+            news = [
+                each for each in engine.requests.values() if each.finish_reason or len(each.logprobs) > each.reported
+            ]
+            self._unreported |= {request.id: request for request in news}
+            for request in news:
+                if request.finish_reason:
+                    self._remove(request)
+        return [request for request, count in before.items() if request.finish_reason or len(request.logprobs) > count]
+
+    def _remove(self, request: Request) -> None:
+        self._engine.remove(request)
+        if self._drafter:
+            self._drafter.forget(request)
 
     def _complete(self, call: Call, on_step: OnStep | None = None) -> list[Request]:
-        with self._current_copy() as copy:
-            options = self._max_batch, self._cache_tokens, copy.kv_dtype
-            requests, sampling = agreed_requests(copy.language_model, self._groups, call, options)
-            if not requests:
-                return []
-            lengths = [len(request.tokens) + sampling.max_new_tokens for request in requests]
-            if (context := limits.invariant_length(copy.language_model)) and max(lengths) > context:
-                raise ValueError(f"{_longest(lengths)}, but this model's context is {context}. Lower max_new_tokens")
-            runner = self._runner_for(copy, lengths)
-            scheduler = runner.scheduler(requests)
-            while chunks := scheduler.next_step():
-                ready, logits = [chunk.request for chunk in chunks if chunk.reaches_the_end], runner.logits(chunks)
-                if ready:
-                    sampler.extend(ready, logits, sampling, self._groups)
-                    if on_step:
-                        on_step(ready)
+        """Runs a call's requests to their end. Any from `add` run along, and their updates wait for `step`."""
+        with self._turns.take(), self._following(reads_weights=bool(self._engine.requests)):
+            requests = self._add(call, lasts=False)
+            ours, unfinished = set(requests), len(requests)
+            try:
+                while unfinished:
+                    advanced = [request for request in self._step() if request in ours]
+                    unfinished -= sum(bool(request.finish_reason) for request in advanced)
+                    if error := next((request.error for request in advanced if request.error), None):
+                        raise error
+                    if on_step and advanced:
+                        on_step(advanced)
+            finally:
+                for request in requests:
+                    self._unreported.pop(request.id, None)
+                    self._remove(request)
             return requests
+
+    def _stop_watching(self) -> None:
+        """For a server, which alone can reach its models, and calls `close` when it changes one."""
+        self._engine.watches = False
+        if isinstance(self._drafter, drafts.DraftModel):
+            self._drafter.engine.watches = False
 
     def _check(self) -> routes.Route:
         """Checks the model now, as the first call would."""
-        with self._current_copy() as copy:
-            return self._route_for(copy)
+        with self._turns.take(), self._following():
+            return self._engine.route
 
     def _forced_logits(self, sequences: list[list[int]], steps: int) -> list[Tensor]:
         """Returns each sequence's last logits, as if its last `steps` tokens had been generated."""
-        with self._current_copy() as copy:
-            return routes.forced_logits(self._runner_for(copy, [*map(len, sequences)]), sequences, steps)
-
-    @contextlib.contextmanager
-    def _current_copy(self) -> Iterator[ModelCopy]:
-        """Waits for this thread's turn, and yields a copy of the model as it now is."""
-        with self._turns.take():
-            # What a user's code depends on cannot be seen, so nothing is kept for it.
-            if self._copy is None or not (self._copy.is_pure and self._copy.is_current()):
-                self._drop_runner()
-                self._copy, self._groups = None, ranks_of(self._model)
-            with turn_at(self._groups):
-                if self._copy is None:
-                    adapters.follow_waiting(self._model)
-                with failing_together(*self._groups):
-                    if self._copy is None:
-                        self._copy = ModelCopy(self._model, kv_dtype=self._kv_dtype)
-                        if self._route_key != (key := routes.key_of(self._copy)):
-                            self._route, self._route_key = None, key
-                with _inferring(self._copy.device):
-                    yield self._copy
-
-    def _route_for(self, copy: ModelCopy) -> routes.Route:
-        if not all_min(self._route is not None, self._groups):
-            self._drop_runner()
-            self._route, self._asked = routes.choose(self._model, self._groups), None
-        assert self._route is not None
-        return self._route
-
-    def _runner_for(self, copy: ModelCopy, lengths: list[int]) -> ModelRunner | SequenceRunner:
-        """Returns a runner with room for these lengths, reusing the last one if it fits on every rank."""
-        layout, uses_cache = self._route_for(copy)
-        if layout is None:
-            return SequenceRunner(copy, uses_cache)
-        layout = layout._replace(kv_dtype=copy.kv_dtype)
-        sizing = Sizing(layout, lengths, self._max_batch, copy.device)
-        pages = math.ceil(self._cache_tokens / PAGE) if self._cache_tokens else None
-        fits = self._runner is not None and self._asked is not None and self._asked.holds(sizing.needed(pages))
-        if not all_min(fits, self._groups):
-            self._drop_runner()  # first, so that a GPU counts its memory as free
-            wanted = sizing.roomy(pages)
-            self._asked = wanted.joined(self._asked or wanted)
-            size = sizing.affordable(self._asked, pages is not None, self._groups)
-            self._runner = ModelRunner(copy, self._groups, layout, size)
-        assert self._runner is not None
-        if not sizing.is_enough(size := self._runner.cache.size):
-            raise ValueError(f"{_longest(lengths)}, but the cache holds {max(size.pages) * PAGE}. Raise cache_tokens")
-        return self._runner
+        with self._turns.take(), self._following():
+            self._engine.forget()
+            return routes.forced_logits(self._engine.make_room([*map(len, sequences)]), sequences, steps)
 
 
-def _longest(lengths: list[int]) -> str:
-    return f"prompt {lengths.index(max(lengths))} and its new tokens come to {max(lengths)}"
-
-
-def _completion(request: Request) -> Completion:
-    assert request.finish_reason is not None
-    logprobs = torch.tensor(request.logprobs, dtype=torch.float32, device="cpu")
-    return Completion(request.new_tokens, logprobs, request.finish_reason)
-
-
-@contextlib.contextmanager
-def _inferring(device: torch.device) -> Iterator[None]:
-    """Turns off gradients. The cache outlives a call, so it must not be made under inference mode."""
-    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), on_device:
-        yield
+def _drafter_for(draft: nn.Module | str | None, max_batch: int, cache_tokens: int | None) -> drafts.Drafter | None:
+    if isinstance(draft, nn.Module):
+        check_supported(draft)
+        return drafts.DraftModel(Engine(draft, max_batch, cache_tokens, None))
+    if draft not in (None, "lookup"):
+        raise ValueError(f'draft must be "lookup" or a loaded model; got {draft!r:.80}')
+    return drafts.Lookup() if draft else None

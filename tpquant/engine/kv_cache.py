@@ -20,7 +20,11 @@ class Size(NamedTuple):
 
     pages: tuple[int, ...]  # of each pool
     slots: int  # how many requests run at once, each with its recurrent states
-    longest: int  # the most pages of one sequence, those behind its windows included
+    lasts: bool = False  # whether it is for requests that are yet to come, and has as many slots again for checkpoints
+
+    @property
+    def checkpoints(self) -> int:
+        return self.slots * self.lasts
 
     def holds(self, other: "Size") -> bool:
         return self.joined(other) == self
@@ -28,7 +32,7 @@ class Size(NamedTuple):
     def joined(self, other: "Size") -> "Size":
         """Returns the smallest size that holds both."""
         pages = tuple(map(max, self.pages, other.pages))
-        return Size(pages, max(self.slots, other.slots), max(self.longest, other.longest))
+        return Size(pages, max(self.slots, other.slots), self.lasts or other.lasts)
 
 
 class Batch:
@@ -59,10 +63,19 @@ class Batch:
 class KVCache:
     def __init__(self, layout: CacheLayout, size: Size) -> None:
         self.layout, self.size = layout, size
-        self.firsts = [window.firsts(size.longest * PAGE) for window in layout.windows]
+        self.longest = 0  # the most pages of one sequence, those behind its windows included
+        self.firsts: list[np.ndarray] = []
+        self.widen(1)
         # By a layer's place in the step. Each is allocated when it is first used, in the shape that it asks for.
         self.layers: dict[int, kernels.Pages] = {}
         self.states: dict[int, Tensor] = {}
+
+    def widen(self, longest: int) -> None:
+        self.longest, self.firsts = longest, [window.firsts(longest * PAGE) for window in self.layout.windows]
+
+    def copy_states(self, source: int, target: int) -> None:
+        for states in self.states.values():
+            states[target] = states[source]
 
     def describe(self, chunks: list[Chunk], batch: Batch) -> None:
         """Fills in a batch of arrays. Any room after the chunks is padding, whose keys go to a spare page."""
@@ -70,9 +83,9 @@ class KVCache:
         for spare, slots, spans, table in zip(self.size.pages, batch.slots, batch.spans, batch.tables):
             slots[:], spans[:], table[:] = spare * PAGE, (len(table) - 1, 0, 1), spare
         done = 0
-        for sequence, (request, start, stop) in enumerate(chunks):
+        for sequence, (request, start, stop, _) in enumerate(chunks):
             places, positions, done = slice(done, done + stop - start), np.arange(start, stop), done + stop - start
-            batch.tokens[places], batch.positions[places] = request.tokens[start:stop], positions
+            batch.tokens[places], batch.positions[places] = request.inputs(start, stop), positions
             batch.updates[places] = request.slot, Action.CONTINUE
             if not start:
                 batch.updates[places.start, 1] = Action.RESTART
@@ -118,5 +131,6 @@ class StepCache:
         states, index = self._cache.states, self._states
         self._states += 1
         if index not in states:
-            states[index] = self.updates.new_empty(self._cache.size.slots, *shape, dtype=dtype)
+            size = self._cache.size
+            states[index] = self.updates.new_empty(size.slots + size.checkpoints, *shape, dtype=dtype)
         return states[index]

@@ -17,6 +17,13 @@ def vocabulary(model: Any) -> int:
     return model.config.get_text_config().vocab_size
 
 
+def stop_tokens(model: Any) -> list[int]:
+    """Returns the end tokens in its generation config. A small model's may be left from a larger vocabulary."""
+    stops = model.generation_config.eos_token_id
+    stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+    return [token for token in stops if 0 <= token < vocabulary(model)]
+
+
 def context_length(model: Any) -> int | None:
     """Returns the most tokens in a sequence.
 

@@ -82,8 +82,22 @@ class ModelCopy:
         third = limits.vocabulary(self.language_model) // 3
         return (third + torch.arange(count, device=self.device) * 7 % (third + 1))[None]
 
+    @functools.cached_property
+    def context(self) -> int | None:
+        """The most tokens in a sequence."""
+        return limits.invariant_length(self.language_model)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The plain tensors that the model holds, those inside its quantized ones too."""
+        return self._snapshot.tensors if self._snapshot else []
+
+    def versions(self) -> list[int]:
+        """Returns counts that change when torch writes to one of the model's tensors."""
+        return self._snapshot.versions() if self._snapshot else []
+
     def is_current(self) -> bool:
-        return self._snapshot is None or self._snapshot.matches(Snapshot(self._original))
+        return self._snapshot is None or self._snapshot.is_current()
 
     def refreshed(self) -> "ModelCopy":
         """Returns the copy for the next step. A user's code may have changed the model during the last one."""

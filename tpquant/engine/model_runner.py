@@ -2,6 +2,9 @@
 
 import functools
 import itertools
+import math
+import sys
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,12 +14,11 @@ from tpquant._support import torch_private
 from tpquant._support.log import logger
 from tpquant.comm.group import Group
 from tpquant.engine.agreement import all_min
-from tpquant.engine.block_manager import BlockManager
+from tpquant.engine.block_manager import BlockManager, longest_that_fits
 from tpquant.engine.cache_layout import CacheLayout, no_mask
 from tpquant.engine.graphs import CudaGraphs, Recordings
 from tpquant.engine.kv_cache import Batch, KVCache, Size, StepCache
 from tpquant.engine.model_copy import ModelCopy
-from tpquant.engine.requests import Request
 from tpquant.engine.scheduler import Chunk, Scheduler
 from tpquant.invariant import context
 from tpquant.kernels.cuda import shared_inputs
@@ -46,30 +48,53 @@ class ModelRunner:
         self._fusions: shared_inputs.Fusions = {}
         self._no_mask = no_mask(model.device)
 
-    def scheduler(self, requests: list[Request]) -> Scheduler:
-        """Returns a scheduler with empty pools. No page outlives a call, so none can be stale after weights change."""
-        cache = self.cache
-        pools = [BlockManager(pages, PAGE, firsts) for pages, firsts in zip(cache.size.pages, cache.firsts)]
-        return Scheduler(
-            requests, pools, cache.size.slots, step_tokens(self.model.device), not cache.layout.state_bytes
-        )
+    def scheduler(self, kept_share: float = 0) -> Scheduler:
+        """Returns a scheduler with empty pools, of which this share may keep pages that no request holds."""
+        cache, size, checkpoints = self.cache, self.cache.size, None
+        # A small cache keeps one whole context, or the next turn of a long conversation would find nothing.
+        least = math.ceil((self.model.context or 0) / PAGE) if kept_share else 0
+        pools = [
+            BlockManager(pages, PAGE, firsts, max(int(pages * kept_share), least))
+            for pages, firsts in zip(size.pages, cache.firsts)
+        ]
+        if cache.layout.state_bytes:
+            checkpoints = BlockManager(size.checkpoints * bool(kept_share), PAGE, np.zeros(0), size.checkpoints)
+        return Scheduler(pools, size.slots, step_tokens(self.model.device), checkpoints)
 
-    def logits(self, chunks: list[Chunk]) -> Tensor:
-        """Returns a row for each chunk that reaches its request's end. They last until the next call."""
+    def widen(self, tokens: int, scheduler: Scheduler | None = None) -> None:
+        """Makes the page tables wide enough for a sequence of this length. The pages stay, but the graphs cannot."""
+        if tokens > self.cache.longest * PAGE:
+            self.close()
+            self.cache.widen(1 << math.ceil(tokens / PAGE).bit_length())
+            for pool, firsts in zip(scheduler.pools if scheduler else (), self.cache.firsts):
+                pool.firsts = firsts
+
+    def most_tokens(self) -> int:
+        """Returns the length of the longest sequence that the pools hold, as far as the tables go."""
+        lengths = (
+            longest_that_fits(firsts, pages, PAGE) for firsts, pages in zip(self.cache.firsts, self.cache.size.pages)
+        )
+        return min(lengths, default=sys.maxsize)
+
+    def logits(self, chunks: list[Chunk], copies: Sequence[tuple[int, int]] = ()) -> Tensor:
+        """Returns the chunks' rows, one after another. They last until the next call."""
+        for source, target in copies:
+            self.cache.copy_states(source, target)
         stops = list(itertools.accumulate(chunk.stop - chunk.start for chunk in chunks))
-        wanted = [stop - 1 for stop, chunk in zip(stops, chunks) if chunk.reaches_the_end]
+        wanted = [row for stop, chunk in zip(stops, chunks) for row in range(stop - chunk.rows, stop)]
         is_decode = len(wanted) == stops[-1]
-        bucket = self.graphs.bucket_of(stops[-1], is_decode) if self._can_replay else None
-        if bucket is None:
-            width = -(-max(chunk.stop for chunk in chunks) // PAGE)
-            batch = self._filled(chunks, *self._new_batch(stops[-1], len(chunks), width))
-            return self._forward(batch, torch.tensor(wanted or [0], device=self.model.device))[: len(wanted)]
         # A step with prefill has room for the logits of one request or of all, and a row of the table for its padding.
         rows = None if is_decode else 1 if len(chunks) == 1 else self.cache.size.slots
+        can_replay = self._can_replay and (rows is None or len(wanted) <= rows)
+        bucket = self.graphs.bucket_of(stops[-1], is_decode) if can_replay else None
+        if bucket is None:
+            width = max((table.stop for chunk in chunks for table in chunk.request.tables), default=0)
+            batch = self._filled(chunks, *self._new_batch(stops[-1], len(chunks), width))
+            return self._forward(batch, torch.tensor(wanted or [0], device=self.model.device))[: len(wanted)]
         key = bucket, rows
         is_new = key not in self._inputs
         if is_new:
-            batches = self._new_batch(bucket, bucket if rows is None else rows + 1, self.cache.size.longest)
+            batches = self._new_batch(bucket, bucket if rows is None else rows + 1, self.cache.longest)
             self._inputs[key] = *batches, batches[1].numbers.new_zeros(rows or 0)
         on_host, on_device, places = self._inputs[key]
         if rows is not None:
@@ -80,6 +105,7 @@ class ModelRunner:
 
     def close(self) -> None:
         self.graphs.close()
+        self._inputs.clear()
 
     def _new_batch(self, tokens: int, sequences: int, width: int) -> tuple[Batch, Batch]:
         """Returns an empty batch of arrays, and one of tensors on the device. On the CPU they share their memory."""

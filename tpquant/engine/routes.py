@@ -17,6 +17,7 @@ from tpquant.engine.kv_cache import Size
 from tpquant.engine.model_copy import ModelCopy, Use
 from tpquant.engine.model_runner import ModelRunner
 from tpquant.engine.requests import Request
+from tpquant.engine.sampling import Sampling
 from tpquant.engine.sequence_runner import SequenceRunner
 from tpquant.invariant.ops import NotInvariant
 from tpquant.kernels.cpu.native import GroupFailure
@@ -119,7 +120,7 @@ class _Check:
 
         def runner() -> ModelRunner:
             layouts.append(layout := cache_layout.learn(self.model))
-            return ModelRunner(self.model, self._groups, layout, Size((2,) * len(layout.windows), 2, 1))
+            return ModelRunner(self.model, self._groups, layout, Size((2,) * len(layout.windows), 2))
 
         error, reason = self.attempt(runner)
         return error, next(iter(layouts), None), reason
@@ -143,15 +144,18 @@ class _Check:
 
 def forced_logits(runner: ModelRunner | SequenceRunner, sequences: list[list[int]], steps: int) -> list[Tensor]:
     """Returns each sequence's last `steps + 1` logits, from a prefill and then a token at a time."""
-    wanted = {Request(tokens[: max(1, len(tokens) - steps)], 0): tokens for tokens in sequences}
+    unused = Sampling(steps + 1, 0, 0, 1, ())
+    wanted = {Request(tokens[: max(1, len(tokens) - steps)], 0, unused): tokens for tokens in sequences}
     rows: dict[Request, list[Tensor]] = {request: [] for request in wanted}
-    scheduler = runner.scheduler(list(wanted))
+    scheduler = runner.scheduler()
+    scheduler.add(wanted)
     while chunks := scheduler.next_step():
-        for request, row in zip([chunk.request for chunk in chunks if chunk.reaches_the_end], runner.logits(chunks)):
+        for request, row in zip([chunk.request for chunk in chunks if chunk.rows], runner.logits(chunks)):
             rows[request].append(row.clone())
             if len(request.tokens) == len(wanted[request]):
-                request.finish_reason = "length"
-            request.tokens = wanted[request][: len(request.tokens) + 1]
+                scheduler.remove(request)
+            else:
+                request.advance(wanted[request][len(request.tokens)])
     return [torch.stack(each) for each in rows.values()]
 
 

@@ -1,4 +1,4 @@
-"""Works out how large a cache should be for a call."""
+"""Works out how large a cache should be for its requests."""
 
 import bisect
 import math
@@ -20,27 +20,25 @@ _SHARE_OF_MEMORY = 0.5
 class Sizing:
     """The sizes of cache for one layout, and sequences of these lengths of which `max_batch` run at once."""
 
-    def __init__(self, layout: CacheLayout, lengths: list[int], max_batch: int, device: torch.device) -> None:
-        self._layout, self._max_batch, self._device = layout, max_batch, device
+    def __init__(
+        self, layout: CacheLayout, lengths: list[int], max_batch: int, device: torch.device, lasts: bool
+    ) -> None:
+        self.layout, self._max_batch, self._device, self._lasts = layout, max_batch, device, lasts
         self._counts = sorted((math.ceil(length / PAGE) for length in lengths), reverse=True)[:max_batch]
         self._windows = [pages_in_a_window(window.firsts(max(lengths)), PAGE) for window in layout.windows]
 
-    def is_enough(self, size: Size) -> bool:
-        """Whether the longest sequence can run at all."""
-        return all(pages >= window for pages, window in zip(size.pages, self._windows))
-
     def needed(self, pages: int | None) -> Size:
         """Returns the size at which no request waits for room, but with at most `pages` in a pool."""
-        return self._size(min(pages or math.inf, sum(self._counts)), len(self._counts), self._counts[0])
+        return self._size(min(pages or math.inf, sum(self._counts)), len(self._counts))
 
     def roomy(self, pages: int | None) -> Size:
         """Returns a size with room to spare, since a new cache needs new graphs."""
-        slots = min(self._max_batch, _rounded_up(len(self._counts))) if self._layout.state_bytes else self._max_batch
-        return self._size(pages or _rounded_up(sum(self._counts)), slots, _rounded_up(self._counts[0]))
+        slots = min(self._max_batch, _rounded_up(len(self._counts))) if self.layout.state_bytes else self._max_batch
+        return self._size(pages or _rounded_up(sum(self._counts)), slots)
 
     def affordable(self, size: Size, keeps_pages: bool, groups: list[Group]) -> Size:
         """Cuts a size down to half of the memory, on every rank alike. States may take half of that."""
-        budget, state_bytes = _affordable_bytes(self._device, groups), sum(self._layout.state_bytes)
+        budget, state_bytes = _affordable_bytes(self._device, groups), sum(self.layout.state_bytes) * (1 + size.lasts)
         size = size._replace(slots=all_min(max(1, min(size.slots, budget // 2 // max(state_bytes, 1))), groups))
         if keeps_pages:
             return size
@@ -52,18 +50,18 @@ class Sizing:
         most = bisect.bisect_right(counts, budget, key=lambda most: self._bytes(with_at_most(most)))
         return with_at_most(all_min(most, groups))
 
-    def _size(self, pages: float, slots: int, longest: int) -> Size:
+    def _size(self, pages: float, slots: int) -> Size:
         # Beside its window, a request holds the pages of the chunk that it is computing.
         step = math.ceil(step_tokens(self._device) / PAGE)
         is_cut = [window < self._counts[0] for window in self._windows]
         pools = (
             min(pages, slots * (window + 1) + step) if cut else pages for window, cut in zip(self._windows, is_cut)
         )
-        return Size(tuple(map(int, pools)), slots, longest)
+        return Size(tuple(map(int, pools)), slots, self._lasts)
 
     def _bytes(self, size: Size) -> int:
-        keys = sum(pages * PAGE * self._layout.token_bytes(pool) for pool, pages in enumerate(size.pages))
-        return keys + size.slots * sum(self._layout.state_bytes)
+        keys = sum(pages * PAGE * self.layout.token_bytes(pool) for pool, pages in enumerate(size.pages))
+        return keys + (size.slots + size.checkpoints) * sum(self.layout.state_bytes)
 
 
 def _rounded_up(count: int) -> int:
