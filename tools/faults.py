@@ -40,6 +40,27 @@ class Fault(NamedTuple):
 
 FAULTS = [
     Fault(
+        "an adapter is merged into weights that it never saw",
+        "integrations/peft_merging.py",
+        "    round_weights_(model)",
+        "    pass",
+        "integrations/test_merging.py::test_the_adapters_whole_effect_is_kept",
+    ),
+    Fault(
+        "TRL's fused head skips the rounding",
+        "nn/fused_heads.py",
+        'recipe.quantized(table["weight"])',
+        'table["weight"]',
+        "integrations/test_trainers.py::test_the_fused_head_gets_the_rounded_weight",
+    ),
+    Fault(
+        "an adapter is loaded on a float base",
+        "checkpoint/load.py",
+        "loader.quantize_as_trained(record, exact)",
+        "pass",
+        "checkpoint/test_adapter_base.py::test_the_base_is_quantized_as_it_was",
+    ),
+    Fault(
         "a slice takes the next scale",
         "formats/grid.py",
         "first = axis.block_of(start)",

@@ -55,7 +55,7 @@ def _is_sharded(model: nn.Module) -> bool:
 
 
 def _adapted_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if adapters.is_wrapper(module)]
+    return [module for module in model.modules() if hasattr(type(module), "get_base_layer")]
 
 
 def _untie_adapted_weights(model: nn.Module) -> None:
@@ -127,8 +127,7 @@ def _merge_in_place(merge: Any, owner: nn.Module, args: Any, kwargs: Any) -> Any
             "merging into layers that stay quantized would round much of the adapter's effect away. Call "
             "merge_and_unload, which gives a float model, or first tpquant.dequantize_"
         )
-    if not adapters.is_wrapper(owner):
-        adapters.follow_waiting(owner)
+    adapters.follow_waiting(owner)
     return merge(*args, **kwargs)
 
 

@@ -63,7 +63,9 @@ def _head_of(module: Any) -> nn.Module | None:
 
 def _layer_of(head: nn.Module | None) -> nn.Module | None:
     """Returns the linear layer whose weight `head.weight` is. peft's wrappers have one inside, or several copies."""
-    layers = [] if head is None else [module for module in head.modules() if modules.is_linear(module)]
+    if head is None or modules.is_linear(head):
+        return head
+    layers = [module for module in head.modules() if modules.is_linear(module) and hasattr(module, "weight")]
     return next((layer for layer in layers if layer.weight is getattr(head, "weight", None)), None)
 
 
