@@ -300,6 +300,17 @@ def test_a_hook_sees_all_features_and_nothing_of_the_trace(mesh):
     torch.testing.assert_close(seen, [expected])
 
 
+@on_ranks(2)
+def test_a_later_hook_sees_this_ranks_features_inside_a_pair_and_all_outside(mesh):
+    model, x, seen = nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.Linear(24, 8)), torch.randn(3, 8), []
+    expected = [model[:2](x).chunk(2, -1)[mesh.get_local_rank()], model(x)]
+    parallelize(model, mesh, {"0": "colwise", "2": "rowwise"}).eval()
+    for module in (model[1], model):
+        module.register_forward_hook(lambda module, args, out: seen.append(out))
+    model(x)
+    torch.testing.assert_close(seen, expected)
+
+
 class Scaled(nn.Linear):
     def forward(self, x):
         return super().forward(x) / math.sqrt(x.shape[-1])

@@ -37,6 +37,7 @@ def invariant_(model: M, kv_dtype: torch.dtype | None = None) -> M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"invariant_ takes an nn.Module; got {type(model).__name__}")
+    _refuse_patches_that_hide_padding(model)
     if scripted := [name for name, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)]:
         raise TypeError(f"{scripted[0] or 'the model'} is TorchScript, whose ops invariant_ cannot replace")
     check_kv_dtype(model, kv_dtype)
@@ -115,6 +116,17 @@ def _misses_its_forward(module: nn.Module) -> bool:
     if not dispatch.patched_forward(module) or state_of(module).forward:
         return False
     return _forward_for(module) not in (None, positions.with_boundaries)  # nearly every head passes those on itself
+
+
+def _refuse_patches_that_hide_padding(model: nn.Module) -> None:
+    """Raises if a base model or a recurrent layer could not get the `forward` that handles padding and packing."""
+    for name, module in model.named_modules():
+        replacement = getattr(_forward_for(module), "func", None) if _misses_its_forward(module) else None
+        if replacement in (positions.positioned, positions.with_actions):
+            raise ValueError(
+                f"{name or 'the model'} has a forward of its own, so invariant_ cannot keep padding and packed "
+                "sequences from changing its results. Call invariant_ first, and then wrap the forward that it has set"
+            )
 
 
 def _copy_configs(model: nn.Module) -> None:
