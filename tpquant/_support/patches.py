@@ -56,6 +56,11 @@ def extend_compile_cache_key(cls: type[Tensor], describe: Callable[[Any], str]) 
         DTensor._stable_hash_for_caching = nested_key  # type: ignore[method-assign]
 
 
+def wrap_ddp_broadcast(wrapper: Callable[..., Any]) -> None:
+    """Wraps the broadcast with which DDP starts, which flattens all weights of a dtype into one."""
+    wrapt.wrap_function_wrapper("torch.distributed.utils", "_sync_params_and_buffers", wrapper)
+
+
 def let_dtensors_share_memory() -> None:
     """Gives DTensor a `share_memory_`. torch's copies the wrapper, which has no memory, and crashes."""
 
@@ -203,6 +208,11 @@ def wrap_trl(*, reading_the_head: Any, distillation_loss: Any) -> None:
             wrapt.wrap_function_wrapper(module, "DistillationTrainer._compute_loss", distillation_loss)
 
     when_imported("trl.trainer.distillation_trainer", wrap_distillation)
+
+
+def wrap_kernelize(wrapper: Callable[..., Any]) -> None:
+    """Wraps the choice of the Hub's kernels, which overwrites any `forward` that was set on a module."""
+    wrapt.wrap_function_wrapper("transformers.modeling_utils", "kernelize", wrapper)
 
 
 def before_adding_a_submodule(hook: Callable[[nn.Module, str, nn.Module | None], None]) -> None:

@@ -8,8 +8,10 @@ from tpquant._support import patches
 from tpquant.integrations.failed_registration import refuse_uses
 
 _INTEGRATIONS = {
+    "ddp_support": "torch.distributed.utils",
     "hf_quantizer": "transformers.quantizers.auto",
     "hf_attention": "transformers.modeling_utils",
+    "hf_kernels": "transformers.modeling_utils",
     "hf_saving": "transformers.modeling_utils",
     "hf_dequantizing": "transformers.modeling_utils",
     "hf_trainer": "transformers.trainer",

@@ -41,12 +41,21 @@ def invariant_(model: M, kv_dtype: torch.dtype | None = None) -> M:
     if scripted := [name for name, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)]:
         raise TypeError(f"{scripted[0] or 'the model'} is TorchScript, whose ops invariant_ cannot replace")
     check_kv_dtype(model, kv_dtype)
+    _drop_hub_kernels(model)
     install(model)
     set_kv_dtype(model, kv_dtype)
     if patched := [(name, module) for name, module in model.named_modules() if _misses_its_forward(module)]:
         _warn("each has a forward of its own, so its last bits may depend on padding or the cache", patched, 3)
     warn_of_inexact_layers(model)
     return model
+
+
+def _drop_hub_kernels(model: nn.Module) -> None:
+    """`from_pretrained` puts them in by default, and their ops cannot be replaced."""
+    module: Any
+    for module in model.modules():
+        if modules.is_transformers_model(module) and getattr(module, "use_kernels", False):
+            module.use_kernels = False
 
 
 def warn_of_inexact_layers(model: nn.Module) -> None:

@@ -56,10 +56,15 @@ def _run(module: Any, state: ModuleState, with_style: bool, args: tuple[Any, ...
         return state.site.style.forward(state.site, *args, **kwargs)
     if state.forward is not None:
         return state.forward(module, *args, **kwargs)
-    if (linear_fn := linear_fn_of(module)) is linear:
+    if (linear_fn := linear_fn_of(module)) is linear and not _would_round_its_bias(module):
         return type(module).forward(module, *args, **kwargs)
     (x,) = (*args, *kwargs.values())
     return linear_fn(x, module.weight.t() if modules.is_conv1d(module) else module.weight, module.bias, NO_TP)
+
+
+def _would_round_its_bias(module: Any) -> bool:
+    """Under autocast, `Conv1D`'s own `addmm` does. A sharded layer does not, and the two must agree."""
+    return torch_private.is_any_autocast_enabled() and modules.is_conv1d(module) and modules.is_plain_linear(module)
 
 
 _run_outside_the_mode = op_mode.outside(_run)

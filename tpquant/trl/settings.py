@@ -46,6 +46,8 @@ def check_arguments(args: Any) -> None:
     for name, reason in _REFUSED.items():
         if getattr(args, name):
             raise refusal(name, reason)
+    if (args.model_init_kwargs or {}).get("use_kernels"):
+        raise refusal("use_kernels", "the Hub's kernels are not batch-invariant")
     given = args.generation_kwargs or {}
     if unknown := given.keys() - _SAMPLING - _WITHOUT_EFFECT:
         raise refusal(f"{min(unknown)} in generation_kwargs", f"its sampler knows {', '.join(sorted(_SAMPLING))}")
@@ -77,8 +79,8 @@ def check_accelerator(accelerator: Any) -> None:
 def check_model(model: Any) -> None:
     if (method := getattr(model, "quantization_method", None)) not in (None, "tpquant"):
         raise refusal(f"a model quantized by {getattr(method, 'value', method)}", "it quantizes the model itself")
-    if getattr(model, "use_kernels", False):
-        raise refusal("use_kernels", "the Hub's kernels are not batch-invariant")
+    if any(getattr(config, "use_dora", False) for config in getattr(model, "peft_config", {}).values()):
+        raise refusal("DoRA", "it needs the base's weights as floats. Use plain LoRA")
     if any(name in torch_private.WRAPPED_MODULE_NAMES for name, _ in model.named_children()):
         raise refusal("a compiled model", _REFUSED["torch_compile"])
     if groups_of(model) or any(isinstance(parameter, DTensor) for parameter in model.parameters()):

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
 from trl.extras.profiling import profiling_context, profiling_decorator
 
+from tpquant._support import torch_private
+from tpquant.checkpoint.io.file_names import INDEX, WEIGHTS
+from tpquant.checkpoint.io.safetensors_reader import read_headers
+from tpquant.checkpoint.update import update_weights_
 from tpquant.engine import limits
 from tpquant.formats.configs import Config
 from tpquant.invariant.kv_dtype import kv_dtype_for
@@ -105,6 +110,10 @@ class GRPOTrainer(trl.GRPOTrainer):
             return super().prediction_step(*args, **kwargs)
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
+        if self._sampled_at is None and self.is_fsdp_enabled and self.beta and self.ref_model is None:
+            # FSDP notes at its first call which weights train. In the reference's pass, the adapter is frozen.
+            with torch.no_grad():
+                self.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.accelerator.device))
         if self._sampled_at != (now := (self.state.global_step, self.model.training)):
             with profiling_context(self, "sync_weights"):
                 self._sampler.refresh()
@@ -112,6 +121,25 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._seeds.seed(repr((self.args.seed, self.accelerator.process_index, now)))
             self._sampled_at = now
         return super()._prepare_inputs(generation_batch)
+
+    # Loading checkpoints.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not self._load_floats(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not self._load_floats(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _load_floats(self, folder: str) -> bool:
+        """Loads a whole model, if the folder has one. transformers would skip what it saved under other names."""
+        files = [path for name in (WEIGHTS, INDEX) if (path := Path(folder, name)).exists()]
+        if self.is_fsdp_enabled or not files:
+            return False
+        entries, _ = read_headers(files[0])
+        update_weights_(self.model, ((name, entry.read()) for name, entry in entries.items()))
+        return True
 
     # Sampling and scoring.
 
@@ -141,6 +169,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         batches = zip(*(x.split(batch_size or len(x)) for x in (input_ids, attention_mask)))
         logprobs, entropies, losses = zip(*(self._score(model, *x, logits_to_keep, compute_aux_loss) for x in batches))
+        if self.is_fsdp_enabled and not torch.is_grad_enabled():
+            torch_private.reshard_fsdp(model)  # or peft would unfreeze the gathered copies, and not the shards
         result = torch.cat(logprobs)
         self._last_logprobs = result.detach()
         aux_loss = torch.stack(losses).mean() if compute_aux_loss else None
