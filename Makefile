@@ -6,7 +6,7 @@ IN_PARALLEL := --numprocesses 2 --dist worksteal
 # Compiling every installed module takes minutes, so Python caches those that are imported instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all sweep test-faults test-cuda check-cuda test-torch lint bench bench-peers clean
+.PHONY: install demo serve test test-all sweep test-faults test-cuda check-cuda test-torch lint bench bench-peers clean
 
 # With `make -j2 install`, the kernels compile while the dependencies unpack.
 install: $(VENV)/.kernels $(VENV)/.dependencies
@@ -26,6 +26,9 @@ $(VENV)/.dependencies: pyproject.toml constraints.txt | $(BIN)/pip
 
 demo: install
 	$(BIN)/tpquant generate HuggingFaceTB/SmolLM2-135M-Instruct --tp 2 --quant int8
+
+serve: install
+	$(BIN)/tpquant serve HuggingFaceTB/SmolLM2-360M-Instruct --tp 2
 
 test: install
 	$(BIN)/pytest -q $(IN_PARALLEL)
@@ -80,7 +83,7 @@ bench-peers: install
 	    build/openvino/SmolLM2-$$size-Instruct || exit; done
 
 bench: install
-	for name in layer float_kernels collectives recurrent drift neighbour plans quality kv_cache loading memory training slow_link soak; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in layer float_kernels collectives recurrent drift neighbour plans quality kv_cache loading memory training slow_link soak serving speculation server_soak; do $(BIN)/python benchmarks/$$name.py || exit; done
 	for suite in decode long large transformers; do $(BIN)/python benchmarks/decode.py $$suite || exit; done
 	$(BIN)/python benchmarks/report.py
 

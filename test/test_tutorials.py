@@ -13,6 +13,7 @@ import pytest
 import transformers
 from support.models import SMOLLM_135M, tiny
 from support.ranks import on_ranks
+from support.server import save_small_model
 
 TUTORIALS = Path(__file__).parent.parent / "tutorials"
 
@@ -69,3 +70,9 @@ def test_rollouts(tmp_path):
     output = run(None, "rollouts.py", tmp_path / "plot.png", "--model", tmp_path, "--steps", 2, "--samples", 2)
     gaps = [float(gap) for gap in re.findall(r"largest gap (\S+)", output)]
     assert gaps[:2] == [0, 0] and min(gaps[2:]) > 0 and (tmp_path / "plot.png").stat().st_size
+
+
+@pytest.mark.slow
+def test_serving(tmp_path):
+    output = run(None, "serving.py", tmp_path / "plot.png", "--model", save_small_model(tmp_path), "--repeats", 4)
+    assert output.startswith("int8-exact: 1 different texts, 1 different") and (tmp_path / "plot.png").stat().st_size

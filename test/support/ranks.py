@@ -156,15 +156,22 @@ def run_command(*arguments):
     """Runs `tpquant ARGUMENTS` in a new process, as `subprocess.run` would, but without the imports."""
     with tempfile.TemporaryDirectory() as directory:
         paths = [Path(directory, name) for name in ("stdout", "stderr")]
-        process = PROCESSES.Process(target=_command, args=([*map(str, arguments)], paths))
-        process.start()
+        process = start_command(arguments, paths)
         process.join(TIMEOUT.total_seconds())
         process.kill()
         return subprocess.CompletedProcess(arguments, process.exitcode, *(path.read_text() for path in paths))
 
 
-def _command(arguments, paths):
+def start_command(arguments, paths, environment=None):
+    """Returns the process, which writes its output and its errors to these two files."""
+    process = PROCESSES.Process(target=_command, args=([*map(str, arguments)], paths, environment or {}))
+    process.start()
+    return process
+
+
+def _command(arguments, paths, environment):
     gc.freeze()
+    os.environ.update(environment)
     for descriptor, path in enumerate(paths, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
     sys.argv = ["tpquant", *arguments]

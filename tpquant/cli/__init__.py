@@ -9,7 +9,7 @@ import typer
 
 from tpquant._support import log
 from tpquant._version import __version__
-from tpquant.cli import convert, generate, plan, verify
+from tpquant.cli import convert, generate, plan, serve, verify
 from tpquant.kernels.cpu import native
 from tpquant.launch import rank, torchrun
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate.generate, verify.verify, plan.plan, convert.convert):
+for command in (generate.generate, serve.serve, verify.verify, plan.plan, convert.convert):
     app.command()(command)
 
 

@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tpquant.engine import limits
+
 LARGEST_FILE = 64 << 20
 LONGEST_PROMPT = 1 << 20  # in tokens, for a model that states no context
-_PIECE = 1 << 16  # in characters
 
 
 class Prompt(str):
@@ -62,21 +63,13 @@ def _from_json(line: str, where: str) -> str:
 
 
 def encode(tokenizer: Any, prompt: Prompt, context: int | None = None) -> list[int]:
-    if len(prompt) > _PIECE:
-        _check_length(tokenizer, prompt, context)
+    most = context or LONGEST_PROMPT
+    if limits.has_more_tokens(tokenizer, prompt, 2 * most):  # with room for the few that each cut adds
+        limit = "this model's context is" if context else "the most for a prompt is"
+        raise ValueError(f"{prompt.where} has over {2 * most} tokens, but {limit} {most}")
     if tokenizer.chat_template:
-        chat = [{"role": "user", "content": str(prompt)}]
-        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+        chat, options = [{"role": "user", "content": str(prompt)}], {"sanitize_control_tokens": True}
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False, **options)
     if not (tokens := tokenizer(str(prompt))["input_ids"]):
         raise ValueError(f"{prompt.where} is empty")
     return tokens
-
-
-def _check_length(tokenizer: Any, prompt: Prompt, context: int | None) -> None:
-    """Refuses a far too long prompt by counting it in pieces. A tokenizer takes hundreds of bytes a character."""
-    most, count = context or LONGEST_PROMPT, 0
-    for start in range(0, len(prompt), _PIECE):
-        count += len(tokenizer(prompt[start : start + _PIECE])["input_ids"])
-        if count > 2 * most:  # with room for the few that each cut adds
-            limit = "this model's context is" if context else "the most for a prompt is"
-            raise ValueError(f"{prompt.where} has over {2 * most} tokens, but {limit} {most}")

@@ -143,7 +143,7 @@ class Engine:
         longest = f"{prompt_name(lengths.index(max(lengths)), len(lengths))} and its new tokens come to {max(lengths)}"
         if (context := self.copy.context) and max(lengths) > context:
             raise ValueError(f"{longest}, but this model's context is {context}. Lower max_new_tokens")
-        if max(lengths) > (most := self.make_room(lengths).most_tokens()):
+        if max(lengths) > (most := self.make_room(lengths).most_tokens(max(lengths))):
             raise ValueError(f"{longest}, but the cache holds {most}. Raise cache_tokens")
         self.requests |= {request.id: request for request in requests}
         if self.scheduler:

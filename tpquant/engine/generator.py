@@ -227,11 +227,25 @@ class Generator:
                     self._remove(request)
             return requests
 
-    def _stop_watching(self) -> None:
-        """For a server, which alone can reach its models, and calls `close` when it changes one."""
+    def _start_serving(self, longest: int) -> int:
+        """Checks the model and makes the cache. Returns the most tokens that a request may have, up to `longest`.
+
+        A server alone can reach its models, so no step looks for changes from here on. It calls `close` after one.
+        """
         self._engine.watches = False
         if isinstance(self._drafter, drafts.DraftModel):
             self._drafter.engine.watches = False
+        self.add([0], 1)
+        while self.pending:
+            self.step()
+        with self._turns.take(), self._following():
+            return self._engine.make_room([]).most_tokens(min(self._engine.copy.context or longest, longest))
+
+    def _load(self) -> tuple[int, float]:
+        """Returns how many requests are in the batch, and the largest share of any pool's pages that they hold."""
+        if (scheduler := self._engine.scheduler) is None:
+            return 0, 0
+        return len(scheduler.running), max((1 - pool.free / pool.count for pool in scheduler.pools), default=0)
 
     def _check(self) -> routes.Route:
         """Checks the model now, as the first call would."""

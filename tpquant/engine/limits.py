@@ -1,10 +1,13 @@
 """What a model allows."""
 
+import itertools
 from typing import Any
 
 from torch import nn
 
 from tpquant.invariant import rotary
+
+_PIECE = 1 << 16  # in characters
 
 
 def language_model(model: nn.Module) -> Any:
@@ -49,3 +52,10 @@ def invariant_length(model: Any) -> int | None:
     embeddings = filter(rotary.is_rotary, model.modules())
     limits = [rotary.fixed_length(module, kind) for module in embeddings for kind in rotary.layer_types(module)]
     return min(filter(None, [context_length(model), *limits]), default=None)
+
+
+def has_more_tokens(tokenizer: Any, text: str, most: int) -> bool:
+    """Finds a far too long text by counting it in pieces. A tokenizer takes hundreds of bytes for each character."""
+    starts = range(0, len(text), _PIECE) if len(text) > _PIECE else ()
+    counts = (len(tokenizer(text[start : start + _PIECE])["input_ids"]) for start in starts)
+    return any(total > most for total in itertools.accumulate(counts))

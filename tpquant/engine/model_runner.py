@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -69,12 +68,11 @@ class ModelRunner:
             for pool, firsts in zip(scheduler.pools if scheduler else (), self.cache.firsts):
                 pool.firsts = firsts
 
-    def most_tokens(self) -> int:
-        """Returns the length of the longest sequence that the pools hold, as far as the tables go."""
-        lengths = (
-            longest_that_fits(firsts, pages, PAGE) for firsts, pages in zip(self.cache.firsts, self.cache.size.pages)
-        )
-        return min(lengths, default=sys.maxsize)
+    def most_tokens(self, limit: int) -> int:
+        """Returns the length of the longest sequence that the pools hold, up to `limit`."""
+        pools = zip(self.cache.layout.windows, self.cache.size.pages)
+        small = [(window, pages) for window, pages in pools if pages * PAGE < limit]
+        return min((longest_that_fits(window.firsts(limit), pages, PAGE) for window, pages in small), default=limit)
 
     def logits(self, chunks: list[Chunk], copies: Sequence[tuple[int, int]] = ()) -> Tensor:
         """Returns the chunks' rows, one after another. They last until the next call."""

@@ -23,8 +23,8 @@ class SequenceRunner:
     def scheduler(self, kept_share: float = 0) -> Scheduler:
         return Scheduler([], 1, sys.maxsize)
 
-    def most_tokens(self) -> int:
-        return sys.maxsize
+    def most_tokens(self, limit: int) -> int:
+        return limit
 
     def logits(self, chunks: list[Chunk], copies: Sequence[tuple[int, int]] = ()) -> Tensor:
         ((request, start, _, rows),) = chunks

@@ -39,18 +39,33 @@ def spawn(fn: Callable[..., T], ranks: int, *args: Any, device: str = "cpu", thr
         raise failure.original() from RankError(failure.details)
 
 
-def run(work: Work[T], ranks: int | None, threads: int | None = None, device: Device = Device.cpu) -> T | None:
-    """Calls `work(mesh)` on every rank. Returns rank 0's result, or None on torchrun's other ranks."""
+def run(
+    work: Work[T],
+    ranks: int | None,
+    threads: int | None = None,
+    device: Device = Device.cpu,
+    *,
+    forwards_sigterm: bool = False,
+) -> T | None:
+    """Calls `work(mesh)` on every rank. Returns rank 0's result, or None on torchrun's other ranks.
+
+    Args:
+        forwards_sigterm: Leaves that signal to the ranks, as torchrun does. Otherwise it ends them at once.
+    """
     if size := torchrun.world_size():
         return torchrun.join(functools.partial(_for_a_command, work), size, ranks, threads, device)
-    return launch(work, ranks or 1, threads, device)
+    return launch(work, ranks or 1, threads, device, forwards_sigterm)
 
 
-def launch(work: Work[T], ranks: int, threads: int | None = None, device: Device = Device.cpu) -> T:
+def launch(
+    work: Work[T], ranks: int, threads: int | None = None, device: Device = Device.cpu, forwards_sigterm: bool = False
+) -> T:
     """Returns rank 0's result, for a process that has run no torch op. A failure is raised as a command words it."""
     work = functools.partial(_for_a_command, work)
     try:
-        return processes.run(work, ranks, threads, choose(device, ranks), may_fork=True)[0]
+        return processes.run(
+            work, ranks, threads, choose(device, ranks), may_fork=True, forwards_sigterm=forwards_sigterm
+        )[0]
     except processes.Failure as failure:
         original = failure.original()
         raise (original if isinstance(original, BrokenPipeError) else RankError(failure.summary)) from None

@@ -55,7 +55,9 @@ class _Start(NamedTuple):
     launcher: int  # its process id
 
 
-def run(work: Work, ranks: int, threads: int | None, device: str, *, may_fork: bool) -> list[Any]:
+def run(
+    work: Work, ranks: int, threads: int | None, device: str, *, may_fork: bool, forwards_sigterm: bool = False
+) -> list[Any]:
     """Returns each rank's result. If any rank fails, ends them all and raises its `Failure`.
 
     A forked rank skips seconds of imports, which is safe only if this process has never run a torch op.
@@ -77,6 +79,9 @@ def run(work: Work, ranks: int, threads: int | None, device: str, *, may_fork: b
             with theirs:
                 processes[ours] = _Forked(work, start, theirs) if forks else _Interpreter(start.place, theirs)
                 stack.callback(processes[ours].end)
+        if forwards_sigterm:
+            handler = signal.signal(signal.SIGTERM, lambda *_: [each.terminate() for each in processes.values()])
+            stack.callback(signal.signal, signal.SIGTERM, handler)
         for pipe, start in zip([] if forks else processes, starts):
             with contextlib.suppress(ConnectionError):  # it has died, which is reported below
                 pipe.send((start, sys.argv, _notebook_cells()))
@@ -124,6 +129,9 @@ class _Forked:
         self._process.join(seconds)
         return self._process.exitcode
 
+    def terminate(self) -> None:
+        self._process.terminate()
+
     def end(self) -> None:
         self._process.kill()
         self._process.join()
@@ -147,6 +155,9 @@ class _Interpreter:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         return self._process.returncode
+
+    def terminate(self) -> None:
+        self._process.terminate()
 
     def end(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a zombie
