@@ -109,7 +109,6 @@ def main() -> None:
     planning = results["plans"]["planning_seconds"]
     blocks = {
         "machine": machine_table(results),
-        **dict.fromkeys(("long", "large", "loading"), "Not measured."),
         **{name: ratio_table(rows) for name, rows in ratios.items()},
         "planning": (
             f'With `"auto"` and 16 example tokens, `parallelize` takes {planning["32"]} s to find a plan for '
@@ -154,6 +153,12 @@ def main() -> None:
             "resident memory\nof {resident_mb} MB grew by {growth_mb} MB after the first 500, or by up to "
             "{growth_with_free_mb} MB with the freed memory that glibc keeps."
         ).format(**soak["collectives"], **soak["decoding"]),
+        "server_soak": (
+            "`benchmarks/server_soak.py` sent SmolLM2-135M on 2 ranks {requests[good]} good requests among "
+            "{requests[bad]} bad ones and {requests[hang-up]} hang-ups,\nfrom 12 callers. Each good one got the reply "
+            "that it gets alone. After a warm-up of {warm_up} requests, a rank's\nresident memory of {resident_mb} MB "
+            "grew by {growth_mb} MB."
+        ).format(**results["server_soak"]),
         "speeds": speed_table(results),
         "quality": table(
             ["Preset", "Bits a weight", "KL from fp32", "Perplexity"],
