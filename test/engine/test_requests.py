@@ -264,6 +264,17 @@ def test_no_page_outlives_its_weights(change, is_busy):
         assert tokens[3:] == alone(model, LONG + tokens[:3], max_new_tokens=5).token_ids
 
 
+def test_no_page_outlives_weights_that_are_put_back_unseen():
+    generator = Generator(model := exact())
+    generator.add(LONG, 20)
+    generator.step()
+    with torch.no_grad():
+        model.model.layers[0].input_layernorm.weight.neg_()
+    generator.step()
+    model.model.layers[0].input_layernorm.weight.data.neg_()
+    assert_same(run(generator, LONG), alone(model, LONG))
+
+
 def test_no_page_outlives_what_a_hook_depends_on():
     model, factor = exact(), [1]
     model.model.embed_tokens.register_forward_hook(lambda *call: call[2] * factor[0])

@@ -86,6 +86,7 @@ def test_stop_strings_end_tokens_and_biases(server):
     assert stopped.choices[0].text == "".join(chunk.choices[0].text for chunk in chunks) == text[: text.index(stop)]
     assert stopped.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "stop"
     assert stopped.usage.completion_tokens == len(chunks) < 30
+    assert complete(stop=stop, extra_body={"min_tokens": 29}).choices[0].text == text
     ends = {"logit_bias": {2: 100}}
     assert (complete(**ends).choices[0].text, complete(**ends).choices[0].finish_reason) == ("", "stop")
     assert complete(**ends, extra_body={"min_tokens": 4}).usage.completion_tokens == 5
@@ -120,6 +121,17 @@ def test_a_reply_follows_its_schema(server):
     reply = server.client().chat.completions.parse(model="tiny", messages=HELLO, response_format=Trip, n=3, seed=0)
     assert [type(choice.message.parsed) for choice in reply.choices] == [Trip] * 3
     assert len({choice.message.content for choice in reply.choices}) == 3
+    turn = [*HELLO, reply.choices[0].message, *HELLO]
+    assert (
+        server.client().chat.completions.create(model="tiny", messages=turn, max_tokens=1, top_p=0).usage.total_tokens
+    )
+
+
+def test_the_largest_schemas_are_taken(server):
+    chain = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(255)} | {"255": {"type": "null"}}
+    longest = {"type": "string", "maxLength": 2**31 - 1}
+    for definition in ({"$ref": "#/$defs/0", "$defs": chain}, {"type": "array", "maxItems": 20_000}, longest):
+        assert server.call("/v1/completions", {"prompt": "a", "max_tokens": 2} | schema(definition))[0] == 200
 
 
 def test_a_required_call_follows_its_schema_and_goes_into_the_next_turn(server, words):
@@ -192,7 +204,7 @@ COMPLETIONS = [
     ({"n": 129}, 400, "n: "),
     ({"n": True}, 400, "n: "),
     ({"n": 41}, 400, "n: "),
-    ({"top_p": 0}, 400, "top_p"),
+    ({"top_p": 2}, 400, "top_p"),
     ({"temperature": 1e-50}, 400, "temperature"),
     ({"temperature": math.nan}, 400, "JSON"),
     ({"logit_bias": {"99999": 1}}, 400, "vocabulary"),
@@ -202,6 +214,10 @@ COMPLETIONS = [
     (schema({"type": "nothing"}), 400, "cannot be enforced"),
     (schema({"$ref": "other.json"}), 400, "cannot be enforced"),
     (schema({"enum": ["x" * 70_000]}), 400, "bytes of JSON schema"),
+    (schema({"type": "array", "maxItems": 2**31 - 1}), 400, "bounds on items"),
+    (schema({"anyOf": [{"$ref": "#"}] * 257}), 400, "$ref"),
+    (schema({"type": "null"}) | {"logit_bias": {"2": -100}}, 400, "no token"),
+    ({"logit_bias": dict.fromkeys(range(1025), 1)}, 400, "logit_bias"),
     (schema({}) | {"ignore_eos": True}, 400, "ignore_eos"),
     ("[]", 400, "JSON object"),
     (b"\xff", 400, "UTF-8"),
@@ -219,7 +235,8 @@ CHATS = [
     ({"top_logprobs": 2}, 400, "needs logprobs"),
     ({"max_tokens": 1, "max_completion_tokens": 2}, 400, "differ"),
     ({"tool_choice": "required"}, 400, "not among the tools"),
-    (tool(strict=True), 400, "strict"),
+    (tool() | {"tool_choice": "required", "stop": "x"}, 400, "stop string"),
+    ({"chat_template_kwargs": {"assistant": True}}, 400, "not a setting"),
     (tool(parameters={"properties": {"<|im_end|>": {}}}), 400, "control tokens"),
 ]
 

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support.server import RESPONSE_TEMPLATE, TEMPLATE, tokenizer
@@ -18,6 +20,11 @@ from tpquant.server.text import Detokenizer, StopStrings, Vocabulary
 
 TOOLS = {"tools": [{"type": "function", "function": {"name": "weather"}}]}
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+
+
+def strict(properties):
+    function = {"name": "weather", "strict": True, "parameters": {"properties": properties}}
+    return {"tools": [{"type": "function", "function": function}]}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +51,9 @@ def reply_to(served, text, at_once=1, **request):
         (CALL * 2, TOOLS | {"parallel_tool_calls": False}, None, 1, "tool_calls"),
         (CALL, TOOLS | {"tool_choice": "none"}, CALL, 0, "stop"),
         ("So <tool_call>{oops</tool_call> yes", TOOLS, "So <tool_call>{oops</tool_call> yes", 0, "stop"),
+        (CALL, strict({"days": {"type": "integer"}, "city": {"type": "string"}}), None, 1, "tool_calls"),
+        (CALL, strict({"city": {"type": "integer"}}), CALL, 0, "stop"),
+        ("One<|im_start|> two", {}, "One two", 0, "stop"),
         (CALL[:-15], TOOLS, CALL[:-15], 0, "stop"),
         (f"One two three{CALL}", TOOLS | {"stop": "wo th"}, "One t", 0, "stop"),
     ],
@@ -73,6 +83,14 @@ def test_streamed_text_is_the_whole_text(served, tokens, skips):
     assert "".join([*map(detokenizer.feed, tokens), detokenizer.flush()]) == served.vocabulary.backend.decode(
         tokens, skips
     )
+
+
+def test_bytes_that_are_no_utf8_do_not_end_a_stream():
+    words = ["a", "<0x0A>", "<0xE2>"]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: at for at, word in enumerate(words)}, []))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    vocabulary = Vocabulary(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), 3, [])
+    assert "".join(map(Detokenizer(vocabulary, True).feed, [1, 2, 0, 0])) == "\n\ufffdaa"
 
 
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))

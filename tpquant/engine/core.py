@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tpquant.comm.agreement import failing_together
 from tpquant.comm.group import Group
-from tpquant.engine import checksums, routes
+from tpquant.engine import checksums, limits, routes
 from tpquant.engine.agreement import all_min, ranks_of
 from tpquant.engine.kv_cache import Size
 from tpquant.engine.model_copy import ModelCopy
@@ -26,6 +26,7 @@ from tpquant.kernels.functions import PAGE
 from tpquant.parallel.state import adapters
 
 _LONGEST_PLANNED = 1 << 17  # tokens, for the size of a cache whose requests are not known yet
+_MOST_LOGITS = 1 << 28  # of one prompt, on a route that has no chunks
 
 
 class _Change(enum.IntEnum):
@@ -41,6 +42,9 @@ class Engine:
 
     Whenever the cache could be stale, it is emptied, and the requests are computed again from their tokens.
 
+    Args:
+        partner: A model that this one drafts for, or that drafts for it. The ranks of both decide everything together.
+
     Attributes:
         requests: Those that have not been removed, by id, the oldest first.
         is_pure: Whether no rank's model runs a user's code.
@@ -49,9 +53,15 @@ class Engine:
     """
 
     def __init__(
-        self, model: nn.Module, max_batch: int, cache_tokens: int | None, kv_dtype: torch.dtype | None
+        self,
+        model: nn.Module,
+        max_batch: int,
+        cache_tokens: int | None,
+        kv_dtype: torch.dtype | None,
+        partner: Any = None,
     ) -> None:
         self.model, self.max_batch, self.cache_tokens, self._kv_dtype = model, max_batch, cache_tokens, kv_dtype
+        self._models = [model, partner] if isinstance(partner, nn.Module) else [model]
         self.requests: dict[int, Request] = {}
         self.groups: list[Group] = []
         self.runner: ModelRunner | SequenceRunner | None = None
@@ -79,7 +89,7 @@ class Engine:
         """
         change = self._change()
         if change is _Change.STRUCTURE:
-            self.groups = ranks_of(self.model)
+            self.groups = sorted({group for model in self._models for group in ranks_of(model)})
         with turn_at(self.groups):
             change = _Change(all_min(change, self.groups))
             if change is _Change.STRUCTURE:
@@ -89,6 +99,8 @@ class Engine:
                     sums, self._checksums = self._checksums, checksums.checksums(self.copy.tensors)
                     if not all_min(checksums.are_equal(sums, self._checksums), self.groups):
                         self.scheduler = None
+                elif change is not _Change.NONE:
+                    self._checksums = None
                 if change is not _Change.NONE:
                     self.scheduler, self._versions = None, self.copy.versions()
                 try:
@@ -145,6 +157,9 @@ class Engine:
             raise ValueError(f"{longest}, but this model's context is {context}. Lower max_new_tokens")
         if max(lengths) > (most := self.make_room(lengths).most_tokens(max(lengths))):
             raise ValueError(f"{longest}, but the cache holds {most}. Raise cache_tokens")
+        scored = max(request.prompt_length * request.sampling.prompt_logprobs for request in requests)
+        if not self.route.layout and scored > (most := _MOST_LOGITS // limits.vocabulary(self.copy.language_model)):
+            raise ValueError(f"this model scores a prompt in one piece, which may have {most} tokens; got {scored}")
         self.requests |= {request.id: request for request in requests}
         if self.scheduler:
             self.scheduler.add(requests)

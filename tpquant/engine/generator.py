@@ -52,8 +52,8 @@ class Generator:
         if cache_tokens is not None:
             check_count("cache_tokens", cache_tokens, minimum=1)
         check_supported(model, kv_dtype)
-        self._engine = Engine(model, max_batch, cache_tokens, kv_dtype)
-        self._drafter = _drafter_for(draft, max_batch, cache_tokens)
+        self._engine = Engine(model, max_batch, cache_tokens, kv_dtype, draft)
+        self._drafter = _drafter_for(model, draft, max_batch, cache_tokens)
         self._ids, self._turns = itertools.count(), Turns()
         self._unreported: dict[int, Request] = {}  # those from `add` with news that `step` has not returned
         self._has_new_requests = False
@@ -259,10 +259,12 @@ class Generator:
             return routes.forced_logits(self._engine.make_room([*map(len, sequences)]), sequences, steps)
 
 
-def _drafter_for(draft: nn.Module | str | None, max_batch: int, cache_tokens: int | None) -> drafts.Drafter | None:
+def _drafter_for(
+    model: nn.Module, draft: nn.Module | str | None, max_batch: int, cache_tokens: int | None
+) -> drafts.Drafter | None:
     if isinstance(draft, nn.Module):
         check_supported(draft)
-        return drafts.DraftModel(Engine(draft, max_batch, cache_tokens, None))
+        return drafts.DraftModel(Engine(draft, max_batch, cache_tokens, None, model))
     if draft not in (None, "lookup"):
         raise ValueError(f'draft must be "lookup" or a loaded model; got {draft!r:.80}')
     return drafts.Lookup() if draft else None

@@ -10,6 +10,10 @@ from tpquant.engine.requests import Request
 from tpquant.engine.sampling import token_ids
 
 
+class NoTokenLeft(ValueError):
+    """A request's own settings rule out every token."""
+
+
 def adjusted(requests: list[Request], logits: Tensor, is_first_rank: bool) -> tuple[Tensor, dict[int, Exception]]:
     """Returns the logits to choose from, and by row the error of each request that can have no token."""
     rows = [row for row, request in enumerate(requests) if _is_adjusted(request)]
@@ -25,7 +29,7 @@ def adjusted(requests: list[Request], logits: Tensor, is_first_rank: bool) -> tu
             except Exception as error:  # a user's function, which fails its own request only
                 errors[row] = error
         if logits[row].max() == -math.inf:
-            errors.setdefault(row, ValueError("logit_bias, min_tokens and allowed_tokens leave no token to choose"))
+            errors.setdefault(row, NoTokenLeft("logit_bias, min_tokens and allowed_tokens leave no token to choose"))
     return logits, errors
 
 

@@ -140,7 +140,8 @@ def _top(logprobs: Tensor, count: int) -> list[list[tuple[int, float]]]:
         return []
     values, tokens = logprobs.topk(min(count + 1, logprobs.shape[-1]))
     for row in (values[:, 1:] == values[:, :-1]).any(-1).nonzero()[:, 0].tolist():  # topk breaks ties in any way
-        tokens[row] = logprobs[row].argsort(descending=True, stable=True)[: tokens.shape[-1]]
+        leading = (~(logprobs[row] < values[row, -1])).nonzero()[:, 0]  # NaN too
+        tokens[row] = leading[logprobs[row, leading].argsort(descending=True, stable=True)[: tokens.shape[-1]]]
     return [list(zip(*row))[:count] for row in zip(tokens.tolist(), values.tolist())]
 
 

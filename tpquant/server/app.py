@@ -2,29 +2,35 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import anyio
 from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
 
+from tpquant.engine.penalties import NoTokenLeft
 from tpquant.engine.results import Update
 from tpquant.server import protocol
 from tpquant.server.chat import Chat
 from tpquant.server.completions import Completions
 from tpquant.server.driver import Driver, Job
 from tpquant.server.endpoint import Endpoint, Served
-from tpquant.server.errors import ApiError
+from tpquant.server.errors import ApiError, for_the_client
 from tpquant.server.metrics import Metrics
 from tpquant.server.replies import Delta
 
-_UPLOAD_SECONDS = 60  # a request holds a place in the queue meanwhile
+_STALLED_SECONDS = 60  # for a body to arrive, or a piece of a reply to leave. The request holds its places meanwhile.
+_PIECE_BYTES = 1 << 16
+_THREADS = 4  # for tokenizing, grammars and large replies
 News = asyncio.Queue[tuple[Any, Any]]  # what a `Job` is told
 
 
@@ -98,7 +104,11 @@ class _Handling(Response):
 class _Service:
     def __init__(self, served: Served, driver: Driver, metrics: Metrics) -> None:
         self._served, self._driver, self._metrics = served, driver, metrics
-        self._places = 0
+        self._places, self._threads = 0, ThreadPoolExecutor(_THREADS)
+
+    def _in_a_thread(self, function: Callable[[], Any]) -> Awaitable[Any]:
+        """A hang-up drops work that has not begun. Work that has, still takes up its thread."""
+        return asyncio.wrap_future(self._threads.submit(function))
 
     def handling(self, request: Request, work: Work) -> Response:
         """Returns a response that does the work, and drops it as soon as the client hangs up."""
@@ -106,7 +116,9 @@ class _Service:
         async def run(scope: Scope, receive: Receive, send: Send) -> None:
             async def answer() -> None:
                 async with work(body, grow) as response:
-                    await response(scope, asyncio.Queue().get, send)  # the hang-up is watched for here
+                    await response(
+                        scope, asyncio.Queue().get, functools.partial(_in_pieces, send)
+                    )  # the hang-up is watched for here
 
             with self._in_the_queue() as grow:
                 body = await _body_of(request)
@@ -163,7 +175,7 @@ class _Service:
     async def generate(
         self, kind: Callable[[bytes, Served], Endpoint], body: bytes, grow: Grow
     ) -> AsyncIterator[Response]:
-        endpoint = await run_in_threadpool(kind, body, self._served)
+        endpoint = await self._in_a_thread(lambda: kind(body, self._served))
         grow(len(endpoint.sequences) - 1)
         with self._submitted(sequences=endpoint.sequences) as (job, news):
             async with contextlib.aclosing(self._deltas(endpoint, job, news)) as deltas:
@@ -174,7 +186,7 @@ class _Service:
                 sums = {index: Delta(is_first=True) for index in range(len(endpoint.replies))}
                 async for index, delta in deltas:
                     sums[index].extend(delta)
-                yield await run_in_threadpool(lambda: JSONResponse(endpoint.response(sums, job.fingerprint, True)))
+                yield await self._in_a_thread(lambda: JSONResponse(endpoint.response(sums, job.fingerprint, True)))
 
     async def _deltas(self, endpoint: Endpoint, job: Job, news: News) -> Any:
         """Yields each choice's index with what is new in it, until all have ended."""
@@ -189,9 +201,8 @@ class _Service:
                 if update.error:
                     metrics.finished.labels("error").inc()
                     unfinished -= 1
-                    raise (
-                        update.error if isinstance(update.error, ApiError) else ApiError(str(update.error), status=500)
-                    )
+                    is_the_callers = isinstance(update.error, ApiError | NoTokenLeft)
+                    raise ApiError(str(update.error), status=400 if is_the_callers else 500)
                 delta = reply.take(update)
                 metrics.generated_tokens.inc(len(delta.tokens))
                 if delta.is_first:
@@ -218,9 +229,22 @@ async def _events(endpoint: Endpoint, job: Job, deltas: Any) -> AsyncIterator[st
             yield event(endpoint.response({index: delta}, job.fingerprint, options.continuous_usage_stats))
         if options.include_usage:
             yield event(endpoint.response({}, job.fingerprint, has_usage=True))
-    except ApiError as error:  # the status has gone out
-        yield event(error.body)
+    except Exception as error:  # the status has gone out
+        yield event(for_the_client(error).body)
     yield "data: [DONE]\n\n"
+
+
+async def _in_pieces(send: Send, message: Message) -> None:
+    """Sends a body at the client's pace, and gives up on a client that has stopped reading."""
+    if not (body := message.get("body")):
+        return await send(message)
+    for start in range(0, len(body), _PIECE_BYTES):
+        has_more = start + _PIECE_BYTES < len(body) or message.get("more_body", False)
+        piece = {**message, "body": body[start : start + _PIECE_BYTES], "more_body": has_more}
+        with anyio.move_on_after(_STALLED_SECONDS) as waiting:
+            await send(piece)
+        if waiting.cancelled_caught:
+            raise ClientDisconnect
 
 
 async def _body_of(request: Request) -> bytes:
@@ -237,6 +261,6 @@ async def _body_of(request: Request) -> bytes:
         return bytes(body)
 
     try:
-        return await asyncio.wait_for(read(), _UPLOAD_SECONDS)
+        return await asyncio.wait_for(read(), _STALLED_SECONDS)
     except asyncio.TimeoutError:
-        raise ApiError(f"the body did not arrive within {_UPLOAD_SECONDS} s", status=408) from None
+        raise ApiError(f"the body did not arrive within {_STALLED_SECONDS} s", status=408) from None

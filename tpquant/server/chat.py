@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from typing import Any
 
 from tpquant.server import grammar, protocol
@@ -27,6 +28,8 @@ class Chat(Endpoint):
         self._may_call = bool(request.tools) and request.tool_choice == "auto"
         self._must_call = request.tool_choice not in ("auto", "none")
         self._grammar = self._chosen_grammar()
+        self._fits = grammar.checker_of_calls([t.function for t in request.tools if self._may_call], served.vocabulary)
+        self._date = time.strftime("-%Y%m%d") if served.encoder.tells_the_date else ""
         top_count, most_calls = request.top_logprobs if request.logprobs else None, math.inf
         if self._may_call and not request.parallel_tool_calls:
             most_calls = 1
@@ -40,10 +43,10 @@ class Chat(Endpoint):
         remedy = 'Pass tool_choice "required", or name a function'
         if self._may_call and TOOL_CALLS not in (self.served.response_template or {}).get("fields", ()):
             raise ApiError(f"the server cannot parse this model's calls without --response-template. {remedy}", "tools")
-        if self._may_call and any(function.strict for function in functions):
-            raise ApiError(f"strict cannot be enforced on a call that the model chooses to make. {remedy}", "tools")
         if not self._must_call:
             return shape
+        if request.stop:
+            raise ApiError("a call that is required cannot end at a stop string", "stop")
         if isinstance(choice := request.tool_choice, protocol.NamedTool):
             functions = [function for function in functions if function.name == choice.function.name]
         if not functions:
@@ -56,16 +59,16 @@ class Chat(Endpoint):
         detokenizer = Detokenizer(vocabulary, request.skip_special_tokens, before)
         if self._must_call:
             return ForcedCallsReader(detokenizer)
-        if self._grammar or template is None or not (self._may_call or request.skip_special_tokens):
+        if self._grammar or template is None:
             return PlainReader(detokenizer)
         fields = {name: field for name, field in template["fields"].items() if name != TOOL_CALLS or self._may_call}
         parser = vocabulary.tokenizer.get_response_parser(
             template | {"fields": fields}, prefix=prompt.ids, tools=tools_of(request), token_ids=True
         )
-        return ParsingReader(parser, detokenizer)
+        return ParsingReader(parser, detokenizer, self._fits, vocabulary.special if request.skip_special_tokens else {})
 
     def response(self, deltas: dict[int, Delta], fingerprint: str, has_usage: bool) -> dict[str, Any]:
-        body = super().response(deltas, fingerprint, has_usage)
+        body = super().response(deltas, fingerprint + self._date, has_usage)
         # Where vLLM has them.
         shared = {name: choice.pop(name, None) for choice in body["choices"] for name in _ONCE_A_RESPONSE}
         return body | {name: value for name, value in shared.items() if value is not None}

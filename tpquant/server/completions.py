@@ -5,6 +5,7 @@ from typing import Any
 
 from tpquant.server import grammar, protocol
 from tpquant.server.endpoint import Endpoint, Served
+from tpquant.server.errors import ApiError
 from tpquant.server.prompts import Prompt
 from tpquant.server.readers import PlainReader, Reader
 from tpquant.server.replies import Delta, Reply, Token
@@ -18,11 +19,14 @@ class Completions(Endpoint):
     def __init__(self, body: bytes, served: Served) -> None:
         super().__init__(request := protocol.parse(protocol.CompletionRequest, body), served)
         prompts = served.encoder.prompts(request, served.most_sequences // request.n)
+        if request.best_of not in (None, request.n):
+            raise ApiError("best_of is not supported, unless it equals n", "best_of", code="unsupported_parameter")
         shape = grammar.for_format(request.response_format, served.vocabulary)
         scores_prompt = request.echo and request.logprobs is not None
         self.prepare(prompts, "prompt", request.max_tokens, request.logprobs, shape, scores_prompt)
-        for reply in self.replies if request.echo else ():
-            reply.prompt = self._with_text(reply.prompt)
+        for index, prompt in enumerate(map(self._with_text, prompts) if request.echo else ()):
+            for reply in self.replies[index * request.n : (index + 1) * request.n]:
+                reply.prompt = prompt
 
     def reader(self, prompt: Prompt) -> Reader:
         return PlainReader(Detokenizer(self.served.vocabulary, self.request.skip_special_tokens, prompt.ids))

@@ -1,6 +1,7 @@
 """The loop that every rank runs. The first takes work from the HTTP thread, and forwards it to the others."""
 
 import dataclasses
+import gc
 import queue
 import time
 from collections import deque
@@ -142,15 +143,24 @@ class Driver:
         if orders.weights:
             error = self.weights.load(orders.weights)
             self._generator.close()
+            gc.unfreeze()  # the Generator's copy of the model has cycles, and holds the old weights
+            gc.collect()
+            gc.freeze()
             for job in jobs:
                 job.fingerprint = self.weights.fingerprint
                 job.report(None, error and ApiError(f"the old weights stay, since {error}", "path"))
         for place, sequences in enumerate(orders.jobs):
             job = jobs[place] if jobs else Job(lambda index, news: None, sequences)
             job.fingerprint = self.weights.fingerprint
-            for index, (prompt, settings, allowed_tokens) in enumerate(job.sequences):
-                job.ids.append(self._generator.add(prompt, **settings, allowed_tokens=allowed_tokens))
-                self._running |= {job.ids[-1]: (job, index)} if jobs else {}
+            try:
+                for prompt, settings, allowed_tokens in job.sequences:
+                    job.ids.append(self._generator.add(prompt, **settings, allowed_tokens=allowed_tokens))
+            except ValueError as refusal:  # every rank gets it
+                for request_id in job.ids:
+                    self._generator.abort(request_id)
+                job.report(None, ApiError(str(refusal)))
+            else:
+                self._running |= {request_id: (job, index) for index, request_id in enumerate(job.ids) if jobs}
 
     def _step(self) -> None:
         for update in self._generator.step():

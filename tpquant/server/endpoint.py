@@ -17,7 +17,7 @@ from tpquant.server.readers import Reader
 from tpquant.server.replies import Delta, Reply, Token
 from tpquant.server.text import Vocabulary
 
-_PASSED_ON = {"temperature", "top_p", "min_p", "min_tokens", "cache_salt"}
+_PASSED_ON = {"temperature", "min_p", "min_tokens", "cache_salt"}
 _PASSED_ON |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
@@ -88,8 +88,11 @@ class Endpoint:
             raise ApiError("a schema decides where a reply ends, so it goes with neither ignore_eos nor min_tokens")
         scores_prompt |= request.prompt_logprobs is not None
         tops = max(top_count or 0, request.prompt_logprobs or 0)
-        scored = sum(len(prompt.ids) * scores_prompt + most * (top_count is not None or tops > 0) for prompt in prompts)
-        if scored * request.n * (tops + 1) > MOST_LOGPROBS:
+        room = MOST_LOGPROBS // (request.n * (tops + 1)) - sum(len(prompt.ids) for prompt in prompts) * scores_prompt
+        if top_count is not None or tops:
+            most = max(min(most, room), 1) if max_tokens is None else most
+            room -= most * len(prompts)
+        if room < 0:
             raise ApiError(f"the reply could have over {MOST_LOGPROBS} log-probabilities; lower max_tokens", "logprobs")
         settings = self._settings(max(most, 1)) | {"top_logprobs": tops, "prompt_logprobs": scores_prompt}
         try:
@@ -103,7 +106,7 @@ class Endpoint:
             seed = secrets.randbits(63) if request.seed is None else request.seed + (index << 65)
             self.sequences.append(Sequence(prompt.ids, settings | {"seed": seed}, grammar and grammar.copy()))
             ends = settings["stop_token_ids"]
-            self.replies.append(Reply(prompt, self.reader(prompt), request.stop, ends, most, most_calls))
+            self.replies.append(Reply(prompt, self.reader(prompt), request, ends, most, most_calls))
 
     def _settings(self, max_new_tokens: int) -> dict[str, Any]:
         request = self.request
@@ -112,7 +115,8 @@ class Endpoint:
         biases = {int(token): -math.inf if bias == -100 else bias for token, bias in request.logit_bias.items()}
         return request.model_dump(include=_PASSED_ON) | {
             "max_new_tokens": max_new_tokens,
-            "top_k": max(request.top_k, 0),
+            "top_k": max(request.top_k, 0) if request.top_p else 1,  # a top_p of 0 leaves the likeliest token
+            "top_p": request.top_p or 1.0,
             "stop_token_ids": [*ends, *request.stop_token_ids],
             "logit_bias": biases,
             "raw_logprobs": not request.logprobs_after_temperature,

@@ -1,6 +1,9 @@
 """Errors in OpenAI's form."""
 
+import traceback
 from typing import Any
+
+from tpquant._support.log import logger
 
 
 class ApiError(Exception):
@@ -15,3 +18,11 @@ class ApiError(Exception):
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, "invalid_request_error")
         kind = "server_error" if self.status >= 500 else kind
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def for_the_client(error: Exception) -> ApiError:
+    """Logs an error that nobody expected, but not its message, which could hold a prompt."""
+    if isinstance(error, ApiError):
+        return error
+    logger.error("a request raised %s:\n%s", type(error), "".join(traceback.format_tb(error.__traceback__)))
+    return ApiError(f"the server failed with {type(error).__name__}", status=500)

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import platform
+from importlib import metadata
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 
 from tpquant._support import torch_private
@@ -28,7 +28,7 @@ _ELEMENTS_AT_A_TIME = 1 << 18
 def fingerprint(model: Any, group: Group, settings: Any) -> str:
     """Returns one text for any world size, file layout or path, unless `settings` has those. Every rank calls it."""
     configs = [model.config, *getattr(model, "peft_config", {}).values()]
-    software = __version__, torch.__version__, transformers.__version__
+    software = __version__, torch.__version__, *map(metadata.version, ("transformers", "tokenizers", "llguidance"))
     kernels = sorted(set(exchange(_kind_of_kernels(model.device), group)))
     parts = _weights(model, group), [_used(config.to_dict()) for config in configs], software, kernels, settings
     return "fp_" + hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]

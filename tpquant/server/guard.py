@@ -2,16 +2,14 @@
 
 import hmac
 import re
-import traceback
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tpquant._support.log import logger
 from tpquant.server.address import is_loopback
-from tpquant.server.errors import ApiError
+from tpquant.server.errors import ApiError, for_the_client
 from tpquant.server.metrics import Metrics
 
 _HOST = re.compile(r"(?:\[([0-9a-f:]+)\]|([^:]+))(?::[0-9]+)?")
@@ -36,10 +34,8 @@ class Guard:
             await self._app(scope, receive, counting)
         except ClientDisconnect:
             pass
-        except Exception as error:
-            if not isinstance(error, ApiError):  # its message could hold a prompt
-                logger.error("a request raised %s:\n%s", type(error), "".join(traceback.format_tb(error.__traceback__)))
-                error = ApiError(f"the server failed with {type(error).__name__}", status=500)
+        except Exception as raised:
+            error = for_the_client(raised)
             if not has_started:
                 headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
                 await JSONResponse(error.body, error.status, headers)(scope, receive, counting)

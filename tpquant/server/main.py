@@ -63,7 +63,7 @@ def serve(
     with contextlib.closing(Generator(model, options.max_batch, options.cache_tokens, draft, kv_dtype)) as generator:
         context = generator._start_serving(_LONGEST_CONTEXT)
         words = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
-        settings: list[Any] = [words, tokenizer.chat_template, template, ends, kv_dtype]
+        settings: list[Any] = [words, tokenizer.special_tokens_map, tokenizer.chat_template, template, ends, kv_dtype]
         if not (is_exact := has_exact_preset(model)):
             threads = exchange((torch.get_num_threads(), native.instruction_set()), group)
             settings += [threads, options.max_batch, options.cache_tokens, type(draft)]

@@ -2,16 +2,15 @@
 
 import inspect
 import json
-import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jinja2
 import pydantic_core
+from transformers.utils.chat_template_utils import _get_template_variables
 
 from tpquant.engine import limits
 from tpquant.server.errors import ApiError
-from tpquant.server.protocol import ChatRequest, CompletionRequest, Message
+from tpquant.server.protocol import ChatRequest, CompletionRequest, Message, objects_in
 
 
 class Prompt(NamedTuple):
@@ -27,6 +26,7 @@ class Encoder:
         # A request may set a template's variables, but no option of the call, and nothing that the call sets itself.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, *tokenizer.special_tokens_map}
         self._reserved |= {"self", "messages", "conversations", "raise_exception", "strftime_now", "range", "namespace"}
+        self.tells_the_date = "strftime_now" in str(tokenizer.chat_template)
         tokenizer("")  # the first call settles its settings, after which threads only read them
 
     def too_long(self, count: int | str, param: str) -> ApiError:
@@ -61,13 +61,14 @@ class Encoder:
         variables = self._variables(request, tools)
         self._check_length(json.dumps([messages, tools, variables], ensure_ascii=False), "messages", slack=8)
         # transformers protects the values of a dict, and not its keys.
-        if any(token in key for key in set(_keys([messages, tools])) for token in self._added_tokens):
+        keys = "\n".join({key for part in objects_in([messages, tools]) for key in part})
+        if any(token in keys for token in self._added_tokens):
             raise ApiError("a key in a tool's schema or arguments spells one of the model's control tokens", "tools")
         adds_prompt = request.add_generation_prompt
         options = {"add_generation_prompt": not request.continue_final_message if adds_prompt is None else adds_prompt}
         options |= {"continue_final_message": request.continue_final_message, **variables}
         text = self._render(messages, tools=tools, tokenize=False, **options)
-        if tools and any(tool["function"]["name"] not in text for tool in tools):
+        if tools and text == self._render(messages, tokenize=False, **options):
             raise ApiError("this model's chat template does not show it the tools; see --chat-template", "tools")
         self._check_length(text, "messages")
         return Prompt(self._render(messages, tools=tools, sanitize_control_tokens=True, return_dict=False, **options))
@@ -82,7 +83,7 @@ class Encoder:
         effort = {} if request.reasoning_effort is None else {"reasoning_effort": request.reasoning_effort}
         variables, template = request.chat_template_kwargs | effort, self._tokenizer.get_chat_template(None, tools)
         for name in variables:
-            if name in self._reserved or name.endswith("_token") or not re.search(rf"\b{re.escape(name)}\b", template):
+            if name in self._reserved or name.endswith("_token") or name not in _get_template_variables(template):
                 param = name if name in effort else "chat_template_kwargs"
                 raise ApiError(f"{name} is not a setting of this model's chat template", param)
         return variables
@@ -111,10 +112,3 @@ def _as_dict(message: Message) -> dict[str, Any]:
         function = {"name": call.function.name, "arguments": arguments}
         fields.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
     return fields
-
-
-def _keys(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _keys(item)

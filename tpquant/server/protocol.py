@@ -1,5 +1,6 @@
 """The requests that the server takes, and their limits. Any other field is an error."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -33,6 +34,7 @@ class Fields(pydantic.BaseModel):
 class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
 
 
 class JsonSchema(Fields):
@@ -55,14 +57,22 @@ class Generation(Fields):
     """What completions and chats share."""
 
     model: str | None = None
-    user: str = ""  # names the caller, and asks for nothing
+    # These label a request, or ask for what it gets anyway.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: dict[str, str] = {}
+    service_tier: Literal["auto", "default"] = "auto"
+    # These shape the reply.
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
     temperature: float = Field(1.0, ge=0)
     top_p: float = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=1024
+    )
     stop: Annotated[
         Items[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=32), BeforeValidator(_listed)
     ] = []
@@ -89,7 +99,7 @@ class CompletionRequest(Generation):
     max_tokens: int = Field(16, ge=0)
     logprobs: TopCount | None = None
     echo: bool = False
-    best_of: Literal[1] = 1
+    best_of: int | None = None
     add_special_tokens: bool = True
 
 
@@ -101,6 +111,7 @@ class TextPart(Fields):
 class CalledFunction(Fields):
     name: str
     arguments: str
+    parsed_arguments: Any = None  # the openai package's copy of them
 
 
 class ToolCall(Fields):
@@ -122,6 +133,7 @@ class Message(Fields):
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
     annotations: list[Any] = Field([], max_length=0)
+    parsed: Any = None  # the openai package's copy of the content
 
 
 class Function(Fields):
@@ -154,6 +166,7 @@ class ChatRequest(Generation):
     tools: Items[Tool] = Field([], max_length=128)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    modalities: list[Literal["text"]] = []
     store: Literal[False] = False
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[Name, bool | int | float | str | None] = Field({}, max_length=32)
@@ -183,3 +196,12 @@ def parse(kind: type[Parsed], body: bytes) -> Parsed:
         if first["type"] == "extra_forbidden":
             raise ApiError(f"{where} is not supported", where, code="unsupported_parameter") from None
         raise ApiError(f"{where}: {first['msg']}", where) from None
+
+
+def objects_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Yields every object in a JSON value, at any depth."""
+    waiting = [value]
+    while waiting:
+        if isinstance(value := waiting.pop(), dict):
+            yield value
+        waiting += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()

@@ -1,6 +1,8 @@
 """Reads a reply's tokens as its parts: content, reasoning and tool calls."""
 
+import functools
 import json
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from transformers.utils.chat_parsing import ResponseParser
@@ -48,14 +50,23 @@ class ForcedCallsReader:
 
 
 class ParsingReader:
-    """For a reply in the model's own format. From a tool call that cannot be parsed onwards, all is content."""
+    """For a reply in the model's own format. From a tool call that cannot be parsed onwards, all is content.
 
-    def __init__(self, parser: ResponseParser, detokenizer: Detokenizer) -> None:
+    Args:
+        fits: Whether a call is valid. One that is not counts as not parsed.
+        skipped: The text of each special token that is to be left out, by id.
+    """
+
+    def __init__(
+        self, parser: ResponseParser, detokenizer: Detokenizer, fits: Callable[[Any], bool], skipped: dict[int, str]
+    ) -> None:
+        self._fits, self._skipped, self._seen = fits, skipped, set[str]()
         self._parser: ResponseParser | None = parser
         self._detokenizer, self._unsent = detokenizer, ""
 
     def feed(self, token: int) -> list[Part]:
         self._unsent += self._detokenizer.feed(token)
+        self._seen |= {self._skipped[token]} if token in self._skipped else set()
         return self._parts(lambda parser: parser.feed([token]))
 
     def flush(self) -> list[Part]:
@@ -67,13 +78,16 @@ class ParsingReader:
         try:
             for event in events_of(self._parser) if self._parser else ():
                 if event["type"] == "region_chunk" and event["field"] in _TEXT_FIELDS:
-                    parts.append((_TEXT_FIELDS[event["field"]], event["text"]))
-                    self._unsent = self._unsent.partition(event["text"])[2]
+                    if text := functools.reduce(lambda text, each: text.replace(each, ""), self._seen, event["text"]):
+                        parts.append((_TEXT_FIELDS[event["field"]], text))
+                        self._unsent = self._unsent.partition(text)[2]
                 elif event["type"] == "region_close" and event["field"] == TOOL_CALLS:
                     calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                    parts += [(TOOL_CALLS, _function(call["function"])) for call in calls]
+                    if not all(map(self._fits, functions := [_function(call["function"]) for call in calls])):
+                        raise ValueError("a call does not fit its schema")
+                    parts += [(TOOL_CALLS, function) for function in functions]
                     self._unsent = ""
-        except (LookupError, RecursionError, TypeError, ValueError):
+        except Exception:  # a model can write anything
             self._parser = None
         if self._parser is None:
             parts, self._unsent = [*parts, (CONTENT, self._unsent)], ""

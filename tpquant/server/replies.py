@@ -6,6 +6,7 @@ from typing import Any
 
 from tpquant.engine.results import Update
 from tpquant.server.prompts import Prompt
+from tpquant.server.protocol import Generation
 from tpquant.server.readers import CONTENT, REASONING, Part, Reader
 from tpquant.server.text import StopStrings
 
@@ -50,7 +51,7 @@ class Reply:
         self,
         prompt: Prompt,
         reader: Reader,
-        stops: list[str],
+        request: Generation,
         end_tokens: list[int],
         most_tokens: int,
         most_calls: float,
@@ -58,7 +59,8 @@ class Reply:
         self.prompt, self.scored_prompt = prompt, list[Token]()
         self.count = self.cached_tokens = 0
         self.finish_reason: str | None = None
-        self._reader, self._stops, self._end_tokens = reader, StopStrings(stops), end_tokens
+        self._reader, self._stops, self._end_tokens = reader, StopStrings(request.stop), end_tokens
+        self._least_tokens = request.min_tokens
         self._most_tokens, self._most_calls = most_tokens, most_calls
         self._characters = self._calls = 0
         self._tokens: list[int] = []
@@ -89,7 +91,7 @@ class Reply:
     def _add(self, parts: list[Part], delta: Delta) -> None:
         for kind, value in parts:
             if kind == CONTENT:
-                delta.content += self._stops.feed(value)
+                delta.content += self._stops.feed(value) if self.count > self._least_tokens else value
                 self._characters += len(value)
             elif kind == REASONING:
                 delta.reasoning += value

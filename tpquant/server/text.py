@@ -1,5 +1,6 @@
 """Turns token ids into text as they come."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -7,6 +8,7 @@ import llguidance.hf
 from tokenizers.decoders import DecodeStream
 
 _CONTEXT = 4  # tokens before a text, which decide whether it starts with a space
+_MOST_HELD = 64  # tokens of broken characters. Each new one has them all decoded again.
 
 
 class Vocabulary:
@@ -25,6 +27,9 @@ class Vocabulary:
             end_tokens,
         )
         self._letter = self.backend.encode("a", add_special_tokens=False).ids
+        self.special = {
+            token: added.content for token, added in tokenizer.added_tokens_decoder.items() if added.special
+        }
         self._spellings: dict[int, tuple[str, bytes]] = {}
 
     @functools.cached_property
@@ -56,9 +61,15 @@ class Detokenizer:
         self._held: list[int] = []
 
     def feed(self, token: int) -> str:
-        text = self._stream.step(self._backend, token)
-        self._held = [*self._held, token] if text is None else []
-        return text or ""
+        self._held.append(token)
+        # It raises a bare Exception when bytes that are no UTF-8 spoil a character that it has given out.
+        with contextlib.suppress(Exception):
+            if (text := self._stream.step(self._backend, token)) is not None:
+                self._held = []
+            if len(self._held) < _MOST_HELD:
+                return text or ""
+        self._stream = DecodeStream(None, self._skips_special)
+        return self.flush()
 
     def flush(self) -> str:
         held, self._held = self._held, []
