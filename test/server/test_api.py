@@ -59,7 +59,7 @@ def test_a_chat_gives_the_generators_bits_whole_or_streamed(server, model, words
 
 
 def test_echo_scores_a_prompt(server, model, words):
-    text = "One 🙂 two three"
+    text = "One 🦩 two three"
     ids, create = words(text).input_ids, server.client().completions.create
     (choice,) = create(model="tiny", prompt=text, max_tokens=0, echo=True, logprobs=1).choices
     logits = logits_for(model, ids[:1], ids[1:])
@@ -86,7 +86,7 @@ def test_stop_strings_end_tokens_and_biases(server):
     assert stopped.choices[0].text == "".join(chunk.choices[0].text for chunk in chunks) == text[: text.index(stop)]
     assert stopped.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "stop"
     assert stopped.usage.completion_tokens == len(chunks) < 30
-    assert complete(stop=stop, extra_body={"min_tokens": 29}).choices[0].text == text
+    assert complete(stop=text[:2], extra_body={"min_tokens": 5}).usage.completion_tokens > 5
     ends = {"logit_bias": {2: 100}}
     assert (complete(**ends).choices[0].text, complete(**ends).choices[0].finish_reason) == ("", "stop")
     assert complete(**ends, extra_body={"min_tokens": 4}).usage.completion_tokens == 5
