@@ -47,7 +47,7 @@ def extend(requests: list[Request], logits: Tensor, groups: list[Group]) -> None
     """Appends a token to each request, or fails it."""
     adjusted, errors = penalties.adjusted(requests, logits, is_first_rank=not any(group.rank for group in groups))
     tokens = _chosen(requests, adjusted)
-    results, tops = logits.new_empty(len(requests), 2, dtype=torch.float64), {}
+    results, tops = logits.new_empty(len(requests), 2, dtype=torch.float64), dict[int, Any]()
     for temperature, rows in _grouped(requests, lambda request: request.sampling.reported_temperature):
         logprobs, theirs = kernels.softmax(_selected(logits, rows), temperature, True), _selected(tokens, rows)
         results[_index(rows)] = torch.cat([theirs.double(), logprobs.gather(-1, theirs)], -1)
@@ -96,7 +96,7 @@ def _first_ranks(values: Tensor, groups: list[Group]) -> list[list[float]]:
 def _chosen(requests: list[Request], logits: Tensor, ahead: list[int] | None = None) -> Tensor:
     """Returns a token for each row, as `[rows, 1]`."""
 
-    def method(request: Request) -> tuple[float, int, float, float]:
+    def method(request: Request) -> tuple[Any, ...]:
         sampling = request.sampling
         cuts = (sampling.top_k, sampling.top_p, sampling.min_p) if sampling.temperature else (0, 1, 0)
         return float(sampling.temperature), *cuts

@@ -74,7 +74,8 @@ def checked_sampling(settings: dict[str, Any], vocabulary: int) -> Sampling:
         if not isinstance(biases, Mapping):
             raise TypeError(f"logit_bias must be a dict from token ids to numbers; got {biases!r:.80}")
         biases = dict(zip(token_ids("logit_bias", list(biases), vocabulary), biases.values()))
-    return Sampling(**settings | {"stop_token_ids": tuple(sorted(stops)), "logit_bias": biases})
+    checked: dict[str, Any] = {"stop_token_ids": tuple(sorted(stops)), "logit_bias": biases}
+    return Sampling(**settings | checked)
 
 
 def check_count(name: str, value: Any, minimum: int, maximum: float = math.inf) -> None:

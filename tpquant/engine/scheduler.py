@@ -129,7 +129,7 @@ class Scheduler:
     def _longest_prefix(self, request: Request) -> tuple[int, list[PageTable], int | None]:
         """Returns how many of its pages need not be computed, those that the next token sees, and their state."""
         for count in range(request.first_wanted // self._page, 0, -1) if self._page else ():
-            checkpoint = self._checkpoints and self._checkpoints.find(self._content(request, count - 1))
+            checkpoint = self._checkpoints.find(self._content(request, count - 1)) if self._checkpoints else None
             if self._checkpoints and checkpoint is None:
                 continue
             tables = [table for pool in self.pools if (table := self._found(pool, request, count))]

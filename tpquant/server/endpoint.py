@@ -94,7 +94,8 @@ class Endpoint:
             room -= most * len(prompts)
         if room < 0:
             raise ApiError(f"the reply could have over {MOST_LOGPROBS} log-probabilities; lower max_tokens", "logprobs")
-        settings = self._settings(max(most, 1)) | {"top_logprobs": tops, "prompt_logprobs": scores_prompt}
+        settings = self._settings(max(most, 1))
+        settings.update(top_logprobs=tops, prompt_logprobs=scores_prompt)
         try:
             checked_sampling(settings, served.vocabulary.size)
             for prompt in prompts:

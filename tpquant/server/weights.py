@@ -105,7 +105,7 @@ def _kind_of_adapter(files: list[Path]) -> Any:
 
 def _outline(model: Any) -> dict[str, Any]:
     """Returns what each weight is tied to, and its format."""
-    outline = {}
+    outline: dict[str, Any] = {}
     for slots in modules.stored_slots(model):
         local = torch_private.stored_local(slots[0].get())
         kind = (local.format.as_configured(), local.grid) if isinstance(local, QuantizedTensor) else None
