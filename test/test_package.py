@@ -14,7 +14,7 @@ REGISTERING = re.compile(
     r"|Interface\.register|sys\.(modules\.setdefault|meta_path\.)|mock\.patch"
 )
 MAY_WRITE = (
-    *("_support/patches.py", "_support/torch_private.py"),
+    *("_support/patches.py", "_support/torch_private/"),
     *("nn/state.py", "nn/dispatch.py", "migrations.py"),  # only tpquant's own attribute and `forward`
     *("nn/shallow_copy.py", "checkpoint/hf/", "parallel/plan/trace/"),  # only into models that tpquant has built
     *("_support/rebinding.py", "invariant/fusion.py"),  # only into their own copies of a function or a module

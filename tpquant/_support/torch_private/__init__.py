@@ -1,11 +1,11 @@
-"""The private torch names that tpquant calls, so that a new torch release is dealt with in one place."""
+"""The private torch names that tpquant calls, so that a new torch release is dealt with in one place.
 
-import contextlib
+modes.py has those for what watches or changes ops. Callers reach them through this package too.
+"""
+
 import datetime
 import functools
-import inspect
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,23 +17,21 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only as map_tensors
 
+from tpquant._support.torch_private.modes import *  # noqa: F403
+
 __all__ = ["StridedShard", "TorchDispatchMode", "map_tensors", "return_and_correct_aliasing"]
 
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 functional_collectives = torch.ops._c10d_functional
-without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 scaled_mm = torch._scaled_mm
-without_torch_functions = torch._C.DisableTorchFunction
 assume = torch._check
 assert_on_device = torch._assert_async
-no_torch_function = torch._C._disabled_torch_function_impl
 DropoutBase = torch.nn.modules.dropout._DropoutNd
 
 # torch 2.13 renamed these two, and warns of the old names.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def make_wrapper(cls: type, like: Any, dtype: torch.dtype, shape: Any = None, stride: Any = None) -> Any:
@@ -54,40 +52,6 @@ def make_wrapper(cls: type, like: Any, dtype: torch.dtype, shape: Any = None, st
 def make_wrapper_subclass(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """Returns a contiguous CPU tensor of a subclass, with no data."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"), storage_size=0)
-
-
-def is_observed() -> bool:
-    """Returns whether anything watches or changes eager ops: a mode, a transform, autocast, a tracer, a profiler."""
-    C = torch._C
-    return bool(
-        C._len_torch_dispatch_stack()
-        or C._is_any_autocast_enabled()
-        or C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
-    )
-
-
-def function_modes() -> list[Any]:
-    """Returns this thread's torch function modes, the outermost first."""
-    return [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
-
-
-def set_function_modes(modes: list[Any]) -> None:
-    for _ in range(torch._C._len_torch_function_stack()):
-        torch._C._pop_torch_function_stack()
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
-
-
-def call_in_dispatch_mode(mode: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function in a mode. `with mode` would also set flags for the whole process, which threads garble."""
-    torch._C._push_on_torch_dispatch_stack(mode)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
 
 
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
@@ -118,48 +82,10 @@ def returns_tensors(name: str) -> bool:
     return any("Tensor" in str(result.type) for schema in schemas for result in schema.returns)
 
 
-def has_custom_modes() -> bool:
-    """Returns whether a torch function or dispatch mode is active, other than that of a default device."""
-    return bool(torch._C._len_torch_dispatch_stack()) or any(
-        type(mode).__module__ != "torch.utils._device" for mode in function_modes()
-    )
-
-
 def uncompiled(function: Any) -> Any:
     """Returns what `torch.compile` was given, if it returned this function."""
     is_compiled = "_torchdynamo_orig_callable" in getattr(function, "__dict__", ())
     return torch._dynamo.eval_frame.innermost_fn(function) if is_compiled else function
-
-
-@contextlib.contextmanager
-def without_modes() -> Iterator[None]:
-    """Hides the ops that run meanwhile from every function mode, dispatch mode and tensor subclass."""
-    with without_torch_functions(), torch._C._DisableTorchDispatch():
-        yield
-
-
-def is_in_a_compiled_graph() -> bool:
-    """Returns whether the code that `torch.compile` made is among the callers. Modes stay on while it runs."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return any(frame.f_code.co_filename.endswith("runtime_wrappers.py") for frame in frames)
-
-
-def is_transformed() -> bool:
-    """Returns whether `torch.func` or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or is_differentiating_forward()
-
-
-def is_differentiating_forward() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
-
-
-def has_tangent(tensor: Tensor) -> bool:
-    return is_differentiating_forward() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def is_plain_eager() -> bool:
-    """Returns whether tensors have their values, and nothing traces or transforms what is done with them."""
-    return not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or is_transformed())
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
