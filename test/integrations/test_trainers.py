@@ -85,6 +85,13 @@ def test_a_straight_through_model(kind, base, tmp_path):
     assert_same_state(tpquant.load(tmp_path / "checkpoint-3").state_dict(), model.state_dict())
 
 
+def test_straight_through_experts_are_resumed(tmp_path):
+    models = [quantize_for_training_(grpo.policy("experts", num_hidden_layers=1), "int8-exact") for _ in range(2)]
+    trainer_for("Trainer", models[0], tmp_path).train()
+    trainer_for("Trainer", models[1], tmp_path).train(str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(models[1].state_dict(), models[0].state_dict())
+
+
 def assert_the_fused_head_is_the_head(make, reference=None):
     model, reference = make(), reference or make()
     add_fused_lm_head(model.get_base_model() if isinstance(model, peft.PeftModel) else model)

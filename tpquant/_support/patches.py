@@ -191,9 +191,13 @@ def wrap_dequantize(wrapper: Callable[..., Any]) -> None:
     wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel.dequantize", wrapper)
 
 
-def wrap_training(wrapper: Callable[..., Any]) -> None:
-    """Wraps `Trainer.train`. Its own check of a quantized model likewise sees only `from_pretrained`'s."""
-    wrapt.wrap_function_wrapper("transformers.trainer", "Trainer.train", wrapper)
+def wrap_trainer(*, train: Any, resume: Any, load_best: Any) -> None:
+    """Puts these `wrapt` wrappers on transformers' `Trainer`."""
+    # Its own check of a quantized model sees only what `from_pretrained` has quantized.
+    wrapt.wrap_function_wrapper("transformers.trainer", "Trainer.train", train)
+    # It saves stacked experts one by one, and passes over those names when it loads.
+    wrapt.wrap_function_wrapper("transformers.trainer", "Trainer._load_from_checkpoint", resume)
+    wrapt.wrap_function_wrapper("transformers.trainer", "Trainer._load_best_model", load_best)
 
 
 def wrap_trl(*, reading_the_head: Any, distillation_loss: Any) -> None:

@@ -1,12 +1,17 @@
-"""Stops transformers' `Trainer`, and so TRL's trainers, from training a quantized model that would hardly learn."""
+"""Has transformers' `Trainer`, and so TRL's, refuse a model with nothing to train, and resume one with a recipe."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from tpquant._support import patches
+from tpquant.checkpoint.io.file_names import INDEX, WEIGHTS
+from tpquant.checkpoint.io.safetensors_reader import read_headers
+from tpquant.checkpoint.update import update_weights_
 from tpquant.nn import modules
 from tpquant.nn.weights import default_filter, is_quantized
+from tpquant.quantize import is_low_precision
 
 
 def _train(train: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
@@ -34,4 +39,25 @@ def _nothing_to_train(model: nn.Module) -> str | None:
     return "only the likes of norms and embeddings would change (to train just some of those, freeze the others)"
 
 
-patches.wrap_training(_train)
+def _resume(load: Any, trainer: Any, args: Any, kwargs: Any) -> None:
+    if not _load_floats(trainer, args[0] if args else kwargs["resume_from_checkpoint"]):
+        load(*args, **kwargs)
+
+
+def _load_best(load: Any, trainer: Any, args: Any, kwargs: Any) -> None:
+    if not _load_floats(trainer, trainer.state.best_model_checkpoint):
+        load(*args, **kwargs)
+
+
+def _load_floats(trainer: Any, folder: str) -> bool:
+    """Loads a model that has a recipe, or returns False. `Trainer` would skip what it has saved under other names."""
+    model, files = trainer.model, [path for name in (WEIGHTS, INDEX) if (path := Path(folder, name)).exists()]
+    has_recipe = is_low_precision(model) and not any(map(is_quantized, model.parameters()))
+    if not (has_recipe and files) or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        return False
+    entries, _ = read_headers(files[0])
+    update_weights_(model, ((name, entry.read()) for name, entry in entries.items()))
+    return True
+
+
+patches.wrap_trainer(train=_train, resume=_resume, load_best=_load_best)
