@@ -14,7 +14,7 @@ from tpquant.checkpoint.hf.checkpoint import open_checkpoint
 from tpquant.checkpoint.io.file_names import INDEX
 from tpquant.checkpoint.io.paths import holds_weights_of
 from tpquant.checkpoint.io.weight_files import weight_files
-from tpquant.checkpoint.load import WeightLoader, load
+from tpquant.checkpoint.load import NO_CONFIG, WeightLoader, load
 from tpquant.checkpoint.save import write_checkpoint
 from tpquant.cli import common, prompts
 from tpquant.formats.configs import PRESETS, Int4Config
@@ -80,7 +80,7 @@ def convert(
         assert config is not None
         batches = _batches(text, common.load_tokenizer(repository), model.config)
         if adapter:  # it changes what the layers see, so it runs too; but the weights to round are the base's
-            importance = _importance_by_base_name(load(repository, dtype=torch_dtype), batches)
+            importance = _importance_by_base_name(load(repository, None, NO_CONFIG, torch_dtype), batches)
             quantize_weights_(loader.fill(cpu), chosen_weights(model, None), config, importance)
             warn_of_floats(model)
         else:
