@@ -68,8 +68,9 @@ def _quantization_of(slots: list[Slot]) -> Quantization | None:
     if isinstance(weight, QuantizedTensor):
         is_calibrated = any(state_of(slot.module).is_calibrated for slot in slots)
         return Quantization(weight.format.as_configured(), layout_of(weight)[0], weight.dtype, is_calibrated)
-    config = straight_through_config(slots[0])
-    return config and Quantization(format_of(config), block_of(config), weight.dtype, is_calibrated=False)
+    if (config := straight_through_config(slots[0])) is None:
+        return None
+    return Quantization(format_of(config), block_of(config), weight.dtype, is_calibrated=False)
 
 
 def _fields(quantization: Quantization) -> dict[str, Any]:

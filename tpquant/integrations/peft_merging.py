@@ -78,9 +78,10 @@ def _share_kept(model: nn.Module, names: list[str] | None) -> float:
         if not chosen or attribute not in modules.weight_names(base) or getattr(base, attribute).itemsize > 2:
             continue
         with _whole_parameters(layer):
-            weight, change = getattr(base, attribute), sum(layer.get_delta_weight(name).float() for name in chosen)
+            weight = getattr(base, attribute)
+            change = torch.stack([layer.get_delta_weight(name).float() for name in chosen]).sum(0)
             kept += (((weight + change).to(weight.dtype).float() - weight) * change).sum().item()
-            total += torch.square(change).sum().item()
+            total += change.square().sum().item()
     share = kept / total if total else 1.0
     for group in groups_of(model):
         share = min(exchange(share, group))
@@ -111,7 +112,7 @@ def _whole_parameters(layer: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _around_a_layers_merge(onload_layer: Any, instance: None, args: Any, kwargs: Any) -> Iterator[None]:
-    (layer,) = (*args, *kwargs.values())
+    layer = args[0] if args else kwargs["layer"]
     is_adapted = adapters.is_wrapper(layer) or hasattr(type(layer), "unload_and_optionally_merge_module")
     with (
         onload_layer(layer),
