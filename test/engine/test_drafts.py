@@ -36,10 +36,8 @@ def run(generator):
     return outputs, [len(update.token_ids) for update in updates]
 
 
-def at_no_cost():
-    return mock.patch.multiple(
-        drafts, _TOKEN_COST={"cpu": 0.01}, _STEP_OVERHEAD=0.01, _weight_bytes=mock.Mock(side_effect=[1, 99] * 9)
-    )
+def at_no_cost(token_cost=0.01):
+    return mock.patch.multiple(drafts, _TOKEN_COST={"cpu": token_cost}, _step_cost=mock.Mock(side_effect=[1, 99] * 9))
 
 
 @pytest.mark.parametrize("cache_tokens", [None, 80])
@@ -70,7 +68,7 @@ def test_guessing_stops_when_it_does_not_pay():
         guessed.append(sum(max(chunk.rows - 1, 0) for chunk in chunks))
         take_step(chunks, *others)
 
-    with mock.patch("tpquant.engine.sampler.take_step", count):
+    with mock.patch("tpquant.engine.sampler.take_step", count), at_no_cost(0.15):
         small = tiny("qwen2", hidden_size=24, intermediate_size=24, num_hidden_layers=1, max_position_embeddings=128)
         Generator(model, draft=small).generate([[9]], 100, 1.0, seeds=[0])
         assert guessed[1] > 1 and sum(guessed[20:]) < 60

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from tpquant.engine import limits, sampler
 from tpquant.engine.agreement import all_min
@@ -20,9 +19,9 @@ from tpquant.tensor.queries import stored_bytes
 
 MOST_GUESSES = 8
 _TOKEN_COST = {"cpu": 0.15, "cuda": 0.01}  # of one more token in a step, as a share of a step of one token
-_STEP_OVERHEAD = 0.04  # what a draft model's step costs besides reading its weights, likewise
+_LAYER_BYTES = {"cpu": 4e6, "cuda": 1e8}  # that could be read in the time of a layer's small ops
 _MEMORY = 0.9  # how much of a request's record of right and wrong guesses is left after a step
-_SHORTEST_MATCH, _LONGEST_MATCH, _MATCHES_TRIED = 2, 32, 8
+_SHORTEST_MATCH, _LONGEST_MATCH, _MATCHES_TRIED = 3, 32, 8
 
 
 class _Record:
@@ -90,7 +89,7 @@ class Lookup(Drafter):
     def _guess(self, requests: list[Request], target: Engine) -> None:
         for request in requests:
             length, place = self._indices.setdefault(request.id, _Index()).longest_match(request.tokens)
-            count = self._count(request, length / (length + 6), len(requests), target.copy.device)
+            count = self._count(request, max(length - 1, 0) / (length + 2), len(requests), target.copy.device)
             following = request.tokens[place : place + count] if length else []
             request.draft = (following * count)[:count]  # a match near the end is a loop
 
@@ -142,8 +141,8 @@ class DraftModel(Drafter):
         engine = self.engine
         engine.lasts = target.lasts
         if self._cost is None:
-            share = _weight_bytes(engine.model) / _weight_bytes(target.model)
-            self._cost = all_min(round(1000 * share), target.groups) / 1000 + _STEP_OVERHEAD
+            share = _step_cost(engine) / _step_cost(target)
+            self._cost = all_min(round(1000 * share), target.groups) / 1000
         counts = {each: self._count(each, 0.7, len(requests), target.copy.device, self._cost) for each in requests}
         wanted = {each.id: each for each, count in counts.items() if count and self._follow(each)}
         vocabulary = limits.vocabulary(target.copy.language_model)
@@ -201,6 +200,8 @@ def can_take_back(engine: Engine) -> bool:
     return layout is not None and not layout.state_bytes
 
 
-def _weight_bytes(model: nn.Module) -> int:
-    """Returns what a rank reads in a step, on average."""
-    return max(1, sum(map(stored_bytes, model.parameters())))
+def _step_cost(engine: Engine) -> float:
+    """Returns the time of a step of one token, as the bytes that a rank could read in it."""
+    assert engine.route.layout is not None
+    small_ops = len(engine.route.layout.layers) * _LAYER_BYTES.get(engine.copy.device.type, 0)
+    return sum(map(stored_bytes, engine.model.parameters())) + small_ops

@@ -8,6 +8,7 @@ namespace integer_matmul {
 constexpr i64 kChunk = 128 * kStep;
 constexpr i64 kPanel = 32;                                // weight rows that stay in cache while the tokens pass
 constexpr int kTokens = 6, kRows = simd::kRegisters / 8;  // a tile of these fills the registers
+constexpr int kStreamed = 4;                              // up to so many tokens, memory is the limit
 
 // How tokens of each type are multiplied by the weights. kShift is what loading adds to each weight.
 template <typename Code>
@@ -73,23 +74,31 @@ INLINE void tile(const uint8_t* const* rows, const Code* x, i64 x_stride, i64 co
   UNROLL for (int i = 0; i < kVectors; i += 4) simd::totals(acc + i, totals + i);
 }
 
-template <typename Code>
-void one_token(const LinearCall& call, const Tokens<Code>& x, i64 begin, i64 end) {
+// All of a call's tokens, which are at most T, as the weight streams by.
+template <int T, typename Code>
+void few_tokens(const LinearCall& call, const Tokens<Code>& x, i64 begin, i64 end) {
+  if constexpr (T > 1)
+    if (call.tokens < T) return few_tokens<T - 1>(call, x, begin, end);
+  constexpr int R = T <= 2 ? 4 : kRows;
   const Weight& w = call.weight;
-  auto dot = [&](const i64* indices, i64, i64* out) {
-    std::fill_n(out, 4, x.starts[0]);
-    for (i64 left = 0; left < w.inputs; left += kChunk) {
-      const uint8_t* rows[4];
-      i64 totals[4];
-      UNROLL for (int r = 0; r < 4; r++) rows[r] = row_codes(w, indices[r]) + left;
-      // Unless it is inlined at once, GCC finds that a function of prefetches does nothing, and drops it.
-      tile<4, 1>(rows, x.codes + left, 0, std::min(kChunk, w.inputs - left), totals,
-                 [&](i64 k) __attribute__((always_inline)) { prefetch_streams(rows, k); });
-      UNROLL for (int r = 0; r < 4; r++) out[r] += totals[r];
-    }
+  i64 sums[T][4];
+  auto dot = [&](const i64* indices, i64 token, i64* out) {
+    for (int t = 0; t < T && !token; t++) std::fill_n(sums[t], 4, x.starts[t]);
+    for (i64 left = 0; left < w.inputs && !token; left += kChunk)
+      for (int first = 0; first < 4; first += R) {
+        const uint8_t* rows[R];
+        i64 totals[R * T + 2];
+        UNROLL for (int r = 0; r < R; r++) rows[r] = row_codes(w, indices[first + r]) + left;
+        // Unless it is inlined at once, GCC finds that a function of prefetches does nothing, and drops it.
+        tile<R, T>(rows, x.codes + left, x.stride, std::min(kChunk, w.inputs - left), totals,
+                   [&](i64 k) __attribute__((always_inline)) { prefetch_streams<R>(rows, k); });
+        UNROLL for (int i = 0; i < R * T; i++) sums[i / R][first + i % R] += totals[i];
+      }
+    std::copy_n(sums[token], 4, out);
   };
-  in_four_streams<i64>(begin, end, 1, dot,
-                       [&](i64, i64 row, i64 count, i64* sums) { emit(call, 0, row, count, sums, x.scales[0]); });
+  in_four_streams<i64, T>(begin, end, T, dot, [&](i64 token, i64 row, i64 count, i64* run) {
+    emit(call, token, row, count, run, x.scales[token]);
+  });
 }
 
 // T tokens, or as many as are left, against `count` rows. Meanwhile it fetches Lines of the next panel at a time.
@@ -116,7 +125,9 @@ void panel(const LinearCall& call, const Tokens<Code>& x, i64 token, i64 first, 
 
 template <typename Code>
 Status run(const LinearCall& call, const Tokens<Code>& x, i64 begin, i64 end) {
-  if (call.tokens == 1) return one_token(call, x, begin, end), kOk;
+  // A tile of a nested weight is in the cache already, and only a panel fetches the next one.
+  if (call.tokens && call.tokens <= (call.weight.upcoming ? 1 : kStreamed))
+    return few_tokens<kStreamed>(call, x, begin, end), kOk;
   for (i64 first = begin; first < end && call.tokens; first += kPanel) {
     i64 count = std::min(kPanel, end - first), passes = ceil_div(call.tokens, kTokens);
     Prefetcher ahead = {upcoming_codes(call.weight, first + kPanel), ceil_div(64 * kRows, passes)};

@@ -108,12 +108,12 @@ inline void emit(const LinearCall& call, i64 token, i64 row, i64 count, const i6
 // The walk for very few tokens, where memory is the limit. It reads four rows at a time, one from each quarter of
 // [begin, end): four long runs keep the hardware prefetcher much busier than neighbouring rows do.
 // dot(rows, token, out) gives four results, and done(token, first_row, count, results) takes a run of them.
-template <typename Sum, typename Dot, typename Done>
+template <typename Sum, i64 MostTokens = kFewTokens, typename Dot, typename Done>
 INLINE void in_four_streams(i64 begin, i64 end, i64 tokens, Dot dot, Done done) {
   constexpr i64 kRun = 64;
   i64 quarter = ceil_div(end - begin, 4);
   for (i64 top = 0; top < quarter; top += kRun) {
-    Sum results[kFewTokens][4][kRun];
+    Sum results[MostTokens][4][kRun];
     i64 count = std::min(kRun, quarter - top);
     for (i64 i = 0; i < count; i++)
       for (i64 token = 0; token < tokens; token++) {
@@ -129,7 +129,8 @@ INLINE void in_four_streams(i64 begin, i64 end, i64 tokens, Dot dot, Done done) 
   }
 }
 
-// For a cache line of each of four streams.
+// For a cache line of each stream.
+template <int Streams = 4>
 INLINE void prefetch_streams(const uint8_t* const* rows, i64 k) {
-  UNROLL for (int r = 0; r < 4; r++) __builtin_prefetch(rows[r] + k + 1024);
+  UNROLL for (int r = 0; r < Streams; r++) __builtin_prefetch(rows[r] + k + 1024);
 }
