@@ -64,12 +64,13 @@ def test_training(mesh, tmp_path):
     assert mesh.get_local_rank() or floats[1] != straight[1] < straight[0]
 
 
+@pytest.mark.slow
 def test_rollouts(tmp_path):
     tiny("llama", vocab_size=49152, num_hidden_layers=1).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path)
-    output = run(None, "rollouts.py", tmp_path / "plot.png", "--model", tmp_path, "--steps", 2, "--samples", 2)
-    gaps = [float(gap) for gap in re.findall(r"largest gap (\S+)", output)]
-    assert gaps[:2] == [0, 0] and min(gaps[2:]) > 0 and (tmp_path / "plot.png").stat().st_size
+    output = run(None, "rollouts.py", tmp_path / "plot.png", "--model", tmp_path, "--steps", 2, "--seeds", 1)
+    exact, ordinary = re.findall(r"difference/max: from (\S+) to (\S+)", output)
+    assert exact == ("0", "0") and float(ordinary[0]) > 0 and (tmp_path / "plot.png").stat().st_size
 
 
 @pytest.mark.slow

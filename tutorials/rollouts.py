@@ -1,92 +1,106 @@
-"""Reinforcement learning with a quantized sampler and a trainer that agrees with it to the last bit.
+"""Teaches SmolLM2-135M to add, with TRL's GRPO, a quantized sampler and a trainer that agrees with it to the last bit.
 
-The model learns to answer in exactly five words. The same loop then runs with an ordinary bfloat16 trainer, and a plot
-shows the reward of each, and how far each trainer's log-probabilities are from its sampler's.
+The same sampler then feeds TRL's ordinary bfloat16 trainer. A plot shows each one's reward, and how far its
+log-probabilities are from the sampler's.
 
 python tutorials/rollouts.py rollouts.png
 """
 
 import argparse
+import re
+import tempfile
 
+import datasets
 import matplotlib.pyplot as plt
+import peft
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import trl
 
 import tpquant
 
-QUESTIONS = ["Describe the sea.", "Describe a cat.", "Describe winter.", "Describe a city."]
-WORDS, NEW_TOKENS = 5, 12
-
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("plot", help="where to save the plot")
-parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=20)
-parser.add_argument("--samples", type=int, default=8, help="answers to each question in a step")
-options = parser.parse_args()
-tokenizer = AutoTokenizer.from_pretrained(options.model)
+QUANT, NEW_TOKENS, GAP = "int8-exact", 3, "sampling/sampling_logp_difference/max"
+SUMS = datasets.Dataset.from_list([{"prompt": f"{a}+{b}=", "total": a + b} for a in range(10) for b in range(10)])
 
 
-def encode(question: str) -> list[int]:
-    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+def is_right(completions: list[str], total: list[int], **others: object) -> list[float]:
+    return [float(bool(re.match(rf"{n}(?!\w)", text))) for text, n in zip(completions, total)]
 
 
-def reward(token_ids: list[int]) -> float:
-    words = tokenizer.decode(token_ids, skip_special_tokens=True).split()
-    return 1 / (1 + abs(len(words) - WORDS))
+def lora() -> peft.LoraConfig:
+    return peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def score(trainer: torch.nn.Module, prompts: list[list[int]], rollouts: list) -> list[torch.Tensor]:
-    """The trainer's log-probability of each sampled token, from one padded batch."""
-    rows = [torch.tensor(prompt + rollout.token_ids) for prompt, rollout in zip(prompts, rollouts)]
-    ids, mask = (pad_sequence(x, batch_first=True, padding_side="left") for x in (rows, [*map(torch.ones_like, rows)]))
-    longest = max(len(rollout.token_ids) for rollout in rollouts)
-    logits = trainer(ids, attention_mask=mask, logits_to_keep=longest + 1, use_cache=False).logits[:, :-1]
-    scores = tpquant.logprobs(logits, ids[:, -longest:])
-    return [row[-len(rollout.token_ids) :] for row, rollout in zip(scores, rollouts)]
+def train(is_exact: bool, model: str, steps: int, seed: int) -> list[dict]:
+    """Returns the log of each step."""
+    with tempfile.TemporaryDirectory() as folder:
+        args = trl.GRPOConfig(
+            folder,
+            max_steps=steps,
+            seed=seed,
+            learning_rate=5e-4,
+            per_device_train_batch_size=32,
+            max_completion_length=NEW_TOKENS,
+            activation_checkpointing=False,
+            logging_steps=1,
+            save_strategy="no",
+            use_cpu=not torch.cuda.is_available(),
+        )
+        if is_exact:
+            trainer = tpquant.trl.GRPOTrainer(model, is_right, args, SUMS, peft_config=lora(), quant=QUANT)
+        else:
+            trainer = OrdinaryTrainer(model, args)
+        trainer.train()
+    return [entry for entry in trainer.state.log_history if GAP in entry]
 
 
-def train(is_exact: bool) -> tuple[list[float], list[float]]:
-    # Pass a mesh here, or to tpquant.parallelize for the trainer, and the two still agree.
-    sampler = tpquant.load(options.model, config="int8-exact", dtype=torch.bfloat16)
-    generator = tpquant.Generator(sampler)
-    trainer = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    if is_exact:
-        tpquant.invariant_(tpquant.quantize_for_training_(trainer, "int8-exact"))
-    # A step is too small for bfloat16 to hold, so the optimizer keeps float32 weights.
-    masters = [weight.detach().float() for weight in trainer.parameters()]
-    optimizer = torch.optim.Adam(masters, lr=2e-5)
-    prompts = [encode(question) for question in QUESTIONS for _ in range(options.samples)]
-    rewards, gaps = [], []
+class OrdinaryTrainer(trl.GRPOTrainer):
+    """For comparison only: TRL's trainer, in bfloat16 on the float weights, with the same sampler."""
 
-    for step in range(options.steps):
-        seeds = range(step * len(prompts), (step + 1) * len(prompts))
-        rollouts = generator.generate(prompts, NEW_TOKENS, temperature=1.0, seeds=seeds)
-        earned = torch.tensor([reward(rollout.token_ids) for rollout in rollouts]).view(len(QUESTIONS), -1)
-        advantages = (earned - earned.mean(-1, keepdim=True)).flatten()
+    def __init__(self, model: str, args: trl.GRPOConfig) -> None:
+        self.sampler = peft.get_peft_model(tpquant.load(model, config=QUANT, dtype=torch.float32), lora())
+        self.generator = tpquant.Generator(self.sampler.to(args.device))
+        super().__init__(model, is_right, args, SUMS, peft_config=lora(), rollout_func=self.rollouts)
 
-        scores = score(trainer, prompts, rollouts)
-        loss = -sum(advantage * score.sum() for advantage, score in zip(advantages, scores)) / len(prompts)
-        for master, gradient in zip(masters, torch.autograd.grad(loss, list(trainer.parameters()))):
-            master.grad = gradient.float()
-        optimizer.step()
-        for weight, master in zip(trainer.parameters(), masters):
-            weight.detach().copy_(master)
-        tpquant.update_weights_(sampler, trainer.state_dict())
+    def rollouts(self, prompts: list[str], trainer: trl.GRPOTrainer) -> dict[str, list]:
+        tpquant.update_weights_(self.sampler, peft.get_peft_model_state_dict(self.model))
+        prompt_ids = self.processing_class(prompts)["input_ids"]
+        ids, logprobs, _ = zip(*self.generator.generate(prompt_ids, NEW_TOKENS, temperature=1.0))
+        return {"prompt_ids": prompt_ids, "completion_ids": ids, "logprobs": [x.tolist() for x in logprobs]}
 
-        rewards.append(earned.mean().item())
-        gaps.append(max((score - rollout.logprobs).abs().max().item() for score, rollout in zip(scores, rollouts)))
-        print(f"step {step}: reward {rewards[-1]:.3f}, largest gap {gaps[-1]:.3g}", flush=True)
-    return rewards, gaps
+    def _get_per_token_logps_and_entropies(self, *args: object, **kwargs: object) -> tuple:
+        self.scores = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+        return self.scores
+
+    def _compute_loss(self, model: torch.nn.Module, inputs: dict) -> torch.Tensor:
+        loss = super()._compute_loss(model, inputs)
+        gaps = (self.scores[0] - inputs["sampling_per_token_logps"]) * inputs["completion_mask"]
+        self._metrics["train"][GAP].append(gaps.abs().max().item())
+        return loss
 
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-for name, is_exact in [("straight-through, invariant", True), ("ordinary bfloat16", False)]:
-    print(f"Trainer: {name}")
-    for axes, values in zip((left, right), train(is_exact)):
-        axes.plot(values, marker=".", label=name)
-left.set(xlabel="step", title="Mean reward")
-right.set(xlabel="step", title="Largest gap in log-probability to the sampler")
-left.legend(title="Trainer")
-figure.savefig(options.plot, dpi=100)
+def plot(logs: dict[str, list[list[dict]]], file: str) -> None:
+    """Draws each seed as a thin line, and their mean as a thick one."""
+    figure, both = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
+    for axes, key, title in zip(both, ["reward", GAP], ["Share of right answers", "Largest gap to the sampler"]):
+        for (name, runs), color in zip(logs.items(), ["C0", "C1"]):
+            values = torch.tensor([[entry[key] for entry in run] for run in runs])
+            axes.plot(values.T, color=color, linewidth=0.7, alpha=0.4)
+            axes.plot(values.mean(0), color=color, linewidth=2, label=name)
+            print(f"{name}, {key}: from {values.min():.3g} to {values.max():.3g}")
+        axes.set(xlabel="step", title=title)
+    both[0].legend(title="Trainer")
+    figure.savefig(file, dpi=100)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("plot", help="where to save the plot")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    logs = {
+        name: [train(is_exact, options.model, options.steps, seed) for seed in range(options.seeds)]
+        for name, is_exact in [("tpquant", True), ("ordinary bfloat16", False)]
+    }
+    plot(logs, options.plot)

@@ -169,13 +169,13 @@ def test_a_model_goes_on_from_another_trainer_and_then_rounds_its_own_weights(tm
 def test_generation_kwargs_and_the_context_limit_completions(tmp_path):
     banned, options = list(range(10, 60)), {"min_new_tokens": 2, "eos_token_id": 77}
     settings = {"generation_kwargs": options | {"suppress_tokens": banned}, "max_completion_length": 50}
-    run = grpo.trainer(tmp_path, grpo.policy(max_position_embeddings=12), **settings)
+    run = grpo.trainer(tmp_path, grpo.policy(max_position_embeddings=10), **settings)
     grpo.assert_trains_with_no_gap(run)
     samples = [(len(prompt.split()), ids) for step in run.reward_funcs[0].seen for prompt, ids in step]
-    assert max(length + len(ids) for length, ids in samples) == 12
+    assert max(length + len(ids) for length, ids in samples) == 10
     for length, ids in samples:
         assert len(ids) >= 2 and not {*ids} & {*banned} and not {*ids[:-1]} & {77, *grpo.STOPS}
-        assert ids[-1] in [77, *grpo.STOPS] or length + len(ids) == 12
+        assert ids[-1] in [77, *grpo.STOPS] or length + len(ids) == 10
 
 
 @pytest.mark.slow

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from tpquant._support import patches
 from tpquant.formats.configs import Config
 from tpquant.invariant.apply import invariant_
 from tpquant.invariant.kv_dtype import kv_dtype_for
-from tpquant.nn.weights import Filter, default_filter
+from tpquant.nn.weights import Filter, default_filter, is_quantized
 from tpquant.quantize import quantize_
-from tpquant.tensor import QuantizedTensor
 from tpquant.training.convert import quantize_for_training_
 
 
@@ -52,9 +52,24 @@ def keep_base_out_of_fsdp_(model: nn.Module, plugin: Any, dtype: torch.dtype | N
     layers = [
         module
         for module in model.modules()
-        if any(isinstance(x, QuantizedTensor) for x in module.parameters(recurse=False))
+        if any(map(is_quantized, module.parameters(recurse=False)))
         and not any(x.requires_grad for x in module.parameters())
     ]
     for layer in layers if dtype else ():
         layer.to(dtype)  # FSDP casts only what it shards
     plugin.ignored_modules = layers
+
+
+def without_tied_codes(model: nn.Module) -> RemovableHandle:
+    """Leaves a tied quantized weight out of the state dict under its second name, for the length of a `with`.
+
+    torch takes that name for a weight that trains, and could not load it again.
+    """
+    first = dict(model.named_parameters())
+    tied = [name for name, x in model.named_parameters(remove_duplicate=False) if is_quantized(x) and name not in first]
+
+    def drop(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+        for name in tied:
+            state.pop(name, None)
+
+    return model.register_state_dict_post_hook(drop)

@@ -17,6 +17,7 @@ from tpquant.engine.generator import Completion, Generator
 from tpquant.formats.configs import Config
 from tpquant.nn import dispatch
 from tpquant.nn.state import state_of
+from tpquant.nn.weights import is_quantized
 from tpquant.quantize import quantize_
 from tpquant.tensor import QuantizedTensor
 from tpquant.training.straight_through import AlreadyRounded, StraightThrough
@@ -57,17 +58,20 @@ class Sampler:
                 getattr(copied, name).copy_(buffer)
 
     def _unshared_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields those to write. Any other it shares anew, since moving the policy may have copied it."""
         seen = set()
         for prefix, module, copied in self._modules:
             for name, target in copied.named_parameters(recurse=False):
-                source = getattr(module, name)
-                if id(target) in seen or isinstance(torch_private.stored_local(source), QuantizedTensor):
+                if id(target) in seen:
                     continue
                 seen.add(id(target))
-                if isinstance(source, DTensor):
-                    yield f"{prefix}.{name}", source.to(self._device).full_tensor()
-                elif isinstance(target, QuantizedTensor) or not target.is_set_to(source):
-                    yield f"{prefix}.{name}", source
+                source = getattr(module, name).detach()
+                if _kind(source) == _kind(target.detach()):
+                    if _address(source) != _address(target):
+                        target.data = source
+                elif not is_quantized(source):
+                    whole = source.to(self._device).full_tensor() if isinstance(source, DTensor) else source
+                    yield f"{prefix}.{name}", whole
 
     @contextlib.contextmanager
     def lending_codes(self) -> Iterator[None]:
@@ -82,7 +86,7 @@ class Sampler:
                 dispatch.set_linear_fn(layer, recipe)
 
     def sample(
-        self, prompts: list[list[int]], seeds: list[int], max_new_tokens: int, **options: Any
+        self, prompts: list[list[int]], seeds: list[int], max_new_tokens: int, min_tokens: int = 0, **options: Any
     ) -> list[Completion]:
         """Returns a completion for each prompt. One that reaches the end of the model's context is cut there."""
         context = limits.invariant_length(limits.language_model(self.model))
@@ -90,9 +94,8 @@ class Sampler:
         for index, prompt in enumerate(prompts):
             by_room[min(max_new_tokens, max(context - len(prompt), 1)) if context else max_new_tokens].append(index)
         for room, indices in by_room.items():
-            some = self.generator.generate(
-                [prompts[i] for i in indices], room, seeds=[seeds[i] for i in indices], **options
-            )
+            options |= {"seeds": [seeds[index] for index in indices], "min_tokens": min(min_tokens, room)}
+            some = self.generator.generate([prompts[index] for index in indices], room, **options)
             completions.update(zip(indices, some))
         return [completions[index] for index in range(len(prompts))]
 
@@ -101,3 +104,11 @@ def _frozen(weight: Tensor, dtype: torch.dtype | None) -> nn.Parameter:
     """Returns another parameter for the same memory, unless it has to be cast."""
     weight = weight.detach()
     return nn.Parameter(weight.to(dtype) if dtype and weight.is_floating_point() else weight, requires_grad=False)
+
+
+def _kind(weight: Tensor) -> tuple[Any, ...]:
+    return type(weight), weight.dtype, weight.device
+
+
+def _address(weight: Tensor) -> int:
+    return (weight.qdata if isinstance(weight, QuantizedTensor) else weight).data_ptr()

@@ -2,7 +2,6 @@
 
 import random
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,15 +12,13 @@ from torch import Tensor, nn
 from trl.extras.profiling import profiling_context, profiling_decorator
 
 from tpquant._support import torch_private
-from tpquant.checkpoint.io.file_names import INDEX, WEIGHTS
-from tpquant.checkpoint.io.safetensors_reader import read_headers
-from tpquant.checkpoint.update import update_weights_
 from tpquant.engine import limits
 from tpquant.formats.configs import Config
 from tpquant.invariant.kv_dtype import kv_dtype_for
 from tpquant.nn import modules
-from tpquant.tensor import QuantizedTensor
+from tpquant.nn.weights import is_quantized
 from tpquant.trl import models, settings
+from tpquant.trl.prefixes import SharedPrefixes
 from tpquant.trl.sampler import Sampler
 from tpquant.trl.scores import scores
 
@@ -54,6 +51,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         super().__init__(model, reward_funcs, args, *others, **options)
         self._check_set_up()
         self._set_up_models(config)
+        self._prefixes = SharedPrefixes(*(each for each in (self.model, self.ref_model) if each is not None))
         self._sampled_at: tuple[int, bool] | None = None  # the step and the mode whose weights the sampler has
         self._seeds = random.Random()
         self._has_agreed = False
@@ -65,7 +63,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         settings.check_accelerator(self.accelerator)
         settings.check_model(self.model)
         settings.check_datasets(self.train_dataset, self.eval_dataset)
-        if not models.has_adapters(self.model) and any(isinstance(x, QuantizedTensor) for x in self.model.parameters()):
+        if not models.has_adapters(self.model) and any(map(is_quantized, self.model.parameters())):
             raise settings.refusal("a quantized model with no adapter", "pass a peft_config, or the float model")
         for name, module, attribute in list(settings.noise_rates(self.model)):
             if not self.args.disable_dropout:
@@ -102,11 +100,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         return super().evaluation_loop(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._sampler.lending_codes():
+        with self._sampler.lending_codes(), self._prefixes.attached():
             return super().training_step(*args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._sampler.lending_codes():
+        with self._sampler.lending_codes(), self._prefixes.attached():
             return super().prediction_step(*args, **kwargs)
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
@@ -122,24 +120,10 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._sampled_at = now
         return super()._prepare_inputs(generation_batch)
 
-    # Loading checkpoints.
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not self._load_floats(resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _load_best_model(self) -> None:
-        if not self._load_floats(self.state.best_model_checkpoint):
-            super()._load_best_model()
-
-    def _load_floats(self, folder: str) -> bool:
-        """Loads a whole model, if the folder has one. transformers would skip what it saved under other names."""
-        files = [path for name in (WEIGHTS, INDEX) if (path := Path(folder, name)).exists()]
-        if self.is_fsdp_enabled or not files:
-            return False
-        entries, _ = read_headers(files[0])
-        update_weights_(self.model, ((name, entry.read()) for name, entry in entries.items()))
-        return True
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """Under FSDP this saves the weights that train as well."""
+        with models.without_tied_codes(self.model):
+            super()._save_optimizer_and_scheduler(output_dir)
 
     # Sampling and scoring.
 
@@ -181,7 +165,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         options: dict[str, Any] = {"output_router_logits": True} if wants_aux_loss else {}
         if "logits_to_keep" in modules.forward_signature(limits.language_model(model)).parameters:
             options["logits_to_keep"] = count + 1
-        out = model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
+        with self._prefixes.of(ids, mask):
+            out = model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
         # The last logits are for no token. Cutting them off first would copy all the others.
         logits = out.logits if out.logits.shape[1] == count + 1 else out.logits[:, -count - 1 :]
         logprobs, entropies = scores(logits, F.pad(ids[:, -count:], (0, 1)), self.temperature)
