@@ -19,7 +19,7 @@ import tpquant
 from tpquant.cli import common
 from tpquant.launch import launcher
 
-ROUNDS, PLAIN = 3, "no draft"
+ROUNDS, PLAIN = 5, "no draft"
 PASSAGE = " ".join(text.english().split()[:110])
 WORKS = {  # the model's size, its draft, the new tokens, the questions, and a target
     "Editing a text": (

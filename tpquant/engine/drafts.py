@@ -17,10 +17,11 @@ from tpquant.engine.core import Engine
 from tpquant.engine.requests import Request
 from tpquant.tensor.queries import stored_bytes
 
-MOST_GUESSES = 8
+MOST_GUESSES = 15
+_COUNTS = (0, 1, 2, 3, 5, 8, MOST_GUESSES)  # few, since each size of step is recorded once
 _TOKEN_COST = {"cpu": 0.15, "cuda": 0.01}  # of one more token in a step, as a share of a step of one token
 _LAYER_BYTES = {"cpu": 4e6, "cuda": 1e8}  # that could be read in the time of a layer's small ops
-_MEMORY = 0.9  # how much of a request's record of right and wrong guesses is left after a step
+_MEMORY = 0.97  # how much of a request's record of right and wrong guesses is left after a step
 _SHORTEST_MATCH, _LONGEST_MATCH, _MATCHES_TRIED = 3, 32, 8
 
 
@@ -76,7 +77,7 @@ class Drafter:
         count, most = 0, min(MOST_GUESSES, request.longest - len(request.tokens) - 1)
         while count < most and (gain := chance ** (count + 1)) * cost > extra * tokens:
             count, tokens, cost = count + 1, tokens + gain, cost + extra
-        return count
+        return max(allowed for allowed in _COUNTS if allowed <= count)
 
 
 class Lookup(Drafter):
