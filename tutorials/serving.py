@@ -50,16 +50,18 @@ def ask(client, question, seed, tokens):
 
 
 def replies_among_traffic(client):
-    """Eight callers work through a shuffled list, so our request meets other neighbours each time."""
-    chance, ours = random.Random(0), ("Tell me a story about a lighthouse.", 0, 48)
-    others = [
-        (f"Tell me about {' and '.join(chance.sample(TOPICS, chance.randint(1, 6)))}.", seed, chance.randint(1, 30))
-        for seed in range(2 * args.repeats)
-    ]
-    requests = chance.sample([ours] * args.repeats + others, 3 * args.repeats)
+    """Each time, our request is sent together with up to seven others, of random lengths."""
+    chance = random.Random(0)
+
+    def other():
+        topics = " and ".join(chance.sample(TOPICS, chance.randint(1, 6)))
+        return f"Tell me about {topics}.", chance.randrange(1000), chance.randint(1, 32)
+
     with ThreadPoolExecutor(8) as callers:
-        replies = callers.map(lambda request: ask(client, *request), requests)
-        return [reply for request, reply in zip(requests, replies) if request == ours]
+        for _ in range(args.repeats):
+            requests = [("Tell me a story about a lighthouse.", 0, 32), *(other() for _ in range(chance.randrange(8)))]
+            ours, *_ = callers.map(lambda request: ask(client, *request), requests)
+            yield ours
 
 
 figure, panels = plt.subplots(1, 2, figsize=(8, 3), sharey=True, layout="constrained")

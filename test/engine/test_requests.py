@@ -149,6 +149,12 @@ def test_a_request_that_fails_fails_alone(mesh):
         assert_same(results[request], alone(model, LONG[:length]))
 
 
+def test_allowed_tokens_may_be_ids_or_a_mask_of_any_kind():
+    generator, mask = Generator(tiny("llama", num_hidden_layers=1)), torch.arange(101) == 7
+    for allowed in (mask, mask.numpy(), mask.tolist(), [7], {7}, torch.tensor([7])):
+        assert generator.generate([[1]], 2, allowed_tokens=lambda _, given=allowed: given)[0].token_ids == [7, 7]
+
+
 def test_a_step_that_raises_loses_nothing():
     generator, steps = Generator(model := exact()), iter(range(100))
 
@@ -237,6 +243,7 @@ CHANGES = {
     "a write through data": lambda model: adapter(model).data.neg_(),
     "new data": lambda model: setattr(adapter(model), "data", adapter(model).data * 2),
     "a permutation through numpy": through_numpy,
+    "two rows that trade places": lambda model: adapter(model).data[:2].copy_(adapter(model).data[[1, 0]]),
     "another adapter": lambda model: model.set_adapter("other"),
     "no adapter": lambda model: model.base_model.disable_adapter_layers(),
     "a hook": lambda model: model.get_decoder().embed_tokens.register_forward_hook(lambda *call: call[2] * 2),

@@ -20,6 +20,7 @@ import torch
 from support.models import tiny
 from support.processes import eventually, is_alive
 from support.ranks import on_ranks, run_command
+from support.selection import quick_and_slow
 from support.server import serving, small_model, tokenizer
 
 import tpquant
@@ -84,6 +85,26 @@ def test_a_web_page_cannot_use_it(server):
 def test_another_address_needs_a_key(arguments):
     result = run_command("serve", "/no/such/model", *arguments)
     assert result.returncode == 1 and "API key" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "text", "message"),
+    [
+        ("--chat-template", "", "leaves out"),
+        *quick_and_slow(
+            [("--response-template", json.dumps({"start_anchor": "a", "fields": {"answer": {}}}), '"content"')],
+            [
+                ("--chat-template", "{% for", "does not work"),
+                ("--chat-template", '{"chat_template": "{{ messages }}"}', "is JSON"),
+                ("--response-template", "{}", "does not work"),
+            ],
+        ),
+    ],
+)
+def test_a_template_that_cannot_work_is_named(option, text, message, tmp_path):
+    (path := tmp_path / "template").write_text(text)
+    result = run_command("serve", "/no/such/model", option, path)
+    assert result.returncode == 1 and str(path) in result.stderr and message in result.stderr
 
 
 def test_limits_hang_ups_and_slow_readers(server):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -85,16 +86,45 @@ def serve(
     where = address.checked_address(host, port, api_key) if torchrun.gets_results() else None
     if weights_dir and not (weights_dir := weights_dir.expanduser().absolute()).is_dir():
         raise ValueError(f"--weights-dir {weights_dir} is not a folder")
-    templates: dict[str, Any] = (
-        {"chat_template": prompts.read_text(chat_template.expanduser())} if chat_template else {}
-    )
-    templates |= {"response_template": read_json(response_template.expanduser())} if response_template else {}
     sharding, server = sharding_of(plan, expert_parallel), _import_server()
+    templates = {"chat_template": _chat_template_in(chat_template.expanduser())} if chat_template else {}
+    templates |= (
+        {"response_template": _response_template_in(response_template.expanduser())} if response_template else {}
+    )
     repository = common.fetch(model, revision, subfolder)
     drafter = draft if draft in (None, _LOOKUP) else common.fetch(str(draft), None)
     options = server.Options(common.as_typed(name or model), api_key, max_batch, max_queue, cache_tokens, weights_dir)
     job = Job(repository, quant, exact, dtype, kv_dtype, sharding, drafter, templates, where, options)
     launcher.run(functools.partial(_serve, job), tp, threads, device, forwards_sigterm=True)
+
+
+def _chat_template_in(path: Path) -> Any:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template, probe = prompts.read_text(path), "A question."
+    if re.match(r'\s*\{\s*"', template):
+        raise ValueError(f"{path} is JSON; --chat-template takes a file with only the Jinja text")
+    try:
+        chat = [{"role": "user", "content": probe}]
+        (text,), _ = render_jinja_template([chat], chat_template=template, bos_token="", eos_token="")
+    except Exception as error:
+        raise ValueError(f"{path} does not work as a chat template: {error}") from None
+    if probe not in text:
+        raise ValueError(f"{path} does not work as a chat template: it leaves out a user's message")
+    return template
+
+
+def _response_template_in(path: Path) -> Any:
+    from transformers.utils.chat_parsing import ResponseParser
+
+    template = read_json(path)
+    try:
+        ResponseParser(template, prefix="")
+    except Exception as error:
+        raise ValueError(f"{path} does not work as a response template: {error}") from None
+    if "content" not in template["fields"]:
+        raise ValueError(f'{path} has no field named "content", so every reply would be empty')
+    return template
 
 
 def _import_server() -> Any:

@@ -5,18 +5,18 @@ from torch import Tensor
 
 from tpquant.kernels.memory import is_readable
 
-_WORDS = 509  # in each sum. It is odd, so that a row's values that trade places change sums.
+_WORDS = 509  # memory is summed as a matrix this wide, along both dims, so that values that trade places show
 
 
 def checksums(tensors: list[Tensor]) -> list[Tensor]:
-    """Returns sums over all the memory under these tensors. It takes about as long as a decode step."""
+    """Returns sums over all the memory under these tensors. It takes about as long as two decode steps."""
     storages = {x.untyped_storage().data_ptr(): x for x in tensors if is_readable(x) and x.numel()}
     sums: dict[torch.device, list[Tensor]] = {}
     for x in storages.values():
         memory = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
         whole = len(memory) // (8 * _WORDS) * 8 * _WORDS
-        blocks = memory[:whole].view(torch.int64).view(-1, _WORDS).sum(-1)
-        sums.setdefault(x.device, []).extend([blocks.view(torch.uint8), memory[whole:]])
+        words = memory[:whole].view(torch.int64).view(-1, _WORDS)
+        sums.setdefault(x.device, []).extend([*(words.sum(dim).view(torch.uint8) for dim in (0, 1)), memory[whole:]])
     return [torch.cat(parts) for parts in sums.values()]
 
 

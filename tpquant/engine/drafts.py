@@ -6,6 +6,7 @@ since every rank must decide alike.
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -144,6 +145,10 @@ class DraftModel(Drafter):
         if self._cost is None:
             share = _step_cost(engine) / _step_cost(target)
             self._cost = all_min(round(1000 * share), target.groups) / 1000
+            if self._cost > 1 / 2:
+                warnings.warn(
+                    f"a step of the draft costs {share:.0%} of the model's, so it will seldom guess", stacklevel=1
+                )
         counts = {each: self._count(each, 0.7, len(requests), target.copy.device, self._cost) for each in requests}
         wanted = {each.id: each for each, count in counts.items() if count and self._follow(each)}
         vocabulary = limits.vocabulary(target.copy.language_model)

@@ -174,7 +174,7 @@ class Generator:
                 request.salt = f"{self._steps} {request.salt}"
         engine.add(requests)
         self._has_new_requests = engine.lasts
-        if self._drafter and not drafts.can_take_back(engine):
+        if self._drafter and not (self._steps or drafts.can_take_back(engine)):
             warnings.warn("this model has states that cannot take back a guess, so it runs with no draft", stacklevel=1)
         return requests
 

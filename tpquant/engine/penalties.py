@@ -58,10 +58,11 @@ def _penalize(logits: Tensor, request: Request) -> None:
 def _restrict(logits: Tensor, allowed: Tensor | list[int]) -> None:
     """Takes token ids, or a mask that may stop short of a padded vocabulary."""
     is_barred = torch.ones_like(logits, dtype=torch.bool)
-    if isinstance(allowed, Tensor) and allowed.dtype == torch.bool:
-        if allowed.ndim != 1 or len(allowed) > len(logits):
-            raise ValueError(f"allowed_tokens gave a mask of shape {list(allowed.shape)}, for {len(logits)} tokens")
-        is_barred[: len(allowed)] = ~allowed
+    given = torch.as_tensor(allowed if hasattr(allowed, "dtype") else list(allowed))
+    if given.dtype == torch.bool:
+        if given.ndim != 1 or len(given) > len(logits):
+            raise ValueError(f"allowed_tokens gave a mask of shape {list(given.shape)}, for {len(logits)} tokens")
+        is_barred[: len(given)] = ~given
     else:
-        is_barred[token_ids("the result of allowed_tokens", allowed, len(logits))] = False
+        is_barred[token_ids("the result of allowed_tokens", given, len(logits))] = False
     logits.masked_fill_(is_barred, -math.inf)

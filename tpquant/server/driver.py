@@ -141,11 +141,11 @@ class Driver:
         for request_id in orders.aborts:
             self._generator.abort(request_id)
         if orders.weights:
-            error = self.weights.load(orders.weights)
-            self._generator.close()
-            gc.unfreeze()  # the Generator's copy of the model has cycles, and holds the old weights
-            gc.collect()
-            gc.freeze()
+            if not (error := self.weights.load(orders.weights)):
+                self._generator.close()
+                gc.unfreeze()  # the Generator's copy of the model has cycles, and holds the old weights
+                gc.collect()
+                gc.freeze()
             for job in jobs:
                 job.fingerprint = self.weights.fingerprint
                 job.report(None, error and ApiError(f"the old weights stay, since {error}", "path"))

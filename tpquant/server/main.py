@@ -74,8 +74,6 @@ def serve(
         details = {"exact": is_exact, "dtype": _name(model.dtype), "kv_dtype": _name(kv_dtype or model.dtype)}
         vocabulary, encoder = Vocabulary(copy.deepcopy(tokenizer), size, ends), Encoder(tokenizer, context)
         served = Served(options.name, context, options.max_queue, encoder, vocabulary, template, details)
-        if template:  # a broken one raises here, and not in each request
-            tokenizer.get_response_parser(template, prefix="")
         routes = app.build(served, driver, metrics, options.weights_dir is not None)
         is_on_loopback = address.is_loopback(listener.getsockname()[0])
         routes.add_middleware(Guard, api_key=options.api_key, is_on_loopback=is_on_loopback, metrics=metrics)
