@@ -83,7 +83,7 @@ bench-peers: install
 	    build/openvino/SmolLM2-$$size-Instruct || exit; done
 
 bench: install
-	for name in layer float_kernels collectives recurrent drift neighbour plans quality kv_cache loading memory training slow_link soak serving speculation server_soak; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in layer float_kernels collectives recurrent drift neighbour plans quality kv_cache loading memory training grpo slow_link soak serving speculation server_soak; do $(BIN)/python benchmarks/$$name.py || exit; done
 	for suite in decode long large transformers; do $(BIN)/python benchmarks/decode.py $$suite || exit; done
 	$(BIN)/python benchmarks/report.py
 

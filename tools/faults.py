@@ -40,6 +40,20 @@ class Fault(NamedTuple):
 
 FAULTS = [
     Fault(
+        "GRPO samples from stale weights",
+        "trl/trainer.py",
+        "                self._sampler.refresh()",
+        "                pass",
+        "trl/test_grpo.py::test_checkpoints_resume_the_run_and_hold_the_model_that_sampled",
+    ),
+    Fault(
+        "GRPO's processes draw the same samples",
+        "trl/trainer.py",
+        "(self.args.seed, self.accelerator.process_index, now)",
+        "(self.args.seed, now)",
+        "trl/test_processes.py::test_two_processes_have_no_gap_and_resume",
+    ),
+    Fault(
         "an adapter is merged into weights that it never saw",
         "integrations/peft_merging.py",
         "    round_weights_(model)",

@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M to add, with TRL's GRPO, a quantized sampler and a trainer that agrees with it to the last bit.
+"""Teaches SmolLM2-135M to avoid the letter e, with TRL's GRPO and a trainer that agrees exactly with its sampler.
 
 The same sampler then feeds TRL's ordinary bfloat16 trainer. A plot shows each one's reward, and how far its
 log-probabilities are from the sampler's.
@@ -18,12 +18,15 @@ import trl
 
 import tpquant
 
-QUANT, NEW_TOKENS, GAP = "int8-exact", 3, "sampling/sampling_logp_difference/max"
-SUMS = datasets.Dataset.from_list([{"prompt": f"{a}+{b}=", "total": a + b} for a in range(10) for b in range(10)])
+QUANT, NEW_TOKENS, GAP = "int8-exact", 4, "sampling/sampling_logp_difference/max"
+OPENINGS = ["The sea", "My cat", "In winter", "Every city", "Last night", "She said", "We need", "The teacher"]
+DATA = datasets.Dataset.from_dict({"prompt": OPENINGS})
 
 
-def is_right(completions: list[str], total: list[int], **others: object) -> list[float]:
-    return [float(bool(re.match(rf"{n}(?!\w)", text))) for text, n in zip(completions, total)]
+def without_e(completions: list[str], **others: object) -> list[float]:
+    """The reward: how many different words have no "e", for each token that the model may write."""
+    words = [set(re.findall("[a-z]+", text.lower())) for text in completions]
+    return [sum("e" not in word for word in each) / NEW_TOKENS for each in words]
 
 
 def lora() -> peft.LoraConfig:
@@ -37,7 +40,7 @@ def train(is_exact: bool, model: str, steps: int, seed: int) -> list[dict]:
             folder,
             max_steps=steps,
             seed=seed,
-            learning_rate=5e-4,
+            learning_rate=1e-3,
             per_device_train_batch_size=32,
             max_completion_length=NEW_TOKENS,
             activation_checkpointing=False,
@@ -46,7 +49,7 @@ def train(is_exact: bool, model: str, steps: int, seed: int) -> list[dict]:
             use_cpu=not torch.cuda.is_available(),
         )
         if is_exact:
-            trainer = tpquant.trl.GRPOTrainer(model, is_right, args, SUMS, peft_config=lora(), quant=QUANT)
+            trainer = tpquant.trl.GRPOTrainer(model, without_e, args, DATA, peft_config=lora(), quant=QUANT)
         else:
             trainer = OrdinaryTrainer(model, args)
         trainer.train()
@@ -59,7 +62,7 @@ class OrdinaryTrainer(trl.GRPOTrainer):
     def __init__(self, model: str, args: trl.GRPOConfig) -> None:
         self.sampler = peft.get_peft_model(tpquant.load(model, config=QUANT, dtype=torch.float32), lora())
         self.generator = tpquant.Generator(self.sampler.to(args.device))
-        super().__init__(model, is_right, args, SUMS, peft_config=lora(), rollout_func=self.rollouts)
+        super().__init__(model, without_e, args, DATA, peft_config=lora(), rollout_func=self.rollouts)
 
     def rollouts(self, prompts: list[str], trainer: trl.GRPOTrainer) -> dict[str, list]:
         tpquant.update_weights_(self.sampler, peft.get_peft_model_state_dict(self.model))
@@ -81,7 +84,7 @@ class OrdinaryTrainer(trl.GRPOTrainer):
 def plot(logs: dict[str, list[list[dict]]], file: str) -> None:
     """Draws each seed as a thin line, and their mean as a thick one."""
     figure, both = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-    for axes, key, title in zip(both, ["reward", GAP], ["Share of right answers", "Largest gap to the sampler"]):
+    for axes, key, title in zip(both, ["reward", GAP], ["Mean reward", "Largest gap to the sampler"]):
         for (name, runs), color in zip(logs.items(), ["C0", "C1"]):
             values = torch.tensor([[entry[key] for entry in run] for run in runs])
             axes.plot(values.T, color=color, linewidth=0.7, alpha=0.4)
@@ -96,7 +99,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("plot", help="where to save the plot")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     logs = {
