@@ -150,9 +150,9 @@ def test_layers_with_a_window_hold_the_window_and_a_page():
         patch.setattr(
             model_runner.ModelRunner,
             "logits",
-            lambda runner, chunks: (
+            lambda runner, chunks, *copies: (
                 held.append([len(x.pages) for x in chunks[0].request.tables]),
-                logits(runner, chunks),
+                logits(runner, chunks, *copies),
             )[1],
         )
         generator.generate([[5] * 20], 8 * window - 19)
