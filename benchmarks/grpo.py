@@ -1,6 +1,6 @@
 """Times a step of tpquant's GRPO trainer beside TRL's own, with 16 completions of 64 tokens.
 
-python benchmarks/grpo.py --rounds 5
+python benchmarks/grpo.py --rounds 3
 """
 
 import argparse
@@ -31,7 +31,7 @@ CASES = {
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--no-store", action="store_true", help="only print the results")
 
 

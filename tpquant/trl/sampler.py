@@ -65,13 +65,13 @@ class Sampler:
                 if id(target) in seen:
                     continue
                 seen.add(id(target))
-                source = getattr(module, name).detach()
+                source: Any = getattr(module, name).detach()
                 if _kind(source) == _kind(target.detach()):
                     if _address(source) != _address(target):
                         target.data = source
                 elif not is_quantized(source):
-                    whole = source.to(self._device).full_tensor() if isinstance(source, DTensor) else source
-                    yield f"{prefix}.{name}", whole
+                    source = source.to(self._device) if isinstance(source, DTensor) else source
+                    yield f"{prefix}.{name}", source.full_tensor() if isinstance(source, DTensor) else source
 
     @contextlib.contextmanager
     def lending_codes(self) -> Iterator[None]:

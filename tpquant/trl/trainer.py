@@ -152,7 +152,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         **for_images: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         batches = zip(*(x.split(batch_size or len(x)) for x in (input_ids, attention_mask)))
-        logprobs, entropies, losses = zip(*(self._score(model, *x, logits_to_keep, compute_aux_loss) for x in batches))
+        scored = [self._score(model, ids, mask, logits_to_keep, compute_aux_loss) for ids, mask in batches]
+        logprobs, entropies, losses = zip(*scored)
         if self.is_fsdp_enabled and not torch.is_grad_enabled():
             torch_private.reshard_fsdp(model)  # or peft would unfreeze the gathered copies, and not the shards
         result = torch.cat(logprobs)
