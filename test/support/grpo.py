@@ -33,7 +33,7 @@ def policy(kind="dense", **overrides):
 
 
 def tokenizer():
-    """Each token is its own id, in digits."""
+    """Its words are token ids, in digits."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(101)}, "1"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(

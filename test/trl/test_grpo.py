@@ -171,10 +171,12 @@ def test_generation_kwargs_and_the_context_limit_completions(tmp_path):
     settings = {"generation_kwargs": options | {"suppress_tokens": banned}, "max_completion_length": 50}
     run = grpo.trainer(tmp_path, grpo.policy(max_position_embeddings=10), **settings)
     grpo.assert_trains_with_no_gap(run)
-    samples = [(len(prompt.split()), ids) for step in run.reward_funcs[0].seen for prompt, ids in step]
+    samples = [
+        (len(run.processing_class.encode(prompt)), ids) for step in run.reward_funcs[0].seen for prompt, ids in step
+    ]
     assert max(length + len(ids) for length, ids in samples) == 10
     for length, ids in samples:
-        assert len(ids) >= 2 and not {*ids} & {*banned} and not {*ids[:-1]} & {77, *grpo.STOPS}
+        assert len(ids) >= min(2, 10 - length) and not {*ids} & {*banned} and not {*ids[:-1]} & {77, *grpo.STOPS}
         assert ids[-1] in [77, *grpo.STOPS] or length + len(ids) == 10
 
 
