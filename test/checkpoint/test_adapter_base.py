@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import other_writers
-from support.helpers import CONFIGS, assert_equal, assert_same_state
+from support.helpers import CONFIGS, assert_close, assert_equal, assert_same_state
 from support.models import SMOLLM_135M, TOKENS, tiny
 from support.ranks import on_ranks, run_command
 from support.selection import quick_and_slow
@@ -74,6 +74,143 @@ def test_the_base_is_quantized_as_it_was(case, tmp_path):
 def test_the_codes_are_the_same_in_another_dtype(then, now, tmp_path):
     trained = write_adapter(load(saved_base(tmp_path), None, "int8", then), tmp_path / "adapter")
     assert_same_state(load(tmp_path / "adapter", dtype=now).lm_head.state_dict(), trained.lm_head.to(now).state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_base_and_the_adapter_have_the_dtypes_of_training(dtype, tmp_path):
+    tiny("llama", num_hidden_layers=1).bfloat16().save_pretrained(tmp_path / "base")
+    base = load(tmp_path / "base", None, "int8-exact", dtype)
+    trained = write_adapter(base, tmp_path / "adapter", modules_to_save=["norm"])
+    convert(str(tmp_path / "adapter"), tmp_path / "converted")
+    for folder, config in (("adapter", None), ("adapter", "int8-exact"), ("converted", None)):
+        assert_same_model(loaded := load(tmp_path / folder, config=config), trained)
+        assert {x.dtype for name, x in loaded.named_parameters() if "lora_" in name} == {torch.float32}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("quantize", [quantize_, quantize_for_training_])
+def test_peft_does_not_round_an_adapted_head_again(family, quantize, tmp_path):
+    def base(quantize):
+        return quantize(load(tmp_path / "base"), "int4")
+
+    saved_base(tmp_path, family)
+    trained = write_adapter(base(quantize_), tmp_path / "adapter", target_modules=["lm_head", "embed_tokens"])
+    loaded = peft.PeftModel.from_pretrained(base(quantize), tmp_path / "adapter")
+    assert_equal(loaded(TOKENS).logits, trained(TOKENS).logits)
+    (stock := base(quantize_)).load_adapter(tmp_path / "adapter")
+    assert_same_model(stock, trained)
+    state = load_file(tmp_path / "adapter" / WEIGHTS)  # other values are still taken
+    peft.set_peft_model_state_dict(loaded, {name: x * 0 for name, x in state.items()})
+    assert not loaded(TOKENS).logits.any()
+
+
+STRAIGHT_THROUGH = {
+    "a trained head": ("llama", {"modules_to_save": ["lm_head"]}),
+    "all stacks": ("mixtral", {}),
+    "one stack": ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj"]}),
+}
+
+
+@pytest.mark.parametrize("case", STRAIGHT_THROUGH)
+def test_a_straight_through_base_trains_an_adapter_as_a_quantized_one_does(case, tmp_path):
+    family, options = STRAIGHT_THROUGH[case]
+    base = saved_base(tmp_path, family)
+    trained = peft.get_peft_model(quantize_for_training_(load(base), "int4"), lora(**options))
+    trained(TOKENS, labels=TOKENS).loss.backward()
+    assert all(x.grad.any() for x in trained.parameters() if x.requires_grad)
+    torch.optim.SGD(trained.parameters(), lr=0.1).step()
+    trained.save_pretrained(tmp_path / "adapter")
+    for loaded in (
+        peft.PeftModel.from_pretrained(load(base, config="int4"), tmp_path / "adapter"),
+        load(tmp_path / "adapter"),
+    ):
+        assert_close(loaded(TOKENS).logits, trained(TOKENS).logits)
+
+
+READING_THE_WEIGHT = {
+    "DoRA": lambda: lora(use_dora=True),
+    "trainable_token_indices": lambda: lora(trainable_token_indices=[5]),
+    "hra": lambda: peft.HRAConfig(target_modules=["q_proj"]),
+}
+
+
+@pytest.mark.parametrize(
+    ("method", "quantize"),
+    [(method, quantize_for_training_) for method in READING_THE_WEIGHT]
+    + [("DoRA", quantize_), ("trainable_token_indices", quantize_)],
+)
+def test_adapters_that_read_a_rounded_weight_are_refused(method, quantize):
+    def base():
+        return tiny("llama", num_hidden_layers=1, tie_word_embeddings=True)
+
+    def adapt(model):
+        return peft.get_peft_model(model, READING_THE_WEIGHT[method]())
+
+    for first, second in ((quantize_as := lambda model: quantize(model, "int4"), adapt), (adapt, quantize_as)):
+        model = first(base())
+        before = {name: x.requires_grad for name, x in model.named_parameters()}, model(TOKENS).logits
+        with pytest.raises(NotImplementedError, match=rf"{method} .* Use (plain )?LoRA"):
+            second(model)
+        assert {name: x.requires_grad for name, x in model.named_parameters()} == before[0]
+        assert_equal(model(TOKENS).logits, before[1])
+
+
+def test_dora_is_not_loaded_on_quantized_weights(tmp_path):
+    write_adapter(load(saved_base(tmp_path)), tmp_path / "adapter", use_dora=True)
+    tpquant.save(load(tmp_path / "base", config="int8"), tmp_path / "int8")
+    for base, config in (("base", "int8"), ("int8", None)):
+        name_as_base(tmp_path / "adapter", tmp_path / base)
+        with pytest.raises(NotImplementedError, match=r"computes with .*q_proj"):
+            load(tmp_path / "adapter", config=config)
+
+
+@pytest.mark.parametrize(("config", "in_place"), [("int8", False), (None, False), (None, True)])
+def test_a_merged_model_is_not_the_base_that_it_came_from(config, in_place, tmp_path):
+    model = peft.get_peft_model(load(saved_base(tmp_path), config=config), lora())
+    merged = (model.merge_adapter(), model.unload())[1] if in_place else model.merge_and_unload()
+    tpquant.save(merged, tmp_path / "merged")
+    trained = write_adapter(quantize_(merged), tmp_path / "second")
+    with pytest.raises(ValueError, match="name one as base_model_name_or_path"):
+        load(tmp_path / "second")
+    name_as_base(tmp_path / "second", tmp_path / "merged")
+    assert_same_model(load(tmp_path / "second"), trained)
+
+
+@pytest.fixture
+def experts(tmp_path):
+    write_adapter(load(saved_base(tmp_path, "mixtral"), config="int8-exact"), tmp_path / "adapter")
+    return tmp_path
+
+
+@on_ranks(slow=[1])
+def test_an_adapter_on_experts_runs_on_a_mesh_of_one(mesh, experts):
+    for config in (None, "none"):
+        assert_close(
+            load(experts / "adapter", mesh, config)(TOKENS).logits,
+            load(experts / "adapter", None, config)(TOKENS).logits,
+            1e-4,
+        )
+
+
+@on_ranks(3)
+def test_an_adapter_on_experts_that_are_split_is_refused(mesh, experts):
+    sharded = load(experts / "base", mesh, "int8-exact")
+    before = sharded(TOKENS).logits
+    for make in (
+        lambda: load(experts / "adapter", mesh),
+        lambda: load(experts / "adapter", mesh, expert_parallel=True),
+        lambda: peft.PeftModel.from_pretrained(sharded, experts / "adapter"),
+    ):
+        with pytest.raises(NotImplementedError, match="experts is split, and has an adapter on its parameter"):
+            make()
+    assert_equal(sharded(TOKENS).logits, before)
+
+
+def test_the_adapters_of_two_stacks_are_told_apart(experts):
+    trained = peft.get_peft_model(load(experts / "base", config="int8-exact"), lora())
+    for state in (trained.state_dict(), peft.get_peft_model_state_dict(trained)):
+        tpquant.update_weights_(sampler := load(experts / "adapter"), state)
+        assert_same_model(sampler, trained.get_base_model())
 
 
 def test_a_straight_through_base_loads_quantized(tmp_path):

@@ -19,7 +19,6 @@ ADAPTERS = {
     "packed": ("phi3", EVERY_LAYER),
     "conv1d": ("gpt2", EVERY_LAYER | {"fan_in_fan_out": True}),
     "a trained head": ("llama", EVERY_LAYER | {"modules_to_save": ["lm_head"]}),
-    "dora": ("llama", EVERY_LAYER | {"use_dora": True}),
     "experts": ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}),
     "a tied head": ("llama", {"target_modules": ["q_proj", "lm_head"]}),
     "an embedding": ("llama", {"target_modules": ["q_proj", "embed_tokens"]}),
@@ -43,25 +42,15 @@ def on_floats(kind, preset):
     return adapted(as_floats(quantize_(base(kind), preset), base(kind)), kind)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in ADAPTERS if kind != "dora"])
+@pytest.mark.parametrize("kind", ADAPTERS)
 @pytest.mark.parametrize("quantize", [quantize_, quantize_for_training_])
 def test_the_adapters_whole_effect_is_kept(kind, quantize, tmp_path):
-    if kind == "a trained head" and quantize is quantize_for_training_:
-        expected = adapted(quantize(base(kind), "int4"), kind)(TOKENS).logits
-    else:
-        expected = on_floats(kind, "int4")(TOKENS).logits
+    expected = on_floats(kind, "int4")(TOKENS).logits
     assert (expected - quantize_(base(kind), "int4")(TOKENS).logits).abs().max() > 0.003
     merged = adapted(quantize(base(kind), "int4"), kind).merge_and_unload()
     assert_close(merged(TOKENS).logits, expected)
     merged.save_pretrained(tmp_path)
     assert_equal(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(TOKENS).logits, merged(TOKENS).logits)
-
-
-def test_dora():
-    model = adapted(base("dora"), "dora")
-    expected = adapted(base("dora"), "dora")
-    as_floats(quantize_(model, "int4"), expected)
-    assert_close(model.merge_and_unload(safe_merge=True)(TOKENS).logits, expected(TOKENS).logits)
 
 
 SHARDED = ["lora", "packed", "conv1d", "a trained head", "a tied head"]

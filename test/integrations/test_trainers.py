@@ -114,7 +114,7 @@ def test_the_fused_head_gets_the_rounded_weight(preset, quantize):
     assert_the_fused_head_is_the_head(lambda: quantize(one_layer(), preset))
 
 
-def test_the_fused_head_rounds_a_copy_that_peft_trains():
+def test_the_fused_head_takes_a_copy_that_peft_trains():
     adapter = grpo.lora(modules_to_save=["lm_head"], init_lora_weights=False)
     assert_the_fused_head_is_the_head(
         lambda: peft.get_peft_model(quantize_for_training_(one_layer("qwen2"), "int4-exact"), adapter)

@@ -253,8 +253,20 @@ def register_with_torchao(config: type, quantize: Callable[..., nn.Module]) -> N
     register_quantize_module_handler(config)(quantize)
 
 
+def wrap_load_adapter(wrapper: Any) -> None:
+    """Wraps transformers' own way to load an adapter, which replaces parameters and does not write into them."""
+    wrapt.wrap_function_wrapper("transformers.integrations.peft", "PeftAdapterMixin.load_adapter", wrapper)
+
+
 def wrap_peft(
-    *, inject_adapter: Any, copy_module: Any, adapter_state: Any, adapted_parameter: Any, save_pretrained: Any
+    *,
+    inject_adapter: Any,
+    copy_module: Any,
+    adapter_state: Any,
+    set_adapter_state: Any,
+    start_dora: Any,
+    adapted_parameter: Any,
+    save_pretrained: Any,
 ) -> None:
     """Puts these `wrapt` wrappers on peft, which has no hooks, and takes every weight for a whole tensor of floats."""
     # An adapter that is added to a sharded model has to follow the layer that it wraps.
@@ -263,14 +275,19 @@ def wrap_peft(
     wrapt.wrap_function_wrapper("peft.utils.other", "ModulesToSaveWrapper.update", copy_module)
     wrapt.wrap_function_wrapper("peft.peft_model", "get_peft_model_state_dict", adapter_state)
     wrapt.wrap_function_wrapper("peft.tuners.lora.layer", "ParamWrapper.forward", adapted_parameter)
+    wrapt.wrap_function_wrapper("peft.tuners.lora.dora", "DoraLinearLayer.update_layer", start_dora)
+    # A base weight that was saved as floats must not be rounded again.
+    for module in ("peft", "peft.peft_model"):
+        wrapt.wrap_function_wrapper(module, "set_peft_model_state_dict", set_adapter_state)
     # An adapter's files name its base, but not how that was quantized.
     wrapt.wrap_function_wrapper("peft.peft_model", "PeftModel.save_pretrained", save_pretrained)
 
 
-def wrap_peft_merging(*, merge_and_unload: Any, merge_in_place: Any, around_a_layer: Any) -> None:
+def wrap_peft_merging(*, merge_and_unload: Any, unload: Any, merge_in_place: Any, around_a_layer: Any) -> None:
     """Wraps peft's merges, which add a whole matrix of floats to whatever weight a layer has."""
     tuners = "peft.tuners.tuners_utils"
     wrapt.wrap_function_wrapper(tuners, "BaseTuner.merge_and_unload", merge_and_unload)
+    wrapt.wrap_function_wrapper(tuners, "BaseTuner.unload", unload)
     wrapt.wrap_function_wrapper(tuners, "BaseTuner.merge_adapter", merge_in_place)
     for layer in ("Linear", "Embedding", "ParamWrapper"):
         wrapt.wrap_function_wrapper("peft.tuners.lora.layer", f"{layer}.merge", merge_in_place)

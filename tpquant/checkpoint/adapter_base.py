@@ -4,9 +4,11 @@ An adapter learns to correct the very weights that it sees, rounding errors incl
 the adapter's own weights file, so no copy leaves it behind. docs/saving.md specifies it.
 """
 
+import contextlib
+import functools
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,13 +21,14 @@ from tpquant._support import torch_private
 from tpquant.checkpoint.hf import adapter, matching
 from tpquant.checkpoint.hf.matching import Match
 from tpquant.checkpoint.io.json_files import parse_json
-from tpquant.checkpoint.io.safetensors_reader import read_headers
+from tpquant.checkpoint.io.safetensors_reader import Entry, read_headers
 from tpquant.checkpoint.lazy import views
 from tpquant.checkpoint.writers.native import layout_of
 from tpquant.formats.configs import Config, block_of, config_of, format_of
 from tpquant.formats.elements import dtype_name
 from tpquant.formats.format import Format
 from tpquant.nn import modules
+from tpquant.nn.adapted import check_adapters
 from tpquant.nn.modules import Slot
 from tpquant.nn.state import state_of
 from tpquant.nn.weights import quantize_weights_
@@ -98,6 +101,14 @@ def read(adapter_files: Sequence[Path]) -> Record:
         raise ValueError(f"this tpquant cannot read {where} ({error}); upgrade it. {_OVERRIDE}") from error
 
 
+def trained_dtype(adapter_files: Sequence[Path]) -> torch.dtype | None:
+    """Returns the dtype that most of the base had in training, if that is recorded."""
+    with contextlib.suppress(ValueError):  # a named config is the way past a record that cannot be read
+        for dtype, _ in Counter(quantization.dtype for quantization in read(adapter_files).values()).most_common(1):
+            return dtype
+    return None
+
+
 def _parsed(
     weights: list[str],
     element: str,
@@ -113,11 +124,14 @@ def _parsed(
 
 
 def without_record(file: Path) -> bytes:
-    """Returns the contents of one of an adapter's files, for a copy that goes beside other base weights."""
+    """Returns the contents of one of an adapter's files, for a copy that goes beside other base weights.
+
+    The record is left there, empty, so that the adapter still keeps its dtype.
+    """
     metadata = dict(read_headers(file)[1]) if file.suffix == ".safetensors" else {}
-    if metadata.pop(_KEY, None) is None:
+    if _KEY not in metadata:
         return file.read_bytes()
-    return safetensors.torch.save(safetensors.torch.load_file(file), metadata)
+    return safetensors.torch.save(safetensors.torch.load_file(file), metadata | {_KEY: "[]"})
 
 
 def has_int16_activations(record: Record) -> bool:
@@ -126,16 +140,36 @@ def has_int16_activations(record: Record) -> bool:
 
 
 def add_adapter(match: Match, record: Record) -> Match:
-    """Does `matching.add_adapter`, but reads each quantized weight from the base.
+    """Does `matching.add_adapter`, but reads each quantized weight from the base, and keeps the adapter's dtype.
 
     peft stores an adapted head's or embedding's weight beside the adapter, as floats that were rounded already.
     """
-    holders = modules.stored_slots(match.model) if record else []
-    in_base = {slot.fqn: match.source_of(slots) for slots in holders for slot in slots if slot.fqn in record}
+    if not (files := match.checkpoint.adapter_files):
+        return match
+    base = {slot.fqn: match.source_of(slots) for slots in modules.stored_slots(match.model) for slot in slots}
     match = matching.add_adapter(match)
-    slots = [slot for slots in modules.stored_slots(match.model) for slot in slots] if record else []
-    kept = {slot.fqn: in_base[name_of(slot)] for slot in slots if name_of(slot) in in_base}
-    return match._replace(sources=match.sources | kept)
+    holders = modules.stored_slots(match.model)
+    kept = {
+        slot.fqn: base[name]
+        for slots in holders
+        for slot in slots
+        if (name := name_of(slot)) in record and name in base
+    }
+    match = match._replace(sources=match.sources | kept)
+    check_adapters(match.model, [slots for slots in holders if views.quantization_of(match.source_of(slots))])
+    for slots in holders if _KEY in read_headers(files[-1])[1] else ():
+        if name_of(slots[0]) not in base and "modules_to_save" not in slots[0].fqn.split("."):
+            _keep_precision(slots, match)
+    return match
+
+
+def _keep_precision(slots: list[Slot], match: Match) -> None:
+    """Widens one of an adapter's own weights to its stored dtype. peft trains them in float32 on any base."""
+    old = slots[0].get()
+    stored = [part.dtype for part in views.leaves(match.source_of(slots)) if isinstance(part, Entry)]
+    if isinstance(old, nn.Parameter) and old.is_floating_point():
+        dtype = functools.reduce(torch.promote_types, stored, old.dtype)
+        modules.replace(slots, nn.Parameter(old.detach().to(dtype), old.requires_grad))
 
 
 def still_to_quantize(match: Match, record: Record) -> Record:

@@ -72,7 +72,7 @@ def load(
         mesh: Shards the model over this 1-D mesh or process group, as `parallelize` would.
         config: Quantizes a float checkpoint, as `quantize_` would. A quantized one loads as it is. By default
             an adapter's base is quantized as it was in training, and "none" turns that off.
-        dtype: By default the checkpoint's, or that of `model`.
+        dtype: By default that of `model`, the one that an adapter records for its base, or the checkpoint's.
         exact: Makes the logits the same at any world size, in any batch. An int8 or int4 checkpoint keeps its codes
             and gets int16 activations, a float one needs an exact `config`, and any other raises. The model then gets
             `invariant_`.
@@ -109,6 +109,7 @@ def load(
             takes_int16 = exact or adapter_base.has_int16_activations(record)
             checkpoint = exactness.without_activations(checkpoint) if takes_int16 else checkpoint
             if model is None:
+                dtype = dtype or adapter_base.trained_dtype(checkpoint.adapter_files)
                 match = matching.build_model(checkpoint, dtype, trust_remote_code)
             else:
                 match = matching.match_model(checkpoint, model, dtype)

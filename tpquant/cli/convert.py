@@ -55,7 +55,8 @@ def convert(
     if text == "":
         raise ValueError(f"{calibration} has no text to calibrate on")
     repository = common.fetch(source, revision, subfolder)
-    checkpoint, torch_dtype = open_checkpoint(repository), dtype.torch if dtype else None
+    checkpoint = open_checkpoint(repository)
+    torch_dtype = dtype.torch if dtype else adapter_base.trained_dtype(checkpoint.adapter_files)
     match = matching.build_model(exactness.without_activations(checkpoint) if exact else checkpoint, torch_dtype)
     if match.quantized and (text is not None or not exact):
         raise ValueError(f"{source} is already quantized; tpquant loads it as it is")

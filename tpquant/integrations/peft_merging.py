@@ -31,7 +31,7 @@ _LEAST_KEPT = 0.95  # of an adapter's changes, after they are rounded to a half-
 def _merge_and_unload(merge_and_unload: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
     model = tuner.model
     if not (is_low_precision(model) or _is_sharded(model)):
-        return merge_and_unload(*args, **kwargs)
+        return _without_its_name(merge_and_unload(*args, **kwargs))
     names = inspect.signature(merge_and_unload).bind(*args, **kwargs).arguments.get("adapter_names")
     adapters.follow_waiting(model)
     round_weights_(model)  # the adapter has learned on the rounded ones
@@ -47,6 +47,19 @@ def _merge_and_unload(merge_and_unload: Any, tuner: Any, args: Any, kwargs: Any)
     if modules.is_transformers_model(merged) and getattr(merged.config, "tie_word_embeddings", False):
         head = merged.get_output_embeddings()  # peft compares addresses, which DTensors lack
         merged.config.tie_word_embeddings = head is None or head.weight is merged.get_input_embeddings().weight
+    return _without_its_name(merged)
+
+
+def _unload(unload: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
+    is_merged = any(getattr(layer, "merged", False) for layer in _adapted_layers(tuner.model))
+    model = unload(*args, **kwargs)
+    return _without_its_name(model) if is_merged else model
+
+
+def _without_its_name(merged: Any) -> Any:
+    """Keeps a later adapter from naming the unmerged checkpoint as its base. The tokenizer's origin is still that."""
+    if modules.is_transformers_model(merged):
+        merged.name_or_path = ""
     return merged
 
 
@@ -133,5 +146,8 @@ def _merge_in_place(merge: Any, owner: nn.Module, args: Any, kwargs: Any) -> Any
 
 
 patches.wrap_peft_merging(
-    merge_and_unload=_merge_and_unload, merge_in_place=_merge_in_place, around_a_layer=_around_a_layers_merge
+    merge_and_unload=_merge_and_unload,
+    unload=_unload,
+    merge_in_place=_merge_in_place,
+    around_a_layer=_around_a_layers_merge,
 )

@@ -13,6 +13,7 @@ from tpquant.comm.agreement import failing_together
 from tpquant.formats.configs import Config, block_of, config_for_head, format_of
 from tpquant.formats.grid import Grid, weight_grid
 from tpquant.nn import modules
+from tpquant.nn.adapted import check_adapters
 from tpquant.nn.coverage import warn_if_much_is_left
 from tpquant.nn.keep_in_float import modules_kept_in_float
 from tpquant.nn.modules import Slot
@@ -37,6 +38,7 @@ def quantize_weights_(
     """
     weights = list(zip(chosen, [slot_region(slots[0]) for slots in chosen], configs_for(model, chosen, config)))
     with failing_together(*groups_of(model)):
+        check_adapters(model, chosen)
         pending = [(slots, region, config) for slots, region, config in weights if _needs_quantizing(slots[0], config)]
     formats = [
         fitted_format(_floats(first), region, _grid_for(first, config), format_of(config), first.fqn)

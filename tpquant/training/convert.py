@@ -9,6 +9,7 @@ from tpquant._support import patches, torch_private
 from tpquant.comm import collectives
 from tpquant.invariant.apply import warn_of_inexact_layers
 from tpquant.nn import dispatch, experts, fused_heads, modules
+from tpquant.nn.adapted import check_adapters
 from tpquant.nn.keep_in_float import modules_kept_in_float
 from tpquant.nn.state import state_of
 from tpquant.nn.weights import Filter, chosen_weights, configs_for, quantize_weights_
@@ -44,6 +45,7 @@ def quantize_for_training_(
     layers: dict[str, tuple[nn.Module, linear.TrainingLinearFn]]
     if integers := recipes.integer_config(recipe):
         chosen = chosen_weights(model, filter_fn)
+        check_adapters(model, chosen, is_straight_through=True)
         layers = {
             modules.parent_of(slot.fqn) or type(model).__name__: (slot.module, StraightThrough.of(weight_config))
             for tied, weight_config in zip(chosen, configs_for(model, chosen, integers))

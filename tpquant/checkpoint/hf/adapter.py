@@ -16,7 +16,7 @@ from tpquant.nn import modules
 
 # peft repeats these as it loads an adapter, and they take what they compute out of the base's weights.
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq")
-_PREFIX = "base_model.model."  # of the names in a PeftModel
+PREFIX = "base_model.model."  # of the names in a PeftModel
 
 
 def add(model: Any, weights: Mapping[str, Stored], config_file: Path, weights_file: Path) -> dict[str, Stored]:
@@ -40,7 +40,9 @@ def add(model: Any, weights: Mapping[str, Stored], config_file: Path, weights_fi
 
 def name_in_base(name: str) -> str:
     """Returns the name that a weight had before peft wrapped its layer and its model."""
-    return _without(name, "base_layer", "original_module").removeprefix(_PREFIX)
+    if modules.is_adapter_part(name):  # the adapters of one module's parameters are nested, and differ only in depth
+        return name.removeprefix(PREFIX)
+    return _without(name, "base_layer", "original_module").removeprefix(PREFIX)
 
 
 class SlotsByPeftName:
@@ -56,7 +58,7 @@ class SlotsByPeftName:
         self._in_adapter: dict[str, modules.Slot] = {}
         for name, slot in slots.items():
             if len(active) == 1 and active <= {*name.split(".")}:
-                key = _without(name, *active, "modules_to_save").removeprefix(_PREFIX)
+                key = _without(name, *active, "modules_to_save").removeprefix(PREFIX)
                 self._in_adapter[key] = self._in_adapter[_without_doras_suffix(key)] = slot
         self._are_an_adapters = False
 
@@ -65,8 +67,8 @@ class SlotsByPeftName:
         self._are_an_adapters |= any(name in self._in_adapter and name not in self._in_base for name in names)
 
     def get(self, name: str) -> modules.Slot | None:
-        in_adapter, in_base = self._in_adapter.get(name.removeprefix(_PREFIX)), self._in_base.get(name_in_base(name))
-        return (in_adapter or in_base) if name.startswith(_PREFIX) or self._are_an_adapters else (in_base or in_adapter)
+        in_adapter, in_base = self._in_adapter.get(name.removeprefix(PREFIX)), self._in_base.get(name_in_base(name))
+        return (in_adapter or in_base) if name.startswith(PREFIX) or self._are_an_adapters else (in_base or in_adapter)
 
 
 def _without_doras_suffix(name: str) -> str:

@@ -78,6 +78,9 @@ def lay_out(plan: Plan) -> Plan:
     resolved = _with_what_is_between(resolved, plan.cuts)
     resolved = _with_convolutions(resolved, plan, splitter)
     _check_layouts(plan, resolved)
+    if plan.request.world_size > 1:
+        split = {model.get_submodule(parent_of(name)) for name in resolved.layouts}
+        adapters.check_adapted_parameters(model, split.__contains__)
     return dataclasses.replace(plan, resolved=resolved)
 
 

@@ -5,7 +5,7 @@ with its part of it, and the ranks add up their gradients.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,18 @@ def check(name: str, wrapper: Any, style: Style, layout: Layout | None) -> None:
     for split in (wrapper.lora_B if style.splits_outputs else wrapper.lora_A).values():
         if split.weight.shape[style.weight_dim(split)] != layout.size:
             raise ValueError(f"the adapter of {name} was sized for one shard; add it before the model is sharded")
+
+
+def check_adapted_parameters(model: nn.Module, is_split: Callable[[nn.Module], bool]) -> None:
+    """Raises if a module that is split has an adapter which peft adds to a whole parameter, as on stacked experts."""
+    wrappers: dict[str, Any] = {name: module for name, module in model.named_modules() if is_wrapper(module)}
+    for name, wrapper in wrappers.items():
+        if hasattr(wrapper, "parameter_name") and is_split(wrapper.get_base_layer()):
+            raise NotImplementedError(
+                f"{name} is split, and has an adapter on its parameter {wrapper.parameter_name}, which must be whole. "
+                "Use one rank, merge the adapter first, or adapt only linear layers, by name: peft's "
+                '"all-linear" takes in stacked experts'
+            )
 
 
 def split_width(base: Site) -> Layout:
