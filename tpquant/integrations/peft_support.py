@@ -112,7 +112,7 @@ def _set_adapter_state(set_state: Any, instance: None, args: Any, kwargs: Any) -
 @contextlib.contextmanager
 def _as_if_quantized(layer: nn.Module) -> Iterator[None]:
     """Gives a straight-through module its quantized weights meanwhile, in place of its recipe."""
-    table, before = torch_private.own_parameters(layer), state.state_of(layer)
+    table, recipe = torch_private.own_parameters(layer), state.state_of(layer).linear_fn
     slots = [Slot(layer, name, name) for name in modules.weight_names(layer)]
     originals = {slot.attribute: slot.get() for slot in slots}
     if any(weight.requires_grad for weight in originals.values()):
@@ -123,7 +123,7 @@ def _as_if_quantized(layer: nn.Module) -> Iterator[None]:
         yield
     finally:
         table.update(originals)
-        vars(layer)[state.ATTRIBUTE] = before
+        state.update_state(layer, linear_fn=recipe)
 
 
 def _forward_with_a_changed_parameter(forward: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:

@@ -158,7 +158,8 @@ def with_parameters(
 ) -> Any:
     """Calls `forward` while the module has these tensors in place of its parameters."""
     table = torch_private.own_parameters(module)
-    originals = {name: table[name] for name, tensor in stand_ins.items() if tensor is not table[name]}
+    held = {name: table[name] if name in table else getattr(module, name) for name in stand_ins}  # or parametrized
+    originals = {name: table[name] for name, tensor in stand_ins.items() if tensor is not held[name]}
     for name in originals:
         table[name] = stand_ins[name]
     try:

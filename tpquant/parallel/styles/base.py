@@ -114,7 +114,9 @@ class Site:
 
     def local(self, attribute: str) -> Any:
         """Returns this rank's part of a parameter, as a plain or quantized tensor. None stays None."""
-        parameter = torch_private.own_parameters(self.module)[attribute]
+        table = torch_private.own_parameters(self.module)
+        # peft's adapter on a stack of experts takes it out of the table, and computes it.
+        parameter = table[attribute] if attribute in table else getattr(self.module, attribute)
         local: Any = parameter if parameter is None else torch_private.local_tensor(parameter)
         if attribute not in self.shared or not (self.whole or needs_grad(local)):
             return fan_out(local, self.group) if attribute in self.summed else local
