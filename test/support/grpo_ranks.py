@@ -44,7 +44,10 @@ def train_and_resume(folder, backend, kind, method):
     wrapper = torch.distributed.fsdp.FSDPModule if backend == "fsdp" else torch.nn.parallel.DistributedDataParallel
     assert isinstance(straight.model_wrapped, wrapper) and straight.accelerator.num_processes == 2
     assert grpo.logged(straight, f"eval_{grpo.GAP}/max") == [0] * 3
-    assert grpo.logged(straight, "kl")[0] == 0 < grpo.logged(straight, "kl")[1]
+    divergences = grpo.logged(straight, "kl")
+    # Experts with an adapter multiply floats, and the reference model's multiply codes.
+    assert divergences[0] <= (1e-4 if (kind, method) == ("experts", "lora") else 0), divergences
+    assert divergences[0] < divergences[1]
     if method == "lora":
         base, sampled = (x.get_output_embeddings().weight for x in (straight.model, straight._sampler.model))
         assert type(base) is tpquant.QuantizedTensor and base.qdata.data_ptr() == sampled.qdata.data_ptr()
