@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import tpquant
 from tpquant import Int4Config, Int8Config, full_state_dict, invariant_, parallelize, quantize_, quantize_for_training_
+from tpquant.nn.state import ATTRIBUTE, ModuleState, state_of
 
 MLP_PLAN = {"up": "colwise", "down": "rowwise"}
 BATCHES = [TOKENS, {"input_ids": TOKENS.flip(1)[:1]}]
@@ -79,12 +80,13 @@ def test_calibration_under_fsdp(mesh):
     assert_equal(sharded(TOKENS).logits, expected(TOKENS).logits)
 
 
-def test_calibration_lowers_the_error_and_leaves_no_trace():
+def test_calibration_lowers_the_error_and_leaves_only_a_mark():
     layer, sizes = nn.Linear(256, 64, bias=False).train(), 10 ** (2 * torch.rand(256))
     seen, unseen = torch.randn(2, 100, 256) * sizes
     plain, calibrated = (quantize_(copy.deepcopy(layer), "int4", calibration=batches) for batches in (None, [seen]))
     assert (calibrated(unseen) - layer(unseen)).norm() < 0.9 * (plain(unseen) - layer(unseen)).norm()
-    assert vars(calibrated).keys() == vars(plain).keys() and calibrated.training
+    assert vars(calibrated).keys() == {*vars(plain), ATTRIBUTE} and calibrated.training
+    assert state_of(calibrated) == ModuleState(is_calibrated=True)  # which an adapter's record needs
 
 
 @pytest.mark.parametrize(
