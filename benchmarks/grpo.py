@@ -99,7 +99,8 @@ def faster_precision(model: str) -> tuple[dict[str, Any], dict[str, float]]:
         "autocast": {},
         "bfloat16": {"model_init_kwargs": {"dtype": "bfloat16"}},
     }
-    small = {"per_device_train_batch_size": 2, "num_generations": 2, "gradient_accumulation_steps": 1}
+    small: dict[str, Any] = {"per_device_train_batch_size": 2, "num_generations": 2, "gradient_accumulation_steps": 1}
+    small["temperature"] = 5.0  # two equal completions would have no gradient
     seconds = {name: Run(model, None, False, 4, **small, **settings)() for name, settings in choices.items()}
     return choices[min(seconds, key=seconds.__getitem__)], {name: round(value, 2) for name, value in seconds.items()}
 
