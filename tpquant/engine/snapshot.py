@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from tpquant._support import torch_private
 from tpquant._support.origin import package_of
+from tpquant.kernels.memory import PLAIN
+from tpquant.nn import modules
 from tpquant.nn.state import ATTRIBUTE, state_of
 from tpquant.tensor import QuantizedTensor
 
 _SCALARS = {type(None), bool, int, float, str}
 _TABLES = {dict, OrderedDict, set}
 _SKIPPED = {"training", "_modules", ATTRIBUTE}
-_PLAIN = (Tensor, nn.Parameter)
 _BARE = nn.Module()
 _OTHER_HOOKS = {name for name in vars(_BARE) if "backward" in name or "state_dict" in name}
 State = tuple[list[Any], list[Any]]  # what is compared by identity, and by value
@@ -32,7 +33,7 @@ class Snapshot:
         self._dicts: list[dict[Any, Any]] = []  # with the next two, all that it has looked into
         self._sequences: list[Any] = []
         self._empty_tables: list[Any] = []
-        self._classes: set[type] = set()
+        self._classes: dict[type, nn.Module] = {}  # with a module of each
         self._objects: list[Any] = []  # compared by identity
         self._values: list[Any] = _torch_settings()
         self._visited: set[int] = set()
@@ -56,7 +57,7 @@ class Snapshot:
 
     def _glance(self) -> State:
         """Returns all that the known tables and tensors hold, with no Python for each."""
-        objects = [*_global_hooks(), *map(_forward_of, self._classes), *map(type, self._modules)]
+        objects = [*_global_hooks(), *map(_forward_of, self._classes.values()), *map(type, self._modules)]
         objects += chain.from_iterable(map(dict.values, self._dicts))
         objects += chain.from_iterable(self._sequences)
         objects += map(torch_private.stored_local, self._wrappers)
@@ -71,8 +72,8 @@ class Snapshot:
         for module in self._modules:
             self._objects += module, type(module)
             if type(module) not in self._classes:
-                self._classes.add(type(module))
-                self._objects.append(_forward_of(type(module)))
+                self._classes[type(module)] = module
+                self._objects.append(_forward_of(module))
             attributes = vars(module)
             self._dicts.append(attributes)
             if ATTRIBUTE in attributes:
@@ -115,7 +116,7 @@ class Snapshot:
                 for item in value.values() if isinstance(value, dict) else value:
                     self._add(item)
         elif isinstance(value, Tensor):
-            self._wrappers += [value] if type(value) not in _PLAIN else []
+            self._wrappers += [value] if type(value) not in PLAIN else []
             self._add_tensor(torch_private.stored_local(value))
         elif not callable(value) and package_of(value) in ("transformers", "peft"):  # such as a config
             self._add(getattr(value, "__dict__", None))
@@ -128,7 +129,7 @@ class Snapshot:
             self._dicts.append(vars(tensor))
             for part in tensor.parts():
                 self._add_tensor(part)
-        elif type(tensor) in _PLAIN and tensor.layout == torch.strided:
+        elif type(tensor) in PLAIN and tensor.layout == torch.strided:
             self.tensors.append(tensor)
             self._values += tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -141,9 +142,9 @@ def _global_hooks() -> list[Any]:
     return [hook.function for hook in (*torch_private.forward_pre_hooks(_BARE), *torch_private.forward_hooks(_BARE))]
 
 
-def _forward_of(kind: type) -> Any:
+def _forward_of(module: nn.Module) -> Any:
     # Looking up a wrapped `forward` on its class would make a new object each time.
-    return next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+    return vars(modules.author_of(module))["forward"]
 
 
 def _torch_settings() -> list[Any]:

@@ -165,9 +165,9 @@ class Driver:
     def _step(self) -> None:
         for update in self._generator.step():
             if update.request_id in self._running:
-                job, index = (self._running.pop if update.finish_reason else self._running.__getitem__)(
-                    update.request_id
-                )
+                job, index = self._running[update.request_id]
+                if update.finish_reason:
+                    del self._running[update.request_id]
                 job.report(index, update)
 
     def _measure(self) -> None:

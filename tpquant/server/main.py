@@ -19,6 +19,7 @@ from tpquant.checkpoint.io.hub import Repository
 from tpquant.comm.group import Group, exchange
 from tpquant.engine import limits
 from tpquant.engine.generator import Generator
+from tpquant.formats.elements import dtype_name
 from tpquant.invariant.apply import has_exact_preset
 from tpquant.kernels.cpu import native
 from tpquant.server import address, app
@@ -71,7 +72,7 @@ def serve(
         signal.signal(signal.SIGTERM, lambda *_: driver.drain())
         if listener is None:
             return driver.run(on_drain=lambda: None)
-        details = {"exact": is_exact, "dtype": _name(model.dtype), "kv_dtype": _name(kv_dtype or model.dtype)}
+        details = {"exact": is_exact, "dtype": dtype_name(model.dtype), "kv_dtype": dtype_name(kv_dtype or model.dtype)}
         vocabulary, encoder = Vocabulary(copy.deepcopy(tokenizer), size, ends), Encoder(tokenizer, context)
         served = Served(options.name, context, options.max_queue, encoder, vocabulary, template, details)
         routes = app.build(served, driver, metrics, options.weights_dir is not None)
@@ -107,7 +108,3 @@ def _run_beside(driver: Driver, routes: Any, listener: socket.socket, on_ready: 
         thread.join(1)  # for any errors to go out
     if failures:
         raise RuntimeError(f"the HTTP server failed: {failures[0]!r}")
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
