@@ -2,6 +2,7 @@
 
 import datasets
 import peft
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -81,6 +82,23 @@ def assert_trains_with_no_gap(run, **options):
     assert logged(run, f"{GAP}/max") == logged(run, f"{GAP}/mean") == [0] * steps
     norms = torch.tensor(logged(run, "grad_norm"))
     assert len(norms) == steps and norms.isfinite().all() and (norms > 0).all()
+
+
+def assert_stops_at_a_gap(run, step):
+    """Spoils the first process's logits after `step` steps."""
+
+    def spoil(module, args, out):
+        return out * 1.01 if run.state.global_step == step and run.accelerator.is_main_process else out
+
+    run.model.get_output_embeddings().register_forward_hook(spoil)
+    with pytest.raises(RuntimeError, match=f"differ from its sampler's.* saved in .*checkpoint-{step}"):
+        run.train()
+
+
+def assert_same_checkpoints(folder, expected):
+    assert sorted(x.name for x in folder.rglob("*")) == sorted(x.name for x in expected.rglob("*"))
+    (weights,) = expected.glob("*.safetensors")
+    assert (folder / weights.name).read_bytes() == weights.read_bytes()
 
 
 def trained_weights(run):

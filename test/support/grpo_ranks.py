@@ -28,13 +28,13 @@ def let_fsdp_run_on_cpus():
 
 
 def train_and_resume(folder, backend, kind, method):
-    def trainer(**settings):
+    def trainer(output=folder, **settings):
         if backend == "fsdp":
             settings |= {"fsdp": True, "fsdp_config": {"version": 2}}
         adapter = grpo.lora() if method == "lora" else None
         quant = "int4-exact" if adapter else "int8-exact"
         settings |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "num_generations": 8}
-        return grpo.trainer(folder, str(folder / "base"), quant, adapter, beta=0.1, num_generations_eval=4, **settings)
+        return grpo.trainer(output, str(folder / "base"), quant, adapter, beta=0.1, num_generations_eval=4, **settings)
 
     if backend == "fsdp":
         let_fsdp_run_on_cpus()
@@ -58,6 +58,9 @@ def train_and_resume(folder, backend, kind, method):
     assert first[0][0] == second[0][0] and first != second  # one prompt, and other completions
     assert_same_state(first_weights, second_weights)
     assert [name for name in before if torch.equal(before[name], weights[name])] == []
+
+    grpo.assert_stops_at_a_gap(trainer(folder / "spoiled"), step=2)
+    grpo.assert_same_checkpoints(folder / "spoiled/checkpoint-2", folder / "checkpoint-2")
 
     resumed = trainer()
     grpo.assert_trains_with_no_gap(resumed, resume_from_checkpoint=str(folder / "checkpoint-2"))

@@ -244,7 +244,20 @@ def test_a_gap_of_unknown_cause_raises_before_the_first_update(tmp_path):
     run = grpo.trainer(tmp_path, model)
     with pytest.raises(RuntimeError, match="differ from its sampler's"):
         run.train()
-    assert run.state.global_step == 0
+    assert run.state.global_step == 0 and not list(tmp_path.glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize("method", quick_and_slow(["full"], ["full", "lora"]))
+def test_a_later_gap_raises_and_keeps_the_steps_before_it(tmp_path, method):
+    def trainer(folder=tmp_path, **settings):
+        return grpo.trainer(folder, adapter=grpo.lora() if method == "lora" else None, **settings)
+
+    (tmp_path / "checkpoint-1").mkdir()
+    grpo.assert_stops_at_a_gap(trainer(save_total_limit=1), step=2)
+    assert (tmp_path / "checkpoint-1").exists()
+    trainer(tmp_path / "straight", save_strategy="steps", save_steps=2).train()
+    grpo.assert_same_checkpoints(tmp_path / "checkpoint-2", tmp_path / "straight/checkpoint-2")
+    grpo.assert_trains_with_no_gap(trainer(), resume_from_checkpoint=True)
 
 
 def test_other_releases_of_trl_are_refused(monkeypatch):

@@ -1,7 +1,7 @@
 """`GRPOTrainer`: TRL's, with a `Generator` in place of `generate`, and the model's own head in place of a fused one."""
 
 import random
-import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import trl
 from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from trl.extras.profiling import profiling_context, profiling_decorator
 
 from tpquant._support import torch_private
@@ -24,6 +25,10 @@ from tpquant.trl.scores import scores
 
 _GAP = "sampling/sampling_logp_difference"
 _MOST_REQUESTS = 256  # that run at a time
+
+
+class _Gap(RuntimeError):
+    """Every process raises it at once, before the batch has changed a weight."""
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -54,7 +59,6 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._prefixes = SharedPrefixes(*(each for each in (self.model, self.ref_model) if each is not None))
         self._sampled_at: tuple[int, bool] | None = None  # the step and the mode whose weights the sampler has
         self._seeds = random.Random()
-        self._has_agreed = False
         self._last_logprobs = torch.empty(0)
 
     def _check_set_up(self) -> None:
@@ -93,11 +97,27 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._sampled_at = None  # a checkpoint or the user may change the weights within a step
-        return super().train(*args, **kwargs)
+        try:
+            return super().train(*args, **kwargs)
+        except _Gap as gap:
+            if not self.state.global_step:
+                raise
+            raise RuntimeError(f"{gap}. The steps before it are saved in {self._save_finished_steps()}") from gap
+
+    def _save_finished_steps(self) -> Path:
+        torch_private.reshard_fsdp(self.model)
+        limit, self.args.save_total_limit = self.args.save_total_limit, None  # an older one may be the last sound one
+        try:
+            self._save_checkpoint(self.model_wrapped, None)
+        finally:
+            self.args.save_total_limit = limit
+        self.accelerator.wait_for_everyone()  # a launcher ends the others when one process fails
+        return Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._sampled_at = None
-        return super().evaluation_loop(*args, **kwargs)
+        with torch.random.fork_rng(devices=[]):  # a data loader draws from it, and so does TRL's shuffle of a batch
+            return super().evaluation_loop(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._sampler.lending_codes(), self._prefixes.attached():
@@ -189,16 +209,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         largest, metrics = maxima.max().item(), self._metrics["train" if self.model.training else "eval"]
         metrics[f"{_GAP}/mean"].append((sums.sum() / counts.sum().clamp(min=1)).item())
         metrics[f"{_GAP}/max"].append(largest)
-        if largest == 0:
-            self._has_agreed |= bool(counts.any())
-            return
-        problem = (
-            "the trainer's log-probabilities differ from its sampler's. The model may add noise in training, depend on "
-            "its padding, or have been changed since the trainer was made"
-        )
-        if not self._has_agreed:
-            raise RuntimeError(f"{problem}. The largest gap is {largest:.3g}")
-        warnings.warn(f"{problem}. See {_GAP} in the logs", stacklevel=2)  # a run that is under way is worth more
+        if sums.sum() != 0:  # also for NaN
+            raise _Gap(
+                f"the trainer's log-probabilities differ from its sampler's, by up to {largest:.3g}. The model may add "
+                "noise in training, depend on its padding, or have been changed since the trainer was made"
+            )
 
 
 def _balancing_loss(out: Any, config: Any, mask: Tensor) -> Tensor:
