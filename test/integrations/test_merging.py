@@ -6,11 +6,11 @@ import torch
 import transformers
 from support.helpers import MLP, assert_close, assert_close_gradients, assert_equal, assert_same_state, varied
 from support.models import TOKENS, as_floats, tiny
-from support.ranks import on_ranks
+from support.ranks import on_ranks, run_command
 from support.selection import quick_and_slow
 from torch.distributed.fsdp import fully_shard
 
-from tpquant import full_state_dict, parallelize, quantize_, quantize_for_training_, save
+from tpquant import full_state_dict, load, parallelize, quantize_, quantize_for_training_, save
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 EVERY_LAYER = {"target_modules": "all-linear"}
@@ -116,3 +116,17 @@ def test_half_precision_is_kept_unless_it_would_lose_the_adapter():
     with pytest.warns(UserWarning, match="is in float32, since half precision would keep only"):
         merged = model.merge_and_unload()
     assert_close(merged.model.layers[0].mlp.up_proj.weight - before, change, 1e-3)
+
+
+@pytest.mark.parametrize("write", [save, lambda model, folder: model.save_pretrained(folder)])
+def test_a_command_rounds_a_merged_model_only_when_told_to(tmp_path, write):
+    merged = adapted(quantize_(base(), "int8-exact")).merge_and_unload()
+    write(merged, tmp_path / "merged")
+    refused = run_command("convert", tmp_path / "merged", tmp_path / "out")
+    assert refused.returncode and "would round part of that away" in " ".join(refused.stderr.split())
+    assert not (tmp_path / "out").exists()
+    assert run_command("convert", tmp_path / "merged", tmp_path / "out", "--quant", "none").returncode == 0
+    assert_same_state(load(tmp_path / "out").state_dict(), merged.state_dict())
+
+    write(adapted(base()).merge_and_unload(), tmp_path / "of floats")
+    assert run_command("convert", tmp_path / "of floats", tmp_path / "int8").returncode == 0

@@ -35,6 +35,7 @@ from tpquant.nn.weights import quantize_weights_
 from tpquant.tensor import QuantizedTensor
 from tpquant.training.straight_through import straight_through_config
 
+MERGED = "tpquant_merged_adapter"  # in the config of a model whose floats are a quantized base plus an adapter
 _KEY = "tpquant_base"
 _OVERRIDE = "To use the adapter on other weights all the same, name a preset, or none"
 

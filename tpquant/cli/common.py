@@ -91,7 +91,14 @@ def preset_for(repository: Repository, name: str | None, exact: bool = False) ->
     """Returns the preset to load with. None leaves the checkpoint as it is, or an adapter's base as it was trained."""
     if name in (None, "none") and adapter_record(repository):
         return name
-    return None if name is None and is_quantized(repository) else preset_of(name, exact)
+    if name is None and is_quantized(repository):
+        return None
+    if name is None and file_choice.config_fields(file_choice.base_of(repository)).get(adapter_base.MERGED):
+        raise ValueError(
+            f"{repository} has an adapter merged into a quantized base, and quantizing it again would round part of "
+            "that away. Give the adapter's own folder, or --quant none to keep the floats, or name a preset"
+        )
+    return preset_of(name, exact)
 
 
 def adapter_record(repository: Repository) -> adapter_base.Record:

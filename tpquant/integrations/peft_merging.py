@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpquant._support import patches, torch_private
+from tpquant.checkpoint import adapter_base
 from tpquant.comm.group import exchange
 from tpquant.nn import modules
 from tpquant.nn.shards import groups_of, mark_of, slot_region
@@ -30,7 +31,8 @@ _LEAST_KEPT = 0.95  # of an adapter's changes, after they are rounded to a half-
 
 def _merge_and_unload(merge_and_unload: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
     model = tuner.model
-    if not (is_low_precision(model) or _is_sharded(model)):
+    was_rounded = is_low_precision(model)
+    if not (was_rounded or _is_sharded(model)):
         return _without_its_name(merge_and_unload(*args, **kwargs))
     names = inspect.signature(merge_and_unload).bind(*args, **kwargs).arguments.get("adapter_names")
     adapters.follow_waiting(model)
@@ -47,6 +49,8 @@ def _merge_and_unload(merge_and_unload: Any, tuner: Any, args: Any, kwargs: Any)
     if modules.is_transformers_model(merged) and getattr(merged.config, "tie_word_embeddings", False):
         head = merged.get_output_embeddings()  # peft compares addresses, which DTensors lack
         merged.config.tie_word_embeddings = head is None or head.weight is merged.get_input_embeddings().weight
+    if was_rounded and modules.is_transformers_model(merged):
+        setattr(merged.config, adapter_base.MERGED, True)
     return _without_its_name(merged)
 
 
