@@ -21,10 +21,11 @@ from support.helpers import (
 
 from tpquant import Int4Config, Int8Config, QuantizedTensor
 from tpquant.formats import casts, nibbles
-from tpquant.kernels import cpu, reference
-from tpquant.kernels.cpu import native
+from tpquant.kernels import backend_for, cpu, reference
+from tpquant.kernels.cpu import native, transposed
 from tpquant.kernels.cpu import rounding as cpu_rounding
 from tpquant.kernels.cpu import search as cpu_search
+from tpquant.kernels.cpu.linear import dequantize
 from tpquant.kernels.reference import search as reference_search
 from tpquant.tensor.quantized import as_weight
 
@@ -52,6 +53,24 @@ def test_matches_the_reference(problem):
     sums = cpu.accumulate(x, weight, x_scales)
     compare(sums, reference.accumulate(x, weight, x_scales))
     assert_equal(cpu.finish(sums, weight, bias, x_scales, x.dtype), out)
+
+
+@settings(max_examples=max(200, settings().max_examples))
+@given(linear_problems())
+def test_the_backward_matmul_matches_the_reference(problem):
+    x, weight, _ = problem
+    grad, weight = varied(*x.shape[:-1], weight.outputs, seed=2, dtype=x.dtype), weight.transposed()
+    actual, expected = (backend.linear(grad, weight, None) for backend in (backend_for(grad, weight), reference))
+    assert_close(actual, expected, scale=size_of_terms(grad, weight, None))
+
+
+@pytest.mark.parametrize("config", ["int8-exact", "int4-exact", Int8Config((3, 5)), Int4Config(5, nested=True)])
+def test_a_backward_matmul_of_several_panels_matches_float64(config):
+    weight, grad = quantized(2100, 1100, config=config)[3:, 7:], varied(9, 2097, seed=1)
+    stored = as_weight(weight)
+    assert_equal(dequantize(stored), weight.dequantize())
+    assert backend_for(grad, stored.transposed()) is transposed
+    assert_close(transposed.linear(grad, stored.transposed(), None), grad.double() @ weight.dequantize().double(), 1e-5)
 
 
 @pytest.mark.parametrize("backend", [cpu, reference])

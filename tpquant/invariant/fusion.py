@@ -38,19 +38,27 @@ Forward = Callable[..., Any]
 
 def fuse_(model: nn.Module) -> None:
     """Fuses what it can in an invariant model that needs no gradients, and whose modules will not change."""
-    found: dict[Any, Forward | None] = {}
-    for module in model.modules():
-        if _runs_known_code(module) and (kind := _kind_of(module)) is not None:
-            if kind not in found:
-                found[kind] = _norm_forward(module) if not any(module.children()) else _mlp_forward(module)
-            if found[kind] is not None:
-                dispatch.set_forward(module, found[kind])
+    for module, forward in fusible_modules(model).items():
+        dispatch.set_forward(module, forward)
+    found: dict[type, Forward | None] = {}
     if all(map(kernels.can_rotate, {parameter.device for parameter in model.parameters()})):
         for module in filter(_runs_known_code, model.modules()):
             if type(module) not in found:
                 found[type(module)] = _rotating_forward(type(module).forward)
             if found[type(module)] is not None:
                 dispatch.set_forward(module, found[type(module)])
+
+
+def fusible_modules(model: nn.Module) -> dict[nn.Module, Forward]:
+    """Returns the model's RMS norms and gated MLPs, each with its fused `forward`."""
+    by_kind, forwards = dict[Any, Forward | None](), dict[nn.Module, Forward]()
+    for module in model.modules():
+        if _runs_known_code(module) and (kind := _kind_of(module)) is not None:
+            if kind not in by_kind:
+                by_kind[kind] = _norm_forward(module) if not any(module.children()) else _mlp_forward(module)
+            if forward := by_kind[kind]:
+                forwards[module] = forward
+    return forwards
 
 
 def _runs_known_code(module: nn.Module) -> bool:

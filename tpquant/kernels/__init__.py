@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tpquant.kernels import cpu, cuda, reference
+from tpquant.kernels.cpu import transposed
 from tpquant.kernels.experts import OneByOne
 from tpquant.kernels.interface import Backend, Prepared, Weight
 from tpquant.kernels.memory import is_readable
@@ -14,6 +15,8 @@ def backend_for(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Backen
     backend: Backend = reference
     if cpu.supports(x, weight, bias):
         backend = cpu
+    elif transposed.supports(x, weight):
+        backend = transposed
     elif gpu := cuda.backend_for(x, weight):
         return gpu  # its kernels find each expert's tokens themselves, so that the host does not wait
     return backend if weight.ends is None else OneByOne(backend)

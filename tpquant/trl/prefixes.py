@@ -1,4 +1,4 @@
-"""Has linear layers compute each distinct prefix of a batch once, and skip its padding.
+"""Has linear layers and MLPs compute each distinct prefix of a batch once, and skip its padding.
 
 A prompt's completions repeat it. In an invariant model those copies have the same bits in every layer, so one can stand
 for all. It gets the sum of their gradients, which gives the weights the gradients that they would have had.
@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tpquant.invariant.fusion import fusible_modules
 from tpquant.nn import modules
 
 _WORTH_IT = 0.9  # of the tokens. With more of them left, picking rows costs what it saves.
@@ -19,6 +21,7 @@ _WORTH_IT = 0.9  # of the tokens. With more of them left, picking rows costs wha
 class _Rows(NamedTuple):
     distinct: Tensor  # their places among all the tokens
     source: Tensor  # `[batch, tokens]`, the distinct one that stands for each
+    copies: Tensor  # the places of the others, but for padding
 
 
 class SharedPrefixes:
@@ -60,21 +63,52 @@ class SharedPrefixes:
         if self._rows is None or len(args) != 1 or args[0].shape[:-1] != self._rows.source.shape:
             return None
         self._picking = layer
-        return args[0].flatten(0, 1).index_select(0, self._rows.distinct)
+        return _Pick.apply(args[0], self._rows)
 
     def _spread(self, layer: nn.Module, args: tuple[Any, ...], out: Tensor) -> Tensor | None:
         if self._rows is None or self._picking is not layer:
             return None
         self._picking = None
-        return out.index_select(0, self._rows.source.flatten()).unflatten(0, self._rows.source.shape)
+        return _Spread.apply(out, self._rows)
+
+
+class _Pick(torch.autograd.Function):
+    """From `[batch, tokens, width]` to `[1, distinct, width]`. The gradient of torch's own indexing is far slower."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: _Rows) -> Tensor:
+        ctx.rows = rows
+        return x.flatten(0, 1).index_select(0, rows.distinct)[None]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        rows = ctx.rows
+        whole = grad.new_zeros(rows.source.numel(), grad.shape[-1]).index_copy_(0, rows.distinct, grad[0])
+        return whole.unflatten(0, rows.source.shape), None
+
+
+class _Spread(torch.autograd.Function):
+    """The way back, which gives each copy its distinct row."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, rows: _Rows) -> Tensor:
+        ctx.rows = rows
+        return F.embedding(rows.source, out[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        rows, grad = ctx.rows, grad.flatten(0, 1)
+        sources, of_copies = rows.source.flatten()[rows.copies], grad.index_select(0, rows.copies)
+        return grad.index_select(0, rows.distinct).index_add_(0, sources, of_copies)[None], None
 
 
 def _layers_of(model: Any) -> Iterator[nn.Module]:
-    """Yields the linear layers, each with any adapter around it. The head gets only completions, so it is left out."""
+    """Yields the gated MLPs, and the other linear layers with any adapter. The head gets only completions."""
+    mlps = {module for module in fusible_modules(model) if any(module.children())}
     inside = set(model.get_output_embeddings().modules())
     for module in model.modules():
         base = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
-        if module not in inside and modules.is_plain_linear(base):
+        if module not in inside and (module in mlps or modules.is_plain_linear(base)):
             inside.update(module.modules())
             yield module
 
@@ -90,4 +124,6 @@ def _distinct_rows(ids: Tensor, mask: Tensor) -> _Rows | None:
             source.append(max(number, 0))  # nothing reads what padding gets
     if len(distinct) > _WORTH_IT * len(source):
         return None
-    return _Rows(ids.new_tensor(distinct), ids.new_tensor(source).view_as(ids))
+    firsts = ids.new_tensor(distinct)
+    copies = mask.flatten().bool().index_fill(0, firsts, False).nonzero()[:, 0]
+    return _Rows(firsts, ids.new_tensor(source).view_as(ids), copies)

@@ -64,6 +64,14 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return out
 
 
+def dequantize(weight: Weight) -> Tensor:
+    """Returns an int8 or nested weight as float32."""
+    out = torch.empty(weight.shape, dtype=torch.float32, device=_CPU)
+    if out.numel():
+        _run("tpq_dequantize", _weight_struct(weight), out, None, None, out)
+    return out
+
+
 def prepare(weight: Weight, dtype: torch.dtype) -> "PreparedLinear":
     return PreparedLinear(weight, dtype)
 

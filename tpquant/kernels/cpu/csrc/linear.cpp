@@ -246,4 +246,20 @@ int tpq_finish(const LinearCall* call) {
   });
 }
 
+int tpq_dequantize(const LinearCall* call) {
+  const Weight& w = call->weight;
+  if (w.dtype != kI8 && !is_nested(*call)) return kUnknownElement;
+  return in_parallel(w.outputs, 16, call->threads, w.outputs * w.inputs * 4, [&](i64 begin, i64 end) {
+    Scratch<float> values(w.inputs + 2 * kStep);
+    if (!values.data) return kOutOfMemory;
+    return on_bytes(*call, begin, end, [&](const LinearCall& bytes, i64 first, i64 stop) {
+      for (i64 row = first; row < stop; row++) {
+        float_matmul::dequantize<kI8>(bytes.weight, row, 0, w.inputs, values.data);
+        std::copy_n(values.data, w.inputs, (float*)call->out + row * w.inputs);
+      }
+      return kOk;
+    });
+  });
+}
+
 END_OF_KERNELS
