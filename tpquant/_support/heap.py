@@ -20,7 +20,7 @@ def with_huge_pages(empty: Tensor) -> Tensor:
 
     Faulting in small pages takes longer than reading a weight from the page cache does.
     """
-    if _madvise and empty.nbytes >= 2 * _HUGE_PAGE:
+    if _madvise and empty.is_cpu and empty.nbytes >= 2 * _HUGE_PAGE:
         skipped = -empty.data_ptr() % _HUGE_PAGE
         size = (empty.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         _madvise(ctypes.c_void_p(empty.data_ptr() + skipped), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

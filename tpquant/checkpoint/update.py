@@ -97,8 +97,9 @@ class _Update:
         if isinstance(target, Slot):
             region, shard = slot_region(target), torch_private.local_tensor(target.get())
             local = local_part(tensor if _is_split_like(tensor, target) else gathered(tensor), region, target.fqn)
+            was_checked = not isinstance(tensor, DTensor)  # partial sums may overflow
             if not _is_held_already(local, target):
-                shard.copy_(converted_like(local, region, shard, target.fqn))
+                shard.copy_(converted_like(local, region, shard, target.fqn, is_finite=was_checked))
             return
         names = disk_names(self._model)
         assert names is not None

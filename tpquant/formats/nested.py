@@ -22,7 +22,7 @@ def steps_and_bases(pairs: Tensor) -> tuple[Tensor, Tensor]:
 def check_pairs(pairs: Tensor) -> None:
     """Raises unless every code stands for an int8, which the kernels rely on."""
     steps, bases = steps_and_bases(pairs)
-    if (bases + LARGEST_CODE * steps > 127).any():
+    if pairs.numel() and bases.add_(steps, alpha=LARGEST_CODE).max() > 127:
         raise ValueError(
             "the .scale of a nested weight holds each group's step and base, and these give values that no int8 "
             "holds. To scale such a weight, use mul_, or change the row scales in .extra"

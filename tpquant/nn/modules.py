@@ -53,7 +53,7 @@ def with_attributes_of(old: Tensor, new: Tensor) -> Tensor:
 
 def stored_slots(model: nn.Module) -> list[list[Slot]]:
     """Returns the parameters and buffers that belong in a checkpoint, under the names that they have there."""
-    saved = set(map(plain_name, model.state_dict()))
+    saved = set(map(plain_name, model.state_dict(keep_vars=True)))
     buffers = [[slot_named(model, fqn)] for fqn, _ in model.named_buffers() if plain_name(fqn) in saved]
     holders = slots_by_parameter(model) + buffers
     return [[slot._replace(fqn=plain_name(slot.fqn)) for slot in slots] for slots in holders]

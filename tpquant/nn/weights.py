@@ -169,14 +169,18 @@ def check_can_write(floats: Tensor | None, like: QuantizedTensor, name: str) -> 
         raise ValueError(f"{name} is now too large or too small for exact sums over groups; give it int8-exact")
 
 
-def converted_like(local: Tensor, region: Region, like: Tensor, name: str) -> Tensor:
-    """Floats for this rank's part of a weight, quantized if that weight, `like`, is. Every rank calls it."""
+def converted_like(local: Tensor, region: Region, like: Tensor, name: str, is_finite: bool = False) -> Tensor:
+    """Floats for this rank's part of a weight, quantized if that weight, `like`, is. Every rank calls it.
+
+    `is_finite` says that the caller has checked, which saves reading them once more.
+    """
     if isinstance(local, QuantizedTensor) or not isinstance(like, QuantizedTensor):
         return local
     with failing_together(*region.groups):
         check_quantizable(local, name)
         reordering.check_takes_floats(like, name)
         local = local.to(local.device if like.is_meta else like.device, like.dtype)
-        check_finite(local, name)
+        if not is_finite:
+            check_finite(local, name)
     grid = like.grid.home()
     return quantize_region(local, region, grid, fitted_format(local, region, grid, like.format, name))

@@ -66,11 +66,14 @@ def over_region(maxima: list[Tensor], boxes: list[Ranges], region: Region, grid:
 
 def cut_blocks(region: Region, grid: Grid, device: torch.device) -> list[list[int]]:
     """Returns, for each dim, the blocks within which a range of any rank starts or stops."""
+    own = [_blocks_cut_at(*each) for each in zip(region.ranges, grid.axes, region.shape)]
+    if not region.groups:
+        return own
     # A block of one element cannot be cut, and needs no flag.
     counts = [0 if axis.block == 1 else axis.count(size) for axis, size in zip(grid.axes, region.shape)]
     flags = torch.zeros(sum(counts), dtype=torch.int32, device="cpu")
-    for is_cut, axis, size, ranges in zip(flags.split(counts), grid.axes, region.shape, region.ranges):
-        for block in _blocks_cut_at(ranges, axis, size):
+    for is_cut, blocks in zip(flags.split(counts), own):
+        for block in blocks:
             is_cut[block] = 1
     for group in region.groups if len(flags) else ():
         flags = all_max(flags.to(device), group).cpu()

@@ -37,6 +37,8 @@ def _sample(shape: Sequence[int], source: Grid, target: Grid, blocks: Tensor) ->
 
 def moved(x: QuantizedTensor, target: Grid) -> Scales | None:
     """Scales on `target` that give `x`'s codes the same values, or None if there are none."""
+    if x.grid.axes == target.axes:
+        return x.scales.on(target)
     common = Grid(tuple(overlaid(pair) for pair in zip(target.axes, x.grid.axes)))
     fine = sampled(x.scales, x.shape, common)
     candidate = sampled(fine, x.shape, target)

@@ -97,7 +97,7 @@ class AlreadyRounded(TrainingLinearFn):
         return differentiable(x, operands, bias, tp, weight if needs_grad(weight) else None)
 
     def rounded(self, table: Tensor, tp: TPContext) -> Tensor:
-        return with_gradient_of(table, self._codes_of(table).dequantize())
+        return with_gradient_of(table, self._codes_of(table))  # only the rows in use are dequantized
 
     def _codes_of(self, weight: Tensor) -> Any:
         names = modules.weight_names(self.quantized)

@@ -66,7 +66,7 @@ class Sampler:
                     continue
                 seen.add(id(target))
                 source: Any = getattr(module, name).detach()
-                if _kind(source) == _kind(target.detach()):
+                if is_quantized(source) == is_quantized(target) and _kind(source) == _kind(target.detach()):
                     if _address(source) != _address(target):
                         target.data = source
                 elif not is_quantized(source):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpquant._support.heap import with_huge_pages
 from tpquant.kernels import invariant as kernels
 
 _AT_ONCE = {"cpu": 1 << 18}  # logits, so that they stay in the cache
@@ -35,7 +36,7 @@ class _Scores(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, chosen_grad: Tensor | None, entropy_grad: Tensor | None) -> Any:
         logits, tokens, entropies = ctx.saved_tensors
-        grad, temperature = torch.empty_like(logits), ctx.temperature
+        grad, temperature = with_huge_pages(torch.empty_like(logits)), ctx.temperature
         chosen_grad = torch.zeros_like(entropies) if chosen_grad is None else chosen_grad / temperature
         for rows in _chunks(logits):
             probabilities, factor = kernels.softmax(logits[rows], temperature, False), chosen_grad[rows]
