@@ -27,6 +27,8 @@ CASES = {
     "int4-exact": ("int4-exact", False),
     "int4-exact, LoRA": ("int4-exact", True),
 }
+PRECISIONS = {"float32": {"bf16": False}, "autocast": {}, "bfloat16": {"model_init_kwargs": {"dtype": "bfloat16"}}}
+TOKENS = 64
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -38,17 +40,17 @@ parser.add_argument("--no-store", action="store_true", help="only print the resu
 class Run(transformers.TrainerCallback):
     """A trainer with TRL's default settings, which takes one step at a time and times its parts."""
 
-    def __init__(self, model: str, quant: str | None, has_lora: bool, tokens: int = 64, **settings: Any) -> None:
+    def __init__(self, model: str, quant: str | None, has_lora: bool, **settings: Any) -> None:
         self.folder = tempfile.TemporaryDirectory()
-        settings = {"gradient_accumulation_steps": 2, "max_completion_length": tokens} | settings
-        settings |= {"generation_kwargs": {"min_new_tokens": tokens}, "use_cpu": not torch.cuda.is_available()}
+        settings = {"gradient_accumulation_steps": 2, "max_completion_length": TOKENS} | settings
+        settings |= {"generation_kwargs": {"min_new_tokens": TOKENS}, "use_cpu": not torch.cuda.is_available()}
         args = trl.GRPOConfig(self.folder.name, max_steps=1, logging_steps=1, save_strategy="no", **settings)
         data = datasets.Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in QUESTIONS]})
         adapter = peft.LoraConfig(target_modules="all-linear") if has_lora else None
         make = functools.partial(GRPOTrainer, quant=quant) if quant else trl.GRPOTrainer
         self.trainer = make(model, variety, args, data, peft_config=adapter, callbacks=[self])
         self.trainer.remove_callback(transformers.ProgressCallback)
-        self.tokens, self.is_ours = tokens, quant is not None
+        self.is_ours = quant is not None
         self.parts: dict[str, list[float]] = collections.defaultdict(list)
         self._time(self.trainer, "_generate_single_turn", "sampling")
         self._time(self.trainer, "compute_loss", "forward and backward")
@@ -75,7 +77,7 @@ class Run(transformers.TrainerCallback):
     def __call__(self) -> float:
         self.trainer.train()
         log = self.trainer.state.log_history[0]
-        assert log["completions/min_length"] == self.tokens and log["grad_norm"] > 0
+        assert log["completions/min_length"] == TOKENS and log["grad_norm"] > 0
         assert not self.is_ours or log["sampling/sampling_logp_difference/max"] == 0
         for part, seconds in self.seconds.items():
             self.parts[part].append(seconds)
@@ -92,17 +94,17 @@ def variety(completion_ids: list[list[int]], **others: Any) -> list[float]:
     return [sum(set(ids)) / 1e5 for ids in completion_ids]
 
 
-def faster_precision(model: str) -> tuple[dict[str, Any], dict[str, float]]:
-    """Returns the settings under which TRL is fastest here, from a small step, and that step's times."""
-    choices = {
-        "float32": {"bf16": False},
-        "autocast": {},
-        "bfloat16": {"model_init_kwargs": {"dtype": "bfloat16"}},
-    }
-    small: dict[str, Any] = {"per_device_train_batch_size": 2, "num_generations": 2, "gradient_accumulation_steps": 1}
-    small["temperature"] = 5.0  # two equal completions would have no gradient
-    seconds = {name: Run(model, None, False, 4, **small, **settings)() for name, settings in choices.items()}
-    return choices[min(seconds, key=seconds.__getitem__)], {name: round(value, 2) for name, value in seconds.items()}
+def faster_precision(model: str) -> str:
+    """Returns the precision in which TRL's second step is fastest here. A smaller step can favour a slower one."""
+    if not (torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()):
+        return "float32"  # without instructions for it, bfloat16 is slower, and can take many minutes
+
+    def seconds(precision: str) -> float:
+        run = Run(model, None, False, **PRECISIONS[precision])
+        run()
+        return run()
+
+    return min(PRECISIONS, key=seconds)
 
 
 def memory_share(run: Run) -> float:
@@ -115,7 +117,8 @@ def memory_share(run: Run) -> float:
 
 def main() -> None:
     options = parser.parse_args()
-    precision, small_step = faster_precision(options.model)
+    fastest = faster_precision(options.model)
+    precision = PRECISIONS[fastest]
     peers = {case: "TRL, LoRA" if CASES[case][1] else "TRL" for case in options.cases}
     runs = {peer: Run(options.model, None, "LoRA" in peer, **precision) for peer in sorted(set(peers.values()))}
     runs |= {case: Run(options.model, *CASES[case], **precision) for case in options.cases}
@@ -127,7 +130,7 @@ def main() -> None:
     harness.publish(
         None if options.no_store else "grpo",
         model=options.model,
-        small_step_seconds=small_step,
+        precision=fastest,
         seconds={name: harness.medians(run.parts, 1) for name, run in runs.items()},
         speedups=[
             harness.speedup(work, samples, case, [peer], target)
