@@ -21,6 +21,8 @@ from support.helpers import (
 
 from tpquant import Int4Config, Int8Config, QuantizedTensor
 from tpquant.formats import casts, nibbles
+from tpquant.formats.elements import INT4
+from tpquant.formats.format import ROW_SCALE
 from tpquant.kernels import backend_for, cpu, reference
 from tpquant.kernels.cpu import native, transposed
 from tpquant.kernels.cpu import rounding as cpu_rounding
@@ -197,6 +199,16 @@ def test_rounding_matches_plain_torch(config, leading, half_left, dtype):
     arguments = floats, weight.scale, blocking, weight.format.element, weight.extra, weight.format.extra
     codes = casts.encode(*arguments)
     assert_equal(cpu_rounding.encode(*arguments), nibbles.pack(codes) if weight.packing else codes)
+
+
+@given(st.sampled_from([5, 32, 64]), st.integers(1, 40), st.integers(1, 60), dtypes, st.sampled_from([1, 1e-38, 1e3]))
+def test_rounding_a_nested_weight_at_once_matches_plain_torch(size, rows, half_width, dtype, magnitude):
+    floats, blocking = (varied(rows, 2 * half_width) * magnitude).to(dtype), [(1, 0), (size, 0)]
+    floats[0, : rows % 3 * size] = 0
+    codes, pairs, row_scales = cpu_rounding.round_nested(floats, blocking)
+    assert_equal(row_scales, casts.scale_for(floats.float().abs().amax(1, keepdim=True), torch.int8, "float"))
+    assert_equal(pairs, reference_search.search_nested(floats, row_scales[:, 0], None, size))
+    assert_equal(codes, nibbles.pack(casts.encode(floats, pairs, blocking, INT4, row_scales, ROW_SCALE)))
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

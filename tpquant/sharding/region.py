@@ -26,6 +26,10 @@ class Region(NamedTuple):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_whole(self) -> bool:
+        return not self.groups and all(ranges == ((0, size),) for ranges, size in zip(self.ranges, self.shape))
+
     def boxes(self, local: Tensor) -> Iterator[tuple[Ranges, Tensor]]:
         """Yields each box of the whole that this rank holds: its range on every dim, and its view of `local`."""
         for box in itertools.product(*map(with_local_starts, self.ranges)):

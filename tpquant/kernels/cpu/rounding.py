@@ -17,6 +17,7 @@ from tpquant.formats.grid import block_count
 from tpquant.kernels.cpu import abi, native
 from tpquant.kernels.cpu.abi import DTYPE_IDS
 from tpquant.kernels.cpu.linear import FLOATS
+from tpquant.kernels.cpu.search import search_nested
 from tpquant.kernels.memory import is_readable
 
 
@@ -46,6 +47,16 @@ def encode(
     out = x.new_empty((*x.shape[:-1], x.shape[-1] // (1 + fills_bytes)), dtype=torch.uint8 if fills_bytes else element)
     _run("tpq_encode", x, blocking, weight, with_huge_pages(out))
     return out
+
+
+def round_nested(x: Tensor, blocking: Blocking) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Returns the codes, pairs and row scales of a whole matrix: both passes and the search between them, as one."""
+    size, offset = blocking[-1]
+    if not _supports(x, blocking) or x.ndim != 2 or x.shape[1] % 2 or size < 2 or offset:
+        return None
+    codes = with_huge_pages(x.new_empty((len(x), x.shape[1] // 2), dtype=torch.uint8))
+    row_scales = x.new_empty((len(x), 1), dtype=torch.float32)
+    return codes, search_nested(x, row_scales, None, size, codes), row_scales
 
 
 def _supports(x: Tensor, blocking: Blocking) -> bool:

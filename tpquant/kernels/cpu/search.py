@@ -25,7 +25,10 @@ def search(matrix: Tensor, importance: Tensor | None, size: int, symmetric: bool
     return [scales, zeros]
 
 
-def search_nested(matrix: Tensor, row_scales: Tensor, importance: Tensor | None, size: int) -> Tensor:
+def search_nested(
+    matrix: Tensor, row_scales: Tensor, importance: Tensor | None, size: int, codes: Tensor | None = None
+) -> Tensor:
+    """Returns the pairs. Given room for the `codes`, it fills that and `row_scales` while the rows are in cache."""
     matrix, row_scales = matrix if matrix.stride(1) == 1 else matrix.contiguous(), row_scales.contiguous()
     rows, width = matrix.shape
     pairs = matrix.new_empty((rows, -(-width // size)), dtype=torch.int16)
@@ -33,5 +36,6 @@ def search_nested(matrix: Tensor, row_scales: Tensor, importance: Tensor | None,
     call = abi.NestedSearchCall(abi.Rows(matrix.data_ptr(), DTYPE_IDS[matrix.dtype], matrix.stride(0)))
     call.importance, call.row_scales, call.pairs = importance.data_ptr(), row_scales.data_ptr(), pairs.data_ptr()
     call.rows, call.width, call.size, call.threads = rows, width, size, torch.get_num_threads()
+    call.codes = None if codes is None else codes.data_ptr()
     native.call("tpq_search_nested", call)
     return pairs

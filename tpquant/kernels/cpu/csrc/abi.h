@@ -133,8 +133,9 @@ struct SearchCall {
 struct NestedSearchCall {
   Rows x;
   const float* importance;
-  const float* row_scales;
+  float* row_scales;
   int16_t* pairs;
+  uint8_t* codes;  // or null. With it, the call finds the row scales too, and writes two codes to a byte.
   i64 rows, width, size, threads;
 };
 

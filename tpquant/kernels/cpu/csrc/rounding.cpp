@@ -24,8 +24,8 @@ INLINE void encode_block(const Weight& w, i64 row, i64 block, float* __restrict 
   i64 extra_at = row * w.extra_row_stride + block * w.extra_col_stride;
   if (w.spec.extra == kRowScale) {
     int16_t pair = ((const int16_t*)w.scale)[at];
-    float scale = ((const float*)w.extra)[extra_at], step = pair & 255, base = pair >> 8;
-    for (i64 i = 0; i < count; i++) x[i] = rounded(clamped(nan_to_zero((x[i] / scale - base) / step), 0, 15));
+    float scale = ((const float*)w.extra)[extra_at];
+    for (i64 i = 0; i < count; i++) x[i] = nested_code(x[i], scale, pair);
     return;
   }
   float scale = 0, zero = w.dtype == kI8 ? 0 : w.spec.extra == kZeroPoint ? ((const uint8_t*)w.extra)[extra_at] : 8;
@@ -57,7 +57,7 @@ int tpq_encode(const RoundingCall* call) {
     if (w.dtype == kI8)
       for (i64 i = 0; i < bytes; i++) out[i] = uint8_t(int32_t(x[i]));
     else
-      for (i64 i = 0; i < bytes; i++) out[i] = uint8_t(int32_t(x[2 * i] + 16 * x[2 * i + 1]));
+      pack_nibbles(x, bytes, out);
   });
 }
 

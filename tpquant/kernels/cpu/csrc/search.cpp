@@ -98,6 +98,24 @@ void search_pairs(const float* __restrict values, const float* __restrict weight
   }
 }
 
+// `scale_for` in formats/casts.py, for int8.
+float row_scale_for(const float* x, i64 width) {
+  float scale = float(double(float_of(peak_bits(x, width))) / 127);
+  return scale < 0x1p-126f ? 0x1p-126f : scale;
+}
+
+// Writes the codes of a row that has its pairs. `x` is room for it.
+void encode_row(const NestedSearchCall& call, i64 row, float* __restrict x) {
+  Blocks groups = {call.width, call.size, 0};
+  read_floats(call.x.data, call.x.dtype, row * call.x.stride, call.width, x);
+  float scale = call.row_scales[row];
+  for (i64 group = 0, count = groups.count(); group < count; group++) {
+    int16_t pair = call.pairs[row * count + group];
+    for (i64 k = groups.start(group), stop = groups.stop(group); k < stop; k++) x[k] = nested_code(x[k], scale, pair);
+  }
+  pack_nibbles(x, call.width / 2, call.codes + row * (call.width / 2));
+}
+
 }  // namespace
 
 int tpq_search(const SearchCall* call) {
@@ -124,8 +142,10 @@ int tpq_search_nested(const NestedSearchCall* call) {
     for (i64 top = begin; top < end; top += kRows) {
       for (i64 r = 0, width = call->width; r < kRows; r++) {
         i64 row = std::min(top + r, end - 1);
-        float *x = rows.data + r * width, scale = call->row_scales[row];
+        float* x = rows.data + r * width;
         read_floats(call->x.data, call->x.dtype, row * call->x.stride, width, x);
+        if (call->codes) call->row_scales[row] = row_scale_for(x, width);
+        float scale = call->row_scales[row];
         for (i64 k = 0; k < width; k++) x[k] = (clamped(nan_to_zero(x[k] / scale), -127, 127) + kSnap) - kSnap;
       }
       for (i64 group = 0; group < count; group++) {
@@ -139,6 +159,7 @@ int tpq_search_nested(const NestedSearchCall* call) {
         search_pairs(values.data, call->importance + start, length, pairs);
         for (i64 r = 0; r < kRows && top + r < end; r++) call->pairs[(top + r) * count + group] = int16_t(pairs[r]);
       }
+      for (i64 row = top; call->codes && row < std::min(top + kRows, end); row++) encode_row(*call, row, rows.data);
     }
     return kOk;
   });
