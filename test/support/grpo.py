@@ -87,10 +87,12 @@ def assert_trains_with_no_gap(run, **options):
 def assert_stops_at_a_gap(run, step):
     """Spoils the first process's logits after `step` steps."""
 
-    def spoil(module, args, out):
-        return out * 1.01 if run.state.global_step == step and run.accelerator.is_main_process else out
+    class Spoil(transformers.TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            if run.state.global_step == step and run.accelerator.is_main_process:
+                run.model.get_output_embeddings().register_forward_hook(lambda module, args, out: out * 1.01)
 
-    run.model.get_output_embeddings().register_forward_hook(spoil)
+    run.add_callback(Spoil())
     with pytest.raises(RuntimeError, match=f"differ from its sampler's.* saved in .*checkpoint-{step}"):
         run.train()
 

@@ -1,5 +1,8 @@
 """Small random transformers models, and the real ones."""
 
+from pathlib import Path
+
+import huggingface_hub
 import torch
 import transformers
 
@@ -62,3 +65,11 @@ def prefill_and_decode(model, tokens=TOKENS, steps=2):
     for column in tokens[:, -steps:].split(1, 1):
         outputs.append(model(column, cache=outputs[-1].cache, use_cache=True))
     return torch.cat([out.logits for out in outputs], 1)
+
+
+def real_tokenizer(name=SMOLLM_135M):
+    """By its hub id, transformers would list the repository, and retry for half a minute on a mirror that cannot."""
+    files = [
+        huggingface_hub.hf_hub_download(name, f"{stem}.json") for stem in ("tokenizer", "tokenizer_config", "config")
+    ]
+    return transformers.AutoTokenizer.from_pretrained(Path(files[0]).parent)

@@ -6,15 +6,14 @@ import datasets
 import peft
 import pytest
 import torch
-import transformers
 import trl
 from support import grpo
 from support.helpers import assert_same_state
-from support.models import SMOLLM_135M, TOKENS
+from support.models import TOKENS, real_tokenizer
 from support.selection import quick_and_slow
 
 import tpquant
-from tpquant.trl import versions
+from tpquant.trl import prefixes, versions
 from tpquant.trl.scores import scores
 
 CASES = list(itertools.product(grpo.MODELS, ["int8-exact", "int4-exact"], ["full", "lora"]))
@@ -197,7 +196,7 @@ def test_no_gap_after_a_tools_answer(tmp_path, monkeypatch):
         return {"role": "assistant", "content": "", **({"tool_calls": [call]} if is_first else {})}
 
     monkeypatch.setattr("trl.trainer.grpo_trainer.parse_response", parsed)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM_135M)
+    tokenizer = real_tokenizer()
     tokenizer.chat_template = trl.chat_template_utils.qwen3_chat_template
     model = grpo.policy(vocab_size=len(tokenizer), max_position_embeddings=512, num_hidden_layers=1)
     model.generation_config.eos_token_id = list(range(30000, 40000))
@@ -255,9 +254,47 @@ def test_a_later_gap_raises_and_keeps_the_steps_before_it(tmp_path, method):
     (tmp_path / "checkpoint-1").mkdir()
     grpo.assert_stops_at_a_gap(trainer(save_total_limit=1), step=2)
     assert (tmp_path / "checkpoint-1").exists()
-    trainer(tmp_path / "straight", save_strategy="steps", save_steps=2).train()
+    straight, resumed = trainer(tmp_path / "straight", save_strategy="steps", save_steps=2), trainer()
+    straight.train()
     grpo.assert_same_checkpoints(tmp_path / "checkpoint-2", tmp_path / "straight/checkpoint-2")
-    grpo.assert_trains_with_no_gap(trainer(), resume_from_checkpoint=True)
+    grpo.assert_trains_with_no_gap(resumed, resume_from_checkpoint=True)
+    assert_same_state(grpo.trained_weights(resumed), grpo.trained_weights(straight))
+
+
+def test_a_gap_only_with_gradients_raises_when_a_batch_is_used_twice(tmp_path):
+    run = grpo.trainer(tmp_path, num_iterations=2)
+    run.model.model.norm.register_forward_hook(lambda module, args, out: out * 1.5 if torch.is_grad_enabled() else out)
+    with pytest.raises(RuntimeError, match="differ from its sampler's"):
+        run.train()
+    assert run.state.global_step == 0
+
+
+@pytest.mark.parametrize("step", quick_and_slow([3], [2, 3, 4]))
+def test_resuming_in_a_later_epoch_gives_the_unbroken_run(tmp_path, step):
+    def trainer(stock=False, **settings):
+        data = {"train_dataset": datasets.Dataset.from_dict({"prompt": grpo.PROMPTS[:4]})}  # two steps an epoch
+        return grpo.trainer(tmp_path, trainer_options=data, stock=stock, max_steps=6, **settings)
+
+    straight, resumed, stock = trainer(save_strategy="steps", save_steps=step), trainer(), trainer(stock=True)
+    straight.train(), stock.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}"))
+    assert_same_state(grpo.trained_weights(resumed), grpo.trained_weights(straight))
+    ours, theirs = ([[prompt for prompt, _ in seen] for seen in run.reward_funcs[0].seen] for run in (straight, stock))
+    assert len(ours) == 6 and ours == theirs
+
+
+def test_prompts_are_shared_unless_a_users_hook_would_see_it(tmp_path, monkeypatch):
+    picked, pick = [], prefixes._Pick.apply
+    monkeypatch.setattr(prefixes._Pick, "apply", lambda x, rows: picked.append(x) or pick(x, rows))
+    settings = {"max_steps": 1, "adapter": grpo.lora()}
+    grpo.assert_trains_with_no_gap(grpo.trainer(tmp_path, **settings))
+    assert picked
+
+    picked.clear()
+    model = grpo.policy()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out + args[0])
+    grpo.assert_trains_with_no_gap(grpo.trainer(tmp_path, model, **settings))
+    assert not picked
 
 
 def test_other_releases_of_trl_are_refused(monkeypatch):

@@ -12,10 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tpquant._support import torch_private
+from tpquant._support.origin import package_of
 from tpquant.invariant.fusion import fusible_modules
 from tpquant.nn import modules
 
 _WORTH_IT = 0.9  # of the tokens. With more of them left, picking rows costs what it saves.
+_LIBRARIES = {"tpquant", "torch", "transformers", "peft", "accelerate", "trl"}
 
 
 class _Rows(NamedTuple):
@@ -28,6 +31,7 @@ class SharedPrefixes:
     """Hooks on the layers of some language models, and the rows of the batch that these are running."""
 
     def __init__(self, *models: Any) -> None:
+        self._models = models
         self._layers = [layer for model in models for layer in _layers_of(model)]
         self._rows: _Rows | None = None
         self._is_attached = self._awaits_backward = False
@@ -37,7 +41,8 @@ class SharedPrefixes:
     def attached(self) -> Iterator[None]:
         """Lasts for a step with its backward pass, in which activation checkpointing runs the layers again."""
         with contextlib.ExitStack() as hooks:
-            for layer in self._layers:
+            # A hook of the user's may read any row, or its gradient, so it must see them all.
+            for layer in () if any(map(_has_a_users_hook, self._models)) else self._layers:
                 hooks.enter_context(layer.register_forward_pre_hook(self._pick))
                 hooks.enter_context(layer.register_forward_hook(self._spread, prepend=True))
             self._is_attached = True
@@ -111,6 +116,14 @@ def _layers_of(model: Any) -> Iterator[nn.Module]:
         if module not in inside and (module in mlps or modules.is_plain_linear(base)):
             inside.update(module.modules())
             yield module
+
+
+def _has_a_users_hook(model: nn.Module) -> bool:
+    for module in model.modules():
+        hooks = (*torch_private.forward_pre_hooks(module), *torch_private.forward_hooks(module))
+        if torch_private.has_backward_hooks(module) or {package_of(hook.function) for hook in hooks} - _LIBRARIES:
+            return True
+    return False
 
 
 def _distinct_rows(ids: Tensor, mask: Tensor) -> _Rows | None:

@@ -1,5 +1,6 @@
 """`GRPOTrainer`: TRL's, with a `Generator` in place of `generate`, and the model's own head in place of a fused one."""
 
+import functools
 import random
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ _GAP = "sampling/sampling_logp_difference"
 _MOST_REQUESTS = 256  # that run at a time
 
 
-class _Gap(RuntimeError):
+class GapError(RuntimeError):
     """Every process raises it at once, before the batch has changed a weight."""
 
 
@@ -60,6 +61,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._sampled_at: tuple[int, bool] | None = None  # the step and the mode whose weights the sampler has
         self._seeds = random.Random()
         self._last_logprobs = torch.empty(0)
+        self._batch_step = 0  # the one whose weights sampled the training batch in use
 
     def _check_set_up(self) -> None:
         if self.rollout_func is not None:
@@ -99,10 +101,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._sampled_at = None  # a checkpoint or the user may change the weights within a step
         try:
             return super().train(*args, **kwargs)
-        except _Gap as gap:
-            if not self.state.global_step:
-                raise
-            raise RuntimeError(f"{gap}. The steps before it are saved in {self._save_finished_steps()}") from gap
+        except GapError as gap:
+            if self.state.global_step:
+                gap.args = (f"{gap}. The steps before it are saved in {self._save_finished_steps()}",)
+            raise
 
     def _save_finished_steps(self) -> Path:
         torch_private.reshard_fsdp(self.model)
@@ -116,7 +118,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._sampled_at = None
-        with torch.random.fork_rng(devices=[]):  # a data loader draws from it, and so does TRL's shuffle of a batch
+        with torch.random.fork_rng(devices=[]):  # a data loader draws from it
             return super().evaluation_loop(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -144,6 +146,21 @@ class GRPOTrainer(trl.GRPOTrainer):
         """Under FSDP this saves the weights that train as well."""
         with models.without_tied_codes(self.model):
             super()._save_optimizer_and_scheduler(output_dir)
+
+    # Resuming as if the run had not been broken.
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        prompts = super()._get_train_sampler(*args, **kwargs)
+        if prompts.shuffle:
+            prompts.set_epoch = functools.partial(_skip_to_epoch, prompts)  # or it would start at the first epoch
+        return prompts
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        batch = super()._generate_and_score_completions(inputs)
+        if self.model.training:
+            self._batch_step = self.state.global_step
+            torch.default_generator.manual_seed(self._seeds.getrandbits(62))  # TRL shuffles the batch with it next
+        return batch
 
     # Sampling and scoring.
 
@@ -197,8 +214,9 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
         loss = super()._compute_loss(model, inputs)
-        # If the weights change while a batch is in use, TRL has scored it beforehand.
-        logprobs = inputs.get("old_per_token_logps", self._last_logprobs)
+        # Once the weights have moved on from a batch's, only the scores that TRL took beforehand can agree.
+        is_fresh = not self.model.training or self._batch_step == self.state.global_step
+        logprobs = self._last_logprobs if is_fresh else inputs.get("old_per_token_logps", self._last_logprobs)
         is_sampled = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
         self._log_gap((logprobs - inputs["sampling_per_token_logps"])[is_sampled].abs())
         return loss
@@ -210,10 +228,16 @@ class GRPOTrainer(trl.GRPOTrainer):
         metrics[f"{_GAP}/mean"].append((sums.sum() / counts.sum().clamp(min=1)).item())
         metrics[f"{_GAP}/max"].append(largest)
         if sums.sum() != 0:  # also for NaN
-            raise _Gap(
+            raise GapError(
                 f"the trainer's log-probabilities differ from its sampler's, by up to {largest:.3g}. The model may add "
                 "noise in training, depend on its padding, or have been changed since the trainer was made"
             )
+
+
+def _skip_to_epoch(prompts: Any, epoch: int) -> None:
+    prompts.generator.manual_seed(prompts.seed)
+    for _ in range(epoch):
+        torch.randperm(prompts.num_samples, generator=prompts.generator)
 
 
 def _balancing_loss(out: Any, config: Any, mask: Tensor) -> Tensor:
