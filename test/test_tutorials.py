@@ -10,8 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import transformers
-from support.models import SMOLLM_135M, tiny
+from support.models import real_tokenizer, tiny
 from support.ranks import on_ranks
 from support.server import save_small_model
 
@@ -67,7 +66,7 @@ def test_training(mesh, tmp_path):
 @pytest.mark.slow
 def test_rollouts(tmp_path):
     tiny("llama", vocab_size=49152, num_hidden_layers=1).save_pretrained(tmp_path)
-    transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path)
+    real_tokenizer().save_pretrained(tmp_path)
     output = run(None, "rollouts.py", tmp_path / "plot.png", "--model", tmp_path, "--steps", 2, "--seeds", 1)
     exact, ordinary = re.findall(r"difference/max: from (\S+) to (\S+)", output)
     assert exact == ("0", "0") and float(ordinary[0]) > 0 and (tmp_path / "plot.png").stat().st_size

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import other_writers
 from support.helpers import CONFIGS, assert_close, assert_equal, assert_same_state
-from support.models import SMOLLM_135M, TOKENS, tiny
+from support.models import TOKENS, real_tokenizer, tiny
 from support.ranks import on_ranks, run_command
 from support.selection import quick_and_slow
 
@@ -313,7 +313,7 @@ def test_the_commands_default_preset_gives_way(tmp_path):
 @pytest.mark.slow
 def test_generate_verify_and_plan(tmp_path):
     base = saved_base(tmp_path, vocab_size=49152, max_position_embeddings=128)
-    transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(base)
+    real_tokenizer().save_pretrained(base)
     write_adapter(load(base, config="int4-exact"), tmp_path / "adapter")
 
     def report(command, *options):

@@ -10,11 +10,10 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from safetensors.torch import load_file, save_file
 from support import other_writers as other
 from support.helpers import MLP, assert_close, assert_equal, assert_same_state, varied
-from support.models import SMOLLM_135M, TOKENS, tiny
+from support.models import TOKENS, real_tokenizer, tiny
 from support.ranks import on_ranks, run_command
 from support.selection import quick_and_slow
 from torch import nn
@@ -324,7 +323,7 @@ def in_a_subfolder(tmp_path):
     small = functools.partial(other.source, vocab_size=49152, max_position_embeddings=128)
     with mock.patch.object(other, "source", small):
         other.write_gptq(tmp_path / "gptq", "gptq")
-    transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path / "gptq")
+    real_tokenizer().save_pretrained(tmp_path / "gptq")
     return tmp_path, "--subfolder", "gptq"
 
 
@@ -351,7 +350,7 @@ def test_the_commands_refuse_what_is_not_exact(command, tmp_path):
         ("floats", ["--quant", "none"], "holds floats"),
         ("floats", ["--quant", "int8"], "sums in floats"),
     ]:
-        transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path / folder)
+        real_tokenizer().save_pretrained(tmp_path / folder)
         destination = [tmp_path / "out"] if command == "convert" else []
         result = run_command(command, tmp_path / folder, *destination, "--exact", *options)
         assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr

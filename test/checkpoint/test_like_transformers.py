@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support.architectures import every_architecture, tiny_model
 from support.helpers import assert_equal, assert_same_state
-from support.models import TOKENS, tiny
+from support.models import TOKENS, real_tokenizer, tiny
 
 import tpquant
 from tpquant.checkpoint.hf import matching
@@ -103,7 +103,7 @@ def test_a_stored_head_wins_over_a_config_that_says_tied(tmp_path):
 def test_flan_t5_answers():
     loaded = tpquant.load("google/flan-t5-small")
     assert_same_model(loaded, transformers.AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained("google/flan-t5-small")
+    tokenizer = real_tokenizer("google/flan-t5-small")
     prompt = tokenizer("Translate to German: My name is Arthur", return_tensors="pt")
     assert "Arthur" in tokenizer.decode(tpquant.quantize_(loaded).generate(**prompt)[0])
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from support.helpers import assert_same_state
-from support.models import SMOLLM_135M, tiny
+from support.models import SMOLLM_135M, real_tokenizer, tiny
 from support.ranks import run_command as tpquant
 from support.selection import quick_and_slow
 
@@ -34,7 +34,7 @@ def report(*arguments, run=tpquant):
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
     tiny("llama", vocab_size=49152, max_position_embeddings=128, hidden_size=48).save_pretrained(path)
-    transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(path)
+    real_tokenizer().save_pretrained(path)
     return path
 
 
@@ -326,7 +326,7 @@ def test_a_bad_plan_file_is_named(text, message, tmp_path):
 
 def test_experts_on_their_own_ranks(tmp_path):
     tiny("qwen3_moe", vocab_size=49152, max_position_embeddings=128, hidden_size=48).save_pretrained(tmp_path)
-    transformers.AutoTokenizer.from_pretrained(SMOLLM_135M).save_pretrained(tmp_path)
+    real_tokenizer().save_pretrained(tmp_path)
     options = "generate", tmp_path, "--quant", "int8-exact", "--max-new-tokens", 4
     apart = report(*options, "--tp", 2, "--expert-parallel")
     assert apart["logprobs"] == report(*options)["logprobs"]

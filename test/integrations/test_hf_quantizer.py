@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 from support.helpers import assert_close, assert_equal, assert_same_state
-from support.models import SMOLLM_135M, TOKENS, tiny
+from support.models import TOKENS, real_tokenizer, tiny
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
 from transformers import AutoModelForCausalLM
@@ -59,7 +59,7 @@ def test_modules_can_stay_in_float(tmp_path):
 
 
 def test_pipeline(tmp_path):
-    floats, tokenizer = tiny("llama", vocab_size=49152), transformers.AutoTokenizer.from_pretrained(SMOLLM_135M)
+    floats, tokenizer = tiny("llama", vocab_size=49152), real_tokenizer()
     floats.save_pretrained(tmp_path)
     options = {"quantization_config": TransformersConfig("int8-exact")}
     pipeline = transformers.pipeline(

@@ -1,7 +1,6 @@
 import pytest
 import torch
-import transformers
-from support.models import SMOLLM_135M, tiny
+from support.models import real_tokenizer, tiny
 from support.ranks import on_ranks
 
 import tpquant
@@ -14,7 +13,7 @@ def test_scores_do_not_depend_on_ranks_or_batches(mesh):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    tokenizer, floats = transformers.AutoTokenizer.from_pretrained(SMOLLM_135M), tiny("llama", vocab_size=49152)
+    tokenizer, floats = real_tokenizer(), tiny("llama", vocab_size=49152)
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(PAIRS)]
     model = tpquant.invariant_(tpquant.quantize_(tiny("llama", vocab_size=49152), "int8-exact"))
     alone = HFLM(model, tokenizer=tokenizer, batch_size=1).loglikelihood(requests)

@@ -5,9 +5,8 @@ import functools
 
 import pytest
 import torch
-import transformers
 from support.helpers import assert_equal
-from support.models import GPT2, SMOLLM_135M, SMOLLM_360M, prefill_and_decode, pretrained
+from support.models import GPT2, SMOLLM_135M, SMOLLM_360M, prefill_and_decode, pretrained, real_tokenizer
 from support.ranks import on_ranks
 
 from tpquant import load, parallelize, quantize_
@@ -20,7 +19,7 @@ TEXT = (
 
 
 def tokens_for(name):
-    return transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    return real_tokenizer(name)(TEXT, return_tensors="pt").input_ids
 
 
 @functools.lru_cache(maxsize=1)

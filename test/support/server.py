@@ -8,9 +8,8 @@ import tempfile
 from pathlib import Path
 
 import psutil
-import transformers
 
-from support.models import SMOLLM_135M, tiny
+from support.models import real_tokenizer, tiny
 from support.processes import eventually
 from support.ranks import start_command
 
@@ -39,7 +38,7 @@ def small_model(**overrides):
 
 
 def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(SMOLLM_135M)
+    return real_tokenizer()
 
 
 def save_small_model(folder):
