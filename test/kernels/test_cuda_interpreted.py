@@ -16,12 +16,12 @@ if sys.platform != "linux":
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import cuda_cases
+from support import cuda_cases, grpo
 from support.cuda_cases import ALL_CONFIGS, check_linear, check_stages, layer
 from support.helpers import ALL_PRESETS, INT4_IN_UNITS, GatedMLP, assert_equal, quantized, varied
 from support.hosts import run_python
 from support.interpreter import interpreted_gpu
-from support.models import SMOLLM_135M, real_tokenizer
+from support.models import tiny
 
 from tpquant import Int4Config, Int8Config, invariant_, quantize_
 from tpquant.invariant.fusion import fuse_
@@ -241,10 +241,9 @@ def test_compiled_layers_quantize_a_shared_input_once():
 
 @pytest.mark.slow
 def test_generate_gives_the_cpus_tokens(tmp_path):
-    """The ranks are forked, so they inherit the interpreter. It is so slow that two of the model's layers must do."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM_135M, num_hidden_layers=2)
-    model.save_pretrained(tmp_path), real_tokenizer().save_pretrained(tmp_path)
-    command = "generate", tmp_path, "--quant", "int8-exact", "--prompt", "Hi", "--max-new-tokens", "3", "--json"
+    """The ranks are forked, so they inherit the interpreter. A real model's head would take it many minutes."""
+    tiny("llama").save_pretrained(tmp_path), grpo.tokenizer().save_pretrained(tmp_path)
+    command = "generate", tmp_path, "--quant", "int8-exact", "--prompt", "7 8 9", "--max-new-tokens", "3", "--json"
     script = "import support.interpreter as gpu, tpquant.cli\nwith gpu.interpreted_gpu((9, 0)): tpquant.cli.main()"
     interpreted = run_python("-c", script, *command, timeout=550)
     assert json.loads(interpreted)["token_ids"] == json.loads(run_python("-m", "tpquant", *command))["token_ids"]
