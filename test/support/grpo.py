@@ -7,8 +7,10 @@ import tokenizers
 import torch
 import transformers
 import trl
+from safetensors.torch import load_file
 
 import tpquant
+from support.helpers import assert_same_state
 from support.models import tiny
 
 GAP = "sampling/sampling_logp_difference"
@@ -100,7 +102,7 @@ def assert_stops_at_a_gap(run, step):
 def assert_same_checkpoints(folder, expected):
     assert sorted(x.name for x in folder.rglob("*")) == sorted(x.name for x in expected.rglob("*"))
     (weights,) = expected.glob("*.safetensors")
-    assert (folder / weights.name).read_bytes() == weights.read_bytes()
+    assert_same_state(load_file(folder / weights.name), load_file(weights))
 
 
 def trained_weights(run):

@@ -31,6 +31,7 @@ def train_and_resume(folder, backend, kind, method):
     def trainer(output=folder, **settings):
         if backend == "fsdp":
             settings |= {"fsdp": True, "fsdp_config": {"version": 2}}
+        torch.manual_seed(0)  # TRL draws an adapter's weights before it sets its own seed
         adapter = grpo.lora() if method == "lora" else None
         quant = "int4-exact" if adapter else "int8-exact"
         settings |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "num_generations": 8}
