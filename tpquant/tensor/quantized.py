@@ -305,10 +305,10 @@ def quantize(tensor: Tensor, grid: Grid, format: Format) -> QuantizedTensor:
         if not math.isfinite(peak := rounding.largest_magnitude(tensor)):
             raise ValueError(f"cannot quantize {name} that holds NaN or infinity")
         format = rounding.fitted_format(peak, tensor.shape, grid, format, name)
-    scales = rounding.scales_of_whole(tensor, grid, format)
+    codes, scales = rounding.rounded_whole(tensor, grid, format)
     if can_look and rounding.may_lose_rows(grid, format):
         rounding.check_rows(rounding.nonzero_rows(tensor, scales, format.element), name)
-    return from_parts(rounding.rounded(tensor, scales, format.element), scales, format, tensor.dtype)
+    return from_parts(codes, scales, format, tensor.dtype)
 
 
 def restore(codes: Tensor, scale: Tensor, description: dict[str, Any]) -> Tensor:

@@ -44,8 +44,16 @@ def largest_magnitude(floats: Tensor) -> float:
     return (torch.stack(floats.aminmax()).float().abs() if peaks is None else peaks).max().item()
 
 
-def scales_of_whole(floats: Tensor, grid: Grid, format: Format) -> Scales:
-    """Returns the scales of a tensor that has all of its blocks."""
+def rounded_whole(floats: Tensor, grid: Grid, format: Format) -> tuple[Codes, Scales]:
+    """Returns the codes and scales of a tensor that has all of its blocks."""
+    if format.is_nested and (parts := native.round_nested(floats, grid.blocking)):
+        codes, pairs, row_scales = parts
+        return Codes.of_rows(codes, format.element), Scales(pairs, grid, row_scales, format.extra)
+    scales = _scales_of_whole(floats, grid, format)
+    return rounded(floats, scales, format.element), scales
+
+
+def _scales_of_whole(floats: Tensor, grid: Grid, format: Format) -> Scales:
     if is_searched(format):
         return searched_scales(floats, grid, format)
     absmax = block_absmax(floats, grid.blocking)

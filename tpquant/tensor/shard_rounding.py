@@ -7,15 +7,13 @@ from torch import Tensor
 
 from tpquant.comm.collectives import all_max
 from tpquant.formats import units
-from tpquant.formats.format import MATRIX_SCALES, ROW_SCALE, Format
+from tpquant.formats.format import MATRIX_SCALES, Format
 from tpquant.formats.grid import Grid
-from tpquant.kernels.cpu import rounding as native
 from tpquant.sharding import maxima
 from tpquant.sharding.halos import with_whole_blocks
 from tpquant.sharding.layout import Ranges, take
 from tpquant.sharding.region import Region
 from tpquant.tensor import rounding
-from tpquant.tensor.codes import Codes
 from tpquant.tensor.quantized import from_parts
 from tpquant.tensor.scales import Scales, grid_of_box
 
@@ -39,15 +37,8 @@ def quantize_region(
     if _has_inputs_first(grid):
         # Inputs go last in memory, where the kernels want them.
         return quantize_region(local.mT, region.transposed(), _transposed(grid), format, importance).mT.detach()
-    if (
-        format.is_nested
-        and region.is_whole
-        and importance is None
-        and (parts := native.round_nested(local, grid.blocking))
-    ):
-        codes, pairs, row_scales = parts
-        scales = Scales(pairs, grid.copied(), row_scales, ROW_SCALE)
-        return from_parts(Codes.of_rows(codes, format.element), scales, format, local.dtype)
+    if format.is_nested and region.is_whole and importance is None:  # one pass over the floats, and not three
+        return from_parts(*rounding.rounded_whole(local, grid.copied(), format), format, local.dtype)
     if rounding.is_searched(format):
         cut_blocks = [] if local.is_meta else maxima.cut_blocks(region, grid, local.device)[-1]
         row_maxima = _maxima(local, region, rounding.by_row(grid)) if format.is_nested else None
