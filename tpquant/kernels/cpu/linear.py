@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpquant._support.heap import with_huge_pages
 from tpquant.formats.elements import FP4, INT4
 from tpquant.formats.grid import block_count
 from tpquant.formats.nibbles import Packing
@@ -60,7 +61,7 @@ def finish(sums: Tensor, weight: Weight, bias: Tensor | None, x_scales: Tensor |
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     out = torch.empty(*x.shape[:-1], weight.outputs, dtype=x.dtype, device=_CPU)
-    _run("tpq_linear", _weight_struct(weight), x, None, bias, out)
+    _run("tpq_linear", _weight_struct(weight), x, None, bias, with_huge_pages(out))  # a trainer's logits are large
     return out
 
 

@@ -12,7 +12,7 @@ from tpquant.kernels.interface import Weight, as_matrix
 from tpquant.kernels.reference.linear import activation_scales, finish, prepare
 
 __all__ = ["accumulate", "activation_scales", "finish", "linear", "prepare", "supports"]
-_PANEL_ELEMENTS = 1 << 18  # so that it stays in cache
+_PANEL_ELEMENTS = 1 << 19  # so that it stays in cache
 
 
 def supports(x: Tensor, weight: Weight) -> bool:
