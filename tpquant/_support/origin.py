@@ -5,6 +5,9 @@ import types
 from typing import Any
 
 import wrapt
+from torch import nn
+
+from tpquant._support import torch_private
 
 
 def package_of(code: Any) -> str:
@@ -19,3 +22,9 @@ def package_of(code: Any) -> str:
         return code.__globals__.get("__name__", "").partition(".")[0]
     named = code if isinstance(code, (type, types.BuiltinFunctionType)) else type(code)
     return (named.__module__ or "").partition(".")[0]
+
+
+def packages_of_hooks(module: nn.Module) -> set[str]:
+    """Returns the packages whose hooks run before and after a module's `forward`."""
+    hooks = (*torch_private.forward_pre_hooks(module), *torch_private.forward_hooks(module))
+    return {package_of(hook.function) for hook in hooks}

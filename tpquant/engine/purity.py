@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tpquant._support import torch_private
-from tpquant._support.origin import package_of
+from tpquant._support.origin import package_of, packages_of_hooks
 from tpquant.nn.state import state_of
 
 _PURE_PACKAGES = {"tpquant", "torch", "transformers", "kernels", "peft", "builtins"}
@@ -17,13 +17,9 @@ _PURE_HOOKS = {"tpquant", "transformers"}
 def is_pure(model: nn.Module) -> bool:
     """Returns False if any of a user's code would run: a hook, `forward`, module, style, tensor subclass or mode."""
     return not torch_private.has_custom_modes() and all(
-        {*map(package_of, _code_of(module))} <= _PURE_PACKAGES and {*map(package_of, _hooks_of(module))} <= _PURE_HOOKS
+        {*map(package_of, _code_of(module))} <= _PURE_PACKAGES and packages_of_hooks(module) <= _PURE_HOOKS
         for module in model.modules()
     )
-
-
-def _hooks_of(module: nn.Module) -> list[Any]:
-    return [hook.function for hook in (*torch_private.forward_pre_hooks(module), *torch_private.forward_hooks(module))]
 
 
 def _code_of(module: nn.Module) -> Iterator[Any]:

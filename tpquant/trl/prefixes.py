@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tpquant._support import torch_private
-from tpquant._support.origin import package_of
+from tpquant._support.origin import packages_of_hooks
 from tpquant.invariant.fusion import fusible_modules
 from tpquant.nn import modules
 
@@ -119,11 +119,9 @@ def _layers_of(model: Any) -> Iterator[nn.Module]:
 
 
 def _has_a_users_hook(model: nn.Module) -> bool:
-    for module in model.modules():
-        hooks = (*torch_private.forward_pre_hooks(module), *torch_private.forward_hooks(module))
-        if torch_private.has_backward_hooks(module) or {package_of(hook.function) for hook in hooks} - _LIBRARIES:
-            return True
-    return False
+    return any(
+        torch_private.has_backward_hooks(module) or packages_of_hooks(module) - _LIBRARIES for module in model.modules()
+    )
 
 
 def _distinct_rows(ids: Tensor, mask: Tensor) -> _Rows | None:
