@@ -41,9 +41,9 @@ class Fault(NamedTuple):
 FAULTS = [
     Fault(
         "GRPO trains on in spite of a gap",
-        "trl/trainer.py",
-        "        if sums.sum() != 0:",
-        "        if sums.sum() != 0 and not self.state.global_step:",
+        "trl/gap.py",
+        "    if sums.sum() != 0:",
+        "    if sums.sum() < 0:",
         "trl/test_grpo.py::test_a_later_gap_raises_and_keeps_the_steps_before_it",
     ),
     Fault(

@@ -4,13 +4,42 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from tpquant._support.heap import with_huge_pages
+from tpquant.engine import limits
 from tpquant.kernels import invariant as kernels
+from tpquant.nn import modules
 
 _AT_ONCE = {"cpu": 1 << 18}  # logits, so that they stay in the cache
 _AT_ONCE_ELSEWHERE = 1 << 26
+
+
+def score_completions(
+    model: nn.Module, ids: Tensor, mask: Tensor, count: int, temperature: float, wants_aux_loss: bool
+) -> tuple[Any, ...]:
+    """Returns the log-probabilities and entropies of the last `count` tokens, and the routers' auxiliary loss."""
+    language_model: Any = limits.language_model(model)
+    options: dict[str, Any] = {"output_router_logits": True} if wants_aux_loss else {}
+    if "logits_to_keep" in modules.forward_signature(language_model).parameters:
+        options["logits_to_keep"] = count + 1
+    out = model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
+    # The last logits are for no token. Cutting them off first would copy all the others.
+    logits = out.logits if out.logits.shape[1] == count + 1 else out.logits[:, -count - 1 :]
+    logprobs, entropies = scores(logits, F.pad(ids[:, -count:], (0, 1)), temperature)
+    is_padding = mask[:, -count:] == 0
+    aux_loss = _balancing_loss(out, language_model.config.get_text_config(), mask) if wants_aux_loss else None
+    return logprobs[:, :-1].masked_fill(is_padding, 0), entropies[:, :-1].masked_fill(is_padding, 0), aux_loss
+
+
+def _balancing_loss(out: Any, config: Any, mask: Tensor) -> Tensor:
+    """Returns the loss that TRL adds for a mixture of experts, which is Mixtral's for any model."""
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    if not (routed := getattr(out, "router_logits", None)):
+        return out.logits.new_zeros(())
+    return load_balancing_loss_func(routed, routed[0].shape[-1], config.num_experts_per_tok, mask)
 
 
 def scores(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import trl
 from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
@@ -20,16 +19,12 @@ from tpquant.invariant.kv_dtype import kv_dtype_for
 from tpquant.nn import modules
 from tpquant.nn.weights import is_quantized
 from tpquant.trl import models, settings
+from tpquant.trl.gap import GapError, log_and_check
 from tpquant.trl.prefixes import SharedPrefixes
 from tpquant.trl.sampler import Sampler
-from tpquant.trl.scores import scores
+from tpquant.trl.scores import score_completions
 
-_GAP = "sampling/sampling_logp_difference"
 _MOST_REQUESTS = 256  # that run at a time
-
-
-class GapError(RuntimeError):
-    """Every process raises it at once, before the batch has changed a weight."""
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -188,8 +183,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         compute_aux_loss: bool = False,
         **for_images: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        batches = zip(*(x.split(batch_size or len(x)) for x in (input_ids, attention_mask)))
-        scored = [self._score(model, ids, mask, logits_to_keep, compute_aux_loss) for ids, mask in batches]
+        scored = []
+        for ids, mask in zip(*(x.split(batch_size or len(x)) for x in (input_ids, attention_mask))):
+            with self._prefixes.of(ids, mask):
+                scored.append(score_completions(model, ids, mask, logits_to_keep, self.temperature, compute_aux_loss))
         logprobs, entropies, losses = zip(*scored)
         if self.is_fsdp_enabled and not torch.is_grad_enabled():
             torch_private.reshard_fsdp(model)  # or peft would unfreeze the gathered copies, and not the shards
@@ -198,52 +195,18 @@ class GRPOTrainer(trl.GRPOTrainer):
         aux_loss = torch.stack(losses).mean() if compute_aux_loss else None
         return result, torch.cat(entropies) if compute_entropy else None, aux_loss
 
-    def _score(self, model: nn.Module, ids: Tensor, mask: Tensor, count: int, wants_aux_loss: bool) -> tuple[Any, ...]:
-        """Returns the log-probabilities and entropies of the last `count` tokens, and the routers' auxiliary loss."""
-        options: dict[str, Any] = {"output_router_logits": True} if wants_aux_loss else {}
-        if "logits_to_keep" in modules.forward_signature(limits.language_model(model)).parameters:
-            options["logits_to_keep"] = count + 1
-        with self._prefixes.of(ids, mask):
-            out = model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
-        # The last logits are for no token. Cutting them off first would copy all the others.
-        logits = out.logits if out.logits.shape[1] == count + 1 else out.logits[:, -count - 1 :]
-        logprobs, entropies = scores(logits, F.pad(ids[:, -count:], (0, 1)), self.temperature)
-        is_padding = mask[:, -count:] == 0
-        aux_loss = _balancing_loss(out, self.model.config.get_text_config(), mask) if wants_aux_loss else None
-        return logprobs[:, :-1].masked_fill(is_padding, 0), entropies[:, :-1].masked_fill(is_padding, 0), aux_loss
-
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
         loss = super()._compute_loss(model, inputs)
         # Once the weights have moved on from a batch's, only the scores that TRL took beforehand can agree.
         is_fresh = not self.model.training or self._batch_step == self.state.global_step
         logprobs = self._last_logprobs if is_fresh else inputs.get("old_per_token_logps", self._last_logprobs)
         is_sampled = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
-        self._log_gap((logprobs - inputs["sampling_per_token_logps"])[is_sampled].abs())
+        gaps = (logprobs - inputs["sampling_per_token_logps"])[is_sampled].abs()
+        log_and_check(gaps, self.accelerator, self._metrics["train" if self.model.training else "eval"])
         return loss
-
-    def _log_gap(self, gaps: Tensor) -> None:
-        local = torch.stack([gaps.sum(), F.pad(gaps, (0, 1)).max(), gaps.new_tensor(len(gaps))])
-        sums, maxima, counts = self.accelerator.gather(local[None]).T
-        largest, metrics = maxima.max().item(), self._metrics["train" if self.model.training else "eval"]
-        metrics[f"{_GAP}/mean"].append((sums.sum() / counts.sum().clamp(min=1)).item())
-        metrics[f"{_GAP}/max"].append(largest)
-        if sums.sum() != 0:  # also for NaN
-            raise GapError(
-                f"the trainer's log-probabilities differ from its sampler's, by up to {largest:.3g}. The model may add "
-                "noise in training, depend on its padding, or have been changed since the trainer was made"
-            )
 
 
 def _skip_to_epoch(prompts: Any, epoch: int) -> None:
     prompts.generator.manual_seed(prompts.seed)
     for _ in range(epoch):
         torch.randperm(prompts.num_samples, generator=prompts.generator)
-
-
-def _balancing_loss(out: Any, config: Any, mask: Tensor) -> Tensor:
-    """Returns the loss that TRL adds for a mixture of experts, which is Mixtral's for any model."""
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-    if not (routed := getattr(out, "router_logits", None)):
-        return out.logits.new_zeros(())
-    return load_balancing_loss_func(routed, routed[0].shape[-1], config.num_experts_per_tok, mask)
