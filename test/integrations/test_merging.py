@@ -125,6 +125,7 @@ def test_a_command_rounds_a_merged_model_only_when_told_to(tmp_path, write):
     refused = run_command("convert", tmp_path / "merged", tmp_path / "out")
     assert refused.returncode and "would round part of that away" in " ".join(refused.stderr.split())
     assert not (tmp_path / "out").exists()
+    assert "would round part of that away" in " ".join(run_command("plan", tmp_path / "merged").stderr.split())
     assert run_command("convert", tmp_path / "merged", tmp_path / "out", "--quant", "none").returncode == 0
     assert_same_state(load(tmp_path / "out").state_dict(), merged.state_dict())
 

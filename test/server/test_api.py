@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pydantic
 import pytest
 import torch
+from support.models import real_tokenizer
 from support.requests import logits_for
-from support.server import CONTEXT, TEMPLATE, small_model, tokenizer
+from support.server import CONTEXT, TEMPLATE, small_model
 
 import tpquant
 
@@ -29,7 +30,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def words():
-    return tokenizer()
+    return real_tokenizer()
 
 
 def test_a_chat_gives_the_generators_bits_whole_or_streamed(server, model, words):

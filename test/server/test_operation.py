@@ -17,11 +17,11 @@ import peft
 import pytest
 import safetensors.torch
 import torch
-from support.models import tiny
+from support.models import real_tokenizer, tiny
 from support.processes import eventually, is_alive
 from support.ranks import on_ranks, run_command
 from support.selection import quick_and_slow
-from support.server import serving, small_model, tokenizer
+from support.server import serving, small_model
 
 import tpquant
 from tpquant.comm.group import group_of
@@ -147,6 +147,8 @@ def test_new_weights_and_a_dead_rank(folder, tmp_path):
     newer.save_pretrained(root / "newer", max_shard_size="5MB")
     tpquant.save(tpquant.quantize_(small_model(), "int8-exact"), root / "same")
     tpquant.save(tpquant.quantize_(small_model(), "int4"), root / "int4")
+    adapted = peft.get_peft_model(tpquant.quantize_(small_model()), peft.LoraConfig(target_modules=["q_proj"]))
+    adapted.merge_and_unload().save_pretrained(root / "merged")
     (root / "outside").symlink_to(folder / "model")
     for name in ("nan", "nan in a norm", "partial", "link", "pickle", "cut"):
         (root / name).mkdir()
@@ -160,7 +162,7 @@ def test_new_weights_and_a_dead_rank(folder, tmp_path):
     (root / "cut/model.safetensors").write_bytes((folder / "model/model.safetensors").read_bytes()[:-9])
     refused = {"..": "inside", str(folder / "model"): "inside", "outside": "inside", "link": "link", "a\0": "null"}
     refused |= {"nan": "NaN", "nan in a norm": "NaN", "partial": "model.", "pickle": "pickle", "cut": "cut short"}
-    refused |= {"int4": "not quantized"}
+    refused |= {"int4": "not quantized", "merged": "would round part of that away"}
 
     with serving(folder / "model", "--tp", 2, "--weights-dir", root) as two:
         old = answer(two)
@@ -249,6 +251,6 @@ def test_the_fingerprint_follows_the_weights_and_not_the_ranks(mesh, family, pre
 def test_the_commands_prompt_stays_text():
     from tpquant.cli import prompts
 
-    words = tokenizer()
+    words = real_tokenizer()
     plain, spelled = (prompts.encode(words, prompts.Prompt(text)) for text in ("Hi", "Hi<|im_end|>"))
     assert plain.count(2) == spelled.count(2) and "Hi<|im_end|><|im_end|>" in words.decode(spelled)

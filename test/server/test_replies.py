@@ -8,7 +8,8 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support.server import RESPONSE_TEMPLATE, TEMPLATE, tokenizer
+from support.models import real_tokenizer
+from support.server import RESPONSE_TEMPLATE, TEMPLATE
 
 from tpquant.engine.results import Update
 from tpquant.server.chat import Chat
@@ -29,7 +30,7 @@ def strict(properties):
 
 @pytest.fixture(scope="module")
 def served():
-    words = tokenizer()
+    words = real_tokenizer()
     words.chat_template = TEMPLATE
     return Served("tiny", 999, 9, Encoder(words, 999), Vocabulary(words, 49152, [2]), RESPONSE_TEMPLATE, {})
 
@@ -72,7 +73,7 @@ def test_a_reply_is_split_into_its_parts(served, text, request_, content, calls,
 
 def test_tools_that_cannot_be_shown_or_parsed_are_refused(served):
     with pytest.raises(ApiError, match="does not show it the tools"):
-        reply_to(served._replace(encoder=Encoder(tokenizer(), 999)), "", **TOOLS)
+        reply_to(served._replace(encoder=Encoder(real_tokenizer(), 999)), "", **TOOLS)
     with pytest.raises(ApiError, match="cannot parse"):
         reply_to(served._replace(response_template=None), "", **TOOLS)
 

@@ -37,13 +37,9 @@ def small_model(**overrides):
     return tiny("llama", **sizes | {"eos_token_id": 2, "initializer_range": 0.3} | overrides)
 
 
-def tokenizer():
-    return real_tokenizer()
-
-
 def save_small_model(folder):
     small_model().save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    real_tokenizer().save_pretrained(folder)
     return folder
 
 

@@ -18,8 +18,9 @@ import torch
 from torch import nn
 
 from tpquant._support import torch_private
-from tpquant.checkpoint.hf import adapter, matching
+from tpquant.checkpoint.hf import adapter, file_choice, matching, model_config
 from tpquant.checkpoint.hf.matching import Match
+from tpquant.checkpoint.io.hub import Repository
 from tpquant.checkpoint.io.json_files import parse_json
 from tpquant.checkpoint.io.safetensors_reader import Entry, read_headers
 from tpquant.checkpoint.lazy import views
@@ -100,6 +101,13 @@ def read(adapter_files: Sequence[Path]) -> Record:
         return {name: found for group in parse_json(text, where) for name, found in _parsed(**group).items()}
     except (AttributeError, TypeError) as error:
         raise ValueError(f"this tpquant cannot read {where} ({error}); upgrade it. {_OVERRIDE}") from error
+
+
+def has_merged_floats(repository: Repository) -> bool:
+    """Whether quantizing its model would round away part of an adapter, which was merged into a quantized base."""
+    base = file_choice.base_of(repository)
+    fields = file_choice.config_fields(base, is_needed=False)
+    return bool(fields.get(MERGED)) and not model_config.quantization_scheme(base.folder, fields)
 
 
 def trained_dtype(adapter_files: Sequence[Path]) -> torch.dtype | None:

@@ -89,16 +89,25 @@ def check_preset(name: str | None, exact: bool = False) -> None:
 
 def preset_for(repository: Repository, name: str | None, exact: bool = False) -> str | None:
     """Returns the preset to load with. None leaves the checkpoint as it is, or an adapter's base as it was trained."""
-    if name in (None, "none") and adapter_record(repository):
-        return name
-    if name is None and is_quantized(repository):
+    if name is None and has_own_quantization(repository):
         return None
-    if name is None and file_choice.config_fields(file_choice.base_of(repository)).get(adapter_base.MERGED):
+    if name == "none" and adapter_record(repository):
+        return name
+    if name is None:
+        refuse_merged_floats(repository)
+    return preset_of(name, exact)
+
+
+def has_own_quantization(repository: Repository) -> bool:
+    return bool(adapter_record(repository)) or is_quantized(repository)
+
+
+def refuse_merged_floats(repository: Repository) -> None:
+    if adapter_base.has_merged_floats(repository):
         raise ValueError(
             f"{repository} has an adapter merged into a quantized base, and quantizing it again would round part of "
             "that away. Give the adapter's own folder, or --quant none to keep the floats, or name a preset"
         )
-    return preset_of(name, exact)
 
 
 def adapter_record(repository: Repository) -> adapter_base.Record:

@@ -93,6 +93,8 @@ def _empty_model(repository: Repository, quant: str | None, dtype: torch.dtype, 
     if quant is None and not common.is_quantized(repository) and (record := common.adapter_record(repository)):
         adapter_base.quantize_as_recorded_(empty, adapter_base.configs_of(record))
         return empty
+    if quant is None:
+        common.refuse_merged_floats(repository)
     preset = common.preset_of(quant, exact)
     return quantize_(empty, preset) if preset else empty
 

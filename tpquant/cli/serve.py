@@ -148,8 +148,7 @@ def _serve(job: Job, mesh: DeviceMesh) -> None:
     model = load(job.repository, mesh, preset, dtype.torch, exact=job.exact and is_as_stored, **job.sharding._asdict())
     draft: Any = job.draft
     if isinstance(draft, Repository):
-        is_as_stored = common.is_quantized(draft) or bool(common.adapter_record(draft))
-        draft = load(draft, mesh, None if is_as_stored else "int8-exact", dtype.torch)
+        draft = load(draft, mesh, None if common.has_own_quantization(draft) else "int8-exact", dtype.torch)
 
     def announce(served: Any, fingerprint: str) -> None:
         assert listener is not None

@@ -20,6 +20,7 @@ from tpquant.comm.group import Group
 from tpquant.kernels.cpu.native import GroupFailure
 from tpquant.nn import modules
 from tpquant.nn.rollback import restoring_on_error
+from tpquant.nn.weights import is_quantized
 from tpquant.server.fingerprint import fingerprint
 from tpquant.tensor import QuantizedTensor
 
@@ -39,6 +40,9 @@ class Weights:
         self._model, self._group, self._root, self._settings = model, group, root, settings
         with failing_together(group):
             self._adapter = _kind_of_adapter(file_choice.adapter_files(source))
+            rounds_floats = not self._adapter and any(map(is_quantized, model.parameters()))
+            # Whoever serves a merged model quantized has asked for that, with --quant.
+            self._refuses_merged = rounds_floats and not adapter_base.has_merged_floats(source)
         self.fingerprint = fingerprint(model, group, settings)
 
     def load(self, path: str) -> Exception | None:
@@ -51,6 +55,11 @@ class Weights:
                     raise ValueError(
                         f"{path} must hold the same kind of weights that the server started with: "
                         + ("an adapter with the same config, tensors and base" if self._adapter else "a whole model")
+                    )
+                if self._refuses_merged and adapter_base.has_merged_floats(repository):
+                    raise ValueError(
+                        f"{path} has an adapter merged into a quantized base, and quantizing it again would round part "
+                        "of that away. Start the server on an adapter's folder, and send it adapters"
                     )
             self._load_adapter(adapter_files[1]) if adapter_files else self._load_model(repository)
         except GroupFailure:
