@@ -72,6 +72,31 @@ def let_dtensors_share_memory() -> None:
         DTensor.share_memory_ = share_memory_  # type: ignore[method-assign, assignment]
 
 
+def keep_the_ends_of_compiled_loops() -> None:
+    """Keeps inductor from splitting a CPU loop that ends inside a block, where it would leave the rest unwritten.
+
+    It splits a loop that reads `scale[i // block]` into whole blocks only (pytorch/pytorch#195582).
+    """
+
+    def split_if_whole(split: Any, scheduling: Any, args: Any, kwargs: Any) -> Any:
+        (loops,) = args
+        return loops if any(map(torch_private.ends_inside_a_block, loops)) else split(loops)
+
+    def wrap(module: types.ModuleType) -> None:
+        if hasattr(module.CppScheduling, "try_loop_split"):
+            wrapt.wrap_function_wrapper(module, "CppScheduling.try_loop_split", split_if_whole)
+
+    when_imported("torch._inductor.codegen.cpp", wrap)
+
+
+def let_compiled_loops_read_e8m0() -> None:
+    """Tells inductor the C++ type of an MX scale, without which it cannot compile an MX embedding for the CPU."""
+    when_imported(
+        "torch._inductor.codegen.cpp",
+        lambda module: module.DTYPE_TO_CPP.setdefault(torch.float8_e8m0fnu, "at::Float8_e8m0fnu"),
+    )
+
+
 # On first opening a pickle from an older version.
 
 

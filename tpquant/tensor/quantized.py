@@ -359,3 +359,5 @@ def _compile_key(tensor: QuantizedTensor) -> str:
 
 patches.allow_in_safe_pickles(restore)
 patches.extend_compile_cache_key(QuantizedTensor, _compile_key)
+patches.keep_the_ends_of_compiled_loops()
+patches.let_compiled_loops_read_e8m0()

@@ -361,3 +361,14 @@ def reshard_fsdp(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "_get_fsdp_state"):
             module.reshard()  # type: ignore[operator]
+
+
+def ends_inside_a_block(loop: Any) -> bool:
+    """Whether a node of inductor's scheduler divides an index by a number that may not divide the index's range."""
+    from torch.utils._sympy.functions import FloorDiv
+
+    (sizes, _), body, _ = loop.node.get_default_sizes_body()
+    ranges = dict(zip(body.iter_vars, sizes))
+    indices = (index for index in body.indexing_exprs.values() if not isinstance(index, int))
+    divisions = (division.args for index in indices for division in index.find(FloorDiv))
+    return any(index in ranges and ranges[index] % block != 0 for index, block in divisions)
