@@ -40,6 +40,20 @@ class Fault(NamedTuple):
 
 FAULTS = [
     Fault(
+        "compiled code leaves a row's last group unwritten",
+        "tensor/quantized.py",
+        "patches.keep_the_ends_of_compiled_loops()",
+        "",
+        "tensor/test_compiled_groups.py::test_inductor_writes_the_last_group",
+    ),
+    Fault(
+        "GRPO resumes with the first reference model",
+        "trl/trainer.py",
+        "            reference.load_(self.ref_model, checkpoint)",
+        "            pass",
+        "trl/test_grpo.py::test_resuming_in_a_later_epoch_gives_the_unbroken_run",
+    ),
+    Fault(
         "GRPO trains on in spite of a gap",
         "trl/gap.py",
         "    if sums.sum() != 0:",

@@ -35,6 +35,7 @@ def train_and_resume(folder, backend, kind, method):
         adapter = grpo.lora() if method == "lora" else None
         quant = "int4-exact" if adapter else "int8-exact"
         settings |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "num_generations": 8}
+        settings |= {"sync_ref_model": (kind, method) == ("dense", "full"), "ref_model_sync_steps": 2}
         return grpo.trainer(output, str(folder / "base"), quant, adapter, beta=0.1, num_generations_eval=4, **settings)
 
     if backend == "fsdp":

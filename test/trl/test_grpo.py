@@ -273,8 +273,12 @@ def test_a_gap_only_with_gradients_raises_when_a_batch_is_used_twice(tmp_path):
 def test_resuming_in_a_later_epoch_gives_the_unbroken_run(tmp_path, step):
     def trainer(stock=False, **settings):
         data = {"train_dataset": datasets.Dataset.from_dict({"prompt": grpo.PROMPTS[:4]})}  # two steps an epoch
-        return grpo.trainer(tmp_path, trainer_options=data, stock=stock, max_steps=6, **settings)
+        settings |= {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}
+        return grpo.trainer(
+            tmp_path, str(tmp_path / "base"), trainer_options=data, stock=stock, max_steps=6, **settings
+        )
 
+    grpo.policy().save_pretrained(tmp_path / "base")
     straight, resumed, stock = trainer(save_strategy="steps", save_steps=step), trainer(), trainer(stock=True)
     straight.train(), stock.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}"))

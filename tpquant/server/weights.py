@@ -59,7 +59,7 @@ class Weights:
                 if self._refuses_merged and adapter_base.has_merged_floats(repository):
                     raise ValueError(
                         f"{path} has an adapter merged into a quantized base, and quantizing it again would round part "
-                        "of that away. Start the server on an adapter's folder, and send it adapters"
+                        "of that away. Serve an adapter's folder and send it adapters, or serve with --quant none"
                     )
             self._load_adapter(adapter_files[1]) if adapter_files else self._load_model(repository)
         except GroupFailure:

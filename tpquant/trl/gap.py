@@ -22,5 +22,5 @@ def log_and_check(gaps: Tensor, accelerator: Accelerator, metrics: dict[str, lis
     if sums.sum() != 0:  # also for NaN
         raise GapError(
             f"the trainer's log-probabilities differ from its sampler's, by up to {largest:.3g}. The model may add "
-            "noise in training, depend on its padding, or have been changed since the trainer was made"
+            "noise in training, depend on its padding, or have got a hook or another change since the trainer was made"
         )

@@ -18,7 +18,7 @@ from tpquant.formats.configs import Config
 from tpquant.invariant.kv_dtype import kv_dtype_for
 from tpquant.nn import modules
 from tpquant.nn.weights import is_quantized
-from tpquant.trl import models, settings
+from tpquant.trl import models, reference, settings
 from tpquant.trl.gap import GapError, log_and_check
 from tpquant.trl.prefixes import SharedPrefixes
 from tpquant.trl.sampler import Sampler
@@ -137,12 +137,19 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._sampled_at = now
         return super()._prepare_inputs(generation_batch)
 
+    # Resuming as if the run had not been broken.
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """Under FSDP this saves the weights that train as well."""
         with models.without_tied_codes(self.model):
             super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.sync_ref_model:
+            reference.save(self.ref_model, output_dir, self.args.should_save)
 
-    # Resuming as if the run had not been broken.
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None and self.args.sync_ref_model:
+            reference.load_(self.ref_model, checkpoint)
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         prompts = super()._get_train_sampler(*args, **kwargs)
