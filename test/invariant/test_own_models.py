@@ -200,3 +200,11 @@ def test_encoders_and_reward_models(family):
     together = first(model(ids, attention_mask=MASK.long()))
     assert_close(together, first(plain(ids, attention_mask=MASK.long())), 1e-4)
     assert_equal(torch.cat([first(model(row[mask][None])) for row, mask in zip(ids, MASK)]), together)
+
+
+def test_an_activation_that_all_of_transformers_shares_is_left_alone():
+    x = torch.randn(999)
+    config = transformers.XLMConfig(vocab_size=50, emb_dim=32, n_layers=1, n_heads=2)
+    model = invariant_(transformers.XLMModel(config).eval())
+    assert not torch.equal(model.ffns[0].act(x), F.gelu(x))  # the invariant one has other last bits
+    assert_equal(transformers.activations.gelu(x), F.gelu(x))

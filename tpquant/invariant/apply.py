@@ -1,6 +1,7 @@
 """Has a model run in the invariant mode, and gives transformers' modules what ops alone cannot."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -99,6 +100,7 @@ def mode_for(model: nn.Module) -> type[Invariant]:
 
 def install(model: nn.Module, mode: type[Invariant] = Invariant) -> None:
     """Does what `invariant_` does, without its warnings. A module that is invariant already keeps its mode."""
+    _copy_global_activations(model)
     for module in model.modules():
         if isinstance(module, torch.jit.ScriptModule):
             continue
@@ -144,6 +146,16 @@ def _copy_configs(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
             patches.replace_config(module, copy.deepcopy(config, copies))
+
+
+def _copy_global_activations(model: nn.Module) -> None:
+    """XLM holds the very `gelu` that other models call as a function, and they must not get its mode."""
+    activations = sys.modules.get("transformers.activations")
+    shared = {id(value) for value in vars(activations).values()} if activations else set()
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if id(child) in shared:
+                setattr(module, name, copy.deepcopy(child))
 
 
 def _is_exact(module: nn.Module) -> bool | None:
