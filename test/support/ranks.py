@@ -174,5 +174,6 @@ def _command(arguments, paths, environment):
     os.environ.update(environment)
     for descriptor, path in enumerate(paths, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # a fork of pytest still has its capture
     sys.argv = ["tpquant", *arguments]
     cli.main()
