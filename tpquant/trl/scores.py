@@ -39,7 +39,8 @@ def _balancing_loss(out: Any, config: Any, mask: Tensor) -> Tensor:
 
     if not (routed := getattr(out, "router_logits", None)):
         return out.logits.new_zeros(())
-    return load_balancing_loss_func(routed, routed[0].shape[-1], config.num_experts_per_tok, mask)
+    floats = tuple(logits.float() for logits in routed)
+    return load_balancing_loss_func(floats, floats[0].shape[-1], config.num_experts_per_tok, mask)
 
 
 def scores(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -78,6 +78,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         dtype = getattr(fsdp and fsdp.mixed_precision_policy, "param_dtype", None)
         # The policy computes in its weights' dtype, as the sampler does. Reward models have their autocast by now.
         self.accelerator.autocast_handler = AutocastKwargs(enabled=False)
+        if self.accelerator.scaler is None:  # float16's loss scaling needs it
+            self.accelerator.native_amp = False  # or accelerate would copy the logits to float32
         models.set_up_(self.model, config, is_frozen=has_adapters)
         if has_adapters or not fsdp:
             self.model.to(device)
