@@ -75,6 +75,25 @@ def test_a_backward_matmul_of_several_panels_matches_float64(config):
     assert_close(transposed.linear(grad, stored.transposed(), None), grad.double() @ weight.dequantize().double(), 1e-5)
 
 
+@pytest.mark.parametrize("config", ["int8-exact", "int4-exact"])
+@pytest.mark.parametrize("outputs", [70, 9000], ids=["one panel", "several"])
+def test_only_a_gradient_is_multiplied_in_bfloat16(monkeypatch, config, outputs):
+    monkeypatch.setattr(transposed, "_HAS_BFLOAT16", True)
+    weight = quantized(outputs, 300, config=config, dtype=torch.bfloat16)
+    x, grad = varied(2, 3, 300, dtype=torch.bfloat16), varied(2, 3, outputs, seed=1, dtype=torch.bfloat16)
+    values = dequantize(as_weight(weight))
+    assert_equal(dequantize(as_weight(weight), torch.bfloat16), values.bfloat16())
+    expected = grad.double() @ values.double()
+    with mock.patch.object(transposed, "in_bfloat16", wraps=transposed.in_bfloat16) as spy:
+        assert_close(grad @ weight, expected, 2**-8)  # rounded once
+        assert not spy.called
+        torch.nn.functional.linear(x.requires_grad_(), weight).backward(grad)
+        assert spy.called
+    assert_close(x.grad, expected, 1e-2)
+    compiled = torch.compile(lambda x: torch.nn.functional.linear(x, weight), backend="aot_eager", fullgraph=True)
+    assert_equal(torch.autograd.grad(compiled(x), x, grad)[0], x.grad)
+
+
 @pytest.mark.parametrize("backend", [cpu, reference])
 @pytest.mark.parametrize("tokens", [1, 2, 3, 5])
 def test_integer_sums_are_exact_over_the_full_range(backend, tokens):

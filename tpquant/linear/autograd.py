@@ -106,13 +106,20 @@ class Quantized:
         x_grad = weight_grad = None
         if x_dtype is not None:
             weight = Weight(codes, scale, self.spec, ends, extra, self.packing)
-            x_grad = differentiable(grad, weight.transposed(), None, NO_TP)
+            x_grad = _input_gradient(grad, weight.transposed())
         if weight_dtype is not None and ends is None:
             weight_grad = as_matrix(grad).t() @ as_matrix(x)
         elif weight_dtype is not None:
             runs = itertools.pairwise([0, *ends.tolist()])
             weight_grad = torch.stack([grad[start:stop].t() @ x[start:stop] for start, stop in runs])
         return x_grad, weight_grad
+
+
+def _input_gradient(grad: Tensor, weight: Weight) -> Tensor:
+    is_differentiated = needs_grad(grad) or (not torch.compiler.is_compiling() and torch_private.is_transformed())
+    if grad.is_cpu and grad.dtype == torch.bfloat16 and not is_differentiated:
+        return ops.input_gradient(grad, weight)
+    return differentiable(grad, weight, None, NO_TP)
 
 
 def differentiable(

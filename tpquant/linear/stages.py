@@ -14,6 +14,7 @@ from tpquant.comm.collectives import chunk_sizes
 from tpquant.comm.group import Group
 from tpquant.comm.transport import Transfer
 from tpquant.formats.grid import block_count
+from tpquant.kernels.cpu import transposed
 from tpquant.kernels.interface import Backend, LinearSpec, Weight
 from tpquant.kernels.memory import readable
 from tpquant.kernels.reference.linear import add_bias
@@ -30,11 +31,8 @@ FEWEST_SCATTERED_SUMS = 1 << 17
 @op_mode.outside
 def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor:
     """Runs all four stages on plain tensors."""
-    check_operands(x, weight.outputs, weight.inputs, bias, weight.codes, weight.scale)
-    codes, scale, spec, ends, extra, packing = weight
-    x, bias = readable(x), readable(bias)
-    weight = Weight(readable(codes), readable(scale), spec, readable(ends), readable(extra), packing)
-    weight.check()
+    x, weight, bias = _checked(x, weight, bias)
+    spec = weight.spec
     if tp.reduces and _shares_row_scales(spec, tp.layout):
         weight = weight._replace(extra=collectives.all_max(weight.row_scales.contiguous(), tp.group))
     backend, group = kernels.backend_for(x, weight, bias), tp.group
@@ -54,6 +52,24 @@ def run(x: Tensor, weight: Weight, bias: Tensor | None, tp: TPContext) -> Tensor
     if tp.scatter_dim is not None and x_scales is not None:
         x_scales = x_scales.split(scattered_sizes(x, tp), tp.scatter_dim)[group.rank]
     return backend.finish(_reduced(sums, tp), weight, bias, x_scales, x.dtype)
+
+
+@op_mode.outside
+def input_gradient(grad: Tensor, transposed_weight: Weight) -> Tensor:
+    """Like `run` on one rank, but it may round more than a layer's output does."""
+    grad, weight, _ = _checked(grad, transposed_weight, None)
+    if transposed.takes_bfloat16(grad, weight):
+        return transposed.in_bfloat16(grad, weight)
+    return kernels.backend_for(grad, weight).linear(grad, weight, None)
+
+
+def _checked(x: Tensor, weight: Weight, bias: Tensor | None) -> tuple[Tensor, Weight, Tensor | None]:
+    check_operands(x, weight.outputs, weight.inputs, bias, weight.codes, weight.scale)
+    codes, scale, spec, ends, extra, packing = weight
+    x, bias = readable(x), readable(bias)
+    weight = Weight(readable(codes), readable(scale), spec, readable(ends), readable(extra), packing)
+    weight.check()
+    return x, weight, bias
 
 
 def finish_floats(sums: Tensor, bias: Tensor | None, tp: TPContext) -> Tensor:

@@ -65,9 +65,9 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return out
 
 
-def dequantize(weight: Weight) -> Tensor:
-    """Returns an int8 or nested weight as float32."""
-    out = torch.empty(weight.shape, dtype=torch.float32, device=_CPU)
+def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Returns an int8 or nested weight as floats."""
+    out = torch.empty(weight.shape, dtype=dtype, device=_CPU)
     if out.numel():
         _run("tpq_dequantize", _weight_struct(weight), out, None, None, out)
     return out

@@ -255,7 +255,7 @@ int tpq_linear(const LinearCall* call);
 int tpq_activation_scales(const LinearCall* call);
 // x holds the sums, int64 or float. Scales them if need be, adds the bias and writes out.
 int tpq_finish(const LinearCall* call);
-// Writes an int8 or nested weight to out, as float32 [outputs, inputs].
+// Writes an int8 or nested weight to out, as floats [outputs, inputs].
 int tpq_dequantize(const LinearCall* call);
 int tpq_absmax(const RoundingCall* call);
 int tpq_encode(const RoundingCall* call);

@@ -255,7 +255,7 @@ int tpq_dequantize(const LinearCall* call) {
     return on_bytes(*call, begin, end, [&](const LinearCall& bytes, i64 first, i64 stop) {
       for (i64 row = first; row < stop; row++) {
         float_matmul::dequantize<kI8>(bytes.weight, row, 0, w.inputs, values.data);
-        std::copy_n(values.data, w.inputs, (float*)call->out + row * w.inputs);
+        write_floats(values.data, w.inputs, call->out, call->out_dtype, row * w.inputs);
       }
       return kOk;
     });
