@@ -199,3 +199,13 @@ def trained_and_reloaded(family, tmp_path, **options):
 )
 def test_peft_works_as_on_a_float_base(family, options, tmp_path):
     assert_close(*trained_and_reloaded(family, tmp_path, **options), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("config", ["int8", "int4-exact", "fp8"])
+def test_batched_gradients_pass_through_a_layer(config, dtype):
+    layer = quantize_(linear_layer(32, 8).to(dtype), config)
+    x, grads = varied(2, 32, dtype=dtype).requires_grad_(), varied(3, 2, 8, seed=1, dtype=dtype)
+    x_grads, bias_grads = torch.autograd.grad(layer(x), (x, layer.bias), grads, is_grads_batched=True)
+    assert_close(x_grads, grads.double() @ layer.weight.dequantize().double())
+    assert_close(bias_grads, grads.double().sum(1))

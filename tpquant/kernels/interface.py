@@ -3,6 +3,7 @@
 A backend has three of a layer's four stages: `activation_scales`, `accumulate` and `finish`. Ranks reduce in between.
 """
 
+import math
 import struct
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -268,4 +269,4 @@ class Backend(Protocol):
 
 def as_matrix(x: Tensor) -> Tensor:
     """Returns `[tokens, features]`, from any number of leading dims."""
-    return x.unsqueeze(0).flatten(0, -2)
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])  # batched gradients have no `flatten`

@@ -94,7 +94,10 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 
 def address(tensor: Tensor) -> int:
     """Returns a tensor's data pointer, or 0 if it has no memory."""
-    return tensor.data_ptr() if type(tensor) is Tensor else 0
+    try:
+        return tensor.data_ptr() if type(tensor) is Tensor else 0
+    except RuntimeError:  # it stands for a batch of gradients
+        return 0
 
 
 def has_values(tensor: Tensor) -> bool:
