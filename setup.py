@@ -46,6 +46,7 @@ class BuildKernels(build_ext):
             self.warn("this assembler knows no AMX or AVX-VNNI, so tpquant will not use them")
             for extension in self.extensions:
                 extension.extra_compile_args.append("-DTPQUANT_OLD_ASSEMBLER")
+        self.parallel = len(self.extensions)  # an editable install would drop it from setup's options
         super().build_extensions()
 
     def _compiles(self, statements: str) -> bool:
@@ -74,5 +75,5 @@ if os.environ.get("TPQUANT_NATIVE") != "0" and platform.machine() in ("x86_64", 
 setup(
     ext_modules=libraries,
     cmdclass={"build_ext": BuildKernels},
-    options={"build_ext": {"parallel": len(libraries)}, "bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )
