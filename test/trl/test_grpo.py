@@ -112,6 +112,36 @@ def test_loss_and_gradients_are_trls_for_the_rounded_weights(tmp_path, kind):
         assert (before[name] - weight - expected).norm() < 0.01 * expected.norm(), name
 
 
+@pytest.mark.parametrize("method", quick_and_slow(["lora"], ["full", "lora"]))
+def test_a_bfloat16_policy_has_bfloat16_logits_and_the_float32_gradients(tmp_path, monkeypatch, method):
+    def trainer(dtype):
+        torch.manual_seed(0)
+        adapter = grpo.lora(init_lora_weights=False) if method == "lora" else None
+        model = grpo.policy().bfloat16().to(dtype)
+        return grpo.trainer(tmp_path, model, "int8-exact", adapter, max_steps=1, max_grad_norm=0, learning_rate=0)
+
+    def gradients(run):
+        found = {}
+        for name, weight in run.model.named_parameters():
+            if weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(lambda x, name=name: found.update({name: x.grad.double()}))
+        return found
+
+    monkeypatch.setattr("tpquant.kernels.cpu.transposed._HAS_BFLOAT16", True)  # on any CPU
+    narrow, wide = trainer(torch.bfloat16), trainer(torch.float32)
+    actual, expected, batches = gradients(narrow), gradients(wide), batches_of(narrow)
+    grpo.assert_trains_with_no_gap(narrow)
+    assert narrow.model(TOKENS).logits.dtype == torch.bfloat16
+
+    monkeypatch.setattr("tpquant.trl.trainer.log_and_check", lambda *args: None)  # it did not sample these
+    wide.model.train()
+    wide.current_gradient_accumulation_steps = len(batches)
+    sum(wide.compute_loss(wide.model, batch) for batch in batches).backward()
+    assert actual and actual.keys() == expected.keys()
+    for name, gradient in actual.items():
+        assert (gradient - expected[name]).norm() < 0.05 * expected[name].norm(), name
+
+
 @pytest.mark.parametrize(
     ("kind", "method"), quick_and_slow([("experts", "full")], list(itertools.product(grpo.MODELS, ["full", "lora"])))
 )
