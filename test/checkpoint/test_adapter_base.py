@@ -17,7 +17,9 @@ import tpquant
 from tpquant import load, quantize_, quantize_for_training_
 from tpquant.cli import common
 from tpquant.cli.convert import convert
+from tpquant.cli.plan import plan
 from tpquant.formats.configs import block_of, config_of, format_of, resolve
+from tpquant.tensor.queries import stored_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 WEIGHTS = "adapter_model.safetensors"
@@ -68,6 +70,17 @@ def test_the_base_is_quantized_as_it_was(case, tmp_path):
     family, loading, adapter = CASES[case]
     trained = write_adapter(load(saved_base(tmp_path, family), **loading), tmp_path / "adapter", **adapter)
     assert_same_model(load(tmp_path / "adapter"), trained)
+
+
+@pytest.mark.parametrize("case", quick_and_slow(["a trained head"], CASES))
+@pytest.mark.parametrize("quant", quick_and_slow([None], ["int8", "none"]))
+def test_plan_counts_the_adapter_and_reads_no_base_weights(case, quant, tmp_path, capsys):
+    family, loading, adapter = CASES[case]
+    write_adapter(load(saved_base(tmp_path, family), **loading), tmp_path / "adapter", **adapter)
+    loaded = load(tmp_path / "adapter", config=quant)
+    (tmp_path / "base/model.safetensors").unlink()
+    plan(str(tmp_path / "adapter"), quant, tp=1, as_json=True)
+    assert json.loads(capsys.readouterr().out)["bytes_per_rank"] == [sum(map(stored_bytes, loaded.parameters()))]
 
 
 @pytest.mark.parametrize(("then", "now"), [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)])
@@ -327,4 +340,5 @@ def test_generate_verify_and_plan(tmp_path):
     assert default["token_ids"] == named["token_ids"] != other["token_ids"]
     assert default["bytes_per_rank"] == named["bytes_per_rank"]
     assert report("plan")["bytes_per_rank"] == report("plan", "--quant=int4-exact")["bytes_per_rank"]
+    assert report("plan")["bytes_per_rank"] == default["bytes_per_rank"]
     assert report("verify")["runs"][0]["broken"] is None

@@ -1,17 +1,20 @@
 """peft's LoRA on a frozen, quantized, sharded base."""
 
 import copy
+from collections import Counter
 
 import peft
 import pytest
 import torch
 from support.helpers import MLP, assert_close, assert_close_gradients, assert_same_state, varied
 from support.models import TOKENS, tiny
+from support.plans import costs_of
 from support.ranks import on_ranks
 from support.selection import quick_and_slow
 from torch.distributed.tensor import Shard
 
 from tpquant import comm, full_state_dict, parallelize, quantize_, save, shard
+from tpquant.comm.transport import recording
 from tpquant.styles import Colwise
 
 PLAN = {"up": "colwise", "down": "rowwise"}
@@ -111,3 +114,27 @@ def test_quantizing_leaves_adapters_trainable_and_saving_refuses_them(tmp_path):
     assert [name.split(".")[-3] for name, p in model.named_parameters() if p.requires_grad] == ["lora_A", "lora_B"]
     with pytest.raises(ValueError, match="has LoRA adapters"):
         save(model, tmp_path)
+
+
+@on_ranks(2, slow=[3])
+@pytest.mark.parametrize("preset", quick_and_slow(["int8", "int8-exact"], ["int4-exact", None]))
+@pytest.mark.parametrize("family", quick_and_slow(["llama"], ["gpt2", "phi3"]))
+def test_a_plan_counts_what_an_adapter_sends(mesh, preset, family):
+    model = quantize_(tiny(family), preset) if preset else tiny(family)
+    without = costs_of(model, mesh.size()).transfers[1]
+    model = adapted(model, fan_in_fan_out=family == "gpt2").get_base_model()
+    reported = costs_of(model, mesh.size()).transfers[1]
+    parallelize(model, mesh)
+    with torch.no_grad(), recording() as sent:
+        model(TOKENS[:1, :1])
+    assert len(sent) == len(reported) > len(without)
+    assert mesh.get_local_rank() or Counter(sent) == Counter(reported)
+
+
+@on_ranks(slow=[2, 3])
+@pytest.mark.parametrize("preset", ["int8", "int4-exact"])
+def test_batched_gradients_of_the_split_layers_input(mesh, preset):
+    whole, x, grads = base(preset), varied(2, 16).requires_grad_(), varied(3, 2, 16, seed=1)
+    expected = torch.stack([torch.autograd.grad(whole(x), x, grad)[0] for grad in grads])
+    model = parallelize(copy.deepcopy(whole), mesh, PLAN)
+    assert_close(torch.autograd.grad(model(x), x, grads, is_grads_batched=True)[0], expected)

@@ -12,7 +12,7 @@ from rich.table import Table
 from tpquant.checkpoint import adapter_base
 from tpquant.checkpoint.exact import floats_error, with_exact_weights, without_activations
 from tpquant.checkpoint.hf import file_choice, matching, skeleton
-from tpquant.checkpoint.hf.checkpoint import open_checkpoint
+from tpquant.checkpoint.hf.checkpoint import Checkpoint, open_checkpoint
 from tpquant.checkpoint.io.hub import Repository
 from tpquant.checkpoint.load import WeightLoader
 from tpquant.cli import common
@@ -39,7 +39,7 @@ def plan(
     exact: common.Exact = False,
     subfolder: common.Subfolder = "",
 ) -> None:
-    """Show the plan, and what each rank would hold and send. Only the model's config is read.
+    """Show the plan, and what each rank would hold and send. Only the model's config, and any adapter, is read.
 
     With --exact, a quantized checkpoint is downloaded, since its stored tensors say which layers are exact.
     """
@@ -79,18 +79,22 @@ def plan(
 
 def _empty_model(repository: Repository, quant: str | None, dtype: torch.dtype, exact: bool) -> Any:
     """Returns the model on the meta device, with each weight in the format that it would be loaded in."""
+    record = common.adapter_record(repository) if quant is None else {}
     if exact and common.is_quantized(repository):
         match = with_exact_weights(matching.build_model(without_activations(open_checkpoint(repository)), dtype))
-        loader = WeightLoader(match)
+        loader = WeightLoader(adapter_base.add_adapter(match, record))
         loader.quantize_as_read(common.preset_for(repository, quant))
         loader.mark_exact_weights()
         return match.model
     if exact and quant == "none":
         raise floats_error(repository)
-    config, model_class = common.parse_config(file_choice.base_of(repository))
+    base = file_choice.base_of(repository)
+    config, model_class = common.parse_config(base)
     empty = skeleton.build(model_class, config, {}, dtype).model
     refuse_absurd_sizes(empty)
-    if quant is None and not common.is_quantized(repository) and (record := common.adapter_record(repository)):
+    adapter_only = Checkpoint(base, {}, {}, {}, file_choice.adapter_files(repository), None)
+    adapter_base.add_adapter(matching.match_shapes(adapter_only, empty), record)
+    if record and not common.is_quantized(repository):
         adapter_base.quantize_as_recorded_(empty, adapter_base.configs_of(record))
         return empty
     if quant is None:

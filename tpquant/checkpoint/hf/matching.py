@@ -71,6 +71,12 @@ def match_model(checkpoint: Checkpoint, model: nn.Module, dtype: torch.dtype | N
     return match
 
 
+def match_shapes(checkpoint: Checkpoint, model: nn.Module) -> Match:
+    """Matches a model on the meta device to its own tensors, for a checkpoint whose weights were not downloaded."""
+    slots = (slot for tied in modules.stored_slots(model) for slot in tied)
+    return Match(checkpoint, model, {slot.fqn: views.InMemory(slot.get().detach(), slot.fqn) for slot in slots}, [])
+
+
 def add_adapter(match: Match) -> Match:
     """Injects the checkpoint's peft adapter into the model, if it has one."""
     if not match.checkpoint.adapter_files:

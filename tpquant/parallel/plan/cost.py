@@ -8,6 +8,7 @@ from torch import nn
 from tpquant.comm.transport import Transfer
 from tpquant.nn import modules
 from tpquant.parallel.plan.values import Costs, Plan
+from tpquant.parallel.state import adapters
 from tpquant.sharding.layout import take
 from tpquant.tensor.queries import stored_bytes
 
@@ -37,8 +38,11 @@ def cost(plan: Plan) -> Plan:
     transfers: dict[int, list[Transfer]] = {tokens: [] for tokens in plan.request.token_counts}
     for name, style in resolved.styles.items() if world_size > 1 else ():
         module = model.get_submodule(name)
+        layouts, parent = resolved.layouts_of(name, module), model.get_submodule(modules.parent_of(name))
         for tokens in transfers:
-            transfers[tokens] += style._traffic(module, resolved.layouts_of(name, module), tokens, model)
+            transfers[tokens] += style._traffic(module, layouts, tokens, model)
+            if getattr(parent, adapters.BASE, None) is module:
+                transfers[tokens] += adapters.traffic(parent, style, layouts, tokens, model)
     return dataclasses.replace(plan, costs=Costs(totals, transfers))
 
 

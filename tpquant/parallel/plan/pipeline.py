@@ -34,7 +34,7 @@ def make_plan(request: Request) -> Plan:
     """Returns the finished plan, and warns of any gather that a written one turned out to need."""
     if request.spec is None and (added := list(adapters.pending(request.model))):
         for name, wrapper, site in added:  # the model is sharded, and only its new adapters are left to do
-            adapters.check(name, wrapper, site.style, adapters.split_width(site))
+            adapters.check(name, wrapper, site.style, adapters.split_width(site.style, site.layouts))
         return Plan(request)
     try:
         plan = _run_steps(request)

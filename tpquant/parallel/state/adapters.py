@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tpquant._support import torch_private
+from tpquant.comm.transport import Transfer
 from tpquant.nn import modules
 from tpquant.nn.state import state_of, update_state
 from tpquant.parallel.styles import activations
@@ -66,9 +67,30 @@ def check_adapted_parameters(model: nn.Module, is_split: Callable[[nn.Module], b
             )
 
 
-def split_width(base: Site) -> Layout:
+def split_width(style: Style, layouts: dict[str, Layout]) -> Layout:
     """Returns the layout of a layer's split outputs, or of the inputs of a rowwise one."""
-    return base.style.inputs if isinstance(base.style, GatheringRowwise) else base.layouts["weight"]
+    return style.inputs if isinstance(style, GatheringRowwise) else layouts["weight"]
+
+
+def _split_matrices(wrapper: Any, style: Any, layout: Layout) -> dict[str, tuple[nn.Module, Style, dict[str, Layout]]]:
+    """Returns each adapter's matrix that meets the layer's split width, with its style and layouts."""
+    # An adapter's floats are not added across the ranks where its layer's are not.
+    is_exact = isinstance(style, GatheringRowwise) or computes_exactly(wrapper.base_layer)
+    gathers = is_exact and not style.splits_outputs and not style.local
+    found: dict[str, tuple[nn.Module, Style, dict[str, Layout]]] = {}
+    for key, matrix in (wrapper.lora_B if style.splits_outputs else wrapper.lora_A).items():
+        layouts = {name: layout._replace(dim=style.weight_dim(matrix)) for name, _ in matrix.named_parameters()}
+        found[key] = (matrix, gathering(style, layout), {}) if gathers else (matrix, style, layouts)
+    return found
+
+
+def traffic(wrapper: Any, style: Style, layouts: dict[str, Layout], tokens: int, model: Any) -> list[Transfer]:
+    """Returns what a rank sends for the active adapters of a layer with this style and these layouts."""
+    if not (isinstance(style, LayerStyle) and hasattr(wrapper, "lora_A")):
+        return []
+    matrices = _split_matrices(wrapper, style, split_width(style, layouts))
+    active = [matrices[key] for key in wrapper.active_adapters if key in matrices]
+    return [sent for matrix, its_style, its in active for sent in its_style._traffic(matrix, its, tokens, model)]
 
 
 def pending(model: nn.Module) -> Iterator[tuple[str, Any, Site]]:
@@ -102,7 +124,7 @@ def follow_now(name: str, wrapper: Any, inputs: Any) -> None:
         return
     for _, _, base in pending(wrapper):
         if hasattr(wrapper, "lora_A") or not _looks_whole(base.style):
-            check(name, wrapper, base.style, split_width(base))
+            check(name, wrapper, base.style, split_width(base.style, base.layouts))
             follow(name, wrapper, base)
     _stop_waiting(wrapper)
 
@@ -121,10 +143,8 @@ def _stop_waiting(wrapper: nn.Module) -> None:
 def follow(name: str, wrapper: Any, base: Site) -> None:
     _stop_waiting(wrapper)
     style: Any = base.style
-    layout = split_width(base)
-    # An adapter's floats are not added across the ranks where its layer's are not.
-    is_exact = isinstance(style, GatheringRowwise) or computes_exactly(base.module)
-    gathers = is_exact and not style.splits_outputs and not style.local
+    layout = split_width(style, base.layouts)
+    matrices = _split_matrices(wrapper, style, layout)
     # The unsplit matrix sees different data on each rank if tokens are split or sums are left partial.
     differs = style.input_dim is not None if style.splits_outputs else style.output_dim is not None or style.local
 
@@ -137,13 +157,8 @@ def follow(name: str, wrapper: Any, base: Site) -> None:
         up, dropout = wrapper.lora_B[key], wrapper.lora_dropout[key]
         for parameter in (*down.parameters(), *up.parameters()):
             _take_from_first_rank(parameter, base)
-        split, unsplit = (up, down) if style.splits_outputs else (down, up)
-        adapter_layout = layout._replace(dim=style.weight_dim(split))
-        if gathers:
-            apply(split, gathering(style, layout), {})
-        else:
-            apply(split, style, {attribute: adapter_layout for attribute, _ in split.named_parameters()})
-        apply(unsplit, SummedGradients() if differs else Style(), {})
+        apply(*matrices[key])
+        apply(down if style.splits_outputs else up, SummedGradients() if differs else Style(), {})
         if not style.splits_outputs and isinstance(dropout, nn.Dropout):
             apply(dropout, SplitDropout(layout), {})
 
