@@ -11,6 +11,7 @@ from support.helpers import assert_equal
 from support.models import tiny
 from support.ranks import on_ranks
 from support.requests import finished
+from support.selection import quick_and_slow
 
 from tpquant import Generator, parallelize, quantize_
 from tpquant.engine import drafts
@@ -40,8 +41,13 @@ def at_no_cost(token_cost=0.01):
     return mock.patch.multiple(drafts, _TOKEN_COST={"cpu": token_cost}, _step_cost=mock.Mock(side_effect=[1, 99] * 9))
 
 
-@pytest.mark.parametrize("cache_tokens", [None, 80])
-@pytest.mark.parametrize("kind", ["lookup", "a near copy", "a stranger"])
+@pytest.mark.parametrize(
+    ("kind", "cache_tokens"),
+    quick_and_slow(
+        [("lookup", 80), ("a near copy", 80), ("a stranger", None)],
+        [("lookup", None), ("a near copy", None), ("a stranger", 80)],
+    ),
+)
 def test_changes_no_bit(kind, cache_tokens):
     model = quantize_(tiny("gemma2"), "int8-exact")
     others = {"a near copy": quantize_(tiny("gemma2"), "int4"), "a stranger": tiny("llama", vocab_size=90)}

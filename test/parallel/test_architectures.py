@@ -10,13 +10,11 @@ from tools import sweep
 
 QUICK = [
     "codegen",  # query, key and value interleaved in one layer
-    "deepseek_v4",  # latent attention, and routed experts
     "falcon_h1",  # a state-space mixer beside attention
     "llava",  # a vision tower
     "minimax",  # linear attention
-    "rwkv",  # a recurrence with no attention
 ]
-SLOW = ["diffllama", "gemma3n_text", "hunyuan_v1_moe", "prophetnet"]
+SLOW = ["deepseek_v4", "diffllama", "gemma3n_text", "hunyuan_v1_moe", "prophetnet", "rwkv"]
 
 
 @pytest.mark.parametrize("model_type", quick_and_slow(QUICK, SLOW))
