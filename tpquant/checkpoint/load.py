@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from tpquant._support.heap import Trimmer
 from tpquant.checkpoint import adapter_base
 from tpquant.checkpoint import exact as exactness
 from tpquant.checkpoint.hf import file_choice, matching
-from tpquant.checkpoint.hf.checkpoint import open_checkpoint
+from tpquant.checkpoint.hf.checkpoint import Checkpoint, open_checkpoint
 from tpquant.checkpoint.hf.matching import Match
 from tpquant.checkpoint.io.hub import HubOptions, Repository, at_one_commit, open_repository
 from tpquant.checkpoint.io.progress import with_progress
@@ -100,20 +100,19 @@ def load(
             return path_or_hub_id
         return open_repository(path_or_hub_id, options, needs_config=model is None)
 
+    def matched(checkpoint: Checkpoint) -> Match:
+        if model is not None:
+            return matching.match_model(checkpoint, model, dtype)
+        chosen_dtype = dtype or adapter_base.trained_dtype(checkpoint.adapter_files)
+        return matching.build_model(checkpoint, chosen_dtype, trust_remote_code)
+
     repository = at_one_commit(opened, groups)
     base = at_one_commit(lambda: file_choice.base_of(repository), groups)
     with contextlib.nullcontext() if model is None else restoring_on_error(model):
         with failing_together(*groups):
             checkpoint = open_checkpoint(repository, base, needs_config=model is None)
             record = adapter_base.read(checkpoint.adapter_files) if follows_the_adapter else {}
-            takes_int16 = exact or adapter_base.has_int16_activations(record)
-            checkpoint = exactness.without_activations(checkpoint) if takes_int16 else checkpoint
-            if model is None:
-                dtype = dtype or adapter_base.trained_dtype(checkpoint.adapter_files)
-                match = matching.build_model(checkpoint, dtype, trust_remote_code)
-            else:
-                match = matching.match_model(checkpoint, model, dtype)
-            match = adapter_base.add_adapter(exactness.with_exact_weights(match) if takes_int16 else match, record)
+            match = match_with_adapter(checkpoint, matched, record, exact)
             if compress and any(exactness.has_exact_sums(part.format, part.block) for part in match.quantized):
                 raise ValueError(EXACT_AND_COMPRESSED)
             loader = WeightLoader(match)
@@ -134,6 +133,16 @@ def load(
                 exactness.check_layers(loaded)
                 invariant_(loaded)
         return loaded
+
+
+def match_with_adapter(
+    checkpoint: Checkpoint, matched: Callable[[Checkpoint], Match], record: adapter_base.Record, exact: bool
+) -> Match:
+    """Adds any adapter to the model that `matched` gives. Stored codes get int16 activations if either asks."""
+    if not (exact or adapter_base.has_int16_activations(record)):
+        return adapter_base.add_adapter(matched(checkpoint), record)
+    match = matched(exactness.without_activations(checkpoint))
+    return adapter_base.add_adapter(exactness.with_exact_weights(match), record)
 
 
 class WeightLoader:
@@ -183,8 +192,11 @@ class WeightLoader:
 
     def mark_exact_weights(self) -> None:
         """Gives the weights of an exact checkpoint their formats before they are read, since a plan depends on that."""
-        if not all(exactness.has_exact_sums(part.format, part.block) for part in self._match.quantized):
-            return
+        if all(exactness.has_exact_sums(part.format, part.block) for part in self._match.quantized):
+            self.mark_stored_weights()
+
+    def mark_stored_weights(self) -> None:
+        """Gives the weights that are stored quantized their formats, on the meta device."""
         for slots in modules.slots_by_parameter(self._model):
             old, stored = slots[0].get(), views.quantization_of(self._match.source_of(slots))
             if stored is None or type(old) is not nn.Parameter or slot_groups(slots[0]):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -10,11 +11,12 @@ from rich import box
 from rich.table import Table
 
 from tpquant.checkpoint import adapter_base
-from tpquant.checkpoint.exact import floats_error, with_exact_weights, without_activations
-from tpquant.checkpoint.hf import file_choice, matching, skeleton
+from tpquant.checkpoint.exact import floats_error
+from tpquant.checkpoint.hf import file_choice, skeleton
 from tpquant.checkpoint.hf.checkpoint import Checkpoint, open_checkpoint
+from tpquant.checkpoint.hf.matching import build_model, match_shapes
 from tpquant.checkpoint.io.hub import Repository
-from tpquant.checkpoint.load import WeightLoader
+from tpquant.checkpoint.load import WeightLoader, match_with_adapter
 from tpquant.cli import common
 from tpquant.cli.sharding import ExpertParallel, PlanOption, sharding_of
 from tpquant.comm.transport import Transfer
@@ -23,12 +25,11 @@ from tpquant.parallel.plan.cost import refuse_absurd_sizes
 from tpquant.parallel.plan.match import as_spec
 from tpquant.parallel.plan.pipeline import make_plan
 from tpquant.parallel.plan.values import Request
-from tpquant.quantize import quantize_
 
 
 def plan(
     model: common.Model,
-    quant: Annotated[str | None, typer.Option(metavar="PRESET", help=common.PRESET_NAMES, show_default="int8")] = None,
+    quant: common.Quant = None,
     tp: Annotated[int, typer.Option(min=1, help="The number of ranks.")] = 2,
     dtype: common.DtypeOption = common.Dtype.float32,
     as_json: common.Json = False,
@@ -39,9 +40,10 @@ def plan(
     exact: common.Exact = False,
     subfolder: common.Subfolder = "",
 ) -> None:
-    """Show the plan, and what each rank would hold and send. Only the model's config, and any adapter, is read.
+    """Show the plan, and what each rank would hold and send. Only the config and any adapter are downloaded.
 
-    With --exact, a quantized checkpoint is downloaded, since its stored tensors say which layers are exact.
+    A quantized checkpoint's formats are in its weights' files. So give their folder, or --exact, which downloads them.
+    Without them, --quant must name a format to plan for.
     """
     common.check_preset(quant, exact)
     sharding = sharding_of(plan, expert_parallel)
@@ -79,28 +81,28 @@ def plan(
 
 def _empty_model(repository: Repository, quant: str | None, dtype: torch.dtype, exact: bool) -> Any:
     """Returns the model on the meta device, with each weight in the format that it would be loaded in."""
+    base, is_quantized = file_choice.base_of(repository), common.is_quantized(repository)
     record = common.adapter_record(repository) if quant is None else {}
-    if exact and common.is_quantized(repository):
-        match = with_exact_weights(matching.build_model(without_activations(open_checkpoint(repository)), dtype))
-        loader = WeightLoader(adapter_base.add_adapter(match, record))
-        loader.quantize_as_read(common.preset_for(repository, quant))
-        loader.mark_exact_weights()
-        return match.model
-    if exact and quant == "none":
+    if is_quantized and (exact or (not base.hub_id and any(base.folder.glob("*.safetensors")))):
+        match = match_with_adapter(open_checkpoint(repository), partial(build_model, dtype=dtype), record, exact)
+    elif is_quantized and quant is None:
+        raise ValueError(
+            f"{base} is quantized, and its config does not tell each weight's format. Give a folder that has its "
+            "weights, or pass --quant to see what it would take in a preset"
+        )
+    elif exact and quant == "none":
         raise floats_error(repository)
-    base = file_choice.base_of(repository)
-    config, model_class = common.parse_config(base)
-    empty = skeleton.build(model_class, config, {}, dtype).model
-    refuse_absurd_sizes(empty)
-    adapter_only = Checkpoint(base, {}, {}, {}, file_choice.adapter_files(repository), None)
-    adapter_base.add_adapter(matching.match_shapes(adapter_only, empty), record)
-    if record and not common.is_quantized(repository):
-        adapter_base.quantize_as_recorded_(empty, adapter_base.configs_of(record))
-        return empty
-    if quant is None:
-        common.refuse_merged_floats(repository)
-    preset = common.preset_of(quant, exact)
-    return quantize_(empty, preset) if preset else empty
+    else:
+        config, model_class = common.parse_config(base)
+        empty = skeleton.build(model_class, config, {}, dtype).model
+        refuse_absurd_sizes(empty)
+        no_weights = Checkpoint(base, {}, {}, {}, file_choice.adapter_files(repository), None)
+        match = adapter_base.add_adapter(match_shapes(no_weights, empty), record)
+    loader = WeightLoader(match)
+    loader.quantize_as_trained(record, exact)
+    loader.quantize_as_read(common.preset_for(repository, quant, exact))
+    loader.mark_stored_weights()
+    return match.model
 
 
 def _traffic(tokens: int, transfers: list[Transfer], ranks: int) -> dict[str, int]:

@@ -72,9 +72,10 @@ def match_model(checkpoint: Checkpoint, model: nn.Module, dtype: torch.dtype | N
 
 
 def match_shapes(checkpoint: Checkpoint, model: nn.Module) -> Match:
-    """Matches a model on the meta device to its own tensors, for a checkpoint whose weights were not downloaded."""
+    """Matches a model to ones that take no memory, for a checkpoint whose weights were not downloaded."""
     slots = (slot for tied in modules.stored_slots(model) for slot in tied)
-    return Match(checkpoint, model, {slot.fqn: views.InMemory(slot.get().detach(), slot.fqn) for slot in slots}, [])
+    ones = {slot.fqn: torch.ones((), dtype=slot.get().dtype).expand(slot.get().shape) for slot in slots}
+    return Match(checkpoint, model, {name: views.InMemory(tensor, name) for name, tensor in ones.items()}, [])
 
 
 def add_adapter(match: Match) -> Match:

@@ -43,7 +43,10 @@ def check(name: str, wrapper: Any, style: Style, layout: Layout | None) -> None:
     if not isinstance(style, LayerStyle) or layout is None:
         return
     if not (modules.is_linear(wrapper.base_layer) and hasattr(wrapper, "lora_A")) or wrapper.lora_variant:
-        raise NotImplementedError(f"{name} has an adapter other than plain LoRA on a linear layer, and is split")
+        raise NotImplementedError(
+            f"{name} has an adapter other than plain LoRA on a linear layer, so no plan can take it, even for one "
+            "rank. Merge the adapter, or load the model with no mesh"
+        )
     splits_rank = (style.input_dim if style.splits_outputs else style.output_dim) == -1
     repeats_bias = (
         style.local and not style.splits_outputs and any(up.bias is not None for up in wrapper.lora_B.values())
