@@ -89,37 +89,25 @@ def check_preset(name: str | None, exact: bool = False) -> None:
 
 def preset_for(repository: Repository, name: str | None, exact: bool = False) -> str | None:
     """Returns the preset to load with. None leaves the checkpoint as it is, or an adapter's base as it was trained."""
-    if name is None and has_own_quantization(repository):
+    if name is not None:
+        return None if name == "none" and not adapter_record(repository) else name
+    if has_own_quantization(repository):
         return None
-    if name == "none" and adapter_record(repository):
-        return name
-    if name is None:
-        refuse_merged_floats(repository)
-    return preset_of(name, exact)
+    if adapter_base.has_merged_floats(repository):
+        raise ValueError(
+            f"{repository} has an adapter merged into a quantized base, and quantizing it again would round part of "
+            "that away. Give the adapter's own folder, or --quant none to keep the floats, or name a preset"
+        )
+    return "int8-exact" if exact else "int8"
 
 
 def has_own_quantization(repository: Repository) -> bool:
     return bool(adapter_record(repository)) or is_quantized(repository)
 
 
-def refuse_merged_floats(repository: Repository) -> None:
-    if adapter_base.has_merged_floats(repository):
-        raise ValueError(
-            f"{repository} has an adapter merged into a quantized base, and quantizing it again would round part of "
-            "that away. Give the adapter's own folder, or --quant none to keep the floats, or name a preset"
-        )
-
-
 def adapter_record(repository: Repository) -> adapter_base.Record:
     """Returns how the base was quantized when the repository's adapter was trained, if it has one that says."""
     return adapter_base.read(file_choice.adapter_files(repository))
-
-
-def preset_of(name: str | None, exact: bool) -> str | None:
-    """Returns the preset that --quant and --exact ask for, for floats."""
-    if name is None:
-        return "int8-exact" if exact else "int8"
-    return None if name == "none" else name
 
 
 def is_quantized(repository: Repository) -> bool:
